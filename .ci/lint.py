@@ -46,6 +46,7 @@ def tidy_commands() -> list[list[str]]:
     tidy += [
         f"--extra-arg=-Wno-{name}" for name in ("unknown-warning-option", "deprecated-declarations")
     ]
+    tidy += ["--extra-arg=-Wthread-safety"]
     unchecked = set(ours)
     commands = []
     for unit in [

@@ -1,6 +1,8 @@
 #include "base/loop.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <utility>
 
 namespace plait {
@@ -13,6 +15,18 @@ bool has_work(Topics topics) { return (topics & ~kUrgentTopic) != 0; }
 
 Loop::Loop(const Clock& clock, Doorbell& doorbell, std::function<void()> wake_thread)
     : clock_(clock), doorbell_(doorbell), wake_thread_(std::move(wake_thread)) {}
+
+void Loop::check_owner() const {
+  if (owner_.load(std::memory_order_relaxed) == std::this_thread::get_id()) return;
+  std::fputs("plait: a bug: this thread does not hold the loop's lock\n", stderr);
+  std::abort();
+}
+
+void Loop::set_owner([[maybe_unused]] std::thread::id owner) {
+#ifndef NDEBUG
+  owner_.store(owner, std::memory_order_relaxed);
+#endif
+}
 
 void Loop::activate(Client& client) {
   if (!std::exchange(client.active_, true)) clients_.push_back(&client);
@@ -71,13 +85,16 @@ bool Loop::arm() {
 }
 
 void Loop::lock() {
-  if (mutex_.try_lock()) return;
-  contenders_.fetch_add(1, std::memory_order_relaxed);
-  mutex_.lock();
-  contenders_.fetch_sub(1, std::memory_order_relaxed);
+  if (!mutex_.try_lock()) {
+    contenders_.fetch_add(1, std::memory_order_relaxed);
+    mutex_.lock();
+    contenders_.fetch_sub(1, std::memory_order_relaxed);
+  }
+  set_owner(std::this_thread::get_id());
 }
 
 void Loop::unlock() {
+  set_owner({});
   if (deferred_.empty()) return mutex_.unlock();
   const auto actions = std::exchange(deferred_, {});
   mutex_.unlock();
@@ -86,6 +103,7 @@ void Loop::unlock() {
 
 bool Loop::try_turn(bool as_waiter) {
   if (contenders_.load(std::memory_order_relaxed) != 0 || !mutex_.try_lock()) return false;
+  set_owner(std::this_thread::get_id());
   if (lookout_ != nullptr && as_waiter && sleepers_.load(std::memory_order_relaxed) == 0) {
     lookout_->relieve();
   }

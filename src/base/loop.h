@@ -3,11 +3,13 @@
 #include <atomic>
 #include <functional>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include "base/clock.h"
 #include "base/doorbell.h"
 #include "base/wait.h"
+#include "plait/mutex.h"
 
 namespace plait {
 
@@ -81,6 +83,14 @@ class Loop {
   SpinPolicy spin_policy() const { return spin_policy_.load(std::memory_order_relaxed)(); }
   void set_spin_policy(SpinPolicy (*policy)()) { spin_policy_ = policy; }
 
+  // Ends the process unless the calling thread holds the lock. Like assert(), it is active in the
+  // sanitizer and debug builds, and compiles to nothing under NDEBUG.
+  void assert_held() const {
+#ifndef NDEBUG
+    check_owner();
+#endif
+  }
+
   // These five need the lock.
   void activate(Client& client);
   void remove(Client& client);
@@ -94,6 +104,8 @@ class Loop {
   Time serve(const std::function<void()>& handle_events = nullptr);
 
  private:
+  void check_owner() const;
+  void set_owner(std::thread::id owner);
   void flush();
   bool turn();
   void tick_if_due();
@@ -113,6 +125,8 @@ class Loop {
   // The clients' topics. Stored before waiters_ is read; ~Waiter does the reverse.
   std::atomic<Topics> topics_{0};
   std::atomic<Time> next_tick_{};  // Stored under mutex_.
+
+  std::atomic<std::thread::id> owner_;  // Who holds mutex_. Not kept under NDEBUG.
 
   std::mutex mutex_;  // Guards the rest, and all clients.
   std::vector<Client*> clients_;

@@ -3,19 +3,23 @@
 #include <atomic>
 
 #include "base/wait.h"
+#include "plait/mutex.h"
 
 namespace plait {
 
 // A lock for sections that are much shorter than a sleep and a wake-up.
-class ShortLock {
+class PLAIT_CAPABILITY("mutex") ShortLock {
  public:
-  void lock() {
+  void lock() PLAIT_ACQUIRE() {
     if (held_.exchange(true, std::memory_order_acquire)) lock_contended();
   }
-  void unlock() {
+  void unlock() PLAIT_RELEASE() {
     held_.store(false, std::memory_order_release);
     bell_.ring();
   }
+
+  // As Mutex::assume_held().
+  void assume_held() const PLAIT_ASSERT_CAPABILITY() {}
 
  private:
   [[gnu::noinline]] void lock_contended() {
