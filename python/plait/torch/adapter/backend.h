@@ -45,6 +45,11 @@ class Backend final : public c10d::Backend {
   // The members that the group's error blames, as ranks of this group.
   std::vector<Rank> failed_ranks() const;
   const std::vector<uint64_t>& global_ranks() const { return identity_.global_ranks; }
+  // For contexts that share this one's. Null until it is configured, and once it is destroyed.
+  const Group* group_to_share() const {
+    const std::lock_guard lock(mutex_);
+    return job_ ? &*group_ : nullptr;
+  }
 
   const std::string getBackendName() const override { return identity_.backend_name; }
   OptionsPtr getBackendOptions() override;

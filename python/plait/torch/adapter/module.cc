@@ -35,12 +35,20 @@ c10::intrusive_ptr<Backend> create_subgroup(Backend& world, const std::string& n
                         identity_for(name, request));
 }
 
+// Borrows from the backend. plait._core copies the group.
+pybind11::object group_to_share(const Backend& backend) {
+  const Group* const group = backend.group_to_share();
+  if (group == nullptr) return pybind11::none();
+  return pybind11::capsule(group, "plait.Group");
+}
+
 }  // namespace
 
 PYBIND11_MODULE(plait_torch_adapter, module) {
   pybind11::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "PlaitBackend")
       .def("_failed_ranks", &Backend::failed_ranks)
       .def("_global_ranks", &Backend::global_ranks)
+      .def("_group_to_share", &group_to_share)
       // With a bound device, PyTorch calls this on ranks outside a new group, as NCCL needs.
       .def("perform_nocolor_split", [](const Backend&, const pybind11::object&) {});
   module.def("create", &create);
