@@ -1,13 +1,15 @@
 #include "gil.h"
 
 #include <atomic>
+#include <utility>
 
 #include "lease.h"
 
 namespace plait::python {
 namespace {
 
-// How many calls from Python into the library this thread is in.
+// How many calls from Python into the library this thread is in. It is 0 again in Python code that
+// the library calls, which may enter the library through the PyTorch adapter.
 thread_local int calls_from_python = 0;
 
 std::atomic<bool> exit_has_begun{false};
@@ -22,11 +24,16 @@ WithoutGil::~WithoutGil() {
   end_dropped_leases();
 }
 
-WithGil::WithGil() {
+WithGil::WithGil() : outer_calls_(std::exchange(calls_from_python, 0)) {
   sleep_if_finalizing([this] { state_ = PyGILState_Ensure(); });
 }
 
-WithGil::~WithGil() { PyGILState_Release(state_); }
+WithGil::~WithGil() {
+  calls_from_python = outer_calls_;
+  PyGILState_Release(state_);
+}
+
+bool called_from_python() { return calls_from_python != 0; }
 
 void run_signal_handlers() {
   // Python runs handlers on its main thread only; other threads need not queue for the GIL.

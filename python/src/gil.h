@@ -53,6 +53,7 @@ class WithGil {
 
  private:
   PyGILState_STATE state_ = PyGILState_UNLOCKED;
+  int outer_calls_;
 };
 
 template <typename Step>
@@ -70,6 +71,9 @@ nb::object call_python(nb::handle function, const Handles&... arguments) {
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }
+
+// Whether this thread's innermost call into the library came through this module.
+bool called_from_python();
 
 // For ContextOptions. Both do nothing on the library's own threads.
 void run_signal_handlers();
