@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "lease.h"
@@ -76,6 +77,12 @@ std::optional<Array> from_buffer(nb::handle object, Py_buffer& buffer) {
   }
   const auto type = buffer_type(buffer.format != nullptr ? buffer.format : "B", buffer.itemsize);
   if (!type) return std::nullopt;
+  // ctypes describes packed structures and unions as single bytes, whatever their size.
+  if (std::cmp_not_equal(buffer.itemsize, size_bytes(*type))) {
+    throw NotAnArray{"has items of " + std::to_string(buffer.itemsize) +
+                     " bytes that are not numbers; to move their bytes, pass "
+                     "numpy.frombuffer(x, 'uint8')"};
+  }
   const size_t dimensions = buffer.ndim;
   Array array(buffer.buf, *type, {buffer.shape, dimensions},
               {buffer.strides, buffer.strides != nullptr ? dimensions : 0});

@@ -68,6 +68,29 @@ def test_other_buffers_work():
         assert list(numbers) == [2, 4]
 
 
+class Packed(ctypes.Structure):
+    _layout_ = "ms"
+    _pack_ = 1
+    _fields_ = (("tag", ctypes.c_uint8), ("value", ctypes.c_uint32))
+
+
+class Either(ctypes.Union):
+    _fields_ = (("tag", ctypes.c_uint8), ("value", ctypes.c_uint32))
+
+
+@pytest.mark.parametrize("kind", [Packed, Packed * 3, Either, Either * 3])
+def test_ctypes_records_are_refused_and_their_bytes_can_be_moved(kind):
+    @on_ranks(2)
+    def _(world):
+        records = kind()
+        raw = np.frombuffer(records, np.uint8)
+        raw[:] = world.rank + 1
+        with pytest.raises(plait.ArgumentError, match=r"data (has items of|must be a NumPy)"):
+            world.broadcast(records, 0)
+        world.broadcast(raw, 0)
+        assert bytes(records) == b"\1" * ctypes.sizeof(kind)
+
+
 def test_an_input_may_repeat_its_elements():
     @on_ranks(2)
     def _(world):
