@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <utility>
 
 namespace plait::detail {
@@ -32,10 +33,27 @@ void prune_if_full(std::vector<Access>& accesses, Stale stale) {
   accesses.reserve(2 * accesses.size());  // Keeps the pruning rare.
 }
 
+// The first region that ends after `address`.
+template <typename Regions>
+auto first_region(Regions& regions, uintptr_t address) {
+  const auto region = regions.lower_bound(address);
+  if (region == regions.begin() || (region != regions.end() && region->first == address)) {
+    return region;
+  }
+  const auto before = std::prev(region);
+  return before->second.end > address ? before : region;
+}
+
+// The regions that overlap `range`, as they are.
+template <typename Regions>
+auto overlapping(const Regions& regions, MemoryRange range) {
+  return std::ranges::subrange(first_region(regions, range.begin), regions.lower_bound(range.end));
+}
+
 }  // namespace
 
 void Hazards::add(Node& node, const MemoryRanges& reads, const MemoryRanges& writes) {
-  if (regions_.size() >= sweep_at_) sweep();
+  if (entries() >= sweep_at_) sweep();
   for (const MemoryRange range : reads.view()) add_reader(node, range);
   for (const MemoryRange range : writes.view()) add_writer(node, range);
 }
@@ -44,7 +62,7 @@ void Hazards::add(Node& call, const Claim& claim) {
   if (claim.holds_up_calls) {
     add(call, claim.reads, claim.writes);
   } else {
-    if (regions_.size() >= sweep_at_) sweep();
+    if (entries() >= sweep_at_) sweep();
     for (const MemoryRange range : claim.reads.view()) add_loose(call, range, false, false);
     for (const MemoryRange range : claim.writes.view()) add_loose(call, range, true, false);
   }
@@ -53,41 +71,64 @@ void Hazards::add(Node& call, const Claim& claim) {
 }
 
 void Hazards::add_reader(Node& node, MemoryRange range) {
-  for_each_region(range, [&](Region& region) {
+  if (range.begin >= range.end) return;
+  if (!loose_.empty() && !node.is_call()) {
+    loose_.filter(range,
+                  [&](const LooseAccess& access) { return follow_loose(node, access, false); });
+  }
+  const auto first = first_region(regions_, range.begin);
+  if (!fits_regions(first, range)) {
+    for (const auto& [begin, region] : overlapping(regions_, range)) follow_writer(node, region);
+    return overlapping_readers_.add(range, {&node, node.serial});
+  }
+  for_each_region(first, range, [&](Region& region) {
     follow_writer(node, region);
-    if (!region.loose.empty() && !node.is_call()) follow_loose(node, region, false);
     prune_if_full(region.readers, [](const Access& reader) { return !reader.unfinished(); });
     region.readers.push_back({&node, node.serial});
   });
 }
 
 void Hazards::add_writer(Node& node, MemoryRange range) {
-  for_each_region(range, [&](Region& region) {
-    follow_writer(node, region);
-    for (const Access& reader : region.readers) {
-      if (reader.unfinished()) add_dependant(*reader.node, node, false);
-    }
-    if (!region.loose.empty() && !node.is_call()) {
-      follow_loose(node, region, true);
-      region.loose.clear();
-    }
-    region.readers.clear();
-    region.writer = {&node, node.serial};
-  });
+  if (range.begin >= range.end) return;
+  const auto follow_reader = [&](const Access& reader) {
+    if (reader.unfinished()) add_dependant(*reader.node, node, false);
+    return reader.unfinished();
+  };
+  if (!overlapping_readers_.empty()) overlapping_readers_.cut(range, follow_reader);
+  if (!loose_.empty() && !node.is_call()) {
+    loose_.cut(range, [&](const LooseAccess& access) { return follow_loose(node, access, true); });
+  }
+  size_t count = 0;
+  const auto last =
+      for_each_region(first_region(regions_, range.begin), range, [&](Region& region) {
+        follow_writer(node, region);
+        for (const Access& reader : region.readers) follow_reader(reader);
+        region.readers.clear();
+        region.writer = {&node, node.serial};
+        ++count;
+      });
+  if (count <= kFew) return;
+  // Joins the regions. If one of them was spoiled, `node` is skipped and so spoils them all.
+  const auto first = regions_.find(range.begin);
+  first->second.end = range.end;
+  regions_.erase(std::next(first), std::next(last));
 }
 
 void Hazards::add_loose(Node& call, MemoryRange range, bool writes, bool strided) {
+  if (range.begin >= range.end) return;
   const auto counts = [&](const Access& earlier) {
     return earlier.unfinished() && !(strided && earlier.node->is_call());
   };
-  for_each_region(range, [&](Region& region) {
+  const auto follow_reader = [&](const Access& reader) {
+    if (counts(reader)) add_dependant(*reader.node, call, false);
+    return reader.unfinished();
+  };
+  for (const auto& [begin, region] : overlapping(regions_, range)) {
     if (!region.writer.unfinished() || counts(region.writer)) follow_writer(call, region);
-    for (const Access& reader : region.readers) {
-      if (writes && counts(reader)) add_dependant(*reader.node, call, false);
-    }
-    prune_if_full(region.loose, [&](const LooseAccess& access) { return !matters(access); });
-    region.loose.push_back({{&call, call.serial}, writes});
-  });
+    if (writes) std::ranges::for_each(region.readers, follow_reader);
+  }
+  if (writes) overlapping_readers_.filter(range, follow_reader);
+  loose_.add(range, {{&call, call.serial}, writes});
 }
 
 bool Hazards::is_clear(const Claim& claim) const {
@@ -100,13 +141,12 @@ bool Hazards::is_clear(const MemoryRanges& ranges, bool writes, bool strided) co
     return earlier.unfinished() && !(strided && earlier.node->is_call());
   };
   for (const MemoryRange range : ranges.view()) {
-    auto entry = regions_.upper_bound(range.begin);
-    if (entry != regions_.begin() && std::prev(entry)->second.end > range.begin) --entry;
-    for (; entry != regions_.end() && entry->first < range.end; ++entry) {
-      const Region& region = entry->second;
+    if (range.begin >= range.end) continue;
+    for (const auto& [begin, region] : overlapping(regions_, range)) {
       if (region.spoiled || has_failed(region.writer) || counts(region.writer)) return false;
       if (writes && std::ranges::any_of(region.readers, counts)) return false;
     }
+    if (writes && overlapping_readers_.any_of(range, counts)) return false;
   }
   return true;
 }
@@ -140,15 +180,25 @@ bool Hazards::matters(const LooseAccess& access) const {
   return access.unfinished() || (access.writes && (has_failed(access) || is_failed_call(access)));
 }
 
-// Cuts and adds regions until some of them cover exactly `range`, and visits those.
-template <typename Visit>
-void Hazards::for_each_region(MemoryRange range, Visit visit) {
-  if (range.begin >= range.end) return;
-  auto region = regions_.lower_bound(range.begin);
-  if (region != regions_.begin() && (region == regions_.end() || region->first != range.begin)) {
-    const auto before = std::prev(region);
-    if (before->second.end > range.begin) region = split(before, range.begin);
+// Whether a reader of `range` is cheap to record in regions. `first` is its first_region().
+bool Hazards::fits_regions(Regions::const_iterator first, MemoryRange range) const {
+  size_t count = 0;
+  for (auto entry = first; entry != regions_.end() && entry->first < range.end; ++entry) {
+    const Region& region = entry->second;
+    const bool splits = entry->first < range.begin || region.end > range.end;
+    if (++count > kFew || (splits && region.readers.size() > kFew)) return false;
+    if (region.end >= range.end) break;
   }
+  return true;
+}
+
+// Cuts and adds regions until some of them cover exactly `range`, visits those, and returns the
+// last. The range is not empty, and `first` is its first_region().
+template <typename Visit>
+Hazards::Regions::iterator Hazards::for_each_region(Regions::iterator first, MemoryRange range,
+                                                    Visit visit) {
+  auto region = first;
+  if (region != regions_.end() && region->first < range.begin) region = split(region, range.begin);
   for (uintptr_t at = range.begin;; ++region) {
     if (region == regions_.end() || region->first > at) {
       Region gap;
@@ -159,7 +209,7 @@ void Hazards::for_each_region(MemoryRange range, Visit visit) {
     }
     visit(region->second);
     at = region->second.end;
-    if (at == range.end) return;
+    if (at == range.end) return region;
   }
 }
 
@@ -175,6 +225,7 @@ Hazards::Regions::iterator Hazards::insert(Regions::iterator before, uintptr_t b
 
 // Returns the upper part.
 Hazards::Regions::iterator Hazards::split(Regions::iterator region, uintptr_t at) {
+  std::erase_if(region->second.readers, [](const Access& reader) { return !reader.unfinished(); });
   const auto upper = insert(std::next(region), at, region->second);
   region->second.end = at;
   return upper;
@@ -189,32 +240,39 @@ void Hazards::follow_writer(Node& node, const Region& region) const {
   }
 }
 
-void Hazards::follow_loose(Node& node, const Region& region, bool writes) const {
-  for (const LooseAccess& access : region.loose) {
-    if (!access.unfinished()) {
-      node.skip |= matters(access);
-    } else if (writes || access.writes) {
-      add_dependant(*access.node, node, access.writes);
-    }
+// Returns whether `access` still matters.
+bool Hazards::follow_loose(Node& node, const LooseAccess& access, bool writes) const {
+  if (!matters(access)) return false;
+  if (!access.unfinished()) {
+    node.skip = true;
+  } else if (writes || access.writes) {
+    add_dependant(*access.node, node, access.writes);
   }
+  return true;
 }
 
 void Hazards::sweep() {
   std::erase_if(failed_calls_, [](const auto& call) { return call.second->load(); });
+  overlapping_readers_.filter_all(
+      [](MemoryRange, const Access& reader) { return reader.unfinished(); });
+  loose_.filter_all([&](MemoryRange range, const LooseAccess& access) {
+    if (!access.writes || !has_failed(access)) return matters(access);
+    for_each_region(first_region(regions_, range.begin), range,
+                    [](Region& region) { region.spoiled = true; });
+    return false;
+  });
   for (auto entry = regions_.begin(); entry != regions_.end();) {
     Region& region = entry->second;
-    std::erase_if(region.loose, [&](const LooseAccess& access) { return !matters(access); });
     region.spoiled |= has_failed(region.writer);
-    for (const LooseAccess& access : region.loose) region.spoiled |= has_failed(access);
     if (region.spoiled || region.writer.unfinished() || is_failed_call(region.writer) ||
-        !region.loose.empty() || std::ranges::any_of(region.readers, &Access::unfinished)) {
+        std::ranges::any_of(region.readers, &Access::unfinished)) {
       ++entry;
     } else {
       spare_.push_back(regions_.extract(entry++));
     }
   }
   failed_.clear();
-  sweep_at_ = std::max(kMinSweep, 2 * (regions_.size() + failed_calls_.size()));
+  sweep_at_ = std::max(kMinSweep, 2 * (entries() + failed_calls_.size()));
 }
 
 }  // namespace plait::detail

@@ -125,6 +125,26 @@ def test_a_rank_grows_by_at_most_16_mib(size):
         assert max(job.results()) <= 16 * MIB
 
 
+@pytest.mark.parametrize("kind", ["send", "recv", "instruction"])
+def test_pending_work_on_sliding_windows_takes_linear_memory(kind):
+    @on_ranks(1)
+    def _(world):
+        count, tokens = 8000, []
+        x = np.zeros(2 * count, np.uint8)
+        engine = plait.Engine(plait.init().pool, high_water=2 * count)
+        engine.submit(start=tokens.append, writes=[x])
+        before = memory_bytes("Pss")
+        for start in range(count):
+            window = x[start : start + count]
+            if kind == "instruction":
+                engine.submit(int, reads=[window])
+            else:
+                getattr(world, kind)(window, 0, async_op=True)
+        assert memory_bytes("Pss") - before < count * 8192
+        world.abort()
+        engine.shutdown()
+
+
 @pytest.mark.parametrize("async_op", [False, True])
 def test_a_waiting_rank_sleeps(async_op):
     @on_ranks(2)
