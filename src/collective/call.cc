@@ -10,10 +10,6 @@
 namespace plait {
 namespace {
 
-uint64_t hash_part(size_t from, size_t to, size_t count) {
-  return count == 0 ? 0 : hash_mix(from << 32 | to, count);
-}
-
 std::string describe_with(const Fingerprint& call, const std::string& array) {
   if (call.operation == Operation::barrier || call.operation == Operation::split) {
     return concat(name(call.operation), "()");
@@ -39,6 +35,10 @@ bool reduces(Operation operation) {
 
 bool has_parts(Operation operation) {
   return operation >= Operation::all_gather && operation <= Operation::split;
+}
+
+uint64_t hash_part(size_t from, size_t to, size_t count) {
+  return count == 0 ? 0 : hash_mix(from << 32 | to, count);
 }
 
 Extent Call::extent(Rank self) const {

@@ -61,6 +61,9 @@ struct Extent {
   bool operator==(const Extent&) const = default;
 };
 
+// What a part of `count` elements adds to Extent::balance.
+uint64_t hash_part(size_t from, size_t to, size_t count);
+
 // A call whose arguments have been checked and laid out as adjacent elements.
 struct Call {
   // A strided array and the adjacent copy that stands in for it.

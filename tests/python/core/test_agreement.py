@@ -104,6 +104,29 @@ def test_uneven_parts_must_agree_in_every_count():
         assert_usable(world)
 
 
+@pytest.mark.parametrize("variables", [{}, FORCED_TCP], ids=["one host", "six hosts"])
+def test_the_message_lists_the_first_parts_that_do_not_fit(variables):
+    @on_ranks(6, **variables)
+    def _(world):
+        def misfits(wrong):
+            """Each (sender, receiver) in `wrong` has one element too many."""
+            counts = [1 + ((world.rank, to) in wrong) for to in range(6)]
+            with pytest.raises(plait.MismatchError) as caught:
+                world.all_to_all(ones(6), ones(sum(counts)), input_counts=counts)
+            lines = [line.strip() for line in str(caught.value).splitlines()]
+            return [line for line in lines if "expects" in line or "such parts" in line]
+
+        def listed(pairs):
+            return [f"rank {a} sends 2 elements to rank {b}, which expects 1" for a, b in pairs]
+
+        assert misfits([(5, 0)]) == listed([(5, 0)])
+        few_senders = [(1, 0), (1, 2), (1, 5), (4, 1), (4, 3), (4, 5)]
+        assert misfits(few_senders) == [*listed(few_senders[:4]), "and 2 more such parts"]
+        ring = [(rank, (rank + 1) % 6) for rank in range(6)]
+        assert misfits(ring) == [*listed(ring[:4]), "and at least 2 more such parts"]
+        assert_usable(world)
+
+
 def test_a_mismatch_fails_only_its_own_async_call():
     @on_ranks(2)
     def _(world):
