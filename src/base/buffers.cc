@@ -3,20 +3,21 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <mutex>
+#include <list>
 #include <new>
-#include <vector>
 
 #include "base/arithmetic.h"
 #include "base/pages.h"
+#include "plait/mutex.h"
 
 namespace plait {
 
 struct Buffers::Shelves {
   size_t max_idle_bytes = 0;
-  std::mutex mutex;  // Guards the rest.
-  size_t idle_bytes = 0;
-  std::array<std::vector<std::shared_ptr<void>>, 64> by_size;  // Shelf i has 2^i bytes.
+  Mutex mutex;
+  size_t idle_bytes PLAIT_GUARDED_BY(mutex) = 0;
+  // Shelf i has 2^i bytes.
+  std::array<std::list<std::shared_ptr<void>>, 64> by_size PLAIT_GUARDED_BY(mutex);
 };
 
 std::shared_ptr<void> Buffers::private_pages(size_t size_bytes) {
@@ -39,33 +40,35 @@ Buffer Buffers::take(size_t size_bytes) const {
   struct Loan {
     std::weak_ptr<Shelves> lender;
     size_t shelf = 0;
-    std::shared_ptr<void> pages;
+    std::list<std::shared_ptr<void>> pages;  // One entry, which goes back without allocating.
 
     ~Loan() {
-      const std::shared_ptr<Shelves> shelves = lender.lock();
-      if (!shelves) return;
+      const std::shared_ptr<Shelves> held = lender.lock();
+      if (!held) return;
+      Shelves& shelves = *held;
       // It never waits: in a forked child the lock's holder may be gone.
-      const std::unique_lock lock(shelves->mutex, std::try_to_lock);
+      if (!shelves.mutex.try_lock()) return;
       const size_t capacity = size_t{1} << shelf;
-      if (!lock || shelves->idle_bytes + capacity > shelves->max_idle_bytes) return;
-      shelves->by_size[shelf].push_back(std::move(pages));
-      shelves->idle_bytes += capacity;
+      if (shelves.idle_bytes + capacity <= shelves.max_idle_bytes) {
+        shelves.by_size[shelf].splice(shelves.by_size[shelf].begin(), pages);
+        shelves.idle_bytes += capacity;
+      }
+      shelves.mutex.unlock();
     }
   };
   const auto loan = std::make_shared<Loan>();
   loan->shelf = std::bit_width(size_bytes - 1);
   const size_t capacity = size_t{1} << loan->shelf;
   {
-    const std::lock_guard lock(shelves_->mutex);
+    const ScopedLock lock(shelves_->mutex);
     if (auto& idle = shelves_->by_size[loan->shelf]; !idle.empty()) {
-      loan->pages = std::move(idle.back());
-      idle.pop_back();
+      loan->pages.splice(loan->pages.end(), idle, idle.begin());
       shelves_->idle_bytes -= capacity;
     }
   }
-  if (!loan->pages) loan->pages = allocate_(capacity);
+  if (loan->pages.empty()) loan->pages.push_back(allocate_(capacity));
   loan->lender = shelves_;
-  return {loan, {static_cast<std::byte*>(loan->pages.get()), size_bytes}};
+  return {loan, {static_cast<std::byte*>(loan->pages.front().get()), size_bytes}};
 }
 
 Buffer Buffers::copy(Bytes bytes) const {
