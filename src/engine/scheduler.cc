@@ -122,6 +122,12 @@ std::string Scheduler::stall_report() {
   return graph_.stall_report();
 }
 
+void Scheduler::drain() {
+  if (Scope::find(*this) != nullptr) return;
+  Lock lock(lock_);
+  await(lock, kNever, true, [this] { return launching_ == 0 && workers_.quiet(); });
+}
+
 void Scheduler::shutdown(bool interruptible) {
   if (fork_guard_.in_child()) return;
   const std::shared_ptr<Scheduler> self = shared_from_this();

@@ -65,6 +65,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::optional<Graph::Failure> peek_failure();
   std::optional<Graph::Failure> take_failure();
   std::string stall_report();
+  // Waits until no instruction runs or is ready to. Inside one it returns at once.
+  void drain();
   void shutdown(bool interruptible);
 
   // For calls. One that is submitted with a claim has its `start` invoked even if it is skipped,
