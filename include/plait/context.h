@@ -18,6 +18,15 @@ class Engine;
 class Pool;
 class Runtime;
 
+// A store that all ranks reach, such as PyTorch's. What its functions throw ends the start.
+struct KeyValueStore {
+  std::function<void(const std::string& key, const std::string& value)> set = nullptr;
+  // Nothing while the key is not set. It must not wait for that.
+  std::function<std::optional<std::string>(const std::string& key)> find = nullptr;
+  // Ends the message "rank 0 waited 5 s for rank 1 to ...".
+  std::string purpose = "start the job";
+};
+
 struct ContextOptions {
   // Both or neither. By default from the launcher's variables; without those, a world of one.
   std::optional<Rank> rank = std::nullopt;
@@ -36,14 +45,30 @@ struct ContextOptions {
 
   // Returns "file:line" of the calling thread's current call. Used only once a call has failed.
   std::function<std::string()> call_site = nullptr;
+
+  // How ranks find rank 0 if there is no `broadcast`. Needs `rank` and `size`.
+  KeyValueStore store = {};
+
+  // A group of an open context. The new context shares with that one if all ranks are there:
+  // - with a `store`, if each passes any group of that context;
+  // - else, if each passes this group, and its members are the job's ranks in their order. A shrunk
+  //   world stands for the launcher's job.
+  // The hooks above are then those of the open context. With a `broadcast` nothing is shared.
+  std::optional<Group> share = std::nullopt;
 };
 
 // This process's place in a job. Constructing it waits for all ranks. Copies share one context,
 // which closes when the last copy and the last of its groups are gone. Safe to use from any
 // thread. In a forked child calls throw, and destruction leaves the parent's job alone.
+//
+// Contexts can share threads, connections, failure detection, the pool, the engine and the syncs.
+// Each has groups of its own, and may outlive the others.
 class PLAIT_API Context {
  public:
   explicit Context(ContextOptions options = {});
+  // A context that shares with that of `group`, and whose world is a new group of the same members.
+  // They all call it. It takes no place among the calls of `group`.
+  static Context within(const Group& group, const GroupOptions& options = {});
 
   const Group& world() const { return world_; }
 
@@ -69,13 +94,19 @@ class PLAIT_API Context {
   // interrupt, everything stays usable and the next call takes up the same sync again.
   void cluster_sync(std::optional<Seconds> timeout = std::nullopt) const;
 
-  // Closes every group and releases threads, sockets and staging. Local and bounded.
+  // Closes its groups. Unless another context shares them, it also releases threads, sockets and
+  // staging. Local and bounded.
   void close() const;
 
  private:
+  explicit Context(Group world);
+
   std::shared_ptr<Runtime> runtime_;
   Group world_;
 };
+
+// PLAIT_TIMEOUT, or 30 minutes.
+PLAIT_API Seconds default_timeout();
 
 // Such as "0.1.0".
 PLAIT_API const char* version();

@@ -8,13 +8,17 @@ import operator
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from plait import _arrays, _core
+from plait import _arrays, _core, _sharing
 from plait._engine import Engine
 from plait._errors import ArgumentError
 from plait._pool import Pool
+
+if TYPE_CHECKING:
+    from plait._controller import Controller
 
 
 class Context:
@@ -30,6 +34,7 @@ class Context:
         self._world = native.world()
         self._pool = Pool._wrap(_core.Pool.of(native))
         self._engine = Engine._wrap(_core.Engine.of(native))
+        self._controllers: weakref.WeakSet[Controller] = weakref.WeakSet()
 
     @property
     def world(self) -> _core.Group:
@@ -96,11 +101,16 @@ class Context:
         return _arrays.view_bytes(self._native.empty_bytes(size_bytes), extents, dtype)
 
     def close(self) -> None:
-        """Closes every group and releases threads, sockets and staging. Local and bounded."""
+        """Closes every group and releases threads, sockets and staging. Local and bounded.
+
+        A torch process group that shares those keeps them, and goes on working.
+        """
         global _open
         if _open is self:
             _open = None
         self._native.close()
+        for controller in list(self._controllers):
+            controller._dismiss_workers()
 
     def __enter__(self) -> Context:
         return self
@@ -125,6 +135,9 @@ def init(
 ) -> Context:
     """Joins the job and waits for all its ranks, or returns the context that is already open.
 
+    If Plait serves torch's default group and that has the same ranks, the two share threads,
+    connections and failure detection. Each has groups of its own.
+
     Args:
         rank: With `size`, this process's place. By default from the launcher's variables;
             without those, a world of one.
@@ -145,7 +158,8 @@ def init(
     with _opening:
         context = _open
         if context is None:
-            context = _open = Context(_core.Context.open(rank, size, timeout, broadcast))
+            native = _core.Context.open(rank, size, timeout, broadcast, _sharing.backend_group())
+            context = _open = Context(native)
             return context
     for name, wanted in (("rank", rank), ("size", size), ("timeout", timeout)):
         actual = getattr(context.world, name)

@@ -24,7 +24,12 @@ _GRACE_SECONDS = 2.0
 def _chosen(context: Context | None) -> Context:
     if not isinstance(context, Context | None):
         raise ArgumentError(f"plait: context must be a plait.Context, not {type(context).__name__}")
-    return context or init()
+    context = context or init()
+    if context.world.members != list(range(context.world.size)):
+        raise ArgumentError(
+            "plait: a controller and its workers cannot use a world that was shrunk"
+        )
+    return context
 
 
 class Future:
@@ -77,6 +82,7 @@ class Controller:
         self._processes: WorkerProcesses | None = None
         self._closed = False
         _open.add(self)
+        self._context._controllers.add(self)
 
     @classmethod
     def launch(cls, command: Sequence[Any], workers: int, *, timeout: float = 300) -> Controller:
@@ -152,6 +158,11 @@ class Controller:
     def _close_soon(self) -> None:
         with contextlib.suppress(TimeoutError):
             self.close(_GRACE_SECONDS)
+
+    def _dismiss_workers(self) -> None:
+        """The context has closed. If it was shared, the workers have not seen this rank leave."""
+        with contextlib.suppress(Error):
+            self._native.close(0)
 
     def __enter__(self) -> Controller:
         return self

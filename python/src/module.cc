@@ -1,6 +1,9 @@
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+
+#include <atomic>
 
 #include "arguments.h"
 #include "arrays.h"
@@ -12,32 +15,111 @@
 namespace plait::python {
 namespace {
 
-std::string call_broadcast(nb::handle broadcast, const std::string& text) {
+// The PyTorch adapter may share a context with this module. Each raises what a signal handler threw
+// in its own way, so every context gets hooks that turn to the one that the thread has called.
+struct AdapterHooks {
+  std::function<void()> check_interrupt;
+  std::function<std::string()> call_site;
+};
+std::atomic<const AdapterHooks*> adapter_hooks{nullptr};  // Set once, and never released.
+
+const AdapterHooks* hooks_of_other_caller() {
+  return called_from_python() ? nullptr : adapter_hooks.load();
+}
+
+void set_hooks(ContextOptions& options) {
+  options.check_interrupt = [] {
+    const AdapterHooks* const other = hooks_of_other_caller();
+    other != nullptr ? other->check_interrupt() : run_signal_handlers();
+  };
+  options.call_site = [] {
+    const AdapterHooks* const other = hooks_of_other_caller();
+    return other != nullptr ? other->call_site() : python_call_site();
+  };
+}
+
+template <typename T>
+T& content_of(nb::handle capsule, const char* name) {
+  void* const content = PyCapsule_GetPointer(capsule.ptr(), name);
+  if (content == nullptr) throw nb::python_error();
+  return *static_cast<T*>(content);
+}
+
+void set_share(ContextOptions& options, const PyGroup* share) {
+  if (share != nullptr) options.share = **share;
+}
+
+void complete_options(nb::handle capsule, const PyGroup* share) {
+  auto& options = content_of<ContextOptions>(capsule, "plait.ContextOptions");
+  if (adapter_hooks.load() == nullptr) {
+    adapter_hooks = new AdapterHooks{options.check_interrupt, options.call_site};
+  }
+  set_hooks(options);
+  set_share(options, share);
+}
+
+// Runs `step` with the GIL, from inside the library.
+template <typename Step>
+auto back_in_python(Step step) {
   const WithGil held;
   try {
-    const nb::object answer = call_python(broadcast, nb::cast(text));
-    if (nb::isinstance<nb::str>(answer)) return nb::cast<std::string>(answer);
-    throw ArgumentError(std::string("broadcast must return the string that rank 0 passed, not ") +
-                        Py_TYPE(answer.ptr())->tp_name);
+    return step();
   } catch (nb::python_error& raised) {
     raised.restore();
     throw PythonRaised();
   }
 }
 
-PyContext open_context(nb::handle rank, nb::handle size, nb::handle timeout, nb::handle broadcast) {
+std::string call_broadcast(nb::handle broadcast, const std::string& text) {
+  return back_in_python([&] {
+    const nb::object answer = call_python(broadcast, nb::cast(text));
+    if (nb::isinstance<nb::str>(answer)) return nb::cast<std::string>(answer);
+    throw ArgumentError(std::string("broadcast must return the string that rank 0 passed, not ") +
+                        Py_TYPE(answer.ptr())->tp_name);
+  });
+}
+
+PyContext construct(ContextOptions& options) {
+  set_hooks(options);
+  return PyContext(without_gil([&] { return Context(std::move(options)); }));
+}
+
+// Borrowed handles are enough in the next two: only the constructor calls them.
+PyContext open_context(nb::handle rank, nb::handle size, nb::handle timeout, nb::handle broadcast,
+                       const PyGroup* share) {
   Arguments arguments;
-  ContextOptions options{.check_interrupt = run_signal_handlers, .call_site = python_call_site};
+  ContextOptions options;
   if (!rank.is_none()) options.rank = arguments.rank("rank", rank);
   if (!size.is_none()) options.size = arguments.rank("size", size);
   options.timeout = arguments.timeout(timeout);
   if (!broadcast.is_none()) {
     if (PyCallable_Check(broadcast.ptr()) == 0) arguments.refuse("broadcast must be callable");
-    // A borrowed handle is enough: only the constructor calls it.
     options.broadcast = [=](const std::string& text) { return call_broadcast(broadcast, text); };
   }
   arguments.throw_if_refused();
-  return PyContext(without_gil([&] { return Context(std::move(options)); }));
+  set_share(options, share);
+  return construct(options);
+}
+
+PyContext meet(Rank rank, int size, double timeout, nb::handle store, const std::string& purpose,
+               const PyGroup* share) {
+  const auto set = [=](const std::string& key, const std::string& value) {
+    back_in_python([&] { call_python(nb::getattr(store, "set"), nb::cast(key), nb::cast(value)); });
+  };
+  const auto find = [=](const std::string& key) {
+    return back_in_python([&] {
+      const nb::object value = call_python(nb::getattr(store, "find"), nb::cast(key));
+      return nb::cast<std::optional<std::string>>(value);
+    });
+  };
+  ContextOptions options{
+      .rank = rank, .size = size, .timeout = Seconds(timeout), .store = {set, find, purpose}};
+  set_share(options, share);
+  return construct(options);
+}
+
+PyContext within(const PyGroup& group, const std::string& name, double timeout) {
+  return PyContext(without_gil([&] { return Context::within(*group, {name, Seconds(timeout)}); }));
 }
 
 nb::object empty_bytes(const PyContext& self, int64_t size_bytes) {
@@ -51,8 +133,18 @@ void sync(const PyContext& self, nb::handle timeout) {
 }
 
 void bind_context(nb::module_& module) {
+  module.def("default_timeout", [] { return default_timeout().count(); });
+  module.def("complete_options", complete_options, nb::arg("capsule"), any("share"));
+  module.def(
+      "group_in",
+      [](nb::handle capsule) { return PyGroup(content_of<const Group>(capsule, "plait.Group")); },
+      nb::arg("capsule"));
   nb::class_<PyContext>(module, "Context", "The native half of plait.Context.")
-      .def_static("open", open_context, any("rank"), any("size"), any("timeout"), any("broadcast"))
+      .def_static("open", open_context, any("rank"), any("size"), any("timeout"), any("broadcast"),
+                  any("share") = nb::none())
+      .def_static("meet", meet, nb::arg("rank"), nb::arg("size"), nb::arg("timeout"),
+                  nb::arg("store"), nb::arg("purpose"), any("share"))
+      .def_static("within", within, nb::arg("group"), nb::arg("name"), nb::arg("timeout"))
       .def("world", [](const PyContext& self) { return PyGroup(self->world()); })
       .def("leader_ip", [](const PyContext& self) { return self->leader_ip(); })
       .def("empty_bytes", empty_bytes, nb::arg("size_bytes"))

@@ -1,6 +1,7 @@
 #include "runtime/group_handle.h"
 
 #include "base/text.h"
+#include "runtime/share.h"
 
 namespace plait {
 namespace {
@@ -24,7 +25,9 @@ Group GroupHandle::wrap(std::shared_ptr<Runtime> runtime, std::shared_ptr<GroupC
 }
 
 GroupHandle::GroupHandle(std::shared_ptr<Runtime> runtime, std::shared_ptr<GroupCore> core)
-    : runtime_(std::move(runtime)), core_(std::move(core)) {}
+    : runtime_(std::move(runtime)), core_(std::move(core)) {
+  Share::of(runtime_).add(core_);
+}
 
 // In a forked child the runtime keeps the core, and is itself never destroyed.
 GroupHandle::~GroupHandle() { runtime_->close(*core_); }

@@ -1,76 +1,11 @@
-"""Finds the ranks of a pipeline, and lays them out as replicas of stages."""
+"""Lays the ranks of a pipeline out as replicas of stages."""
 
 import json
-import time
-import uuid
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 
-from plait import _core, _errors
-from plait._context import init
-from plait._errors import ArgumentError
-
-AnyGroup = _core.Group | dist.ProcessGroup | None
-
-_ROUND_KEY = "plait/pipeline/round"
-_JOIN_SECONDS = 1800
-
-
-def join(group: AnyGroup) -> tuple[_core.Group, Callable[[], None]]:
-    """Returns a Plait group of the same ranks, and the function that releases it."""
-    if group is None and dist.is_available() and dist.is_initialized():
-        group = dist.group.WORLD
-    if group is None:
-        group = init().world
-    if isinstance(group, _core.Group):
-        return group, lambda: None
-    if not isinstance(group, dist.ProcessGroup):
-        raise ArgumentError(
-            f"plait: group must be a plait.Group or a ProcessGroup of this rank, not {group!r}"
-        )
-    store, rank, size = group.get_group_store(), group.rank(), group.size()
-
-    def broadcast(text: str) -> str:
-        deadline = time.monotonic() + _JOIN_SECONDS
-        return _answer(store, size, text, deadline) if rank == 0 else _ask(store, rank, deadline)
-
-    context = _core.Context.open(rank, size, None, broadcast)
-    return context.world(), context.close
-
-
-# A store may hold the keys of earlier attempts. So rank 0 opens a round under a new name, and each
-# rank asks there for an answer under a new name of its own.
-
-
-def _answer(store: Any, size: int, text: str, deadline: float) -> str:
-    this_round = uuid.uuid4().hex
-    store.set(_ROUND_KEY, this_round)
-    for rank in range(1, size):
-        request = f"plait/{this_round}/{rank}"
-        while not store.check([request]):
-            _pause(deadline, rank)
-        store.set(store.get(request).decode(), text)
-    return text
-
-
-def _ask(store: Any, rank: int, deadline: float) -> str:
-    answer, asked_in = f"plait/{uuid.uuid4().hex}", None
-    while not store.check([answer]):
-        if store.check([_ROUND_KEY]) and (this_round := store.get(_ROUND_KEY).decode()) != asked_in:
-            store.set(f"plait/{this_round}/{rank}", answer)
-            asked_in = this_round
-        _pause(deadline, 0)
-    return str(store.get(answer), "utf-8")
-
-
-def _pause(deadline: float, awaited: int) -> None:
-    """Polling, unlike Store.wait(), hears Ctrl-C."""
-    if time.monotonic() > deadline:
-        raise _errors.TimeoutError(f"plait: rank {awaited} did not join the pipeline", [awaited])
-    time.sleep(0.005)
+from plait import _core
 
 
 def gather_json(group: _core.Group, value: Any) -> list[Any]:

@@ -17,7 +17,8 @@ from plait.pipeline import NodeError, Runner
 from plait.torch._pipeline import tables
 from plait.torch._pipeline.batches import map_tensors, split_inputs
 from plait.torch._pipeline.gradients import Gradients
-from plait.torch._pipeline.grid import AnyGroup, Grid, gather_json, join
+from plait.torch._pipeline.grid import Grid, gather_json
+from plait.torch._pipeline.joining import AnyGroup, join
 from plait.torch._pipeline.schedules import streaming_graph, training_graph
 from plait.torch._pipeline.settings import Settings, agree, positive, read_settings
 from plait.torch._pipeline.stage import Stage, Step
@@ -44,6 +45,7 @@ class Pipeline:
         group: A plait.Group or a ProcessGroup. By default torch's default group if there is one,
             and else the world of plait.init().
         timeout: Seconds for a step's micro-batches. By default a plait.Group's, or PLAIT_TIMEOUT.
+            With a ProcessGroup it also bounds this constructor's wait for the other ranks.
 
     Example:
         >>> pipe = plait.torch.Pipeline(stages[rank], microbatches=8, loss_fn=mse_loss)
@@ -69,14 +71,15 @@ class Pipeline:
     ) -> None:
         self._resources = ExitStack()
         self._close = weakref.finalize(self, self._resources.close)
-        ranks, release = join(group)
+        is_duration = isinstance(timeout, (int, float)) and timeout >= 0
+        ranks, release = join(group, "pipeline", timeout if is_duration else None)
         self._resources.callback(release)
         settings: Settings | ArgumentError
         try:
             self.microbatches = microbatches
             if loss_fn is not None and not callable(loss_fn):
                 raise ArgumentError(f"plait: loss_fn must be callable, not {loss_fn!r}")
-            if timeout is not None and not (isinstance(timeout, (int, float)) and timeout >= 0):
+            if timeout is not None and not is_duration:
                 raise ArgumentError(f"plait: timeout must be 0 or more seconds, not {timeout!r}")
             settings = read_settings(ranks.size, stage, schedule, replicas, tied, skips)
         except ArgumentError as refusal:
@@ -102,7 +105,8 @@ class Pipeline:
         if self._is_last and isinstance(loss_fn, nn.Module):
             self._modules.append(loss_fn)
         self._gradients = Gradients(self._modules, self._grid, settings.tied, holders)
-        self._runners: dict[bool, Runner] = {}
+        # Both are made now, so that a first step has no wait that its timeout does not bound.
+        self._runners = {training: self._make_runner(training) for training in (True, False)}
         self._broken: Error | None = None
 
     @property
@@ -203,12 +207,9 @@ class Pipeline:
             for module, mode in modes:
                 module.training = mode
 
-    def _runner(self, training: bool) -> Runner:
-        if training not in self._runners:
-            graph = (training_graph if training else streaming_graph)(self._layout, self._stages)
-            runner = Runner(graph, self._grid.stages, fixed_order=True)
-            self._runners[training] = self._resources.enter_context(runner)
-        return self._runners[training]
+    def _make_runner(self, training: bool) -> Runner:
+        graph = (training_graph if training else streaming_graph)(self._layout, self._stages)
+        return self._resources.enter_context(Runner(graph, self._grid.stages, fixed_order=True))
 
     def _run(self, step: Step, inputs: Any, training: bool) -> tuple[Tensor, float]:
         """Returns the mean loss, and the factor that corrects the gradients."""
@@ -223,7 +224,7 @@ class Pipeline:
         for stage in self._stages.values():
             stage.enter(step)
         try:
-            self._runner(training).step(count, timeout=self._timeout)
+            self._runners[training].step(count, timeout=self._timeout)
         except NodeError as error:
             if self._grid.replicas is None:
                 raise

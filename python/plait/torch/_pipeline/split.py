@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from plait._errors import ArgumentError, MismatchError
 from plait.pipeline._graph import as_integer
 from plait.torch._pipeline.batches import map_tensors, tensors_in
-from plait.torch._pipeline.grid import AnyGroup, gather_json, join
+from plait.torch._pipeline.grid import gather_json
+from plait.torch._pipeline.joining import AnyGroup, join
 
 # An attribute of a stage: for each weight that it shares with another, the tie's name and the
 # weight's own. Unlike a mark on the weight, it survives copies and moves to a device.
@@ -51,7 +52,7 @@ def split_sequential(
 
 
 def _agree_on_cuts(model: nn.Sequential, stages: int, example: Any, group: AnyGroup) -> list[int]:
-    ranks, release = join(group)
+    ranks, release = join(group, "split of a model")
     try:
         outcome: list[int] | str = []
         cause = None

@@ -1,8 +1,9 @@
 #include "job.h"
 
+#include <plait/mutex.h>
+#include <pybind11/pybind11.h>
 #include <unistd.h>
 
-#include <mutex>
 #include <vector>
 
 #include "interpreter.h"
@@ -12,34 +13,36 @@ namespace plait::adapter {
 namespace {
 
 // Process-wide, like the interpreter whose exit it serves.
-std::mutex open_jobs_mutex;
-std::vector<std::weak_ptr<Job>> open_jobs;
+Mutex open_jobs_mutex;
+std::vector<std::weak_ptr<Job>> open_jobs PLAIT_GUARDED_BY(open_jobs_mutex);
+
+// plait._core gives the options hooks that serve its own calls too, and a context to share with.
+void complete_options(ContextOptions& options) {
+  const pybind11::gil_scoped_acquire gil;
+  pybind11::module_::import("plait._sharing")
+      .attr("complete_options")(pybind11::capsule(&options, "plait.ContextOptions"));
+}
 
 }  // namespace
 
 std::shared_ptr<Job> Job::open(c10d::Store& store, Rank rank, int size, Milliseconds timeout) {
   const WithoutGil unlocked;
-  auto job = translating(timeout, [&] {
-    return std::make_shared<Job>(Context({
-        .rank = rank,
-        .size = size,
-        .timeout = timeout,
-        .broadcast =
-            [&](const std::string& text) {
-              return broadcast_through(store, rank, size, timeout, text);
-            },
-        .check_interrupt = check_signals,
-        .call_site = call_site,
-    }));
-  });
-  const std::lock_guard lock(open_jobs_mutex);
+  ContextOptions options{.rank = rank,
+                         .size = size,
+                         .timeout = timeout,
+                         .check_interrupt = check_signals,
+                         .call_site = call_site,
+                         .store = meeting_place(store)};
+  complete_options(options);
+  auto job = translating(timeout, [&] { return std::make_shared<Job>(Context(options)); });
+  const ScopedLock lock(open_jobs_mutex);
   std::erase_if(open_jobs, [](const std::weak_ptr<Job>& other) { return other.expired(); });
   open_jobs.push_back(job);
   return job;
 }
 
 void Job::close_all() {
-  std::unique_lock lock(open_jobs_mutex);
+  ScopedLock lock(open_jobs_mutex);
   const std::vector<std::weak_ptr<Job>> jobs = open_jobs;
   lock.unlock();
   for (const std::weak_ptr<Job>& weak : jobs) {

@@ -14,7 +14,7 @@ namespace plait::adapter {
 // them lets go, even if handles to their work live on.
 class Job {
  public:
-  // Waits for all ranks.
+  // Waits for all ranks. If all have the context of one plait.init() open, it shares with that.
   static std::shared_ptr<Job> open(c10d::Store& store, Rank rank, int size, Milliseconds timeout);
 
   // Closes every job of the process. Must precede the interpreter's finalisation, during which a

@@ -1,69 +1,41 @@
 #include "rendezvous.h"
 
-#include <algorithm>
-#include <numeric>
-#include <random>
-#include <thread>
-#include <vector>
+#include <pybind11/pybind11.h>
 
-#include "interpreter.h"
+#include <random>
+#include <string_view>
+
+#include "errors.h"
 
 namespace plait::adapter {
 namespace {
 
-constexpr const char* kRoundKey = "plait/round";
-
-// Polls, because Store::wait() is deaf to signals and logs every timeout.
-template <typename Condition>
-bool poll_until(Milliseconds timeout, const Condition& done) {
-  const auto start = std::chrono::steady_clock::now();
-  while (!done()) {
-    const Seconds waited = std::chrono::steady_clock::now() - start;
-    if (waited >= timeout) return false;
-    check_signals();
-    std::this_thread::sleep_for(std::clamp<Seconds>(waited / 8, Milliseconds(1), Milliseconds(50)));
-  }
-  return true;
+// What pybind11 throws when a Python store lacks a method.
+bool is_missing_method(const std::exception& error) {
+  return std::string_view(error.what()).find("pure virtual function") != std::string_view::npos;
 }
 
-[[noreturn]] void give_up(Rank rank, const std::vector<Rank>& awaited, Milliseconds timeout) {
-  throw TimeoutError(c10::str("rank ", rank, " waited ", Seconds(timeout).count(), " s for ",
-                              awaited.size() > 1 ? "ranks " : "rank ", c10::Join(", ", awaited),
-                              " to create the process group"),
-                     awaited);
-}
-
-void answer_all(c10d::Store& store, int size, Milliseconds timeout, const std::string& text) {
-  const std::string round = unique_text();
-  store.set(kRoundKey, round);
-  std::vector<Rank> awaited(size - 1);
-  std::iota(awaited.begin(), awaited.end(), 1);
-  const auto answer = [&](Rank rank) {
-    const std::string request = c10::str("plait/", round, "/", rank);
-    if (!store.check({request})) return false;
-    store.set(store.get_to_str(request), text);
+// For a store without check(), whose wait() says by an exception that a key is absent.
+bool appears_soon(c10d::Store& store, const std::string& key) {
+  try {
+    store.wait({key}, Milliseconds(10));
     return true;
-  };
-  const auto answered_all = [&] {
-    std::erase_if(awaited, answer);
-    return awaited.empty();
-  };
-  if (!poll_until(timeout, answered_all)) give_up(0, awaited, timeout);
+  } catch (const pybind11::error_already_set& raised) {
+    const pybind11::gil_scoped_acquire gil;
+    if (!raised.matches(PyExc_Exception)) throw;  // Ctrl-C.
+    return false;
+  } catch (const std::exception& error) {
+    return is_missing_method(error);  // Then get() is left to tell.
+  }
 }
 
-std::string ask(c10d::Store& store, Rank rank, Milliseconds timeout) {
-  const std::string answer = "plait/" + unique_text();
-  std::string asked_in;
-  const auto answered = [&] {
-    if (!store.check({kRoundKey})) return false;
-    if (const std::string round = store.get_to_str(kRoundKey); round != asked_in) {
-      store.set(c10::str("plait/", round, "/", rank), answer);
-      asked_in = round;
-    }
-    return store.check({answer});
-  };
-  if (!poll_until(timeout, answered)) give_up(rank, {0}, timeout);
-  return store.get_to_str(answer);
+bool holds(c10d::Store& store, const std::string& key) {
+  try {
+    return store.check({key});
+  } catch (const std::runtime_error& error) {
+    if (!is_missing_method(error)) throw;
+  }
+  return appears_soon(store, key);
 }
 
 }  // namespace
@@ -73,11 +45,16 @@ std::string unique_text() {
   return c10::str(random(), "-", random(), "-", random());
 }
 
-std::string broadcast_through(c10d::Store& store, Rank rank, int size, Milliseconds timeout,
-                              const std::string& text) {
-  if (rank != 0) return ask(store, rank, timeout);
-  answer_all(store, size, timeout, text);
-  return text;
+KeyValueStore meeting_place(c10d::Store& store) {
+  return {
+      .set = [&store](const std::string& key, const std::string& value) { store.set(key, value); },
+      .find = [&store](const std::string& key) -> std::optional<std::string> {
+        std::string value = holds(store, key) ? store.get_to_str(key) : "";
+        if (value.empty()) return std::nullopt;
+        return value;
+      },
+      .purpose = "create the process group",
+  };
 }
 
 }  // namespace plait::adapter

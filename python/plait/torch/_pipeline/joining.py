@@ -1,0 +1,126 @@
+"""Gives a pipeline a Plait group of the ranks that it was told to use."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from contextlib import suppress
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any
+
+import torch.distributed as dist
+
+from plait import _core, _sharing
+from plait._context import init
+from plait._errors import ArgumentError, Error
+
+AnyGroup = _core.Group | dist.ProcessGroup | None
+
+# How long past its deadline a rank waits for the store, which can tell who is late.
+_STORE_GRACE_SECONDS = 1.0
+
+
+def join(
+    group: AnyGroup, name: str, timeout: float | None = None
+) -> tuple[_core.Group, Callable[[], None]]:
+    """Returns a Plait group of the same ranks, and the function that releases it.
+
+    A ProcessGroup sees none of its calls. `timeout` bounds the wait for such a group's ranks; by
+    default that is its own timeout or PLAIT_TIMEOUT, whichever is shorter.
+    """
+    if group is None and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD
+    if group is None:
+        group = init().world
+    if isinstance(group, _core.Group):
+        return group, lambda: None
+    if not isinstance(group, dist.ProcessGroup):
+        raise ArgumentError(
+            f"plait: group must be a plait.Group or a ProcessGroup of this rank, not {group!r}"
+        )
+    usual = _core.default_timeout()
+    if timeout is None:
+        timeout = min([usual, *_timeouts_of(group)])
+    if served := _sharing.backend_group(group):
+        context = _core.Context.within(served, name, timeout)
+    else:
+        with _Store(group.get_group_store(), name, timeout) as store:
+            share = _sharing.open_world() or _sharing.backend_group()
+            context = _core.Context.meet(
+                group.rank(), group.size(), timeout, store, f"join the {name}", share
+            )
+    world = context.world()
+    world.timeout = usual
+    return world, context.close
+
+
+def _timeouts_of(group: dist.ProcessGroup) -> list[float]:
+    timeouts = []
+    for device in group._device_types:
+        with suppress(AttributeError, RuntimeError):  # Not every backend has options.
+            timeouts.append(group._get_backend(device).options._timeout.total_seconds())
+    return timeouts
+
+
+class _Store:
+    """A torch store whose calls end by a deadline, and on Ctrl-C.
+
+    They run on a thread, since a TCPStore blocks for as long as the process that holds it is
+    stopped. A call that is not answered in time finds nothing.
+    """
+
+    def __init__(self, store: dist.Store, name: str, timeout: float) -> None:
+        self._store = store
+        self._name = name
+        self._deadline = time.monotonic() + timeout + _STORE_GRACE_SECONDS
+        self._calls: SimpleQueue[tuple[Callable[[], Any], futures.Future[Any]] | None]
+        self._calls = SimpleQueue()
+
+    def __enter__(self) -> "_Store":
+        try:
+            threading.Thread(target=self._serve, name="plait-store", daemon=True).start()
+        except RuntimeError as error:
+            raise Error(f"plait: cannot start thread plait-store: {error}") from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._calls.put(None)
+
+    def set(self, key: str, value: str) -> None:
+        self._call(lambda: self._store.set(key, value))
+
+    def find(self, key: str) -> str | None:
+        value = self._call(lambda: self._holds(key) and self._store.get(key))
+        return value.decode() if value else None
+
+    def _holds(self, key: str) -> bool:
+        try:
+            return self._store.check([key])
+        except RuntimeError as error:
+            if "pure virtual function" not in str(error):
+                raise
+        with suppress(Exception):  # Gloo needs no check(), so a Python store may lack it.
+            self._store.wait([key], timedelta(milliseconds=10))
+            return True
+        return False
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        outcome: futures.Future[Any] = futures.Future()
+        self._calls.put((function, outcome))
+        left = min(max(self._deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+        if not futures.wait([outcome], left).done:
+            return None
+        if (error := outcome.exception()) is None:
+            return outcome.result()
+        raise Error(
+            f"plait: cannot join the {self._name}: the process group's store has failed, as it "
+            f"does when the process that holds it, usually rank 0, has ended: {error}"
+        ) from error
+
+    def _serve(self) -> None:
+        for function, outcome in iter(self._calls.get, None):
+            try:
+                outcome.set_result(function())
+            except Exception as error:
+                outcome.set_exception(error)
