@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <locale>
 #include <numeric>
 #include <sstream>
 #include <thread>
@@ -66,14 +67,21 @@ std::string below_mount(const Mount& mount, const std::string& path) {
   return path.substr(top.size());
 }
 
+std::ifstream open_numbers(const std::string& path) {
+  std::ifstream file;
+  file.imbue(std::locale::classic());  // The program's locale may group digits with spaces.
+  file.open(path);
+  return file;
+}
+
 std::optional<double> quota_in(const std::string& folder, Cgroup version) {
   double quota = 0;  // No limit is written as "max" or -1.
   double period = 0;
   if (version == Cgroup::v2) {
-    std::ifstream(folder + "/cpu.max") >> quota >> period;
+    open_numbers(folder + "/cpu.max") >> quota >> period;
   } else {
-    std::ifstream(folder + "/cpu.cfs_quota_us") >> quota;
-    std::ifstream(folder + "/cpu.cfs_period_us") >> period;
+    open_numbers(folder + "/cpu.cfs_quota_us") >> quota;
+    open_numbers(folder + "/cpu.cfs_period_us") >> period;
   }
   if (quota <= 0 || period <= 0) return std::nullopt;
   return quota / period;
