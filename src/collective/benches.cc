@@ -19,6 +19,7 @@ Benches::Benches(const Services& services, Channel& channel)
 }
 
 bool Benches::open() {
+  services_.loop().assert_held();
   Messenger& messenger = channel_.messenger();
   const auto peer_of = [&](Rank member) { return messenger.peer(channel_.members()[member]); };
   const auto size = static_cast<int>(hosts_.neighbours().size());
@@ -67,6 +68,7 @@ void Benches::on_message(Rank member, MessageKind kind, Reader& body) {
 }
 
 void Benches::tick() {
+  services_.loop().assert_held();
   for (size_t lane = 0; span_hosts() && lane < benches_.size(); ++lane) {
     hierarchies_[lane]->tick(benches_[lane]->board);
   }

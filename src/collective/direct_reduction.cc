@@ -1,5 +1,6 @@
 #include "collective/direct_reduction.h"
 
+#include <memory>
 #include <vector>
 
 namespace plait {
@@ -75,12 +76,14 @@ Routine<bool> reduce_directly(const Reducer& reducer, std::span<const SharedBuff
   Board& board = reducer.board;
   const Call& call = reducer.call;
   const Rank self = reducer.self;
+  std::vector<std::shared_ptr<std::byte>> mapped(reducer.size);
   std::vector<std::byte*> inputs(reducer.size);
   std::vector<std::byte*> outputs;
   for (Rank member = 0; member < reducer.size; ++member) {
-    inputs[member] = member == self
-                         ? input_of(reducer).data()
-                         : board.window().map(place_in_box(self, member), buffers[member]);
+    if (member != self) {
+      mapped[member] = board.window().map(place_in_box(self, member), buffers[member]);
+    }
+    inputs[member] = member == self ? input_of(reducer).data() : mapped[member].get();
     if (!reducer.scatters && reducer.gets_result(member)) outputs.push_back(inputs[member]);
   }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 
 #include "base/wait.h"
@@ -18,7 +19,7 @@ struct SharedBuffer {
 };
 
 // Memory that some processes of one host share, and the means to reach their users' buffers.
-// It stays valid when they end. Needs no lock, but only one thread at a time may call map().
+// It stays valid when they end. Any number of threads may use it at once, without a lock.
 class Window {
  public:
   virtual ~Window() = default;
@@ -30,9 +31,9 @@ class Window {
 
   virtual SharedBuffer locate(const void* data, size_t size_bytes) = 0;
 
-  // A buffer of the process at index `other` among those that the window was made with. Valid
-  // until that process's next buffer is mapped.
-  virtual std::byte* map(size_t other, const SharedBuffer& buffer) = 0;
+  // A buffer of the process at index `other` among those that the window was made with. It stays
+  // mapped while the result is held.
+  virtual std::shared_ptr<std::byte> map(size_t other, const SharedBuffer& buffer) = 0;
 
   // Copies from any memory of that process. False if the system does not allow it, or it has ended.
   virtual bool read(size_t other, uint64_t address, std::span<std::byte> to) = 0;

@@ -5,10 +5,13 @@
 #include <sys/sysinfo.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/text.h"
 #include "plait/error.h"
+#include "transport/key.h"
+#include "transport/shm/neighbour.h"
 
 namespace plait {
 namespace {
@@ -26,7 +29,13 @@ void refuse_more_than_the_host_has(size_t size_bytes) {
 
 }  // namespace
 
-Arena::Arena() : file_(create_memory_file("plait-buffers", 0)) {}
+// The header stays mapped in a forked child, since the child may destroy the arena.
+Arena::Arena()
+    : file_(create_memory_file("plait-buffers", sizeof(ArenaHeader))),
+      header_(file_, sizeof(ArenaHeader), 0, Mapping::InChildren::shared),
+      cookie_(random_value<uint64_t>()) {
+  header().cookie = {cookie_, address_of(&cookie_)};
+}
 
 std::shared_ptr<void> Arena::allocate(size_t size_bytes) {
   refuse_more_than_the_host_has(size_bytes);
@@ -34,7 +43,7 @@ std::shared_ptr<void> Arena::allocate(size_t size_bytes) {
   const bool huge = size_bytes >= kHugePageBytes;
   std::byte* data = nullptr;
   {
-    const std::lock_guard lock(mutex_);
+    const ScopedLock lock(mutex_);
     const uint64_t offset = round_up(file_bytes_, huge ? kHugePageBytes : page_bytes());
     grow_memory_file(file_, offset + size_bytes);
     file_bytes_ = offset + size_bytes;
@@ -48,21 +57,38 @@ std::shared_ptr<void> Arena::allocate(size_t size_bytes) {
 
 void Arena::free(std::byte* data) {
   if (fork_guard_.in_child()) return;  // The memory is the parent's.
-  std::unique_lock lock(mutex_);
+  ScopedLock lock(mutex_);
   const auto entry = allocations_.extract(data);
+  if (entry.mapped().located) announce_free(entry.mapped().offset);
   lock.unlock();
   ::fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
               static_cast<off_t>(entry.mapped().offset),
               static_cast<off_t>(entry.mapped().mapping.size_bytes()));
 }
 
-SharedBuffer Arena::locate(const void* data, size_t size_bytes) const {
-  const std::lock_guard lock(mutex_);
+void Arena::announce_free(uint64_t offset) {
+  ArenaHeader& log = header();
+  log.freed[log.freed_count % log.freed.size()] = offset;
+  ++log.freed_count;
+  for (const auto& known : neighbours_) {
+    if (const auto neighbour = known.lock()) neighbour->ring(kUrgentTopic);
+  }
+}
+
+void Arena::notify_of_frees(std::weak_ptr<const Neighbour> neighbour) {
+  const ScopedLock lock(mutex_);
+  std::erase_if(neighbours_, [](const auto& known) { return known.expired(); });
+  neighbours_.push_back(std::move(neighbour));
+}
+
+SharedBuffer Arena::locate(const void* data, size_t size_bytes) {
+  const ScopedLock lock(mutex_);
   const auto found = allocations_.lower_bound(static_cast<const std::byte*>(data));
   if (found == allocations_.end() || found->second.revoked) return {};
-  const Allocation& allocation = found->second;
+  Allocation& allocation = found->second;
   const uint64_t offset = address_of(data) - address_of(found->first);
   if (offset + size_bytes > allocation.mapping.size_bytes()) return {};
+  allocation.located = true;
   return {allocation.offset, allocation.mapping.size_bytes(), offset};
 }
 
@@ -70,7 +96,7 @@ void Arena::revoke(void* data, size_t size_bytes) {
   const size_t head = round_up(address_of(data), page_bytes()) - address_of(data);
   if (size_bytes < head + page_bytes()) return;
   const size_t length = (size_bytes - head) / page_bytes() * page_bytes();
-  const std::lock_guard lock(mutex_);
+  const ScopedLock lock(mutex_);
   allocations_.lower_bound(static_cast<const std::byte*>(data))->second.revoked = true;
   // Private pages take their place. Peers keep the old ones, which nobody reads any more.
   if (::mmap(static_cast<std::byte*>(data) + head, length, PROT_READ | PROT_WRITE,

@@ -1,18 +1,40 @@
 #pragma once
 
+#include <atomic>
 #include <list>
 #include <memory>
 
+#include "plait/mutex.h"
+#include "transport/shm/arena.h"
 #include "transport/shm/mapping.h"
 #include "transport/window.h"
 
 namespace plait {
 
-// The buffers of one Arena that were used last, as another process maps them.
+// The buffers of one Arena that were used last, as another process maps them. All groups share it.
+// It keeps at most 512, and at most its share of 16,384 for the process. Safe on any thread.
 class MappedBuffers {
  public:
-  // Maps it from the arena's `file` if need be. Throws if it does not lie in that file.
-  const std::shared_ptr<Mapping>& find(const Fd& file, const SharedBuffer& buffer);
+  // Borrows the arena's `file`.
+  explicit MappedBuffers(const Fd& file);
+  MappedBuffers(const MappedBuffers&) = delete;
+  MappedBuffers& operator=(const MappedBuffers&) = delete;
+  ~MappedBuffers();
+
+  // The allocation that holds `buffer`, mapped for as long as the result is held. Throws if it does
+  // not lie in the file.
+  std::shared_ptr<Mapping> find(const SharedBuffer& buffer);
+
+  // Drops the buffers that the owner has freed. Takes no lock if there are none.
+  void drop_freed() {
+    const ArenaHeader* const header = header_.load(std::memory_order_acquire);
+    if (header == nullptr || header->freed_count.load(std::memory_order_relaxed) ==
+                                 seen_count_.load(std::memory_order_relaxed)) {
+      return;
+    }
+    const ScopedLock lock(mutex_);
+    read_frees(*header);
+  }
 
  private:
   struct Entry {
@@ -20,7 +42,17 @@ class MappedBuffers {
     std::shared_ptr<Mapping> mapping;
   };
 
-  std::list<Entry> entries_;  // The last used first.
+  void map_header() PLAIT_REQUIRES(mutex_);
+  void read_frees(const ArenaHeader& header) PLAIT_REQUIRES(mutex_);
+
+  const Fd& file_;
+  // These two are stored under the lock.
+  std::atomic<const ArenaHeader*> header_{nullptr};  // Null until the first find().
+  std::atomic<uint64_t> seen_count_{0};              // Of the header's `freed_count`.
+
+  Mutex mutex_;
+  Mapping header_mapping_ PLAIT_GUARDED_BY(mutex_);
+  std::list<Entry> entries_ PLAIT_GUARDED_BY(mutex_);  // The last used first.
 };
 
 }  // namespace plait

@@ -65,7 +65,7 @@ void ShmTransport::close() {
   arrived_windows_.clear();
   listener_ = {};
   own_process_ = {};
-  own_buffers_ = {};
+  own_buffers_.reset();
   arena_.reset();
 }
 
@@ -76,6 +76,7 @@ PeerId ShmTransport::peer(const std::string& address) {
 }
 
 void ShmTransport::connect(PeerId peer) {
+  loop_.assert_held();
   if (link(peer) != nullptr) return;
   try {
     Fd socket = connect_unix(peers_[static_cast<size_t>(peer)].address);
@@ -91,10 +92,11 @@ bool ShmTransport::connected(PeerId peer) const {
 }
 
 std::shared_ptr<Mapping> ShmTransport::map(const std::string& address, const SharedBuffer& buffer) {
-  if (address == address_) return arena_ ? own_buffers_.find(arena_->file(), buffer) : nullptr;
+  loop_.assert_held();
+  if (address == address_) return own_buffers_ ? own_buffers_->find(buffer) : nullptr;
   const PeerId owner = peer(address);
   if (!connected(owner)) return nullptr;
-  return link(owner)->buffers.find(link(owner)->neighbour->arena, buffer);
+  return link(owner)->neighbour->buffers().find(buffer);
 }
 
 void ShmTransport::accept_all() {
@@ -150,8 +152,9 @@ void ShmTransport::say_hello(const Link& link, const Fd& rings) {
 void ShmTransport::meet(PeerId peer, Packet& hello) {
   Link& met = *link(peer);
   met.neighbour = std::make_shared<const Neighbour>(
-      Neighbour{SharedDoorbell(std::move(hello.fds[kDoorbellFd])), std::move(hello.fds[kWakeFd]),
-                std::move(hello.fds[kArenaFd]), peer_pid(met.socket)});
+      std::move(hello.fds[kDoorbellFd]), std::move(hello.fds[kWakeFd]),
+      std::move(hello.fds[kArenaFd]), peer_pid(met.socket));
+  arena_->notify_of_frees(met.neighbour);
   if (hello.fds.size() > kProcessFd) {
     met.process = std::move(hello.fds[kProcessFd]);
     poller_.watch(met.process, [this, peer] {
@@ -202,6 +205,7 @@ void ShmTransport::drop_link(PeerId peer, Loss loss, const std::string& detail) 
 }
 
 void ShmTransport::send(PeerId peer, Pieces message, Urgency urgency) {
+  loop_.assert_held();
   Link* const to = link(peer);
   if (to == nullptr) return;
   const size_t size_bytes = total_bytes(message);
@@ -251,10 +255,12 @@ bool ShmTransport::read_ring(PeerId peer, size_t budget_bytes) {
 }
 
 bool ShmTransport::poll() {
+  if (own_buffers_) own_buffers_->drop_freed();
   bool progressed = false;
   for (size_t i = 0; i < linked_.size(); ++i) {  // Messages may add links.
     const PeerId peer = linked_[i];
     if (!connected(peer)) continue;
+    link(peer)->neighbour->buffers().drop_freed();
     try {
       progressed |= read_ring(peer, kBytesPerPoll);
       if (backlogged_links_ != 0) progressed |= flush_backlog(*link(peer));
@@ -270,6 +276,7 @@ Topics ShmTransport::topics() const { return kUrgentTopic | (flushed() ? 0 : kMe
 
 std::unique_ptr<Window> ShmTransport::open_window(const Fd& file, std::span<const PeerId> others,
                                                   size_t size_bytes) const {
+  loop_.assert_held();
   std::vector<std::shared_ptr<const Neighbour>> neighbours;
   neighbours.reserve(others.size());
   for (const PeerId other : others) {

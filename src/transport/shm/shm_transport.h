@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -56,7 +57,6 @@ class ShmTransport final : public Transport, private Loop::Client {
     RingReader reader;
     std::shared_ptr<const Neighbour> neighbour;  // Null until it has said hello.
     std::deque<std::vector<std::byte>> backlog;
-    MappedBuffers buffers;
   };
   struct Peer {
     std::string address;
@@ -84,7 +84,7 @@ class ShmTransport final : public Transport, private Loop::Client {
   Poller& poller_;
   const SharedDoorbell& doorbell_;
   std::shared_ptr<Arena> arena_;
-  MappedBuffers own_buffers_;
+  std::optional<MappedBuffers> own_buffers_{arena_->file()};  // Empty once closed.
   Fd listener_;
   Fd own_process_;
   const std::string address_;

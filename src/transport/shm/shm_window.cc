@@ -1,7 +1,5 @@
 #include "transport/shm/shm_window.h"
 
-#include <sys/uio.h>
-
 #include <utility>
 
 #include "plait/error.h"
@@ -10,10 +8,7 @@ namespace plait {
 
 ShmWindow::ShmWindow(Mapping mapping, std::shared_ptr<Arena> arena,
                      std::vector<std::shared_ptr<const Neighbour>> others)
-    : mapping_(std::move(mapping)),
-      arena_(std::move(arena)),
-      others_(std::move(others)),
-      mapped_(others_.size()) {}
+    : mapping_(std::move(mapping)), arena_(std::move(arena)), others_(std::move(others)) {}
 
 void ShmWindow::ring_others(Topics topics) {
   Bell::full_fence();
@@ -26,17 +21,14 @@ SharedBuffer ShmWindow::locate(const void* data, size_t size_bytes) {
   return arena_->locate(data, size_bytes);
 }
 
-std::byte* ShmWindow::map(size_t other, const SharedBuffer& buffer) {
+std::shared_ptr<std::byte> ShmWindow::map(size_t other, const SharedBuffer& buffer) {
   if (!others_[other]) throw Error("cannot map the buffer of a rank that has ended");
-  return mapped_[other].find(others_[other]->arena, buffer)->data() + buffer.offset;
+  const std::shared_ptr<Mapping> mapping = others_[other]->buffers().find(buffer);
+  return {mapping, mapping->data() + buffer.offset};
 }
 
 bool ShmWindow::read(size_t other, uint64_t address, std::span<std::byte> to) {
-  if (!others_[other] || others_[other]->pid == 0) return false;
-  const iovec local{to.data(), to.size()};
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is another process's address.
-  const iovec remote{reinterpret_cast<void*>(address), to.size()};
-  return ::process_vm_readv(others_[other]->pid, &local, 1, &remote, 1, 0) == std::ssize(to);
+  return others_[other] && others_[other]->read(address, to);
 }
 
 void ShmWindow::revoke(void* data, size_t size_bytes) { arena_->revoke(data, size_bytes); }

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "transport/shm/arena.h"
-#include "transport/shm/mapped_buffers.h"
 #include "transport/shm/mapping.h"
 #include "transport/shm/neighbour.h"
 #include "transport/window.h"
@@ -20,16 +19,15 @@ class ShmWindow final : public Window {
   std::byte* data() override { return mapping_.data(); }
   void ring_others(Topics topics) override;
   SharedBuffer locate(const void* data, size_t size_bytes) override;
-  std::byte* map(size_t other, const SharedBuffer& buffer) override;
+  std::shared_ptr<std::byte> map(size_t other, const SharedBuffer& buffer) override;
   bool read(size_t other, uint64_t address, std::span<std::byte> to) override;
   void revoke(void* data, size_t size_bytes) override;
   size_t page_bytes() const override;
 
  private:
-  Mapping mapping_;
-  std::shared_ptr<Arena> arena_;
-  std::vector<std::shared_ptr<const Neighbour>> others_;
-  std::vector<MappedBuffers> mapped_;  // For each other.
+  const Mapping mapping_;
+  const std::shared_ptr<Arena> arena_;
+  const std::vector<std::shared_ptr<const Neighbour>> others_;
 };
 
 }  // namespace plait

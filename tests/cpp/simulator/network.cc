@@ -29,8 +29,8 @@ class SimWindow final : public Window {
   SharedBuffer locate(const void* data, size_t size_bytes) override {
     return self_.memory().locate(data, size_bytes);
   }
-  std::byte* map(size_t /*other*/, const SharedBuffer& buffer) override {
-    return Memory::map(buffer);
+  std::shared_ptr<std::byte> map(size_t /*other*/, const SharedBuffer& buffer) override {
+    return {memory_, Memory::map(buffer)};
   }
   bool read(size_t other, uint64_t address, std::span<std::byte> to) override {
     if (!may_read_ || others_.at(other)->ended()) return false;

@@ -317,7 +317,8 @@ TEST_P(WithinAHost, PeersReachSharedBuffersUntilTheyAreRevoked) {
   std::byte* const data = a->allocate_shared(4 * page);
   EXPECT_FALSE(own->locate(&page, sizeof(page)));
   EXPECT_FALSE(own->locate(data + page, 4 * page));
-  std::byte* const mapped = theirs->map(0, own->locate(data + 8, 3 * page));
+  const auto held = theirs->map(0, own->locate(data + 8, 3 * page));
+  std::byte* const mapped = held.get();
   std::memset(mapped, 5, 3 * page);
   EXPECT_EQ(std::count(data, data + 4 * page, std::byte{5}), 3 * page);
 

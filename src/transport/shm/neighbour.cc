@@ -1,0 +1,46 @@
+#include "transport/shm/neighbour.h"
+
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <utility>
+
+namespace plait {
+namespace {
+
+bool read_process(int pid, uint64_t address, std::span<std::byte> to) {
+  const iovec local{to.data(), to.size()};
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is another process's address.
+  const iovec remote{reinterpret_cast<void*>(address), to.size()};
+  return ::process_vm_readv(pid, &local, 1, &remote, 1, 0) == std::ssize(to);
+}
+
+}  // namespace
+
+Neighbour::Neighbour(Fd doorbell, Fd wake_fd, Fd arena, int pid)
+    : doorbell_(std::move(doorbell)),
+      wake_fd_(std::move(wake_fd)),
+      arena_(std::move(arena)),
+      pid_(pid) {}
+
+bool Neighbour::read(uint64_t address, std::span<std::byte> to) const {
+  if (!pid_proven_.load(std::memory_order_relaxed)) {
+    if (!pid_has_cookie()) return false;
+    pid_proven_.store(true, std::memory_order_relaxed);
+  }
+  return read_process(pid_, address, to);
+}
+
+// Some sandboxes report the caller's own pid as the peer's. Forked ranks have equal address
+// layouts, so a read from the wrong one would succeed and give the wrong data.
+bool Neighbour::pid_has_cookie() const {
+  ArenaHeader::Cookie cookie{};
+  uint64_t found = 0;
+  return pid_ != 0 &&
+         ::pread(arena_.get(), &cookie, sizeof(cookie), offsetof(ArenaHeader, cookie)) ==
+             sizeof(cookie) &&
+         read_process(pid_, cookie.address, std::as_writable_bytes(std::span(&found, 1))) &&
+         found == cookie.value;
+}
+
+}  // namespace plait
