@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "plait/array.h"
 #include "plait/export.h"
@@ -29,6 +30,9 @@ class PLAIT_API Work {
   bool wait_for(Seconds duration) const;
 
   bool is_completed() const;
+
+  // The ranks of the world that running work, or the collective before it, waits for right now.
+  std::vector<Rank> awaited_ranks() const;
 
   // Null while running and after success.
   std::exception_ptr error() const;

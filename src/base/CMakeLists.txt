@@ -1,3 +1,3 @@
 plait_layer(base SOURCES
-  buffers.cc cores.cc error.cc failure.cc fd.cc fork.cc loop.cc pages.cc poller.cc text.cc
-  thread.cc trace.cc wait.cc)
+  blocking_wait.cc buffers.cc cores.cc error.cc failure.cc fd.cc fork.cc loop.cc pages.cc
+  pending_operations.cc poller.cc text.cc thread.cc trace.cc wait.cc)

@@ -70,6 +70,7 @@ void Loop::tick_if_due() {
   for (size_t i = 0; i < clients_.size(); ++i) {
     if (clients_[i] != nullptr) clients_[i]->tick(now);
   }
+  pending_.tick(now);  // After the clients, so that a lost peer is named rather than timed out.
   doorbell_.bell.ring(kLocalTopic);
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/doorbell.h"
+#include "base/pending_operations.h"
 #include "base/wait.h"
 #include "plait/mutex.h"
 
@@ -91,7 +92,11 @@ class Loop {
 #endif
   }
 
-  // These five need the lock.
+  // What this rank waits for. Using it needs the lock, unless it says otherwise.
+  PendingOperations& pending() { return pending_; }
+
+  // These need the lock.
+  void tick_if_due();
   void activate(Client& client);
   void remove(Client& client);
   void flush_later(Client& client) { unflushed_.push_back(&client); }
@@ -108,7 +113,6 @@ class Loop {
   void set_owner(std::thread::id owner);
   void flush();
   bool turn();
-  void tick_if_due();
   bool arm();
   void lock();
   void unlock();
@@ -129,6 +133,7 @@ class Loop {
   std::atomic<std::thread::id> owner_;  // Who holds mutex_. Not kept under NDEBUG.
 
   std::mutex mutex_;  // Guards the rest, and all clients.
+  PendingOperations pending_;
   std::vector<Client*> clients_;
   std::vector<Client*> unflushed_;
   std::vector<std::function<void()>> deferred_;

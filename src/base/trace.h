@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/clock.h"
+#include "plait/mutex.h"
 
 namespace plait {
 
@@ -20,13 +20,18 @@ class Trace {
 
   bool on() const { return capacity_ != 0; }
 
-  // A span on the calling thread, or else on the named `track`. `category` must be a literal.
-  // Texts are cut to kMaxTextBytes.
+  // A span on the calling thread, or else on the named `track`. Tracks of one name are kept apart
+  // by their `owner`, such as a group's id. `category` must be a literal. Texts are cut to
+  // kMaxTextBytes. Without memory the span is dropped.
   void record(const char* category, std::string_view name, Time start, Time end,
-              std::string_view detail = {}, std::string_view track = {});
+              std::string_view detail = {}, std::string_view track = {},
+              uint64_t owner = 0) noexcept;
 
-  // The events in Chrome's trace format, as JSON objects that each end with ",\n".
-  std::string to_json(Rank rank, std::string_view process_name) const;
+  // The events, laid out on tracks for Chrome's trace format. Viewers need the spans of a track to
+  // nest, so one that would overlap another goes to a further track of the same name.
+  class Layout;
+  // Takes the events out.
+  Layout take();
 
  private:
   struct Event {
@@ -34,14 +39,31 @@ class Trace {
     std::string name;
     std::string detail;
     std::string track;
+    uint64_t owner;
     Time start;
     Time end;
   };
 
   const size_t capacity_;
-  mutable std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;
+  std::vector<Event> events_ PLAIT_GUARDED_BY(mutex_);
+  uint64_t recorded_ PLAIT_GUARDED_BY(mutex_) = 0;
+};
+
+// Both texts are JSON objects that each end with ",\n". They number the tracks from `first_track`.
+class Trace::Layout {
+ public:
+  std::string names_json(Rank rank, std::string_view process_name, uint64_t first_track) const;
+  std::string spans_json(Rank rank, uint64_t first_track) const;
+
+ private:
+  friend class Trace;
+  Layout(std::vector<Event> events, uint64_t dropped);
+
   std::vector<Event> events_;
-  uint64_t recorded_ = 0;
+  uint64_t dropped_;
+  std::vector<size_t> track_of_event_;
+  std::vector<std::string> track_names_;
 };
 
 // Records its own lifetime on the calling thread. Costs one branch while the trace is off.

@@ -26,10 +26,11 @@ Admission::Admission(Messenger& messenger, Resolver& resolver, Process self,
       leader_(messenger.transport().peer(leader_address)),
       is_leader_(self_.address == leader_address),
       on_formed_(std::move(on_formed)),
-      gateway_(messenger, self_, leader_) {
+      gateway_(messenger, self_, leader_),
+      wait_(messenger.loop().pending(), *this, PendingOperation::Kind::blocking) {
   messenger_.set_doorman(this);
   messenger_.loop().activate(*this);
-  patience_.limit(messenger_.loop().now(), timeout);
+  wait_.start(messenger_.loop().now(), timeout);
   if (is_leader_) {
     admit({self_, leader_});
   } else {
@@ -144,7 +145,8 @@ bool Admission::poll() {
   std::vector<Rank> all(self_.world_size);
   std::iota(all.begin(), all.end(), 0);
   state_ = State::resolving;
-  const Seconds left = patience_.deadline() - messenger_.loop().now();
+  const Seconds left = wait_.deadline() - messenger_.loop().now();
+  wait_.end();
   ticket_ = resolver_.form({kNoGroup, "world", std::move(all)}, left, [this](Formed outcome) {
     if (const auto* const failure = std::get_if<Failure>(&outcome)) return fail(*failure);
     state_ = State::done;
@@ -160,20 +162,18 @@ void Admission::tick(Time now) {
   }
   if (state_ > State::connecting) return;
   if (absent_changed_) report_absentees();
-  const Patience::Verdict verdict = patience_.check(now, messenger_.warnings());
-  if (verdict == Patience::Verdict::give_up) {
-    return fail(cannot_start(Failure::Kind::timeout, describe_wait(now), absent_));
-  }
-  if (verdict == Patience::Verdict::warn && (is_leader_ || absent_ == std::vector{0})) {
-    messenger_.warnings().print("starting the job: " + describe_wait(now));
-  }
-  if (unreachable_) apply();
+  if (unreachable_ && now < wait_.deadline()) apply();
 }
 
-std::string Admission::describe_wait(Time now) const {
-  return concat("rank ", self_.rank, " waited ", describe(patience_.waited(now)), " for ",
-                describe_ranks(absent_), " to join",
-                unreachable_ ? concat(" (", *unreachable_, ")") : "");
+WaitReport Admission::describe(const PendingOperation& /*operation*/) const {
+  return {.subject = "starting the job",
+          .missing = absent_,
+          .detail = unreachable_ ? concat(" to join (", *unreachable_, ")") : " to join",
+          .warns = is_leader_ || absent_ == std::vector{0}};
+}
+
+void Admission::on_timeout(PendingOperation& operation) {
+  fail(operation.timeout_failure("cannot start the job"));
 }
 
 void Admission::fail(const Failure& failure) {
@@ -181,6 +181,7 @@ void Admission::fail(const Failure& failure) {
   const bool others_may_come =
       is_leader_ && state_ == State::applying && failure.kind != Failure::Kind::timeout;
   state_ = State::refusing;
+  wait_.end();
   failure_ = failure;
   Writer body;
   failure.write(body);
@@ -192,6 +193,7 @@ void Admission::fail(const Failure& failure) {
 
 void Admission::cancel(const Failure& failure) {
   if (std::exchange(state_, State::done) == State::done) return;
+  wait_.end();
   resolver_.cancel(ticket_, failure);
   on_formed_(failure);
 }

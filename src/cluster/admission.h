@@ -16,7 +16,9 @@ namespace plait {
 // leader checks them and sends all the roster. Then the ranks of each site connect to one another,
 // and the resolver forms the group.
 // The leader stays at the door afterwards, to turn restarted processes away by name.
-class Admission final : private Messenger::Doorman, private Loop::Client {
+class Admission final : private Messenger::Doorman,
+                        private Loop::Client,
+                        private PendingOperation::Owner {
  public:
   // Applies at `leader_address`, which may be a gateway's. Calls `on_formed` once, later.
   Admission(Messenger& messenger, Resolver& resolver, Process self,
@@ -38,13 +40,14 @@ class Admission final : private Messenger::Doorman, private Loop::Client {
   bool poll() override;
   void tick(Time now) override;
   Topics topics() const override { return state_ == State::done ? 0 : kMessageTopic; }
+  WaitReport describe(const PendingOperation& operation) const override;
+  void on_timeout(PendingOperation& operation) override;
 
   void apply();
   void on_refusal(PeerId sender, const Failure& failure);
   void on_roster_part(Reader& body);
   void adopt(std::vector<Process> roster);
   std::vector<Rank> lower_neighbours() const;
-  std::string describe_wait(Time now) const;
   void fail(const Failure& failure);
 
   // The leader's side.
@@ -64,7 +67,7 @@ class Admission final : private Messenger::Doorman, private Loop::Client {
   Gateway gateway_;
 
   State state_ = State::applying;
-  Patience patience_;
+  PendingOperation wait_;                   // Until the resolver takes over.
   std::optional<std::string> unreachable_;  // Why the last try to reach the leader failed.
   Rank leader_rank_ = 0;                    // Or the gateway's, once that has told.
   std::vector<Rank> absent_ = {0};

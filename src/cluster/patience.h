@@ -5,14 +5,9 @@
 #include <utility>
 
 #include "base/clock.h"
-#include "base/text.h"
+#include "base/pending_operations.h"
 
 namespace plait {
-
-struct WarningPolicy {
-  Seconds after{60};
-  std::function<void(std::string_view)> print = warn;
-};
 
 // The clock of one wait for other ranks: one warning, then the deadline.
 class Patience {

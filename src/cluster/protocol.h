@@ -18,6 +18,8 @@ inline constexpr GroupId kNoGroup{0};
 // For cluster_sync and the single controller. The ids of real groups are hashes.
 inline constexpr GroupId kSyncGroup{1};
 inline constexpr GroupId kOrdersGroup{2};
+// For `inquiry` and `stragglers` about all of a rank's waits.
+inline constexpr GroupId kProbeGroup{3};
 
 // docs/formats.md gives each body. The first two keep their numbers and their first fields in
 // every version, so that a rank of another version can be refused by name.

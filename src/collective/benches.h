@@ -24,6 +24,8 @@ class Benches {
   // Follow open().
   Workbench& ordered() { return *benches_[0]; }
   Workbench& keyed() { return *benches_[1]; }
+  const Workbench& ordered() const { return *benches_[0]; }
+  const Workbench& keyed() const { return *benches_[1]; }
 
   void on_message(Rank member, MessageKind kind, Reader& body);
   void tick();

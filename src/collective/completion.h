@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/failure.h"
-#include "cluster/patience.h"
+#include "base/pending_operations.h"
 #include "plait/array.h"
 
 namespace plait {
@@ -23,14 +23,14 @@ class Completion {
   std::optional<Rank> source;
   std::optional<Array> result;
 
-  Patience patience;
+  PendingOperation operation;  // Ends before `done` is set.
   bool has_own_timeout = false;
   bool open_ended = false;  // The group's timeout starts only when somebody waits.
   std::vector<std::function<void(std::exception_ptr)>> callbacks;
 
   // Starts the group's timeout, unless the call has one of its own.
   void start_waiting(Time now, Seconds group_timeout) {
-    if (!has_own_timeout) patience.limit(now, group_timeout);
+    if (!has_own_timeout) operation.start(now, group_timeout);
   }
 
   std::exception_ptr error() const { return failure ? failure->exception() : nullptr; }

@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
+#include "collective/blocking_call.h"
 #include "engine/scheduler.h"
 
 namespace plait {
@@ -26,15 +27,17 @@ GroupCore::GroupCore(const Services& services, Membership membership, Seconds ti
     : services_(services),
       channel_(services.messenger, std::move(membership), *this),
       timeout_(timeout),
-      ready_by_(ready_by),
+      forming_(services.loop().pending(), *this, PendingOperation::Kind::blocking),
       troubled_(!channel_.gone().empty()),
       benches_(services, channel_),
-      ordered_(services, channel_, troubled_),
+      ordered_(services, channel_),
       keyed_(services, channel_),
       transfers_(services, channel_),
       held_(services, channel_),
       shrink_(channel_, services.resolver) {
   services_.loop().activate(*this);
+  const Time now = services_.loop().now();
+  forming_.start(now, ready_by - now);
   poll();  // A leader makes the boards before it can do anything else, such as exit.
 }
 
@@ -46,48 +49,9 @@ std::exception_ptr GroupCore::error() const {
 bool GroupCore::try_call(Call& call, Timeout timeout, const CallerHooks& hooks) {
   Scheduler& scheduler = Scheduler::of(services_.engine);
   if (!scheduler.idle() && !scheduler.is_clear(services_.claim(call))) return false;
-  const Stream& stream = ordered_.stream();
-  if (!stream.try_enter()) return false;
-  const std::unique_ptr<const Stream, void (*)(const Stream*)> entered(
-      &stream, [](const Stream* held) { held->leave(); });
-  if (failed_.load(std::memory_order_acquire)) std::rethrow_exception(error());
-  const auto failure =
-      benches_.span_hosts()
-          ? run_on_loop(call, timeout, hooks)
-          : ordered_.run_here(benches_.ordered(), call, timeout.value_or(this->timeout()), hooks);
-  if (failure) failure->raise();
+  if (!ordered_.stream().try_enter()) return false;
+  if (const auto failure = BlockingCall(*this, call, timeout, hooks).run()) failure->raise();
   return true;
-}
-
-// The wires need the loop's lock, so any thread may advance the call. This one holds the stream.
-std::optional<Failure> GroupCore::run_on_loop(Call& call, Timeout timeout,
-                                              const CallerHooks& hooks) {
-  Loop& loop = services_.loop();
-  const auto request = std::make_shared<Request>(std::move(call));
-  const auto ended = [&] { return request->completion->done.load(std::memory_order_acquire); };
-  Loop::Waiter waiter(loop);
-  {
-    const Loop::Access access(loop);
-    if (accept(*request, timeout)) {
-      ordered_.start_for_caller(request, this->timeout());
-      poll();
-    }
-  }
-  try {
-    while (!ended()) {
-      waiter.wait([&] { return ended() || ordered_.wants_call_site(); }, kNever,
-                  hooks.check_interrupt);
-      if (ended()) break;
-      std::string site = hooks.call_site ? hooks.call_site() : std::string();
-      const Loop::Access access(loop);
-      ordered_.give_call_site(std::move(site));
-    }
-  } catch (...) {
-    const Loop::Access access(loop);
-    if (!ended()) channel_.fail(interruption());
-    throw;
-  }
-  return request->completion->failure;
 }
 
 Failure GroupCore::interruption() const {
@@ -100,9 +64,11 @@ bool GroupCore::accept(Request& request, Timeout timeout) {
     services_.finish(request, channel_.failure());
     return false;
   }
+  PendingOperation& operation = request.completion->operation;
+  operation.attach(services_.loop().pending(), *this, PendingOperation::Kind::background);
   if (timeout) {
     request.completion->has_own_timeout = true;
-    request.completion->patience.limit(services_.loop().now(), *timeout);
+    operation.start(services_.loop().now(), *timeout);
   }
   services_.loop().activate(*this);
   return true;
@@ -115,7 +81,7 @@ void GroupCore::check_room(Request& request) const {
                              " pending sends, receives and keyed calls; wait for some"));
 }
 
-std::shared_ptr<Completion> GroupCore::submit(Call call, Timeout timeout, bool blocking) {
+std::shared_ptr<Completion> GroupCore::submit(Call call, Timeout timeout) {
   const auto request = std::make_shared<Request>(std::move(call));
   detail::Claim claim = claim_of(services_, *request);
   claim.holds_up_calls = true;
@@ -135,7 +101,7 @@ std::shared_ptr<Completion> GroupCore::submit(Call call, Timeout timeout, bool b
   }
   try {
     // Even a call that has failed already is submitted, so that its dependants are skipped.
-    instruction.unthrottled = blocking || !accepted;
+    instruction.unthrottled = true;  // The caller waits for room, as a pending operation.
     Scheduler::of(services_.engine).submit({&instruction, 1}, {}, false, &claim);
   } catch (...) {
     if (!accepted) return request->completion;
@@ -237,6 +203,7 @@ void GroupCore::on_message(Rank member, MessageKind kind, Reader& body) {
 
 void GroupCore::on_trouble() {
   if (const std::optional<Failure>& failure = channel_.failure()) {
+    forming_.end();
     failed_.store(true, std::memory_order_release);
     ready_.store(true, std::memory_order_release);
     // A call whose last step all have published is over, whatever a member did next.
@@ -273,6 +240,7 @@ void GroupCore::finish_last_steps() {
 bool GroupCore::advance() {
   if (!ready()) {
     if (!benches_.open()) return false;
+    forming_.end();
     ready_.store(true, std::memory_order_release);
     return true;
   }
@@ -305,27 +273,30 @@ void GroupCore::note_drained() {
   drained_.store(drained, std::memory_order_release);
 }
 
-void GroupCore::tick(Time now) {
+void GroupCore::tick(Time /*now*/) {
   // The member that went may have been passing on the news of this group, which a call now needs.
   if (benches_.span_hosts() && !channel_.gone().empty() && !std::exchange(reminded_, true)) {
     services_.resolver.remind(channel_.id(), channel_.members());
   }
-  if (!ready() && now >= ready_by_) channel_.fail(benches_.overdue());
   if (!ready() || channel_.failure()) return;
   benches_.tick();
-  ordered_.tick(benches_.ordered(), now);
-  keyed_.tick(benches_.keyed(), now);
-  transfers_.tick(now);
-  held_.tick(now);
+  keyed_.tick();
 }
 
-std::vector<PendingCall> GroupCore::pending_calls(Time now) {
-  std::vector<PendingCall> calls;
-  if (!ready() || channel_.failure()) return calls;
-  ordered_.list_pending(benches_.ordered(), now, calls);
-  keyed_.list_pending(benches_.keyed(), now, calls);
-  transfers_.list_pending(now, calls);
-  return calls;
+WaitReport GroupCore::describe(const PendingOperation& operation) const {
+  if (&operation == &forming_) {
+    return {.subject = "forming " + channel_.title(),
+            .missing = benches_.overdue().ranks,
+            .detail = " to share its memory"};
+  }
+  if (auto report = ordered_.describe(benches_.ordered(), operation)) return *std::move(report);
+  if (auto report = keyed_.describe(benches_.keyed(), operation)) return *std::move(report);
+  if (auto report = transfers_.describe(operation)) return *std::move(report);
+  return held_.describe(operation).value_or(WaitReport{"a call", channel_.name()});
+}
+
+void GroupCore::on_timeout(PendingOperation& operation) {
+  channel_.fail(operation.timeout_failure());
 }
 
 Topics GroupCore::topics() const {

@@ -15,14 +15,12 @@
 
 namespace plait {
 
-// More sends, receives and keyed calls than this at a time, in one group, are refused.
-inline constexpr size_t kMaxPendingCalls = 65536;
-
 // One member's side of a group: its boards and its three kinds of call. Only try_call() waits for
 // peers. It must be closed before it is destroyed.
 class GroupCore final : public std::enable_shared_from_this<GroupCore>,
                         private Channel::Listener,
-                        private Loop::Client {
+                        private Loop::Client,
+                        private PendingOperation::Owner {
  public:
   using Timeout = std::optional<Seconds>;
   // How the caller of a send or receive waits for it.
@@ -63,10 +61,12 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
   // the stream is busy or an instruction uses its arrays. Else it may move from `call`.
   bool try_call(Call& call, Timeout timeout, const CallerHooks& hooks);
 
-  // These return at once, unless the stream is at its high water mark. Those that hold no stream
-  // throw ArgumentError beyond kMaxPendingCalls.
-  // A `blocking` collective ignores the mark: its caller has promised to turn the loop.
-  std::shared_ptr<Completion> submit(Call call, Timeout timeout, bool blocking = false);
+  // How many collectives without a key have started, and have yet to.
+  uint64_t collectives_begun() const { return ordered_.begun(); }
+  size_t queued_collectives() const { return ordered_.queued(); }
+
+  // These return at once. Those that hold no stream throw ArgumentError beyond kMaxPendingCalls.
+  std::shared_ptr<Completion> submit(Call call, Timeout timeout);
   // The engine is not told of a `blocking` one, unless that must wait for an instruction.
   std::shared_ptr<Completion> submit_keyed(KeyedRequest request, Timeout timeout, bool blocking);
   std::shared_ptr<Completion> submit_transfer(Call call, Rank peer, int64_t tag, Timeout timeout,
@@ -74,8 +74,8 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
 
   // With the loop's lock:
 
-  uint64_t collectives_begun() const { return ordered_.begun(); }
-  std::vector<PendingCall> pending_calls(Time now);
+  // Whether it is a call of this group.
+  bool owns(const PendingOperation& operation) const { return operation.owner() == this; }
   void set_tenant(Tenant* tenant) { tenant_ = tenant; }
   Shrink& shrink() { return shrink_; }
   // Leaves the group, cancels what is pending and gives back the boards.
@@ -83,6 +83,8 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
   bool closed() const { return closed_; }
 
  private:
+  friend class BlockingCall;
+
   void on_message(Rank member, MessageKind kind, Reader& body) override;
   void on_trouble() override;
   uint64_t finished_calls() const override;
@@ -90,8 +92,9 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
   bool poll() override;
   void tick(Time now) override;
   Topics topics() const override;
+  WaitReport describe(const PendingOperation& operation) const override;
+  void on_timeout(PendingOperation& operation) override;
 
-  std::optional<Failure> run_on_loop(Call& call, Timeout timeout, const CallerHooks& hooks);
   Failure interruption() const;
   bool advance();
   void note_drained();
@@ -106,10 +109,10 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
   const Services& services_;
   Channel channel_;
   std::atomic<Seconds> timeout_;
-  const Time ready_by_;
+  PendingOperation forming_;  // Until it is ready.
   std::atomic<bool> ready_{false};
   std::atomic<bool> drained_{true};
-  // A member has gone or the group has failed. Release: OrderedCalls::run_here() acquires it.
+  // A member has gone or the group has failed. Release: BlockingCall acquires it.
   std::atomic<bool> troubled_{false};
   std::atomic<bool> failed_{false};
 

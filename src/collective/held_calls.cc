@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "base/text.h"
+#include "collective/stall.h"
 
 namespace plait {
 
@@ -27,19 +27,14 @@ void HeldCalls::release(Held& call, Done done) {
   }
 }
 
-void HeldCalls::tick(Time now) {
+std::optional<WaitReport> HeldCalls::describe(const PendingOperation& operation) const {
   for (const auto& [lane, calls] : lanes_) {
     for (const auto& held : calls) {
-      const Patience& patience = held->request->completion->patience;
-      if (now < patience.deadline()) continue;
-      const Rank rank = channel_.messenger().rank();
-      return channel_.fail({Failure::Kind::timeout,
-                            concat(held->request->call.describe(), " on ", channel_.title(),
-                                   ": rank ", rank, " waited ", describe(patience.waited(now)),
-                                   " for its own instructions\n", services_.engine.stall_report()),
-                            {rank}});
+      if (&held->request->completion->operation != &operation) continue;
+      return awaiting_instructions(services_.engine, channel_, held->request->call);
     }
   }
+  return std::nullopt;
 }
 
 void HeldCalls::fail_all(const Failure& failure) {

@@ -33,7 +33,8 @@ class HeldCalls {
   // The engine has started a call that is still held.
   void release(Held& call, Done done);
 
-  void tick(Time now);
+  // Nothing unless the operation is one of these calls.
+  std::optional<WaitReport> describe(const PendingOperation& operation) const;
   void fail_all(const Failure& failure);
 
  private:

@@ -28,8 +28,7 @@ void KeyedCalls::on_message(Rank member, MessageKind kind, Reader& body) {
     Reader::require(kind == MessageKind::key_waiting && std::ranges::all_of(missing, [&](Rank m) {
                       return m >= 0 && m < channel_.size();
                     }));
-    reported_key_ = key;
-    reported_missing_ = std::move(missing);
+    if (waiting_by_key_.contains(key)) reported_missing_[key] = std::move(missing);
   }
 }
 
@@ -53,7 +52,7 @@ void KeyedCalls::on_go(uint64_t key) {
   matched_.splice(matched_.end(), waiting_, entry->second.front());
   entry->second.pop_front();
   if (entry->second.empty()) waiting_by_key_.erase(entry);
-  reported_key_ = 0;
+  if (!reported_missing_.empty()) reported_missing_.erase(key);
 }
 
 std::vector<Rank> KeyedCalls::not_ready(uint64_t key) const {
@@ -90,8 +89,11 @@ Stall KeyedCalls::stall(const Workbench& bench, const KeyedRequest& request) con
   Stall stall{request.subject(), request.call.describe(), {}, {}};
   if (channel_.self() == channel_.leader()) {
     stall.missing = not_ready(request.hash);
-  } else if (reported_key_ == request.hash) {
-    stall.missing = reported_missing_;
+  } else if (reported_missing_.contains(request.hash)) {
+    stall.missing = reported_missing_.at(request.hash);
+  } else if (!reported_missing_.empty()) {  // The leader answers, but was not asked about this key.
+    stall.waiting = {channel_.self()};
+    return stall;
   } else {
     stall.waiting = {channel_.self()};
     stall.missing = {channel_.leader()};
@@ -112,36 +114,27 @@ void KeyedCalls::check_peers(const Workbench& bench) {
   channel_.fail(stall(bench, request).deserted(channel_, channel_.gone()));
 }
 
-void KeyedCalls::tick(const Workbench& bench, Time now) {
-  // Messages are about the call that is nearest its deadline, since the leader is asked about it.
-  const KeyedRequest* first = nullptr;
-  auto verdict = Patience::Verdict::keep_waiting;
-  for (const Requests* requests : {&matched_, &waiting_}) {
-    for (const KeyedRequest& request : *requests) {
-      Patience& patience = request.completion->patience;
-      verdict = std::max(verdict, patience.check(now, channel_.messenger().warnings()));
-      if (first == nullptr || patience.deadline() < first->completion->patience.deadline()) {
-        first = &request;
-      }
-    }
-  }
-  if (first == nullptr) return;
-  if (channel_.self() != channel_.leader()) {
-    channel_.send(channel_.leader(), MessageKind::key_query, Urgency::urgent,
-                  bytes_of(first->hash));
-  }
-  if (verdict == Patience::Verdict::keep_waiting) return;
-  stall(bench, *first).act(channel_, verdict, first->completion->patience.waited(now));
+// Only about the two calls that will be the next to warn and to time out.
+void KeyedCalls::tick() {
+  if (waiting_.empty() || channel_.self() == channel_.leader()) return;
+  const uint64_t oldest = waiting_.front().hash;
+  const uint64_t most_urgent = std::ranges::min_element(waiting_, {}, [](const KeyedRequest& call) {
+                                 return call.completion->operation.deadline();
+                               })->hash;
+  channel_.send(channel_.leader(), MessageKind::key_query, Urgency::urgent, bytes_of(oldest));
+  if (most_urgent == oldest) return;
+  channel_.send(channel_.leader(), MessageKind::key_query, Urgency::urgent, bytes_of(most_urgent));
 }
 
-void KeyedCalls::list_pending(const Workbench& bench, Time now,
-                              std::vector<PendingCall>& calls) const {
-  const size_t limit = calls.size() + kListedPendingCalls;
-  for (const KeyedRequest& request : running() ? matched_ : waiting_) {
-    if (calls.size() == limit) return;
-    calls.push_back(
-        PendingCall::of(stall(bench, request), request.completion->patience.waited(now)));
+std::optional<WaitReport> KeyedCalls::describe(const Workbench& bench,
+                                               const PendingOperation& operation) const {
+  for (const Requests* requests : {&matched_, &waiting_}) {
+    for (const KeyedRequest& request : *requests) {
+      if (&request.completion->operation == &operation)
+        return stall(bench, request).report(channel_);
+    }
   }
+  return std::nullopt;
 }
 
 void KeyedCalls::fail_all(const Failure& failure) {
@@ -151,6 +144,7 @@ void KeyedCalls::fail_all(const Failure& failure) {
   matched_.clear();
   waiting_by_key_.clear();
   tallies_.clear();
+  reported_missing_.clear();
 }
 
 }  // namespace plait

@@ -24,12 +24,15 @@ class KeyedCalls {
 
   void on_message(Rank member, MessageKind kind, Reader& body);
   bool poll(Workbench& bench);
-  void tick(const Workbench& bench, Time now);
+  // Asks the leader whom the calls wait for.
+  void tick();
   // Fails the group if a call needs a member that is gone.
   void check_peers(const Workbench& bench);
   void fail_all(const Failure& failure);
 
-  void list_pending(const Workbench& bench, Time now, std::vector<PendingCall>& calls) const;
+  // Nothing unless the operation is one of these calls.
+  std::optional<WaitReport> describe(const Workbench& bench,
+                                     const PendingOperation& operation) const;
 
   size_t pending() const { return waiting_.size() + matched_.size(); }
   bool running() const { return !matched_.empty(); }
@@ -61,9 +64,8 @@ class KeyedCalls {
   std::optional<Routine<std::optional<Failure>>> running_;  // The first of matched_.
 
   std::unordered_map<uint64_t, Tally> tallies_;
-  // The leader's latest word on whom a key waits for.
-  uint64_t reported_key_ = 0;
-  std::vector<Rank> reported_missing_;
+  // The leader's latest word on whom a waiting key waits for.
+  std::unordered_map<uint64_t, std::vector<Rank>> reported_missing_;
 };
 
 }  // namespace plait

@@ -108,7 +108,8 @@ void PointToPoint::match(Transfer receive, Rank sender, const OfferHead& offer, 
         Failure::Kind::mismatch,
         concat("ranks disagree on a message with tag ", offer.tag, " in ", channel_.title(),
                "\n  rank ", channel_.members()[sender], ": send(",
-               offer.refused != 0 ? concat("refused: ", reason) : describe(offer.type, offer.count),
+               offer.refused != 0 ? concat("refused: ", reason)
+                                  : plait::describe(offer.type, offer.count),
                ")\n  rank ", channel_.messenger().rank(), ": recv(", describe_end(call), ')')};
     Writer explanation;
     failure.write(explanation);
@@ -155,7 +156,8 @@ void PointToPoint::succeed(Transfer& transfer) {
         "message", name(call.operation), std::min(transfer.first_fragment, now), now,
         concat(describe_end(call), ", ", call.size_bytes(), " bytes, tag ", transfer.tag),
         concat(channel_.name(), call.operation == Operation::send ? ", to rank " : ", from rank ",
-               channel_.members()[transfer.peer]));
+               channel_.members()[transfer.peer]),
+        static_cast<uint64_t>(channel_.id()));
   }
   services_.finish(transfer.request, std::nullopt);
 }
@@ -197,16 +199,16 @@ bool PointToPoint::poll() {
 }
 
 // Visits the pending transfers until `visit` says yes.
-template <typename Visit>
-PointToPoint::Transfer* PointToPoint::find_transfer(Visit visit) {
-  for (auto& [id, send] : sends_) {
+template <typename Self, typename Visit>
+const PointToPoint::Transfer* PointToPoint::find_transfer(Self& self, Visit visit) {
+  for (auto& [id, send] : self.sends_) {
     if (visit(send)) return &send;
   }
-  for (auto& [id, receive] : arriving_) {
+  for (auto& [id, receive] : self.arriving_) {
     if (visit(receive)) return &receive;
   }
-  for (auto& [tag, list] : receives_) {
-    for (Transfer& receive : list) {
+  for (auto& [tag, list] : self.receives_) {
+    for (auto& receive : list) {
       if (visit(receive)) return &receive;
     }
   }
@@ -238,42 +240,24 @@ Stall PointToPoint::stall(const Transfer& transfer) const {
 }
 
 void PointToPoint::check_peers() {
-  const Transfer* const lost = find_transfer([&](const Transfer& t) { return is_deserted(t); });
+  const Transfer* const lost =
+      find_transfer(*this, [&](const Transfer& t) { return is_deserted(t); });
   if (lost == nullptr) return;
   const Stall stalled = stall(*lost);
   channel_.fail(
       stalled.deserted(channel_, stalled.missing.empty() ? channel_.gone() : stalled.missing));
 }
 
-void PointToPoint::tick(Time now) {
-  // All that are due are marked as warned of, but only one is named.
-  const Transfer* due = nullptr;
-  auto verdict = Patience::Verdict::keep_waiting;
-  find_transfer([&](const Transfer& transfer) {
-    const auto own =
-        transfer.request.completion->patience.check(now, channel_.messenger().warnings());
-    if (own > verdict) {
-      verdict = own;
-      due = &transfer;
-    }
-    return verdict == Patience::Verdict::give_up;
+std::optional<WaitReport> PointToPoint::describe(const PendingOperation& operation) const {
+  const Transfer* const found = find_transfer(*this, [&](const Transfer& transfer) {
+    return &transfer.request.completion->operation == &operation;
   });
-  if (due != nullptr) {
-    stall(*due).act(channel_, verdict, due->request.completion->patience.waited(now));
-  }
-}
-
-void PointToPoint::list_pending(Time now, std::vector<PendingCall>& calls) {
-  const size_t limit = calls.size() + kListedPendingCalls;
-  find_transfer([&](const Transfer& transfer) {
-    const Patience& patience = transfer.request.completion->patience;
-    if (patience.started()) calls.push_back(PendingCall::of(stall(transfer), patience.waited(now)));
-    return calls.size() == limit;
-  });
+  if (found == nullptr) return std::nullopt;
+  return stall(*found).report(channel_);
 }
 
 void PointToPoint::fail_all(const Failure& failure) {
-  find_transfer([&](Transfer& transfer) {
+  find_transfer(*this, [&](Transfer& transfer) {
     services_.finish(transfer.request, failure);
     return false;
   });

@@ -28,13 +28,12 @@ class PointToPoint {
 
   void on_message(Rank member, MessageKind kind, Reader& body);
   bool poll();
-  void tick(Time now);
   // Fails the group if a call needs a member that is gone.
   void check_peers();
   void fail_all(const Failure& failure);
 
-  // Those that somebody waits for.
-  void list_pending(Time now, std::vector<PendingCall>& calls);
+  // Nothing unless the operation is one of these calls.
+  std::optional<WaitReport> describe(const PendingOperation& operation) const;
 
   size_t pending() const { return sends_.size() + receive_count_ + arriving_.size(); }
   bool sending() const { return !sends_.empty(); }
@@ -73,8 +72,8 @@ class PointToPoint {
   void finish_receive(Transfer& receive);
   bool is_deserted(const Transfer& transfer) const;
   Stall stall(const Transfer& transfer) const;
-  template <typename Visit>
-  Transfer* find_transfer(Visit visit);
+  template <typename Self, typename Visit>
+  static const Transfer* find_transfer(Self& self, Visit visit);
 
   const Services& services_;
   Channel& channel_;

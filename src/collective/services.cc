@@ -51,6 +51,7 @@ detail::Claim Services::claim(const Call& call) const {
 void Services::finish(Request& request, std::optional<Failure> failure) const {
   Completion& completion = *request.completion;
   if (completion.done.load(std::memory_order_relaxed)) return;
+  completion.operation.end();
   request.call.stand_ins.clear();
   if (!request.call.owners.empty()) loop().defer([owners = std::move(request.call.owners)] {});
   auto waiting = std::exchange(completion.callbacks, {});

@@ -36,6 +36,14 @@ std::vector<Rank> missing_members(const Workbench& bench) {
   return members;
 }
 
+WaitReport awaiting_instructions(const Engine& engine, const Channel& channel, const Call& call) {
+  return {.subject = "a call",
+          .group = channel.name(),
+          .call = call.describe(),
+          .detail = " for its own instructions\n" + engine.stall_report(),
+          .local = true};
+}
+
 bool is_deserted(const Channel& channel, const Workbench& bench) {
   // On one board, a member that has finished a call has left all that the others need of it.
   return !channel.gone().empty() &&
@@ -67,17 +75,14 @@ Failure Stall::deserted(const Channel& channel, std::span<const Rank> gone) cons
   return failure;
 }
 
-void Stall::act(Channel& channel, Patience::Verdict verdict, Seconds waited) const {
-  const std::vector<Rank> late = channel.ranks_of(missing);
-  const std::string text =
-      concat(subject, " of ", channel.title(), ": ", describe_ranks(channel.ranks_of(waiting)),
-             " waited ", describe(waited), " in ", call,
-             late.empty() ? "" : " for " + channel.messenger().describe(late), detail);
-  if (verdict == Patience::Verdict::give_up) {
-    channel.fail({Failure::Kind::timeout, text, late});
-  } else if (waiting.front() == channel.self()) {
-    channel.messenger().warnings().print(text);
-  }
+WaitReport Stall::report(const Channel& channel) const {
+  return {.subject = subject,
+          .group = channel.name(),
+          .call = call,
+          .missing = channel.ranks_of(missing),
+          .detail = detail,
+          .who = describe_ranks(channel.ranks_of(waiting)),
+          .warns = !waiting.empty() && waiting.front() == channel.self()};
 }
 
 }  // namespace plait

@@ -4,8 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "base/pending_operations.h"
 #include "cluster/channel.h"
 #include "collective/algorithms.h"
+#include "plait/engine.h"
 
 namespace plait {
 
@@ -23,27 +25,16 @@ struct Stall {
 
   // The PeerError for members that have gone.
   Failure deserted(const Channel& channel, std::span<const Rank> gone) const;
-  // Warns, if this is the first of the waiting members, or fails the group.
-  void act(Channel& channel, Patience::Verdict verdict, Seconds waited) const;
+  // For the registry of pending operations. The first of the waiting members warns for all.
+  WaitReport report(const Channel& channel) const;
 };
+
+// The report of a call that cannot start before some of this rank's instructions have ended.
+WaitReport awaiting_instructions(const Engine& engine, const Channel& channel, const Call& call);
 
 // Who holds up the collective that runs on `bench`.
 std::vector<Rank> missing_members(const Workbench& bench);
 // Whether that collective, which cannot go on now, needs a member that is gone.
 bool is_deserted(const Channel& channel, const Workbench& bench);
-
-// A call that has not ended, for `plait status`.
-struct PendingCall {
-  std::string subject;
-  std::string call;
-  std::vector<Rank> missing;
-  Seconds waited;
-
-  static PendingCall of(Stall stall, Seconds waited) {
-    return {std::move(stall.subject), std::move(stall.call), std::move(stall.missing), waited};
-  }
-};
-// Of each kind, a group lists at most this many.
-inline constexpr size_t kListedPendingCalls = 8;
 
 }  // namespace plait

@@ -1,5 +1,7 @@
 #include "collective/traced.h"
 
+#include <new>
+
 #include "base/text.h"
 
 namespace plait {
@@ -13,7 +15,12 @@ struct Span {
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;
   explicit Span(std::function<void(Time, Time)> on_end) : record(std::move(on_end)) {}
-  ~Span() { record(start, std::chrono::steady_clock::now()); }
+  ~Span() {
+    try {
+      record(start, std::chrono::steady_clock::now());
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the span is dropped.
+    }
+  }
 
   const std::function<void(Time, Time)> record;
   const Time start = std::chrono::steady_clock::now();
@@ -23,16 +30,18 @@ struct Span {
 
 Run traced(Run run, Trace& trace, std::string track, const Channel& channel, const Workbench& bench,
            const Call& call, std::string subject) {
+  const auto owner = static_cast<uint64_t>(channel.id());
   const Span whole([&](Time start, Time end) {
     trace.record("collective", name(call.operation), start, end,
-                 concat(call.describe(), ", ", call.size_bytes(), " bytes, ", subject), track);
+                 concat(call.describe(), ", ", call.size_bytes(), " bytes, ", subject), track,
+                 owner);
   });
   while (!run.done()) {
     std::vector<Rank> last_awaited;
     const Span wait([&](Time start, Time end) {
       if (last_awaited.empty() || end - start < kShortestWait) return;
       trace.record("wait", "wait for " + describe_ranks(channel.ranks_of(last_awaited)), start, end,
-                   {}, track);
+                   {}, track, owner);
     });
     co_await Until([&] {
       if (run.poll()) return true;

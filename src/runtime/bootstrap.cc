@@ -35,6 +35,8 @@ std::optional<Launch> confirm(const Launch& launch) {
   return std::nullopt;
 }
 
+}  // namespace
+
 Launch choose_launch(const ContextOptions& options) {
   if (options.rank.has_value() != options.size.has_value()) {
     throw ArgumentError(options.rank ? "rank is given, but size is not"
@@ -50,8 +52,6 @@ Launch choose_launch(const ContextOptions& options) {
   }
   return confirm(launch).value_or(launch);
 }
-
-}  // namespace
 
 Bootstrap::Bootstrap(const ContextOptions& options, const Settings& settings, Seconds timeout,
                      Loop& loop, Poller& poller)

@@ -12,6 +12,9 @@
 
 namespace plait {
 
+// This process's place, from the options or else the launcher. Throws ArgumentError.
+Launch choose_launch(const ContextOptions& options);
+
 // Finds out all that a process needs in order to apply to its job's leader. On rank 0 it offers the
 // ticket for as long as it lives. The loop's lock must not be held.
 class Bootstrap {

@@ -68,8 +68,17 @@ void ClusterSync::ask(bool withdraw) {
   if (state_ != State::waiting) return;
   if (withdraw) state_ = State::withdrawing;
   late_ = {kLeader};
+  asked_at_ = messenger_.loop().now();
   answered_.store(false, std::memory_order_relaxed);
   send(kLeader, {number_, withdraw ? Step::withdraw : Step::ask});
+}
+
+void ClusterSync::ask_again() {
+  const Time now = messenger_.loop().now();
+  if (state_ != State::waiting || now < asked_at_ + kAnswerTime) return;
+  std::vector<Rank> known = answered() ? late_ : std::vector{kLeader};
+  if (answered()) ask(false);
+  if (!answered()) late_ = std::move(known);
 }
 
 void ClusterSync::abandon() {

@@ -38,6 +38,9 @@ class ClusterSync final : private Messenger::Mailbox, private Loop::Client {
     SyncReport report;
   };
 
+  // How long rank 0 may take to say who is late, before it counts as late itself.
+  static constexpr Duration kAnswerTime = std::chrono::milliseconds(500);
+
   explicit ClusterSync(Messenger& messenger);
   ~ClusterSync() override;
 
@@ -45,6 +48,8 @@ class ClusterSync final : private Messenger::Mailbox, private Loop::Client {
   void begin(SyncReport own);
   // Asks who is late. With `withdraw`, the answer also takes the arrival back.
   void ask(bool withdraw);
+  // Keeps late() up to date. The earlier answer stands while rank 0 has time for the next.
+  void ask_again();
   // Takes the arrival back without waiting for an answer.
   void abandon();
   // Fails this sync and all later ones, on this rank.
@@ -96,6 +101,7 @@ class ClusterSync final : private Messenger::Mailbox, private Loop::Client {
   std::optional<Failure> broken_;
   Outcome outcome_;
   std::vector<Rank> late_;
+  Time asked_at_;
   // Release: the waiting thread acquires them.
   std::atomic<bool> ended_{false};
   std::atomic<bool> answered_{false};

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/blocking_wait.h"
 #include "base/text.h"
 #include "runtime/group_handle.h"
 
@@ -23,13 +24,10 @@ void await(const Context& context, const Receipt& receipt, bool (Receipt::*ready
   require_timeout(limit);
   if ((receipt.*ready)()) return;
   Runtime& runtime = runtime_of(context);
-  Loop& loop = runtime.loop();
-  if (Loop::Waiter(loop).wait([&] { return (receipt.*ready)(); }, deadline_after(loop.now(), limit),
-                              runtime.hooks().check_interrupt)) {
-    return;
-  }
-  const Loop::Access access(loop);
-  if (!(receipt.*ready)()) std::rethrow_exception(runtime.node().orders().timeout(receipt, limit));
+  const auto failure = BlockingWait(runtime.loop(), limit)
+                           .until([&] { return (receipt.*ready)(); },
+                                  [&] { return runtime.node().orders().describe_wait(receipt); });
+  if (failure) failure->raise();
 }
 
 void check_workers(const std::vector<Rank>& ranks, int world_size) {
@@ -98,21 +96,20 @@ Future Controller::submit(const std::string& name, const Values& arguments,
       Parcel::make(to_all ? Parcel::Kind::run_on_all : Parcel::Kind::run, name, arguments);
   std::string title = "instruction " + quote(name);
 
-  const Seconds timeout = context_.world().timeout();
-  const Time deadline = deadline_after(loop.now(), timeout);
-  for (bool expired = false;;) {
+  BlockingWait wait(loop, context_.world().timeout());
+  while (true) {
     const uint64_t seen = orders.room_news();
     {
       const Loop::Access access(loop);
       if (stop_) throw CancelledError("submit: the controller is closed");
-      std::vector<Rank> full = orders.full(workers);
-      if (full.empty()) {
+      if (orders.full(workers).empty()) {
         return {context_, orders.issue(std::move(title), parcel, std::move(workers))};
       }
-      if (expired) std::rethrow_exception(orders.timeout("submit", std::move(full), timeout));
     }
-    expired = !Loop::Waiter(loop).wait([&] { return orders.room_news() != seen; }, deadline,
-                                       runtime.hooks().check_interrupt);
+    const auto failure =
+        wait.until([&] { return orders.room_news() != seen; },
+                   [&] { return orders.describe_wait("submit", orders.full(workers)); });
+    if (failure) failure->raise();
   }
 }
 

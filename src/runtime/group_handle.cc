@@ -1,12 +1,16 @@
 #include "runtime/group_handle.h"
 
+#include "base/blocking_wait.h"
 #include "base/text.h"
+#include "engine/scheduler.h"
 #include "runtime/share.h"
 
 namespace plait {
 namespace {
 
 constexpr size_t kMaxRefusalBytes = 2048;
+// How far a program may be ahead of its collectives while they make progress.
+constexpr size_t kCollectivesAhead = 1024;
 
 bool has_ended(const Completion& completion) {
   return completion.done.load(std::memory_order_acquire);
@@ -17,6 +21,33 @@ void raise_if_failed(const Completion& completion) {
   completion.reported = true;
   completion.failure->raise();
 }
+
+// While it lives, the registry of pending operations shows that a thread is blocked on a call.
+class BlockedOn {
+ public:
+  BlockedOn(Loop& loop, Completion& completion) : loop_(loop), completion_(completion) {
+    const Loop::Access access(loop_);
+    if (has_ended(completion_)) return;
+    completion_.operation.set_kind(PendingOperation::Kind::blocking);
+    completion_.operation.start(loop_.now());
+  }
+  BlockedOn(const BlockedOn&) = delete;
+  BlockedOn& operator=(const BlockedOn&) = delete;
+  ~BlockedOn() {
+    if (has_ended(completion_)) return;
+    const Loop::Access access(loop_);
+    if (has_ended(completion_)) return;
+    completion_.operation.set_kind(PendingOperation::Kind::background);
+    // A send or a receive that nobody has waited for in earnest may stay open for ever.
+    if (completion_.open_ended && completion_.operation.deadline() == kNever) {
+      completion_.operation.end();
+    }
+  }
+
+ private:
+  Loop& loop_;
+  Completion& completion_;
+};
 
 }  // namespace
 
@@ -69,9 +100,38 @@ Work GroupHandle::ordered(Call& call, const CallOptions& options) {
       core_->try_call(call, options.timeout, runtime_->hooks())) {
     return {};
   }
+  if (options.async_op && core_->queued_collectives() >= kCollectivesAhead) await_room();
   return on_loop(call, options, [&](GroupCore::Timeout timeout) {
-    return core_->submit(std::move(call), timeout, !options.async_op);
+    return core_->submit(std::move(call), timeout);
   });
+}
+
+// A program that issues calls faster than they run is held back, which bounds its memory. But the
+// peers may be waiting for something that it does next, so once the calls stall it may go on.
+void GroupHandle::await_room() {
+  if (detail::Scheduler::Scope::inside_any()) return;  // The calls may be waiting for this thread.
+  Loop& loop = runtime_->loop();
+  const auto has_room = [&] { return core_->queued_collectives() <= kCollectivesAhead / 2; };
+  try {
+    while (stalled_at_.exchange(core_->collectives_begun()) != core_->collectives_begun()) {
+      if (Loop::Waiter(loop).wait(has_room, loop.now() + kTick)) return;
+      loop.pending().check_interrupt();
+    }
+    const auto is_below_limit = [&] { return core_->queued_collectives() < kMaxPendingCalls; };
+    // It needs no deadline: the call that holds up the queue has one, and fails all the rest.
+    std::ignore = BlockingWait(loop).until(is_below_limit, [&] {
+      return WaitReport{
+          .subject = "a collective",
+          .group = channel().name(),
+          .detail = concat(" for one of its ", kMaxPendingCalls, " pending collectives"),
+          .local = true};
+    });
+  } catch (...) {
+    const Loop::Access access(loop);
+    core_->channel().fail(
+        {Failure::Kind::cancelled, "a call on " + channel().title() + " was interrupted"});
+    throw;
+  }
 }
 
 Work GroupHandle::keyed(KeyedRequest request, const CallOptions& options) {
@@ -91,9 +151,20 @@ Work GroupHandle::transfer(Call call, Rank peer, int64_t tag, const CallOptions&
   });
 }
 
-void GroupHandle::await(Loop::Waiter& waiter, const Completion& completion) const {
+// Says whether the call ended before `deadline`. Throws an interrupt.
+bool GroupHandle::block_on(Loop::Waiter& waiter, Completion& completion, Time deadline) const {
+  Loop& loop = runtime_->loop();
+  std::optional<BlockedOn> blocked;  // From the first tick, so that a short wait takes no lock.
+  const auto on_tick = [&] {
+    if (!blocked) blocked.emplace(loop, completion);
+    loop.pending().check_interrupt();
+  };
+  return waiter.wait([&] { return has_ended(completion); }, deadline, std::ref(on_tick));
+}
+
+void GroupHandle::await(Loop::Waiter& waiter, Completion& completion) const {
   try {
-    waiter.wait([&] { return has_ended(completion); }, kNever, runtime_->hooks().check_interrupt);
+    block_on(waiter, completion, kNever);
   } catch (...) {
     cancel(completion, "interrupted");
     completion.reported = true;
@@ -110,23 +181,29 @@ void GroupHandle::wait(Completion& completion, std::optional<Seconds> timeout) c
   Loop::Waiter waiter(loop);
   {
     const Loop::Access access(loop);
-    if (timeout) {
-      completion.patience.limit(loop.now(), *timeout);
-    } else if (completion.open_ended) {
+    const bool is_pending = !has_ended(completion);
+    if (is_pending && timeout) {
+      completion.operation.start(loop.now(), *timeout);
+    } else if (is_pending && completion.open_ended) {
       completion.start_waiting(loop.now(), core_->timeout());
     }
   }
   await(waiter, completion);
 }
 
-bool GroupHandle::wait_for(const Completion& completion, Seconds duration) const {
+bool GroupHandle::wait_for(Completion& completion, Seconds duration) const {
   if (has_ended(completion)) return true;
   runtime_->require_own_process();
   require_timeout(duration);
   Loop& loop = runtime_->loop();
-  return Loop::Waiter(loop).wait([&] { return has_ended(completion); },
-                                 deadline_after(loop.now(), duration),
-                                 runtime_->hooks().check_interrupt);
+  Loop::Waiter waiter(loop);
+  return block_on(waiter, completion, deadline_after(loop.now(), duration));
+}
+
+std::vector<Rank> GroupHandle::awaited_ranks(const Completion& completion) const {
+  runtime_->require_own_process();
+  const Loop::Access access(runtime_->loop());
+  return has_ended(completion) ? std::vector<Rank>() : completion.operation.report().missing;
 }
 
 void GroupHandle::then(Completion& completion,

@@ -56,7 +56,8 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
   void wait(Completion& completion, std::optional<Seconds> timeout) const;
   void then(Completion& completion, std::function<void(std::exception_ptr)> callback) const;
 
-  bool wait_for(const Completion& completion, Seconds duration) const;
+  bool wait_for(Completion& completion, Seconds duration) const;
+  std::vector<Rank> awaited_ranks(const Completion& completion) const;
   // Breaks the group, unless `completion` has ended. `how` is such as "cancelled".
   void cancel(const Completion& completion, std::string_view how) const;
 
@@ -67,11 +68,15 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
   Work ordered(Call& call, const CallOptions& options);
   template <typename Submit>
   Work on_loop(const Call& call, const CallOptions& options, Submit submit);
-  void await(Loop::Waiter& waiter, const Completion& completion) const;
+  void await_room();
+  bool block_on(Loop::Waiter& waiter, Completion& completion, Time deadline) const;
+  void await(Loop::Waiter& waiter, Completion& completion) const;
 
   const std::shared_ptr<Runtime> runtime_;
   std::shared_ptr<GroupCore> core_;
   std::atomic<uint64_t> issued_{0};
+  // The number of the running collective when a caller last waited for room.
+  std::atomic<uint64_t> stalled_at_{UINT64_MAX};
 };
 
 }  // namespace plait

@@ -13,7 +13,11 @@ Node::Node(Loop& loop, Transport& transport, Rank rank, NodeOptions options)
     : options_(std::move(options)),
       trace_(options_.trace_events),
       messenger_(loop, transport, rank, options_.warnings),
-      resolver_(messenger_) {}
+      resolver_(messenger_) {
+  loop.pending().set_rank(rank);
+  loop.pending().set_warnings(options_.warnings);
+  loop.pending().set_trace(trace_.on() ? &trace_ : nullptr);
+}
 
 std::shared_ptr<Forming> Node::begin_forming() const {
   if (left_) context_closed().raise();
@@ -39,6 +43,7 @@ OnFormed Node::answer(std::shared_ptr<Forming> forming, Seconds group_timeout,
 }
 
 void Node::start_services() {
+  wait_probe_.on_world_formed();
   const Placement placement(messenger_.roster()[messenger_.rank()], messenger_.roster());
   if (options_.may_spin) messenger_.loop().set_spin_policy(placement.spin_policy);
   pool_.emplace(PoolOptions{.threads = options_.threads > 0 ? options_.threads : placement.threads,

@@ -9,6 +9,7 @@
 
 #include "base/trace.h"
 #include "cluster/admission.h"
+#include "cluster/wait_probe.h"
 #include "collective/group_core.h"
 #include "runtime/cluster_sync.h"
 #include "runtime/orders.h"
@@ -81,6 +82,7 @@ class Node {
   Trace trace_;
   Messenger messenger_;
   Resolver resolver_;
+  WaitProbe wait_probe_{messenger_};
   ClusterSync cluster_sync_{messenger_};
   Orders orders_{messenger_};
   std::atomic<bool> in_cluster_sync_{false};

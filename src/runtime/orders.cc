@@ -218,21 +218,22 @@ std::exception_ptr Orders::take_failure() {
   return receipts.empty() ? nullptr : std::ranges::min(receipts, {}, &Receipt::number)->error();
 }
 
-std::exception_ptr Orders::timeout(const Receipt& receipt, Seconds waited) const {
+WaitReport Orders::describe_wait(const Receipt& receipt) const {
   std::vector<Rank> late;
   for (size_t index = 0; index < receipt.ranks.size(); ++index) {
     if (!receipt.answered[index]) late.push_back(receipt.ranks[index]);
   }
-  return timeout(receipt.name, std::move(late), waited);
+  return describe_wait(receipt.name, std::move(late));
 }
 
-std::exception_ptr Orders::timeout(const std::string& name, std::vector<Rank> late,
-                                   Seconds waited) const {
-  std::ranges::sort(late);
-  const std::string text = concat(
-      name, ": the controller waited ", describe(waited), " for ", messenger_.describe(late),
-      "; rank ", late[0], " has not finished ", backlogs_.at(late[0]).entries[0].receipt->name);
-  return std::make_exception_ptr(TimeoutError(text, std::move(late)));
+WaitReport Orders::describe_wait(const std::string& name, std::vector<Rank> late) const {
+  WaitReport report{.subject = name, .missing = std::move(late), .who = "the controller"};
+  if (report.missing.empty()) return report;
+  std::ranges::sort(report.missing);
+  const Rank first = report.missing[0];
+  report.detail =
+      concat("; rank ", first, " has not finished ", backlogs_.at(first).entries[0].receipt->name);
+  return report;
 }
 
 std::optional<Parcel::Contents> Orders::take_order() {

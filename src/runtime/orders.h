@@ -67,9 +67,9 @@ class Orders final : private Messenger::Mailbox, private Loop::Client {
   uint64_t room_news() const { return room_news_.load(std::memory_order_acquire); }
   // Of the oldest troubled receipt that has not been reported. Forgets the others.
   std::exception_ptr take_failure();
-  // Both need a rank that has yet to answer.
-  std::exception_ptr timeout(const Receipt& receipt, Seconds waited) const;
-  std::exception_ptr timeout(const std::string& name, std::vector<Rank> late, Seconds waited) const;
+  // The controller's wait for an order's answers, or for `late` workers that have a backlog.
+  WaitReport describe_wait(const Receipt& receipt) const;
+  WaitReport describe_wait(const std::string& name, std::vector<Rank> late) const;
 
   // A worker's side.
 

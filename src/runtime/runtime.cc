@@ -38,7 +38,9 @@ void allow_descriptors_for(int ranks) {
 Runtime::Runtime(CallerHooks hooks)
     : hooks_(std::move(hooks)),
       loop_(clock_, doorbell_.get(), [this] { poller_.wake(); }),
-      arena_(std::make_shared<Arena>()) {}
+      arena_(std::make_shared<Arena>()) {
+  loop_.pending().set_interrupt_check(hooks_.check_interrupt);
+}
 
 void Runtime::release(Runtime* runtime) {
   if (runtime->in_forked_child()) return;  // Its threads and locks are the parent's.
@@ -66,6 +68,7 @@ Runtime::Started Runtime::start(const ContextOptions& options) {
 
   const std::shared_ptr<Runtime> runtime(new Runtime({options.check_interrupt, options.call_site}),
                                          release);
+  runtime->loop_.pending().set_warnings(node_options.warnings);
   runtime->poller_.start(runtime->loop_);
   auto world = runtime->join(options, settings, timeout, std::move(node_options));
   runtime->open_to_view(std::move(trace_file));
@@ -74,6 +77,12 @@ Runtime::Started Runtime::start(const ContextOptions& options) {
 
 std::shared_ptr<GroupCore> Runtime::join(const ContextOptions& options, const Settings& settings,
                                          Seconds timeout, NodeOptions node_options) {
+  {
+    const Loop::Access access(loop_);
+    const Launch launch = choose_launch(options);
+    loop_.pending().set_rank(launch.rank);
+    status_desk_.emplace(poller_, loop_, launch);
+  }
   Bootstrap bootstrap(options, settings, timeout, loop_, poller_);
   allow_descriptors_for(bootstrap.launch.size);
   leader_ip_ = bootstrap.leader_ip;
@@ -109,7 +118,7 @@ void Runtime::write_trace() {
   if (!trace_file_) return;
   const Messenger& messenger = node().messenger();
   const std::string name = messenger.roster()[messenger.rank()].describe() + ' ' + node().role();
-  trace_file_->add(node().trace().to_json(messenger.rank(), name));
+  trace_file_->add(node().trace(), messenger.rank(), name);
 }
 
 void Runtime::refuse_child() {

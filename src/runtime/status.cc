@@ -1,6 +1,9 @@
 #include "runtime/status.h"
 
 #include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
 
 #include "base/hash.h"
 #include "base/text.h"
@@ -10,7 +13,8 @@ namespace plait {
 namespace {
 
 // So that a report fits in a packet.
-constexpr size_t kMaxReportBytes = 100 << 10;
+constexpr size_t kMaxListBytes = 50 << 10;
+constexpr size_t kMaxWaitsListed = 64;
 constexpr size_t kMaxReportedBytes = 300;
 constexpr size_t kMaxRanksListed = 256;
 
@@ -24,31 +28,62 @@ std::string json_list(std::span<const Rank> ranks) {
   return concat('[', json, ']');
 }
 
-std::string describe_group(GroupCore& group, Time now) {
+// Adds to the inside of a JSON list, unless that is full.
+void add_item(std::string& list, const std::string& item) {
+  if (list.size() < kMaxListBytes) list += (list.empty() ? "" : ",") + item;
+}
+
+std::string describe_wait(const PendingOperations::Entry& entry, Time now) {
+  const WaitReport& report = entry.report;
+  const bool blocking = entry.operation->kind() == PendingOperation::Kind::blocking;
+  return concat(R"({"subject":)", text(report.subject), R"(,"group":)",
+                report.group ? text(*report.group) : "null", R"(,"call":)", text(report.call),
+                R"(,"seconds":)", entry.operation->waited(now).count(), R"(,"missing":)",
+                json_list(report.missing), R"(,"blocking":)", blocking ? "true" : "false", '}');
+}
+
+std::string describe_group(GroupCore& group, const std::string& calls) {
   const Channel& channel = group.channel();
-  std::string waits;
-  for (const PendingCall& call : group.pending_calls(now)) {
-    waits += concat(waits.empty() ? "" : ",", R"({"subject":)", text(call.subject), R"(,"call":)",
-                    text(call.call), R"(,"seconds":)", call.waited.count(), R"(,"missing":)",
-                    json_list(channel.ranks_of(call.missing)), '}');
-  }
   return concat(R"({"name":)", text(channel.name()), R"(,"size":)", channel.size(),
                 R"(,"collectives":)", group.collectives_begun(), R"(,"error":)",
-                channel.failure() ? text(channel.failure()->text) : "null", R"(,"calls":[)", waits,
+                channel.failure() ? text(channel.failure()->text) : "null", R"(,"calls":[)", calls,
                 "]}");
+}
+
+// If not all groups fit, those that wait or have failed do.
+std::string describe_groups(const std::vector<std::shared_ptr<GroupCore>>& groups,
+                            const std::vector<PendingOperations::Entry>& waits, Time now) {
+  std::string notable;
+  std::string quiet;
+  for (const auto& group : groups) {
+    std::string calls;
+    for (const auto& wait : waits) {
+      if (group->owns(*wait.operation)) add_item(calls, describe_wait(wait, now));
+    }
+    const bool is_notable = !calls.empty() || group->channel().failure();
+    add_item(is_notable ? notable : quiet, describe_group(*group, calls));
+  }
+  if (!quiet.empty()) add_item(notable, quiet);
+  return notable;
 }
 
 }  // namespace
 
+StatusDesk::StatusDesk(Poller& poller, Loop& loop, const Launch& launch)
+    : poller_(poller), loop_(loop), node_(nullptr) {
+  listen(hash_mix(::getppid(), launch.size), launch.rank, launch.size);
+}
+
 StatusDesk::StatusDesk(Poller& poller, Loop& loop, Node& node)
-    : poller_(poller), loop_(loop), node_(node) {
+    : poller_(poller), loop_(loop), node_(&node) {
   const Messenger& messenger = node.messenger();
-  const Process& self = messenger.roster()[messenger.rank()];
-  // The name holds what is known of a rank that is stopped, and so cannot answer.
-  const uint64_t job =
-      hash_mix(hash_text(messenger.roster()[0].address), messenger.roster()[0].pid);
-  listener_ =
-      listen_unix(concat("plait-status-", to_hex(job), '-', self.rank, '-', self.world_size));
+  const Process& leader = messenger.roster()[0];
+  listen(hash_mix(hash_text(leader.address), leader.pid), messenger.rank(), leader.world_size);
+}
+
+// The name holds what is known of a rank that is stopped, and so cannot answer.
+void StatusDesk::listen(uint64_t job, Rank rank, int size) {
+  listener_ = listen_unix(concat("plait-status-", to_hex(job), '-', rank, '-', size));
   if (listener_) poller_.watch_listener(listener_, [this] { answer_all(); });
 }
 
@@ -60,14 +95,17 @@ void StatusDesk::answer_all() {
 }
 
 std::string StatusDesk::report() const {
-  const Messenger& messenger = node_.messenger();
-  std::string groups;
-  for (const auto& group : node_.open_groups()) {
-    if (groups.size() > kMaxReportBytes) break;
-    groups += concat(groups.empty() ? "" : ",", describe_group(*group, loop_.now()));
-  }
+  const Time now = loop_.now();
+  const std::vector<PendingOperations::Entry> entries = loop_.pending().list(kMaxWaitsListed);
+  std::string waits;
+  for (const auto& entry : entries) add_item(waits, describe_wait(entry, now));
+  if (node_ == nullptr) return concat(R"({"waits":[)", waits, "]}");
+  const Messenger& messenger = node_->messenger();
+  uint64_t collectives = 0;
+  for (const auto& group : node_->open_groups()) collectives += group->collectives_begun();
   return concat(R"({"host":)", text(messenger.roster()[messenger.rank()].host), R"(,"role":)",
-                text(node_.role()), R"(,"groups":[)", groups, "]}");
+                text(node_->role()), R"(,"collectives":)", collectives, R"(,"waits":[)", waits,
+                R"(],"groups":[)", describe_groups(node_->open_groups(), entries, now), "]}");
 }
 
 }  // namespace plait

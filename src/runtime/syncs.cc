@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/blocking_wait.h"
 #include "base/text.h"
 #include "engine/scheduler.h"
 
@@ -11,26 +12,17 @@ namespace {
 
 using detail::Scheduler;
 
-// How long rank 0 may take to say who is late, before it counts as late itself.
-constexpr Duration kAnswerTime = std::chrono::milliseconds(500);
-
 // One call of a sync.
 class Sync {
  public:
   Sync(Runtime& runtime, const char* name, Seconds timeout)
-      : runtime_(runtime), node_(runtime.node()), name_(name), timeout_(timeout) {
-    runtime.require_own_process();
-    require_timeout(timeout);
-    start_ = runtime.loop().now();
-    deadline_ = deadline_after(start_, timeout);
-  }
+      : runtime_(runtime), node_(runtime.node()), name_(name), wait_(runtime.loop(), timeout) {}
 
-  void await_own_work() const {
-    if (scheduler().settle(deadline_)) return;
-    const Rank rank = node_.messenger().rank();
-    throw TimeoutError(concat(name_, ": rank ", rank, " waited ", describe(timeout_),
-                              " for its own instructions\n", node_.engine().stall_report()),
-                       {rank});
+  void await_own_work() {
+    while (!scheduler().settle(wait_.wake_at())) {
+      const auto failure = wait_.check([&] { return awaiting_own_work(name_, runtime_); });
+      if (failure) failure->raise();
+    }
   }
 
   void raise_own_failure() const {
@@ -58,15 +50,15 @@ class Sync {
   void drive_workers() {
     await_own_work();  // Before the waiter: this wait does not turn the loop.
     Orders& orders = node_.orders();
-    Loop::Waiter waiter(runtime_.loop());
+    const Loop::Waiter waiter(runtime_.loop());
     const Parcel parcel = Parcel::make(Parcel::Kind::sync, name_, {});
     std::shared_ptr<Receipt> receipt;
     locked([&] { receipt = orders.issue(name_, parcel, orders.all_workers()); });
-    wait(waiter, [&] { return receipt->all_answered(); }, deadline_);
+    const auto failure = wait_.until([&] { return receipt->all_answered(); },
+                                     [&] { return orders.describe_wait(*receipt); });
+    if (failure) failure->raise();
     std::exception_ptr error;
-    locked([&] {
-      error = receipt->all_answered() ? orders.take_failure() : orders.timeout(*receipt, timeout_);
-    });
+    locked([&] { error = orders.take_failure(); });
     if (error) std::rethrow_exception(error);
     raise_own_failure();
   }
@@ -80,41 +72,29 @@ class Sync {
     action();
   }
 
-  bool wait(Loop::Waiter& waiter, const std::function<bool()>& done, Time until) const {
-    return waiter.wait(done, until, runtime_.hooks().check_interrupt);
-  }
-
-  void await_verdict(Loop::Waiter& waiter, ClusterSync& sync) const {
-    const auto ends_by = [&](Time time) {
-      return wait(waiter, [&] { return sync.ended(); }, std::min(time, deadline_));
-    };
-    // Returns nothing if the sync has ended meanwhile.
+  // Only rank 0 knows who is late, so it is asked again and again.
+  void await_verdict(Loop::Waiter& waiter, ClusterSync& sync) {
+    Loop& loop = runtime_.loop();
+    const auto ended = [&] { return sync.ended(); };
+    const auto check_interrupt = [&] { loop.pending().check_interrupt(); };
+    // Says whether the sync has ended meanwhile.
     const auto ask = [&](bool withdraw) {
       locked([&] { sync.ask(withdraw); });
-      wait(
-          waiter, [&] { return sync.ended() || sync.answered(); },
-          runtime_.loop().now() + kAnswerTime);
-      std::optional<std::vector<Rank>> late;
-      locked([&] { late = sync.ended() ? std::nullopt : std::optional(sync.late()); });
-      return late;
+      waiter.wait([&] { return sync.ended() || sync.answered(); },
+                  loop.now() + ClusterSync::kAnswerTime, check_interrupt);
+      return sync.ended();
     };
+    const auto report = [&] { return WaitReport{.subject = name_, .missing = sync.late()}; };
 
-    if (ends_by(start_ + kTick)) return;
+    if (waiter.wait(ended, wait_.wake_at(), std::ref(check_interrupt))) return;
     // Only a question wakes an idle rank 0, which may know that a rank is gone.
-    locked([&] { sync.ask(false); });
-    const WarningPolicy& warnings = node_.messenger().warnings();
-    if (const Time warning = deadline_after(start_, warnings.after); warning < deadline_) {
-      if (ends_by(warning)) return;
-      if (const auto late = ask(false)) warnings.print(describe_wait(*late, warnings.after));
-    }
-    if (ends_by(kNever)) return;
-    if (const auto late = ask(true)) throw TimeoutError(describe_wait(*late, timeout_), *late);
-  }
-
-  std::string describe_wait(const std::vector<Rank>& late, Seconds waited) const {
-    const Messenger& messenger = node_.messenger();
-    return concat(name_, ": rank ", messenger.rank(), " waited ", describe(waited), " for ",
-                  messenger.describe(late));
+    if (loop.now() < wait_.deadline() && ask(false)) return;
+    const auto report_and_ask_again = [&] {
+      sync.ask_again();
+      return report();
+    };
+    if (!wait_.until(ended, report_and_ask_again) || ask(true)) return;
+    if (const auto failure = wait_.until(ended, report)) failure->raise();
   }
 
   SyncReport report_of(const detail::Graph::Failure& failure) const {
@@ -136,20 +116,28 @@ class Sync {
   Runtime& runtime_;
   Node& node_;
   const char* const name_;
-  const Seconds timeout_;
-  Time start_;
-  Time deadline_;
+  BlockingWait wait_;
 };
 
 }  // namespace
 
+WaitReport awaiting_own_work(const char* subject, Runtime& runtime) {
+  return {.subject = subject,
+          .detail = " for its own instructions\n" + runtime.node().engine().stall_report(),
+          .local = true};
+}
+
 void rank_sync(Runtime& runtime, Seconds timeout) {
-  const Sync sync(runtime, "rank_sync", timeout);
+  runtime.require_own_process();
+  require_timeout(timeout);
+  Sync sync(runtime, "rank_sync", timeout);
   sync.await_own_work();
   sync.raise_own_failure();
 }
 
 void cluster_sync(Runtime& runtime, Seconds timeout) {
+  runtime.require_own_process();
+  require_timeout(timeout);
   Sync sync(runtime, "cluster_sync", timeout);
   const Orders::Role role = runtime.node().orders().role();
   if (role == Orders::Role::worker) {

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <memory>
 #include <system_error>
 
 #include "base/text.h"
@@ -52,22 +53,43 @@ TraceFile::TraceFile(std::string path)
   job_start();
 }
 
-void TraceFile::add(std::string events) {
-  const Fd file = std::move(file_);  // Closing it unlocks it.
-  ::flock(file.get(), LOCK_EX);
+// Viewers take a track's number to be unique in the whole file, to which any contexts of any
+// processes add. So numbers come from the place of their names in the file. The spans, which take
+// long to format, follow in a second step, so that the lock is not held meanwhile.
+void TraceFile::add(Trace& trace, Rank rank, std::string_view process_name) {
+  constexpr uint64_t kLeastBytesPerName = 64;
+  const Trace::Layout layout = trace.take();
+  uint64_t first_track = 0;
+  const bool named = append([&](uint64_t offset) {
+    first_track = 1 + offset / kLeastBytesPerName;
+    return layout.names_json(rank, process_name, first_track);
+  });
+  std::string spans = layout.spans_json(rank, first_track);
+  if (named && !spans.empty()) append([&](uint64_t /*offset*/) { return std::move(spans); });
+  file_ = {};
+}
+
+bool TraceFile::append(const std::function<std::string(uint64_t)>& events) {
+  ::flock(file_.get(), LOCK_EX);
+  const std::unique_ptr<Fd, void (*)(Fd*)> locked(&file_,
+                                                  [](Fd* file) { ::flock(file->get(), LOCK_UN); });
   struct stat status{};
-  ::fstat(file.get(), &status);
-  const bool continues = status.st_size > std::ssize(kEnding) && modified(status) >= job_start();
+  ::fstat(file_.get(), &status);
+  const bool continues =
+      status.st_size > std::ssize(kEnding) && (has_written_ || modified(status) >= job_start());
   const off_t offset = continues ? status.st_size - std::ssize(kEnding) : 0;
-  events.resize(events.size() - std::string_view(",\n").size());
-  events = (continues ? ",\n" : "[\n") + events + std::string(kEnding);
-  if (!write_at(file, events, offset)) {
+  std::string text = events(offset);
+  text.resize(text.size() - std::string_view(",\n").size());
+  text = (continues ? ",\n" : "[\n") + text + std::string(kEnding);
+  has_written_ = write_at(file_, text, offset);
+  if (!has_written_) {
     warn(concat("cannot write the trace to ", quote(path_), ": ", last_error()));
-    events = continues ? kEnding : "";
-    write_at(file, events, offset);
+    text = continues ? kEnding : "";
+    write_at(file_, text, offset);
   }
   // Fails for a device or a pipe, which has nothing to cut.
-  [[maybe_unused]] const int cut = ::ftruncate(file.get(), offset + std::ssize(events));
+  [[maybe_unused]] const int cut = ::ftruncate(file_.get(), offset + std::ssize(text));
+  return has_written_;
 }
 
 }  // namespace plait

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "base/fd.h"
@@ -18,11 +19,15 @@ class TraceFile {
   explicit TraceFile(std::string path);
 
   // Replaces what an earlier job left. Warns if it fails.
-  void add(std::string events);
+  void add(Trace& trace, Rank rank, std::string_view process_name);
 
  private:
+  // Adds what `events` returns for the offset at which it will stand. Says whether that worked.
+  bool append(const std::function<std::string(uint64_t)>& events);
+
   const std::string path_;
   Fd file_;
+  bool has_written_ = false;
 };
 
 }  // namespace plait

@@ -19,6 +19,10 @@ bool Work::is_completed() const {
   return !completion_ || completion_->done.load(std::memory_order_acquire);
 }
 
+std::vector<Rank> Work::awaited_ranks() const {
+  return completion_ ? group_->awaited_ranks(*completion_) : std::vector<Rank>();
+}
+
 std::exception_ptr Work::error() const {
   if (!completion_ || !is_completed() || !completion_->failure) return nullptr;
   completion_->reported = true;

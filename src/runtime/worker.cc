@@ -2,10 +2,12 @@
 #include <numeric>
 #include <utility>
 
+#include "base/blocking_wait.h"
 #include "base/text.h"
 #include "engine/scheduler.h"
 #include "plait/controller.h"
 #include "runtime/group_handle.h"
+#include "runtime/syncs.h"
 
 namespace plait {
 namespace {
@@ -21,6 +23,10 @@ Group form_workers(const Group& world) {
   std::vector<Rank> ranks(world.size() - 1);
   std::iota(ranks.begin(), ranks.end(), Orders::kController + 1);
   return world.subgroup(ranks, {.name = "workers"});
+}
+
+WaitReport awaiting_controller(const char* detail) {
+  return {.subject = "serve", .missing = {Orders::kController}, .detail = detail};
 }
 
 Parcel error_parcel(std::string_view instruction, std::string_view text) {
@@ -60,11 +66,12 @@ class Worker::Session {
       } catch (...) {
         runtime_.require_own_process();
         answer(error_parcel(order->text, "the worker was interrupted in " + quote(order->text)));
-        flush(runtime_.loop().now() + kFlushGrace);
+        Loop::Waiter(runtime_.loop())
+            .wait([&] { return orders_.flushed(); }, runtime_.loop().now() + kFlushGrace);
         throw;
       }
       if (order->kind == Parcel::Kind::run_on_all) realign();
-      if (order->kind == Parcel::Kind::stop) return flush(kNever);
+      if (order->kind == Parcel::Kind::stop) return flush();
     }
   }
 
@@ -72,8 +79,10 @@ class Worker::Session {
   // Nothing once the controller has left.
   std::optional<Parcel::Contents> next_order() {
     if (!orders_.has_news()) {
-      Loop::Waiter(runtime_.loop())
-          .wait([&] { return orders_.has_news(); }, kNever, runtime_.hooks().check_interrupt);
+      // No deadline: a worker may idle for ever.
+      std::ignore = BlockingWait(runtime_.loop(), Seconds::max(), PendingOperation::Kind::idle)
+                        .until([&] { return orders_.has_news(); },
+                               [] { return awaiting_controller(" to give an instruction"); });
     }
     const Loop::Access access(runtime_.loop());
     std::optional<Parcel::Contents> order = orders_.take_order();
@@ -110,7 +119,9 @@ class Worker::Session {
 
   Parcel sync() {
     auto& scheduler = detail::Scheduler::of(runtime_.node().engine());
-    while (!scheduler.settle(runtime_.loop().now() + 2 * kTick)) {
+    BlockingWait wait(runtime_.loop());  // The controller keeps the time.
+    while (!scheduler.settle(wait.wake_at())) {
+      std::ignore = wait.check([&] { return awaiting_own_work("cluster_sync", runtime_); });
       const Loop::Access access(runtime_.loop());
       if (orders_.ending()) break;
     }
@@ -140,10 +151,12 @@ class Worker::Session {
     orders_.answer(parcel);
   }
 
-  void flush(Time deadline) {
-    Loop::Waiter(runtime_.loop())
-        .wait([&] { return orders_.flushed(); }, deadline,
-              deadline == kNever ? runtime_.hooks().check_interrupt : nullptr);
+  void flush() {
+    const auto failure =
+        BlockingWait(runtime_.loop(), worker_.context_.world().timeout())
+            .until([&] { return orders_.flushed(); },
+                   [] { return awaiting_controller(" to take the last answers"); });
+    if (failure) failure->raise();
   }
 
   const Worker& worker_;

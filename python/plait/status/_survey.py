@@ -25,14 +25,12 @@ class Rank:
     host: str = ""
     role: str = ""
     groups: list[dict[str, Any]] = field(default_factory=list)
-
-    def calls(self) -> list[tuple[str, dict[str, Any]]]:
-        """Its pending calls with their groups' names, the longest-waiting first."""
-        calls = [(group["name"], call) for group in self.groups for call in group["calls"]]
-        return sorted(calls, key=lambda named: -named[1]["seconds"])
+    collectives: int = 0
+    # All its pending operations: those that block a thread first, then the longest-waiting.
+    waits: list[dict[str, Any]] = field(default_factory=list)
 
     def awaited(self) -> set[int]:
-        return {rank for _, call in self.calls() for rank in call["missing"]}
+        return {rank for wait in self.waits for rank in wait["missing"]}
 
 
 @dataclass
@@ -78,9 +76,11 @@ def _listen(line: socket.socket, rank: Rank, deadline: float) -> None:
     with suppress(OSError, ValueError, KeyError):
         line.settimeout(max(deadline - time.monotonic(), 0))
         report = json.loads(line.recv(_MAX_REPORT_BYTES))
-        rank.host, rank.role, rank.groups = report["host"], report["role"], report["groups"]
+        rank.waits = report["waits"]
+        rank.host, rank.role = report.get("host", ""), report.get("role", "")  # Once it has joined.
+        rank.groups, rank.collectives = report.get("groups", []), report.get("collectives", 0)
         failed = any(group["error"] for group in rank.groups)
-        rank.state = "waiting" if rank.calls() else "failed" if failed else "running"
+        rank.state = "waiting" if rank.waits else "failed" if failed else "running"
 
 
 def survey() -> list[Job]:

@@ -21,19 +21,17 @@ def _ranks(ranks: Sequence[int]) -> str:
 
 def _activity(rank: Rank) -> tuple[str, str, str]:
     """What it is in, for how long, and whom it waits for."""
-    if calls := rank.calls():
-        group, call = calls[0]
-        more = f" (and {len(calls) - 1} more)" if len(calls) > 1 else ""
-        return (
-            f'{call["call"]}, {call["subject"]} of "{group}"{more}',
-            f"{call['seconds']:.1f} s",
-            _ranks(call["missing"]) if call["missing"] else "",
-        )
+    if rank.waits:
+        wait = rank.waits[0]
+        what = ", ".join(filter(None, (wait["call"], wait["subject"])))
+        group = "" if wait["group"] is None else f' of "{wait["group"]}"'
+        more = f" (and {len(rank.waits) - 1} more)" if len(rank.waits) > 1 else ""
+        missing = _ranks(wait["missing"]) if wait["missing"] else ""
+        return what + group + more, f"{wait['seconds']:.1f} s", missing
     errors = [group["error"] for group in rank.groups if group["error"]]
     if errors:
         return errors[0], "", ""
-    calls_made = sum(group["collectives"] for group in rank.groups)
-    return (f"its own code, after {calls_made} collectives" if rank.groups else ""), "", ""
+    return (f"its own code, after {rank.collectives} collectives" if rank.groups else ""), "", ""
 
 
 def _render_job(job: Job) -> RenderableType:

@@ -1,0 +1,71 @@
+#include "base/blocking_wait.h"
+
+#include <utility>
+
+namespace plait {
+namespace {
+
+constexpr Duration kReportPeriod = 2 * kTick;
+
+}  // namespace
+
+BlockingWait::BlockingWait(Loop& loop, Seconds timeout, PendingOperation::Kind kind)
+    : loop_(loop), timeout_(timeout), operation_(loop.pending(), *this, kind) {
+  restart();
+}
+
+BlockingWait::~BlockingWait() { unregister(); }
+
+void BlockingWait::unregister() {
+  if (!std::exchange(registered_, false)) return;
+  const Loop::Access access(loop_);
+  operation_.end();
+}
+
+void BlockingWait::restart() {
+  unregister();
+  start_ = loop_.now();
+  deadline_ = deadline_after(start_, timeout_);
+  next_report_ = start_ + kTick / 2;
+}
+
+// Needs the loop's lock.
+std::optional<Failure> BlockingWait::publish(WaitReport report, Time now) {
+  report_ = std::move(report);
+  next_report_ = now + kReportPeriod;
+  registered_ = true;
+  operation_.start(start_, timeout_);
+  loop_.tick_if_due();  // No other thread need be turning the loop.
+  if (now < deadline_) return std::nullopt;
+  return operation_.timeout_failure();
+}
+
+std::optional<Failure> BlockingWait::until(const std::function<bool()>& done,
+                                           const Describe& describe) {
+  if (done()) return std::nullopt;
+  std::optional<Failure> failure;
+  const auto report = [&] {
+    const Time now = loop_.now();
+    if (!is_report_due(now)) return;
+    const Loop::Access access(loop_);
+    if (!done()) failure = publish(describe(), now);
+  };
+  const auto on_tick = [&] {
+    report();
+    loop_.pending().check_interrupt();
+  };
+  if (Loop::Waiter(loop_).wait(done, deadline_, std::ref(on_tick))) return std::nullopt;
+  report();
+  return done() ? std::nullopt : failure;
+}
+
+std::optional<Failure> BlockingWait::check(const Describe& describe, bool interruptible) {
+  if (interruptible) loop_.pending().check_interrupt();
+  const Time now = loop_.now();
+  if (!is_report_due(now)) return std::nullopt;
+  WaitReport report = describe();
+  const Loop::Access access(loop_);
+  return publish(std::move(report), now);
+}
+
+}  // namespace plait

@@ -1,0 +1,183 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/failure.h"
+#include "base/text.h"
+
+// The registry of everything that a rank waits for. Timeouts, warnings, blame, `plait status` and
+// the trace all read it. It belongs to the loop, and all of it needs the loop's lock.
+
+namespace plait {
+
+class PendingOperations;
+class Trace;
+
+// What an operation is and whom it waits for, at one moment. Ranks are those of the world.
+// It reads: <subject> of group "<group>": <who> waited 60 s in <call> for <missing><detail>
+struct WaitReport {
+  std::string subject;                              // "collective #41", or "cluster_sync".
+  std::optional<std::string> group = std::nullopt;  // The group's name.
+  std::string call = {};                            // "barrier()".
+  std::vector<Rank> missing = {};
+  std::string detail = {};
+  std::string who = {};  // "ranks 0-2". Empty means this rank.
+  bool warns = true;     // False if another rank prints the warning for all.
+  // It waits for this rank's own instructions or calls, so whoever holds those up is to blame.
+  bool local = false;
+
+  // 'barrier(), collective #41 of group "world"'.
+  std::string title() const;
+};
+
+// One entry of the registry, from start() until end() or its destruction.
+class PendingOperation {
+ public:
+  enum class Kind : uint8_t {
+    blocking,    // A thread of the program waits for it.
+    background,  // The program may be doing something else meanwhile.
+    idle,        // Waiting is its normal state, as for a server: it is shown, but never warns.
+  };
+
+  class Owner {
+   public:
+    virtual ~Owner() = default;
+    // Must not start or end any operation.
+    virtual WaitReport describe(const PendingOperation& operation) const = 0;
+    // The deadline has passed. Called once, unless the operation is started anew.
+    virtual void on_timeout(PendingOperation& operation) = 0;
+  };
+
+  PendingOperation() = default;
+  PendingOperation(PendingOperations& registry, Owner& owner, Kind kind) {
+    attach(registry, owner, kind);
+  }
+  PendingOperation(const PendingOperation&) = delete;
+  PendingOperation& operator=(const PendingOperation&) = delete;
+  ~PendingOperation() { end(); }
+
+  // Says where it will register. Precedes start().
+  void attach(PendingOperations& registry, Owner& owner, Kind kind);
+  // Registers it as waiting since `now`, unless it is registered. Then brings its deadline forward
+  // to `timeout` after `now`.
+  void start(Time now, Seconds timeout = Seconds::max());
+  // Unregisters it, and forgets its deadline and its warning.
+  void end() noexcept {
+    if (started()) unregister();
+  }
+
+  bool started() const { return start_ != kNever; }
+  Time deadline() const { return deadline_; }
+  // Stops at the deadline, so that messages give the timeout that the user set.
+  Seconds waited(Time now) const { return std::min(now, deadline_) - start_; }
+  Kind kind() const { return kind_; }
+  void set_kind(Kind kind) { kind_ = kind; }
+  const Owner* owner() const { return owner_; }
+  WaitReport report() const { return owner_->describe(*this); }
+
+  // The TimeoutError for a deadline that has passed. It names the root cause first, and blames only
+  // that. A `subject` replaces the report's.
+  Failure timeout_failure(std::string_view subject = {}) const;
+
+ private:
+  friend class PendingOperations;
+
+  void unregister() noexcept;
+
+  PendingOperations* registry_ = nullptr;
+  Owner* owner_ = nullptr;
+  PendingOperation* older_ = nullptr;
+  PendingOperation* newer_ = nullptr;
+  Time start_ = kNever;
+  Time deadline_ = kNever;
+  Kind kind_ = Kind::background;
+  bool warned_ = false;
+  bool expired_ = false;
+  // The name and detail of its span in the trace, as of the latest tick.
+  std::unique_ptr<std::pair<std::string, std::string>> span_;
+};
+
+struct WarningPolicy {
+  Seconds after{60};
+  std::function<void(std::string_view)> print = warn;
+};
+
+class PendingOperations {
+ public:
+  // What the other ranks have said of their own waits.
+  struct RootCause {
+    std::vector<Rank> ranks;  // They wait for nobody. Empty if all wait for one another.
+    std::string chain;        // '; rank 1 waits for rank 2 in ...', for each rank in between.
+  };
+  class Peers {
+   public:
+    virtual ~Peers() = default;
+    // "rank 3 (host b, pid 912)".
+    virtual std::string describe(std::span<const Rank> ranks) const = 0;
+    // Asks those ranks whom they wait for in turn.
+    virtual void probe(std::span<const Rank> ranks) = 0;
+    // Nothing unless one of `missing` is known to have waited for a good part of `waited`.
+    virtual std::optional<RootCause> root_cause(std::span<const Rank> missing,
+                                                Seconds waited) const = 0;
+  };
+
+  struct Entry {
+    const PendingOperation* operation;
+    WaitReport report;
+  };
+
+  PendingOperations() = default;
+  PendingOperations(const PendingOperations&) = delete;
+  PendingOperations& operator=(const PendingOperations&) = delete;
+  ~PendingOperations();
+
+  // These three precede the first wait.
+  void set_rank(Rank rank) { rank_ = rank; }
+  void set_warnings(WarningPolicy warnings) { warnings_ = std::move(warnings); }
+  void set_interrupt_check(std::function<void()> check) { check_interrupt_ = std::move(check); }
+  // Either may be null.
+  void set_peers(Peers* peers) { peers_ = peers; }
+  void set_trace(Trace* trace) { trace_ = trace; }
+
+  // Throws if the program wants the calling thread's wait to end, as on Ctrl-C. It may run any code
+  // of the program's, so the loop's lock must NOT be held.
+  void check_interrupt() const {
+    if (check_interrupt_) check_interrupt_();
+  }
+
+  // Warns of the operations that have waited long, and ends those whose deadline has passed.
+  void tick(Time now);
+
+  // At most `limit` operations: the blocking ones first, then a few of each owner, oldest first.
+  std::vector<Entry> list(size_t limit) const;
+  // The oldest wait for other ranks that keeps a thread of the program from going on.
+  std::optional<Entry> blocked_on() const;
+
+ private:
+  friend class PendingOperation;
+
+  Failure explain(WaitReport report, Seconds waited) const;
+  std::optional<Entry> oldest_awaiting_peers(PendingOperation::Kind kind) const;
+  bool is_warning_due(const PendingOperation& operation, Time now) const;
+  void probe_ahead(Time now);
+  void warn_of_long_waits(Time now);
+  void sample_for_trace();
+  void expire(Time now);
+
+  Rank rank_ = 0;
+  WarningPolicy warnings_;
+  std::function<void()> check_interrupt_;
+  Peers* peers_ = nullptr;
+  Trace* trace_ = nullptr;
+  PendingOperation* oldest_ = nullptr;
+  PendingOperation* newest_ = nullptr;
+};
+
+}  // namespace plait
