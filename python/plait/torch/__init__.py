@@ -6,6 +6,7 @@ The backend needs no import: `torch.distributed.init_process_group("plait")` fin
 # Every `import torch` imports this package, so it loads nothing until it is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from datetime import timedelta
     from pathlib import Path
 
     from torch.distributed import ProcessGroup
@@ -30,6 +31,7 @@ __all__ = [
     "Pipeline",
     "build_adapter",
     "failed_ranks",
+    "recover",
     "split_sequential",
 ]
 
@@ -46,7 +48,10 @@ def build_adapter() -> "Path":
 
 
 def failed_ranks(group: "ProcessGroup | None" = None) -> list[int]:
-    """The ranks of `group` whose death, exit or lateness broke it. Empty while it works.
+    """The ranks of `group` that have died, left or been too late. Empty while it works.
+
+    A rank is too late if a call timed out for it, or if an expired `work.wait(timeout)` waited for
+    it and it has not come since.
 
     Example:
         >>> try:
@@ -54,12 +59,21 @@ def failed_ranks(group: "ProcessGroup | None" = None) -> list[int]:
         ... except dist.DistBackendError:
         ...     dist.shrink_group(plait.torch.failed_ranks())
     """
-    import torch.distributed as dist
-
-    from plait._errors import ArgumentError
     from plait.torch import _backend
 
-    backend = _backend.backend_of(dist.group.WORLD if group is None else group)
-    if backend is None:
-        raise ArgumentError("plait: failed_ranks needs a process group that Plait serves")
+    backend = _backend.required_backend(group, "failed_ranks")
     return sorted(backend._failed_ranks())
+
+
+def recover(
+    group: "ProcessGroup | None" = None, timeout: "timedelta | None" = None
+) -> "ProcessGroup":
+    """Replaces `group` by a working group of its survivors, who all call this.
+
+    It is `dist.shrink_group(failed_ranks(group), group)`, except that no rank need have failed, as
+    after `abort()` or Ctrl-C. `timeout` bounds the wait for the others; the new group keeps it.
+    """
+    from plait.torch import _backend
+
+    backend = _backend.required_backend(group, "recover")
+    return _backend.shrink(group, backend._failed_ranks(), timeout)

@@ -2,6 +2,7 @@
 
 import os
 import traceback
+from datetime import timedelta
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any
@@ -12,11 +13,12 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
 from plait._errors import ArgumentError
-from plait.torch import _build
+from plait.torch import _build, _sharded
 from plait.torch._compiler import BuildError
 from plait.torch._register import NAME, served_names
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
+_RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 def _load_adapter() -> Any:
@@ -44,7 +46,6 @@ def create(request: Any) -> Any:
         _refuse_other_custom_backends(config, name)
     if group is not None and group.name() in ("gloo", "undefined"):  # "cpu:plait" before 2.14.
         group._set_default_backend(_CUSTOM)
-    _record_flights_only_on_request(name)
     if getattr(request, "enable_reconfigure", False):
         return adapter.create(name, request, False)
     world = backend_of(dist.group.WORLD) if request.global_ranks_in_group else None
@@ -72,15 +73,6 @@ def _refuse_other_custom_backends(config: Any, name: str) -> None:
             )
 
 
-def _record_flights_only_on_request(name: str) -> None:
-    """PyTorch 2.16 takes a traceback at every call, which costs more than a small collective."""
-    unrecorded: set[str] = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set())
-    if os.environ.get("TORCH_FR_BUFFER_SIZE"):
-        unrecorded.discard(name)
-    else:
-        unrecorded.add(name)
-
-
 def backend_of(group: dist.ProcessGroup | None) -> Any:
     """The Plait backend that serves `group`, or None."""
     if not isinstance(group, dist.ProcessGroup):
@@ -90,6 +82,29 @@ def backend_of(group: dist.ProcessGroup | None) -> Any:
         if isinstance(backend, adapter.PlaitBackend):
             return backend
     return None
+
+
+def required_backend(group: dist.ProcessGroup | None, caller: str) -> Any:
+    """The Plait backend that serves `group`, by default the default group."""
+    backend = backend_of(dist.group.WORLD if group is None else group)
+    if backend is None:
+        raise ArgumentError(f"plait: {caller} needs a process group that Plait serves")
+    return backend
+
+
+class _PossiblyNoRanks(list[int]):
+    """Passes PyTorch's check that a shrink excludes somebody, which only NCCL needs."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def shrink(
+    group: dist.ProcessGroup | None, excluded: list[int], timeout: timedelta | None
+) -> dist.ProcessGroup:
+    """dist.shrink_group, for any number of `excluded` ranks."""
+    options = None if timeout is None else torch._C._distributed_c10d.Backend.Options(NAME, timeout)
+    return c10d.shrink_group(_PossiblyNoRanks(excluded), group, pg_options=options)
 
 
 def _wrap_shrunk_backend(
@@ -118,5 +133,21 @@ def _wrap_shrunk_backend(
     return group
 
 
+def _attach_flight_recorder_on_request(group: dist.ProcessGroup, *arguments: Any) -> None:
+    """PyTorch 2.16 takes a traceback at every call, which costs more than a small collective.
+
+    Its recorder watches a whole group, so a second backend in the group shares Plait's choice.
+    """
+    backend = backend_of(group)
+    if backend is None or any(map(os.environ.get, _RECORDER_VARIABLES)):
+        _attach_flight_recorder(group, *arguments)
+    if backend is not None and group in c10d._world.pg_flight_recorder_hooks:
+        backend._set_recorded()
+
+
+if hasattr(c10d, "_maybe_attach_flight_recorder"):
+    _attach_flight_recorder = c10d._maybe_attach_flight_recorder
+    c10d._maybe_attach_flight_recorder = _attach_flight_recorder_on_request  # type: ignore[assignment]
+_sharded.prefer_the_cpu(backend_of)
 _wrap_other_shrunk_backend = c10d._create_shrunk_process_group
 c10d._create_shrunk_process_group = _wrap_shrunk_backend  # type: ignore[assignment]

@@ -15,6 +15,8 @@ _announced = False
 def replace_gloo(setting: str) -> None:
     """Groups keep the name "gloo", by which libraries decide what they may call."""
     served_names.add("gloo")
+    if setting == "1" and c10d.is_gloo_available():
+        _announce_real_gloo()
     if hasattr(c10d.Backend, "_ensure_backend_registered"):
         c10d.Backend.register_backend(
             "gloo",
@@ -26,6 +28,26 @@ def replace_gloo(setting: str) -> None:
         c10d._new_process_group_helper = functools.partial(
             _make_renamed_group, setting, c10d._new_process_group_helper
         )
+
+
+def _announce_real_gloo() -> None:
+    """Plait cannot stand in for an object of Gloo's own class, so the first such group says so."""
+    construct = c10d.ProcessGroupGloo.__init__
+    announced = False
+
+    def construct_and_announce(group: Any, *arguments: Any, **options: Any) -> None:
+        nonlocal announced
+        construct(group, *arguments, **options)
+        if group.rank() == 0 and not announced:
+            caller = sys._getframe(1)
+            sys.stderr.write(
+                f"plait: {caller.f_code.co_filename}:{caller.f_lineno} constructs ProcessGroupGloo "
+                f"itself, so that group runs on Gloo despite {REPLACE_GLOO}=1\n"
+            )
+            sys.stderr.flush()
+        announced = True
+
+    c10d.ProcessGroupGloo.__init__ = construct_and_announce  # type: ignore[assignment,method-assign]
 
 
 def _create_as_gloo(setting: str, request: Any, options: object) -> Any:

@@ -93,6 +93,21 @@ def on_ranks(size, **options):
     return decorate
 
 
+def like_gloo(size):
+    """Like on_ranks, but first on Gloo, which is the specification."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**fixtures):
+            if torch.__version__ >= (2, 14):  # Before that Gloo lacks some calls.
+                on_ranks(size, backend="gloo")(test)(**fixtures)
+            on_ranks(size)(test)(**fixtures)
+
+        return launch
+
+    return decorate
+
+
 def cpu_backend(group=None):
     return (group or dist.group.WORLD)._get_backend(torch.device("cpu"))
 

@@ -100,9 +100,19 @@ def test_reconfigure():
                 handles = [store.get(f"handle{peer}").decode() for peer in ranks]
                 dist._reconfigure(uuid, handles).wait()
                 assert cpu_backend().rank() == ranks.index(rank)
+                with pytest.raises(RuntimeError, match=f"uuid {uuid} was already used"):
+                    dist._reconfigure(uuid, handles)
+                with pytest.raises(RuntimeError, match="must be unique"):
+                    dist._reconfigure(9, [*handles, "other", "other"])
                 x = torch.tensor([10**rank])
                 dist.all_reduce(x)
                 assert x.item() == sum(10**peer for peer in ranks)
+        if rank == 1:
+            store.wait(["reconfigured"])
+            with pytest.raises(RuntimeError, match="uuid 1 was already used"):  # By the others.
+                dist._reconfigure(1, [dist._get_reconfigure_handle()])
+        else:
+            store.set("reconfigured", "")
 
     fork(3, body)
 

@@ -6,6 +6,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 
 import plait
 from plait.torch import _backend, _register
@@ -64,6 +66,36 @@ def test_a_replaced_group_shrinks():
         ddp()
 
     run_with("1", 3, body, killed=[0])
+
+
+def test_a_group_of_gloos_own_class_is_announced_once(capfd):
+    def body():
+        for prefix in "ab":
+            store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+            group = dist.ProcessGroupGloo(store, dist.get_rank(), 2, TIMEOUT)
+            group.barrier().wait()
+            dist.barrier()
+
+    run_with("1", 2, body)
+    _, notice = notices(capfd)
+    assert "test_replace_gloo.py:" in notice
+    assert notice.endswith("that group runs on Gloo despite PLAIT_REPLACE_GLOO=1")
+
+
+def gather_a_sharded_tensor():
+    """Rank 1 has no shard."""
+    spec = ChunkShardingSpec(dim=0, placements=["rank:0/cpu"])
+    sharded = sharded_tensor.ones(spec, 4, 2)
+    whole = torch.zeros(4, 2) if dist.get_rank() == 1 else None
+    sharded.gather(1, whole)
+    assert whole is None or whole.eq(1).all()
+    assert sharded.device == sharded.to(torch.float64).device == torch.device("cpu")
+
+
+@pytest.mark.filterwarnings("ignore:.*ShardedTensor")
+@pytest.mark.parametrize(("value", "backend"), [("0", "gloo"), ("0", "plait"), ("1", "gloo")])
+def test_sharded_tensors_stay_on_the_cpu(value, backend):
+    run_with(value, 2, lambda: (gather_a_sharded_tensor(), dist.barrier()), backend)
 
 
 @pytest.mark.parametrize("value", ["", "0"])

@@ -1,6 +1,8 @@
 // The adapter is one translation unit, because parsing PyTorch's headers is most of its build time.
 
 // NOLINTBEGIN(bugprone-suspicious-include)
+#include "async_call.cc"
+#include "autograd.cc"
 #include "backend.cc"
 #include "call.cc"
 #include "collectives.cc"
@@ -8,6 +10,8 @@
 #include "interpreter.cc"
 #include "job.cc"
 #include "module.cc"
+#include "overlap.cc"
+#include "promise.cc"
 #include "rendezvous.cc"
 #include "sparse.cc"
 #include "staging.cc"

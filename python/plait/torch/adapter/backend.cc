@@ -46,7 +46,9 @@ Backend::Backend(Identity identity, int rank, int size)
     : c10d::Backend(rank, size),
       identity_(std::move(identity)),
       reconfigure_handle_(unique_text()),
+      options_(c10::make_intrusive<Options>(identity_.backend_name, identity_.timeout)),
       timeout_(identity_.timeout) {
+  options_->global_ranks_in_group = global_ranks();
   init();
 }
 
@@ -62,13 +64,13 @@ const Group& Backend::group() const {
 }
 
 std::shared_ptr<Job> Backend::job() const {
-  const std::lock_guard lock(mutex_);
+  const ScopedLock lock(mutex_);
   TORCH_CHECK_WITH(DistBackendError, job_, "plait: the group is destroyed or not configured");
   return job_;
 }
 
 void Backend::adopt(std::shared_ptr<Job> job, Group group) {
-  const std::lock_guard lock(mutex_);
+  const ScopedLock lock(mutex_);
   job_ = std::move(job);
   group_ = std::move(group);
 }
@@ -122,11 +124,13 @@ BackendPtr Backend::shrink(const std::vector<int64_t>& exclude, int /*flags*/,
                            const OptionsPtr& opts) {
   const WithoutGil unlocked;
   std::shared_ptr<Job> shared = job();
-  const Milliseconds timeout = opts ? opts->timeout : timeout_.load();
+  const Milliseconds timeout = opts ? opts->timeout : this->timeout();
   Group survivors = translating(timeout, [&] {
-    return group().shrink({exclude.begin(), exclude.end()}, {.timeout = timeout});
+    Group formed = group().shrink({exclude.begin(), exclude.end()}, {.timeout = timeout});
+    formed.set_timeout(timeout);
+    return formed;
   });
-  Identity identity = child_identity(ranks_in(group(), survivors.members()), timeout_);
+  Identity identity = child_identity(ranks_in(group(), survivors.members()), timeout);
   if (global_ranks().empty()) identity.global_ranks.clear();  // The default group is renumbered.
   auto child =
       c10::make_intrusive<Backend>(std::move(identity), survivors.rank(), survivors.size());
@@ -141,32 +145,58 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& opts) {
   if (!std::holds_alternative<std::vector<std::string>>(opts.handles)) std::ranges::sort(handles);
   TORCH_CHECK(std::ranges::count(handles, reconfigure_handle_) == 1,
               "plait: reconfigure() needs this rank's handle exactly once among the handles");
+  TORCH_CHECK(std::set(handles.begin(), handles.end()).size() == handles.size(),
+              "plait: the handles of reconfigure() must be unique");
   const Rank rank = std::ranges::find(handles, reconfigure_handle_) - handles.begin();
 
-  shutdown();
-  const auto store =
+  const StorePtr store =
       c10::make_intrusive<c10d::PrefixStore>(c10::str("reconfigure/", opts.uuid), identity_.store);
+  // The new rank 0 claims the uuid against other groups. It may try again after a failure.
+  const auto claim = [&] {
+    return store->compareSet("claimed", "", reconfigure_handle_) == reconfigure_handle_;
+  };
+  TORCH_CHECK(!used_uuids_.contains(opts.uuid) && (rank != 0 || claim()), "plait: the uuid ",
+              opts.uuid, " was already used; give each reconfigure() a new one");
+
+  close();
   const std::shared_ptr<Job> job =
-      Job::open(*store, rank, std::ssize(handles), opts.timeout.value_or(timeout_));
+      Job::open(*store, rank, std::ssize(handles), opts.timeout.value_or(timeout()));
+  used_uuids_.insert(opts.uuid);
   adopt(job, job->context().world());
   rank_ = rank;
   size_ = std::ssize(handles);
-  setTimeout(timeout_);
+  setTimeout(options_->timeout);
   return barrier({});
 }
 #endif
 
-// A copy, because PyTorch edits what it gets in order to describe a child.
+Backend::OptionsPtr Backend::options() {
+  options_->group_name = getGroupUid();
+  return options_;
+}
+
 Backend::OptionsPtr Backend::getBackendOptions() {
-  auto options = c10::make_intrusive<Options>(identity_.backend_name, timeout_.load());
-  options->group_name = getGroupUid();
-  options->global_ranks_in_group = global_ranks();
-  return options;
+#if PLAIT_TORCH_SINCE(2, 16)
+  return options();
+#else
+  // A copy, because PyTorch edits what it gets in order to describe a child.
+  auto copy = c10::make_intrusive<Options>(identity_.backend_name, options_->timeout);
+  copy->group_name = getGroupUid();
+  copy->global_ranks_in_group = global_ranks();
+  return copy;
+#endif
 }
 
 void Backend::setTimeout(Milliseconds timeout) {
   if (group_) translating(timeout, [&] { group_->set_timeout(timeout); });
+  options_->timeout = timeout;
   timeout_ = timeout;
+}
+
+Milliseconds Backend::timeout() {
+  const Milliseconds wanted = options_->timeout;
+  if (wanted != timeout_.load()) setTimeout(wanted);
+  return wanted;
 }
 
 c10d::ErrorType Backend::getError() {
@@ -185,7 +215,7 @@ c10d::ErrorType Backend::getError() {
 std::vector<Rank> Backend::failed_ranks() const {
   try {
     if (const std::exception_ptr error = group().error()) std::rethrow_exception(error);
-    return {};
+    return ranks_in(group(), async_calls_->late_ranks());
   } catch (const Error& error) {
     return ranks_in(group(), error.ranks());
   }
@@ -193,7 +223,7 @@ std::vector<Rank> Backend::failed_ranks() const {
 
 void Backend::abort() {
   const WithoutGil unlocked;
-  std::unique_lock lock(mutex_);
+  ScopedLock lock(mutex_);
   if (!job_ || job_->in_forked_child()) return;
   const Group current = *group_;
   lock.unlock();
@@ -201,8 +231,19 @@ void Backend::abort() {
 }
 
 void Backend::shutdown() {
+  {
+    const WithoutGil unlocked;
+    ScopedLock lock(mutex_);
+    if (!job_ || job_->in_forked_child()) return;
+    lock.unlock();
+    translating(timeout_, [&] { async_calls_->drain(); });
+  }
+  close();
+}
+
+void Backend::close() {
   const WithoutGil unlocked;
-  std::unique_lock lock(mutex_);
+  ScopedLock lock(mutex_);
   const std::shared_ptr<Job> job = std::exchange(job_, nullptr);
   lock.unlock();
   if (job && !job->in_forked_child()) group_->close();
@@ -217,15 +258,17 @@ at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
 
 // As with Gloo, rank 0 keeps the time and the others wait for its verdict.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool name_all_ranks) {
-  const Milliseconds timeout = opts.timeout.count() < 0 ? timeout_.load() : opts.timeout;
+  const Milliseconds timeout = opts.timeout.count() < 0 ? this->timeout() : opts.timeout;
   const Seconds limit = rank_ == 0 ? std::max<Seconds>(timeout, Milliseconds(1))
-                                   : Seconds(timeout) + Seconds(timeout_.load());
+                                   : Seconds(timeout) + Seconds(this->timeout());
+  const uint64_t mark = async_calls_->mark();
   try {
     group().barrier({.timeout = limit});
   } catch (const Error& error) {
     std::rethrow_exception(backend_error(c10::str(
         error.what(), "\n  ", monitored_barrier_verdict(group(), error, timeout, name_all_ranks))));
   }
+  async_calls_->finish_before(mark);
 }
 
 }  // namespace plait::adapter

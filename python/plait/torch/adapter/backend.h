@@ -1,13 +1,16 @@
 #pragma once
 
+#include <plait/mutex.h>
+
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
+#include "autograd.h"
 #include "job.h"
 #include "version.h"
 #include "work.h"
@@ -42,14 +45,19 @@ class Backend final : public c10d::Backend {
   // Only members call it.
   c10::intrusive_ptr<Backend> subgroup(const std::vector<Rank>& ranks, const std::string& name,
                                        Identity identity);
-  // The members that the group's error blames, as ranks of this group.
+  // The members that have failed, or that an expired work.wait() waited for, as ranks of this
+  // group.
   std::vector<Rank> failed_ranks() const;
   const std::vector<uint64_t>& global_ranks() const { return identity_.global_ranks; }
   // For contexts that share this one's. Null until it is configured, and once it is destroyed.
   const Group* group_to_share() const {
-    const std::lock_guard lock(mutex_);
+    const ScopedLock lock(mutex_);
     return job_ ? &*group_ : nullptr;
   }
+  // The options themselves: a timeout that is written there applies from the next call on.
+  OptionsPtr options();
+  // PyTorch's flight recorder watches the calls. Only before the first.
+  void set_recorded() { recorded_ = true; }
 
   const std::string getBackendName() const override { return identity_.backend_name; }
   OptionsPtr getBackendOptions() override;
@@ -58,6 +66,7 @@ class Backend final : public c10d::Backend {
   c10d::ErrorType getError() override;
   void enableCollectivesTiming() override {}  // Only device events need enabling.
   void abort() override;
+  // Waits for pending collectives, within their timeouts.
   void shutdown() override;
 
   bool supportsSplitting() const override { return true; }
@@ -139,12 +148,14 @@ class Backend final : public c10d::Backend {
 #endif
 
  private:
-  // What PyTorch's handle and profiler say of a call.
+  // What PyTorch's handle, profiler and autograd learn of a call.
   struct Description {
     c10d::OpType type;
     const char* name;
     at::TensorList inputs = {};
     at::TensorList results = {};
+    Autograd autograd = Autograd::unaware;
+    uint64_t follows = 0;  // For a barrier: the mark of the calls that finish before it.
   };
 
   // Has `issue(call)` make the steps of a new call.
@@ -156,15 +167,22 @@ class Backend final : public c10d::Backend {
   const Group& group() const;
   std::shared_ptr<Job> job() const;
   void adopt(std::shared_ptr<Job> job, Group group);
+  void close();
+  // Applies a timeout that was written to the options.
+  Milliseconds timeout();
   Identity child_identity(const std::vector<Rank>& ranks, Milliseconds timeout) const;
 
   const Identity identity_;
   const std::string reconfigure_handle_;
-  std::atomic<Milliseconds> timeout_;
+  const OptionsPtr options_;
+  std::atomic<Milliseconds> timeout_;  // What the group has been told.
+  const std::shared_ptr<AsyncCalls> async_calls_ = std::make_shared<AsyncCalls>();
+  bool recorded_ = false;
+  std::set<int64_t> used_uuids_;  // Of reconfigure().
 
-  // Guards writes to the two below. Calls read group_ without it: see reconfigure().
-  mutable std::mutex mutex_;
-  std::shared_ptr<Job> job_;  // Null after shutdown().
+  mutable Mutex mutex_;
+  std::shared_ptr<Job> job_ PLAIT_GUARDED_BY(mutex_);  // Null after shutdown().
+  // Written under mutex_, which abort() takes. Calls read it without: see reconfigure().
   std::optional<Group> group_;
 };
 

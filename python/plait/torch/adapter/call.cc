@@ -9,12 +9,11 @@
 #include <utility>
 
 #include "interpreter.h"
+#include "overlap.h"
 #include "staging.h"
 
 namespace plait::adapter {
 namespace {
-
-thread_local bool inside_callback = false;
 
 bool has_lazy_bits(const at::Tensor& tensor) { return tensor.is_conj() || tensor.is_neg(); }
 
@@ -66,10 +65,10 @@ Array Call::stage(const at::Tensor& tensor, Access access) {
     return {};
   }
   try {
-    const at::Tensor& pinned =
-        held_.emplace_back(access == Access::write ? pinned_like(tensor) : download(tensor));
+    const at::Tensor pinned = access == Access::write ? pinned_like(tensor) : download(tensor);
+    hold(pinned);
     if (access == Access::read) return readable_view(pinned);
-    on_success(deferred_upload(tensor, pinned));
+    on_success(deferred_upload(tensor.variable_data(), pinned));
     return writable_view(pinned);
   } catch (const c10::Error& error) {
     refuse(c10::str("cannot stage a tensor from ", tensor.device(), ": ",
@@ -78,20 +77,63 @@ Array Call::stage(const at::Tensor& tensor, Access access) {
   }
 }
 
+const at::Tensor& Call::hold(const at::Tensor& tensor) {
+  if (tensor.has_storage()) held_.push_back(tensor.storage());
+  return tensor;
+}
+
+// A plain copy, which is written back on success to the memory that `output` has now.
+at::Tensor Call::stand_in(const at::Tensor& output) {
+  at::Tensor copy = plain_copy(output);
+  on_success([target = output.variable_data(), copy] { write_back(target, copy); });
+  return copy;
+}
+
+Array Call::write_in_place(const at::Tensor& tensor) {
+  Array array = writable_view(hold(tensor));  // First: this may move copy-on-write data.
+  written_.emplace_back(tensor);
+  return array;
+}
+
+// The core refuses to update an expanded tensor.
 Array Call::updates(const at::Tensor& tensor) {
-  if (!tensor.is_cuda()) return writes(tensor);
-  return accept(tensor) ? stage(tensor, Access::update) : Array();
+  if (!accept(tensor)) return {};
+  if (tensor.is_cuda()) return stage(tensor, Access::update);
+  return has_lazy_bits(tensor) ? write_in_place(stand_in(tensor)) : write_in_place(tensor);
 }
 
 Array Call::writes(const at::Tensor& tensor) {
   if (!accept(tensor)) return {};
   if (tensor.is_cuda()) return stage(tensor, Access::write);
-  const at::Tensor& target =
-      held_.emplace_back(has_lazy_bits(tensor) ? plain_copy(tensor) : tensor);
-  if (has_lazy_bits(tensor)) on_success([tensor, target] { tensor.copy_(target); });
-  Array array = writable_view(target);  // Before the extent: this may move copy-on-write data.
-  written_.emplace_back(target);
-  return array;
+  const bool indirect = has_lazy_bits(tensor) || is_expanded(tensor);
+  return indirect ? write_in_place(stand_in(tensor)) : write_in_place(tensor);
+}
+
+std::vector<at::Tensor> Call::separate(at::TensorList outputs) {
+  std::vector<bool> shared;
+  for_each_overlap(outputs, [&](size_t i, size_t j) {
+    shared.resize(outputs.size());
+    shared[i] = true;
+    shared[j] = true;
+  });
+  std::vector<at::Tensor> targets = outputs.vec();
+  for (size_t i = 0; i < shared.size(); ++i) {
+    if (shared[i]) targets[i] = stand_in(outputs[i]);
+  }
+  return targets;
+}
+
+std::vector<at::Tensor> Call::preserve(at::TensorList inputs, at::TensorList outputs) {
+  std::vector<at::Tensor> sources = inputs.vec();
+  const size_t steps = inputs.size();
+  if (steps < 2) return sources;
+  std::vector<at::Tensor> all = sources;
+  all.insert(all.end(), outputs.begin(), outputs.end());
+  for_each_overlap(all, [&](size_t i, size_t j) {
+    const bool overwritten = i < steps && j >= steps && j % steps < i;
+    if (overwritten && sources[i].is_same(inputs[i])) sources[i] = plain_copy(inputs[i]);
+  });
+  return sources;
 }
 
 Array Call::reads(const at::Tensor& tensor, bool in_place) {
@@ -100,13 +142,13 @@ Array Call::reads(const at::Tensor& tensor, bool in_place) {
   const Extent extent(tensor);
   const auto overlaps = [&](const Extent& output) { return output.overlaps(extent); };
   const bool copy = has_lazy_bits(tensor) || (!in_place && std::ranges::any_of(written_, overlaps));
-  return readable_view(held_.emplace_back(copy ? plain_copy(tensor) : tensor));
+  return copy ? readable_view(hold(plain_copy(tensor))) : readable_view(hold(tensor));
 }
 
 Parts Call::writes_each(at::TensorList tensors) {
   std::vector<Array> arrays;
   arrays.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) arrays.push_back(writes(tensor));
+  for (const at::Tensor& tensor : separate(tensors)) arrays.push_back(writes(tensor));
   return arrays;
 }
 
@@ -150,16 +192,16 @@ void Call::refuse(std::string reason) {
 
 void Call::end_issue() {
   if (steps_.empty()) {
-    settle(timeout_);
+    settle();
     if (error_) std::rethrow_exception(error_);
   } else if (error_) {
     std::rethrow_exception(translate(error_, timeout_));
   } else if (end_profile_ || !on_success_.empty()) {
-    then([] {});  // Those are due when the steps end, whether or not anyone is watching.
+    then([] {}, Interest::observes);  // Those are due when the steps end, even if nobody waits.
   }
 }
 
-bool Call::try_settle(Milliseconds waited) {
+bool Call::try_settle() {
   State seen = State::running;
   if (!state_.compare_exchange_strong(seen, State::settling)) return seen == State::settled;
   for (const plait::Work& work : steps_) {
@@ -167,7 +209,7 @@ bool Call::try_settle(Milliseconds waited) {
   }
   if (error_) {
     timed_out_ = is_timeout(error_);
-    error_ = translate(error_, waited);
+    error_ = translate(error_, timeout_);
   } else if (!on_success_.empty()) {
     try {
       const at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -182,55 +224,62 @@ bool Call::try_settle(Milliseconds waited) {
   return true;
 }
 
-void Call::settle(Milliseconds waited) {
-  if (try_settle(waited)) return;
+void Call::settle() {
+  if (try_settle()) return;
   const WithoutGil unlocked;
   state_.wait(State::settling);
 }
 
 bool Call::poll() {
   if (state_ == State::settled) return true;
-  return std::ranges::all_of(steps_, &plait::Work::is_completed) && try_settle(timeout_);
+  return std::ranges::all_of(steps_, &plait::Work::is_completed) && try_settle();
 }
 
-void Call::wait(Milliseconds timeout) {
+void Call::wait() {
   if (state_ == State::settled) return;
-  const bool bounded = timeout.count() > 0;
-  const auto start = std::chrono::steady_clock::now();
   for (const plait::Work& work : steps_) {
-    std::optional<Seconds> left;
-    if (bounded) {
-      const Seconds spent = std::chrono::steady_clock::now() - start;
-      left = std::max<Seconds>(Seconds(timeout) - spent, Milliseconds(1));
-    }
     try {
-      work.wait(left);
+      work.wait();
     } catch (const Error&) {
       if (!work.is_completed()) throw;  // In a forked child. Otherwise settle() reads the error.
     }
   }
-  settle(bounded ? std::min(timeout, timeout_) : timeout_);
+  settle();
 }
 
-void Call::then(std::function<void()> callback) {
+bool Call::wait_for(Milliseconds timeout) const {
+  const auto start = std::chrono::steady_clock::now();
+  try {
+    return std::ranges::all_of(steps_, [&](const plait::Work& work) {
+      const Seconds spent = std::chrono::steady_clock::now() - start;
+      return work.wait_for(std::max<Seconds>(Seconds(timeout) - spent, Milliseconds(1)));
+    });
+  } catch (...) {
+    cancel();  // Ctrl-C ends the call, as it does in wait().
+    throw;
+  }
+}
+
+std::vector<Rank> Call::awaited_ranks() const {
+  const auto* const running = std::ranges::find_if_not(steps_, &plait::Work::is_completed);
+  return running == steps_.end() ? std::vector<Rank>() : running->awaited_ranks();
+}
+
+void Call::then(std::function<void()> callback, Interest interest) {
   auto awaited = std::make_shared<std::atomic<size_t>>(steps_.size() + 1);
   const auto arrive = [self = shared_from_this(), awaited,
                        callback = std::move(callback)](const std::exception_ptr&) {
     if (--*awaited > 0) return;
-    self->settle(self->timeout_);
-    const bool was_inside = std::exchange(inside_callback, true);
+    self->settle();
     try {
       callback();
     } catch (const std::exception& error) {
       TORCH_WARN("plait: a future's callback failed: ", error.what());
     }
-    inside_callback = was_inside;
   };
   for (const plait::Work& work : steps_) work.then(arrive);
   arrive(nullptr);
 }
-
-bool Call::in_callback() { return inside_callback; }
 
 void Call::cancel() const {
   for (const plait::Work& work : steps_) work.cancel();

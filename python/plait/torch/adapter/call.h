@@ -16,11 +16,14 @@
 namespace plait::adapter {
 
 // One call from PyTorch. It takes one or more steps, which are Plait's calls, and keeps their
-// tensors alive. Plait itself owns none of them, because releasing a tensor may take the GIL.
+// memory alive. Plait itself owns none of it, because releasing a tensor may take the GIL.
 //
 // One thread issues the steps and calls end_issue(). After that any thread may watch the call.
 class Call : public std::enable_shared_from_this<Call> {
  public:
+  // The timeout of a send or receive starts only when somebody waits.
+  enum class Interest { waits, observes };
+
   // A `timeout` that is not positive leaves `group_timeout` in force.
   Call(bool async_op, Milliseconds timeout, Milliseconds group_timeout);
 
@@ -29,7 +32,8 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // The arguments of the next step. Name the outputs first: an input that overlaps one is copied,
   // unless the caller found it to be in place. A wrong argument refuses the step.
-  // A CUDA tensor is read now, and written when the call has succeeded.
+  // A CUDA tensor is read now, and written when the call has succeeded. So are CPU outputs that
+  // the core cannot write in place.
   Array updates(const at::Tensor& tensor);  // Read, then written.
   Array writes(const at::Tensor& tensor);
   Parts writes_each(at::TensorList tensors);
@@ -37,6 +41,13 @@ class Call : public std::enable_shared_from_this<Call> {
   Parts reads_each(at::TensorList tensors, int in_place_index = -1);
   Reduction reduction(const c10d::ReduceOp& op);
   void refuse(std::string reason);
+
+  // `outputs`, with a copy in place of each that overlaps another. On success the copies are
+  // written back in the order of the list, so the last one wins, as on Gloo.
+  std::vector<at::Tensor> separate(at::TensorList outputs);
+  // For a call whose step i reads inputs[i] and writes every outputs[j] with j % inputs.size() ==
+  // i: `inputs`, with a copy in place of each that an earlier step would overwrite.
+  static std::vector<at::Tensor> preserve(at::TensorList inputs, at::TensorList outputs);
 
   // Runs `issue(options)`, which makes one call to Plait. A failed step does not stop the next,
   // since peers that did not wait for it have issued theirs already.
@@ -60,11 +71,13 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // A call has settled when its steps have ended and its own last actions have run.
   bool poll();
-  void wait(Milliseconds timeout);
-  // Runs `callback` once settled: at once, or on Plait's callback thread. The call lives till then.
-  void then(std::function<void()> callback);
-  // Whether this thread is inside such a callback, so that later ones are waiting for it.
-  static bool in_callback();
+  void wait();
+  // Returns whether the steps have ended within `timeout`. If not, they go on.
+  bool wait_for(Milliseconds timeout) const;
+  // The ranks of the world that the first running step waits for.
+  std::vector<Rank> awaited_ranks() const;
+  // Runs `callback` once settled: at once, or on a thread of Plait's. The call lives till then.
+  void then(std::function<void()> callback, Interest interest);
   void cancel() const;
 
   Milliseconds timeout() const { return timeout_; }
@@ -78,16 +91,20 @@ class Call : public std::enable_shared_from_this<Call> {
   enum class Access { read, write, update };
 
   bool accept(const at::Tensor& tensor);
+  const at::Tensor& hold(const at::Tensor& tensor);
+  at::Tensor stand_in(const at::Tensor& output);
+  Array write_in_place(const at::Tensor& tensor);
   Array stage(const at::Tensor& tensor, Access access);
   // Once the steps have ended. Returns false if another thread is still at it.
-  bool try_settle(Milliseconds waited);
-  void settle(Milliseconds waited);
+  bool try_settle();
+  void settle();
 
   CallOptions options_;
   Milliseconds timeout_;
   std::string refusal_;
   c10::SmallVector<Extent, 2> written_;
-  c10::SmallVector<at::Tensor, 2> held_;
+  // Not the tensors, since `x.data = y` makes a tensor let go of its storage.
+  c10::SmallVector<c10::Storage, 2> held_;
   c10::SmallVector<plait::Work, 1> steps_;
 
   // The thread that moves state_ to settling owns the fields below, until it stores settled.

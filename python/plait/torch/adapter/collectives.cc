@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <type_traits>
 
 #include "backend.h"
 #include "sparse.h"
@@ -67,7 +68,19 @@ std::vector<size_t> split_counts(Call& call, const at::Tensor& tensor, const Spl
   return counts;
 }
 
-// Makes a step of each pair, or one refused step if the lists do not pair up.
+// A coalesced call of no tensors makes one refused step, so that the peers learn of it.
+void refuse_if_empty(Call& call, const Group& group, at::TensorList tensors, const char* reason) {
+  if (!tensors.empty()) return;
+  call.refuse(reason);
+  call.step([&](const CallOptions& options) { return group.barrier(options); });
+}
+
+// Gloo's words, which PyTorch's tests look for.
+constexpr const char* kNoTensors = "a coalesced call requires non-empty tensor list";
+constexpr const char* kNoInputs = "a coalesced call requires non-empty input tensor list";
+
+// Makes a step of each pair, or one refused step if the lists do not pair up. The steps act as if
+// they read all inputs before they write any output.
 template <typename Step>
 void for_each_pair(Call& call, at::TensorList outputs, at::TensorList inputs, const Step& step) {
   if (outputs.size() != inputs.size()) {
@@ -75,7 +88,14 @@ void for_each_pair(Call& call, at::TensorList outputs, at::TensorList inputs, co
     step(at::Tensor(), at::Tensor());
     return;
   }
-  for (size_t i = 0; i < inputs.size(); ++i) step(outputs[i], inputs[i]);
+  const Tensors targets = call.separate(outputs);
+  const Tensors sources = Call::preserve(inputs, targets);
+  for (size_t i = 0; i < sources.size(); ++i) step(targets[i], sources[i]);
+}
+
+// Gloo reduces behind autograd's back, but then divides an average in its sight.
+Autograd autograd_for(const c10d::ReduceOp& op) {
+  return op.op_ == c10d::ReduceOp::AVG ? Autograd::modified : Autograd::unaware;
 }
 
 void all_reduce_step(Call& call, const Group& group, const at::Tensor& tensor,
@@ -122,26 +142,38 @@ c10::intrusive_ptr<TorchWork> Backend::run(const Description& what, const CallOp
     call.profile(identity_.backend_name, what.name, what.inputs);
     issue(call);
     call.end_issue();
+    tell_autograd(what.autograd, what.results);
   };
   // As with NCCL, a blocking call has no handle: wrapping one for Python and waiting on it take
-  // longer than a small collective. PyTorch's registry of work in flight needs one, though.
-  if (!opts.asyncOp && !c10d::allow_inflight_collective_as_graph_input()) {
-    Call call(false, opts.timeout, timeout_.load());
+  // longer than a small collective. PyTorch's registry of work in flight and its flight recorder
+  // need one, though.
+  if (!opts.asyncOp && !recorded_ && !c10d::allow_inflight_collective_as_graph_input()) {
+    Call call(false, opts.timeout, timeout());
     make_steps(call);
     return nullptr;
   }
-  const auto call = std::make_shared<Call>(opts.asyncOp, opts.timeout, timeout_.load());
+  const auto call = std::make_shared<AsyncCall>(opts.asyncOp, opts.timeout, timeout());
+  if (what.follows != 0) call->follow(async_calls_, what.follows);
   // Made first: if a later step throws, its destructor keeps the earlier steps' tensors alive.
   auto work = c10::make_intrusive<TorchWork>(call, rank_, what.type, what.results);
   make_steps(*call);
   work->set_sequence_number(current.sequence_number());
+  if (recorded_) work->expect_recorder();
+  if (opts.asyncOp) async_calls_->add(call, !std::is_same_v<CallOpts, PeerOptions>);
   return work;
 }
 
+// The core ends the steps of earlier collectives first. Their last actions and their futures are
+// the adapter's, so it sees to those.
 WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
-  return run({OpType::BARRIER, "barrier"}, opts, [&](Call& call) {
+  const uint64_t mark = async_calls_->mark();
+  const Description what = {.type = OpType::BARRIER, .name = "barrier", .follows = mark};
+  WorkPtr work = run(what, opts, [&](Call& call) {
     call.step([&](const CallOptions& options) { return group().barrier(options); });
+    if (mark != 0) call.on_success([calls = async_calls_, mark] { calls->settle_before(mark); });
   });
+  if (!opts.asyncOp && mark != 0) async_calls_->finish_before(mark);
+  return work;
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
@@ -156,9 +188,12 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts)
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
-  return run({OpType::ALLREDUCE, "all_reduce", tensors, tensors}, opts, [&](Call& call) {
+  const bool sparse = tensors.size() == 1 && tensors[0].is_sparse();
+  const Description what = {OpType::ALLREDUCE, "all_reduce", tensors, tensors,
+                            sparse ? Autograd::modified : autograd_for(opts.reduceOp)};
+  return run(what, opts, [&](Call& call) {
     const at::Tensor& tensor = only(call, tensors);
-    if (tensor.is_sparse() && (tensor.is_cpu() || tensor.is_cuda())) {
+    if (sparse && (tensor.is_cpu() || tensor.is_cuda())) {
       all_reduce_sparse(call, group(), tensor, opts.reduceOp);
     } else {
       all_reduce_step(call, group(), tensor, opts.reduceOp);
@@ -172,13 +207,21 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& opts) {
-  return run({OpType::ALLREDUCE_COALESCED, "all_reduce", tensors, tensors}, opts, [&](Call& call) {
-    for (const at::Tensor& tensor : tensors) all_reduce_step(call, group(), tensor, opts.reduceOp);
+  const Description what = {OpType::ALLREDUCE_COALESCED, "all_reduce", tensors, tensors,
+                            Autograd::modified};
+  return run(what, opts, [&](Call& call) {
+    refuse_if_empty(call, group(), tensors, kNoTensors);
+    for (const at::Tensor& tensor : call.separate(tensors)) {
+      all_reduce_step(call, group(), tensor, opts.reduceOp);
+    }
   });
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
-  return run({OpType::REDUCE, "reduce", tensors, tensors}, opts, [&](Call& call) {
+  const Description what = {
+      OpType::REDUCE, "reduce", tensors, tensors,
+      opts.rootRank == rank_ ? autograd_for(opts.reduceOp) : Autograd::unaware};
+  return run(what, opts, [&](Call& call) {
     call.step([&](const CallOptions& options) {
       const at::Tensor& tensor = only(call, tensors);
       if (opts.rootTensor != 0) call.refuse("rootTensor must be 0");
@@ -190,7 +233,9 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
 
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& opts) {
-  return run({OpType::ALLGATHER, "all_gather", inputs, first_list(outputs)}, opts, [&](Call& call) {
+  const Description what = {OpType::ALLGATHER, "all_gather", inputs, first_list(outputs),
+                            Autograd::replaced};
+  return run(what, opts, [&](Call& call) {
     all_gather_list_step(call, group(), only(call, outputs), only(call, inputs));
   });
 }
@@ -200,33 +245,39 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& opts) {
   Tensors results;
   for (const Tensors& row : outputs) results.insert(results.end(), row.begin(), row.end());
-  auto work =
-      run({OpType::ALLGATHER_COALESCED, "all_gather", inputs, results}, opts, [&](Call& call) {
-        for (size_t i = 0; i < inputs.size(); ++i) {
-          Tensors column;
-          for (const Tensors& row : outputs) {
-            if (row.size() == inputs.size()) {
-              column.push_back(row[i]);
-            } else {
-              call.refuse(c10::str("got ", row.size(), " outputs for ", inputs.size(), " inputs"));
-            }
-          }
-          all_gather_list_step(call, group(), column, inputs[i]);
-        }
-      });
+  const Description what = {OpType::ALLGATHER_COALESCED, "all_gather", inputs, results,
+                            Autograd::replaced};
+  auto work = run(what, opts, [&](Call& call) {
+    refuse_if_empty(call, group(), inputs, kNoInputs);
+    const auto misfit = std::ranges::find_if(
+        outputs, [&](const Tensors& row) { return row.size() != inputs.size(); });
+    const Tensors targets = call.separate(results);
+    const Tensors sources = Call::preserve(inputs, targets);
+    for (size_t i = 0; i < sources.size(); ++i) {
+      if (misfit != outputs.end()) {
+        call.refuse(c10::str("got ", misfit->size(), " outputs for ", inputs.size(), " inputs"));
+      }
+      Tensors column;
+      for (size_t j = i; j < targets.size(); j += sources.size()) column.push_back(targets[j]);
+      all_gather_list_step(call, group(), column, sources[i]);
+    }
+  });
   if (work) work->set_result_rows(outputs.size());
   return work;
 }
 
 WorkPtr Backend::all_gather_single(at::Tensor& output, at::Tensor& input,
                                    const c10d::AllgatherOptions& opts) {
-  return run({OpType::_ALLGATHER_BASE, "all_gather", input, output}, opts,
-             [&](Call& call) { all_gather_step(call, group(), output, input); });
+  const Description what = {OpType::_ALLGATHER_BASE, "all_gather", input, output,
+                            Autograd::replaced};
+  return run(what, opts, [&](Call& call) { all_gather_step(call, group(), output, input); });
 }
 
 WorkPtr Backend::all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
                                              const c10d::AllgatherOptions& opts) {
-  return run({OpType::COALESCED, "all_gather", inputs, outputs}, opts, [&](Call& call) {
+  const Description what = {OpType::COALESCED, "all_gather", inputs, outputs, Autograd::replaced};
+  return run(what, opts, [&](Call& call) {
+    if (outputs.empty()) refuse_if_empty(call, group(), inputs, kNoInputs);
     for_each_pair(call, outputs, inputs, [&](const at::Tensor& output, const at::Tensor& input) {
       all_gather_step(call, group(), output, input);
     });
@@ -234,7 +285,9 @@ WorkPtr Backend::all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
 }
 
 WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) {
-  return run({OpType::GATHER, "gather", inputs, first_list(outputs)}, opts, [&](Call& call) {
+  const Description what = {OpType::GATHER, "gather", inputs, first_list(outputs),
+                            opts.rootRank == rank_ ? Autograd::replaced : Autograd::unaware};
+  return run(what, opts, [&](Call& call) {
     call.step([&](const CallOptions& options) {
       const Parts parts = opts.rootRank == rank_ ? call.writes_each(only(call, outputs)) : Parts();
       const at::Tensor& input = only(call, inputs);
@@ -246,7 +299,9 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
 
 WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
                                const c10d::GatherOptions& opts) {
-  return run({OpType::GATHER, "gather", input, output}, opts, [&](Call& call) {
+  const Description what = {OpType::GATHER, "gather", input, output,
+                            opts.rootRank == rank_ ? Autograd::replaced : Autograd::unaware};
+  return run(what, opts, [&](Call& call) {
     call.step([&](const CallOptions& options) {
       const Parts parts = opts.rootRank == rank_ ? Parts(call.writes(output)) : Parts();
       const bool in_place = is_part_of(input, output, rank_, size_);
@@ -270,7 +325,8 @@ WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::Scat
 
 WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                 const c10d::ReduceScatterOptions& opts) {
-  const Description what = {OpType::REDUCE_SCATTER, "reduce_scatter", first_list(inputs), outputs};
+  const Description what = {OpType::REDUCE_SCATTER, "reduce_scatter", first_list(inputs), outputs,
+                            Autograd::replaced};
   return run(what, opts, [&](Call& call) {
     call.step([&](const CallOptions& options) {
       const at::Tensor& output = only(call, outputs);
@@ -284,13 +340,17 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
 
 WorkPtr Backend::reduce_scatter_single(at::Tensor& output, at::Tensor& input,
                                        const c10d::ReduceScatterOptions& opts) {
-  return run({OpType::_REDUCE_SCATTER_BASE, "reduce_scatter", input, output}, opts,
+  const Description what = {OpType::_REDUCE_SCATTER_BASE, "reduce_scatter", input, output,
+                            Autograd::replaced};
+  return run(what, opts,
              [&](Call& call) { reduce_scatter_step(call, group(), output, input, opts.reduceOp); });
 }
 
 WorkPtr Backend::reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& opts) {
-  return run({OpType::COALESCED, "reduce_scatter", inputs, outputs}, opts, [&](Call& call) {
+  const Description what = {OpType::COALESCED, "reduce_scatter", inputs, outputs,
+                            Autograd::replaced};
+  return run(what, opts, [&](Call& call) {
     for_each_pair(call, outputs, inputs, [&](const at::Tensor& output, const at::Tensor& input) {
       reduce_scatter_step(call, group(), output, input, opts.reduceOp);
     });
@@ -298,7 +358,8 @@ WorkPtr Backend::reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inpu
 }
 
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) {
-  return run({OpType::ALLTOALL, "all_to_all", inputs, outputs}, opts, [&](Call& call) {
+  const Description what = {OpType::ALLTOALL, "all_to_all", inputs, outputs, Autograd::replaced};
+  return run(what, opts, [&](Call& call) {
     call.step([&](const CallOptions& options) {
       const Parts received = call.writes_each(outputs);
       return group().all_to_all(received, call.reads_each(inputs), options);

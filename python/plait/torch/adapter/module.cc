@@ -49,6 +49,8 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
       .def("_failed_ranks", &Backend::failed_ranks)
       .def("_global_ranks", &Backend::global_ranks)
       .def("_group_to_share", &group_to_share)
+      .def("_set_recorded", &Backend::set_recorded)
+      .def_property_readonly("options", &Backend::options)
       // With a bound device, PyTorch calls this on ranks outside a new group, as NCCL needs.
       .def("perform_nocolor_split", [](const Backend&, const pybind11::object&) {});
   module.def("create", &create);

@@ -1,16 +1,10 @@
 #include "work.h"
 
 #include <ATen/core/jit_type.h>
-#include <c10/core/StreamGuard.h>
-
-#include <mutex>
-
-#include "staging.h"
 
 namespace plait::adapter {
 namespace {
 
-// A future that knows these orders the kernels of its callbacks before those of its waiters.
 std::vector<c10::Device> cuda_devices(at::TensorList tensors) {
   std::vector<c10::Device> devices;
   for (const at::Tensor& tensor : tensors) {
@@ -19,43 +13,28 @@ std::vector<c10::Device> cuda_devices(at::TensorList tensors) {
   return devices;
 }
 
+c10::IValue result_of(const Call& settled) {
+  auto result = c10d::WorkResult::SUCCESS;
+  if (settled.error()) {
+    result = settled.timed_out() ? c10d::WorkResult::TIMEOUT : c10d::WorkResult::COMM_ERROR;
+  }
+  return static_cast<int64_t>(result);
+}
+
 }  // namespace
 
-// A future that the first of several threads completes.
-class TorchWork::Promise {
- public:
-  Promise(c10::IValue value, std::vector<c10::Device> devices)
-      : future_(c10::make_intrusive<c10::ivalue::Future>(value.type(), std::move(devices))),
-        value_(std::move(value)) {}
-
-  const FuturePtr& future() const { return future_; }
-
-  void fulfil(const Call& settled) {
-    if (claimed_.test_and_set()) return;
-    // The future makes its users wait for the current stream, whose work is none of theirs.
-    c10::OptionalStreamGuard stream;
-    if (!future_->devices().empty()) stream.reset_stream(side_stream(future_->devices().front()));
-    if (settled.error()) {
-      future_->setError(settled.error());
-    } else {
-      future_->markCompleted(std::move(value_));
-    }
-  }
-
- private:
-  FuturePtr future_;
-  c10::IValue value_;
-  std::atomic_flag claimed_;
-};
-
-TorchWork::TorchWork(std::shared_ptr<Call> call, int rank, c10d::OpType type,
+TorchWork::TorchWork(std::shared_ptr<AsyncCall> call, int rank, c10d::OpType type,
                      at::TensorList results)
     : c10d::Work(rank, type), call_(std::move(call)), results_(results.begin(), results.end()) {}
 
 TorchWork::~TorchWork() {
   try {
-    if (!call_->poll()) call_->then([] {});
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): in a forked child nothing is running.
+    if (!call_->poll()) call_->then([] {}, Call::Interest::observes);
+  } catch (const std::exception&) {
+    try {
+      call_->cancel();        // Nothing can keep its memory alive.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): in a forked child nothing is running.
+    }
   }
 }
 
@@ -68,14 +47,7 @@ int TorchWork::sourceRank() const {
 }
 
 bool TorchWork::wait(Milliseconds timeout) {
-  translating(timeout, [&] { call_->wait(timeout); });
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<Promise> promise = promise_;
-  lock.unlock();
-  if (promise) {  // Callers read the future's value right after wait().
-    promise->fulfil(*call_);
-    promise->future()->wait();
-  }
+  translating(timeout, [&] { call_->finish(timeout); });
   synchronize();  // Leaves PyTorch's registry of work in flight.
   if (call_->error()) std::rethrow_exception(call_->error());
   return true;
@@ -91,37 +63,21 @@ c10::IValue TorchWork::future_value() const {
 }
 
 FuturePtr TorchWork::getFuture() {
-  const auto fresh = std::make_shared<Promise>(future_value(), cuda_devices(results_));
-  std::unique_lock lock(mutex_);
-  if (!promise_) promise_ = fresh;
-  const std::shared_ptr<Promise> promise = promise_;
-  lock.unlock();
-
-  // A callback may go on to block on this future, which would then wait for its own thread.
-  if (Call::in_callback()) call_->wait(kNoTimeout);
-  if (call_->poll()) {
-    promise->fulfil(*call_);
-  } else if (promise == fresh) {
-    call_->then([promise, call = call_] { promise->fulfil(*call); });
-  }
-  return promise->future();
+  const c10::IValue value = future_value();
+  const auto fresh =
+      std::make_shared<Promise>(value.type(), cuda_devices(results_), [value](const Call& settled) {
+        if (settled.error()) std::rethrow_exception(settled.error());
+        return c10::IValue(value);
+      });
+  return call_->future(AsyncCall::FutureKind::value, fresh, Call::Interest::waits);
 }
 
 FuturePtr TorchWork::getFutureResult() {
-  auto future = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
-  const auto report = [future, call = call_] {
-    auto result = c10d::WorkResult::SUCCESS;
-    if (call->error()) {
-      result = call->timed_out() ? c10d::WorkResult::TIMEOUT : c10d::WorkResult::COMM_ERROR;
-    }
-    future->markCompleted(static_cast<int64_t>(result));
-  };
-  if (call_->poll()) {
-    report();
-  } else {
-    call_->then(report);
-  }
-  return future;
+  const auto fresh =
+      std::make_shared<Promise>(c10::IntType::get(), std::vector<c10::Device>(), result_of);
+  const bool observes = recorder_asks_next_.exchange(false);
+  return call_->future(AsyncCall::FutureKind::result, fresh,
+                       observes ? Call::Interest::observes : Call::Interest::waits);
 }
 
 }  // namespace plait::adapter

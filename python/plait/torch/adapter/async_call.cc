@@ -1,0 +1,146 @@
+#include "async_call.h"
+
+#include <algorithm>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+#include <utility>
+
+#include "interpreter.h"
+
+namespace plait::adapter {
+namespace {
+
+// A callback may go on to block on a future that it makes, as PowerSGD's does at every step. The
+// core takes a while to notice a blocked callback, so the future is made complete if it soon can
+// be.
+constexpr Milliseconds kWaitInCallback(1000);
+
+// Scripts written for Gloo look for the last line.
+[[noreturn]] void throw_expired(const std::string& awaited, Milliseconds timeout) {
+  std::rethrow_exception(backend_error(
+      c10::str("plait: work.wait() waited ", Seconds(timeout).count(), " s for ", awaited,
+               "; the call goes on, so wait again or shrink the group\n  Operation timed out! ",
+               "Timed out waiting ", timeout.count(), "ms")));
+}
+
+std::string describe_awaited(const std::vector<Rank>& ranks) {
+  if (ranks.empty()) return "its peers";
+  return c10::str(ranks.size() > 1 ? "ranks " : "rank ", c10::Join(", ", ranks));
+}
+
+}  // namespace
+
+AsyncCall::~AsyncCall() {
+  if (list_) list_->remove(number_);
+}
+
+void AsyncCall::follow(std::shared_ptr<AsyncCalls> calls, uint64_t mark) {
+  followed_ = std::move(calls);
+  followed_mark_ = mark;
+}
+
+AsyncCall::Promises AsyncCall::promises() const {
+  const ScopedLock lock(mutex_);
+  return promises_;
+}
+
+FuturePtr AsyncCall::future(FutureKind kind, const std::shared_ptr<Promise>& fresh,
+                            Interest interest) {
+  ScopedLock lock(mutex_);
+  std::shared_ptr<Promise>& slot = promises_[static_cast<size_t>(kind)];
+  if (!slot) slot = fresh;
+  const std::shared_ptr<Promise> promise = slot;
+  lock.unlock();
+
+  if (interest == Interest::waits && Promise::in_callback()) {
+    const WithoutGil unlocked;  // PyTorch holds it in get_future().
+    translating(kWaitInCallback, [&] { return wait_for(kWaitInCallback); });
+  }
+  if (poll()) {
+    promise->fulfil(*this);
+  } else if (interest == Interest::observes || promise->needs_callback()) {
+    then([this, promise] { promise->fulfil(*this); }, interest);
+  }
+  return promise->future();
+}
+
+bool AsyncCall::has_finished() {
+  return poll() && std::ranges::all_of(promises(), [](const std::shared_ptr<Promise>& promise) {
+           return !promise || promise->is_fulfilled();
+         });
+}
+
+void AsyncCall::finish(Milliseconds timeout) {
+  const bool bounded = timeout.count() > 0;
+  if (bounded && !wait_for(timeout)) {
+    overdue_ = true;
+    throw_expired(describe_awaited(awaited_ranks()), timeout);
+  }
+  wait();
+  if (followed_ && !error()) followed_->finish_before(followed_mark_);
+  const Milliseconds limit = bounded ? timeout : this->timeout();
+  for (const std::shared_ptr<Promise>& promise : promises()) {
+    if (!promise) continue;
+    promise->fulfil(*this);
+    if (!promise->wait_for(limit)) throw_expired("a callback of its future", limit);
+  }
+}
+
+void AsyncCalls::add(const std::shared_ptr<AsyncCall>& call, bool is_collective) {
+  call->is_collective_ = is_collective;
+  const ScopedLock lock(mutex_);
+  call->number_ = next_number_++;
+  calls_.emplace_hint(calls_.end(), call->number_, call);
+  call->list_ = shared_from_this();
+}
+
+void AsyncCalls::remove(uint64_t number) {
+  const ScopedLock lock(mutex_);
+  calls_.erase(number);
+}
+
+uint64_t AsyncCalls::mark() const {
+  const ScopedLock lock(mutex_);
+  return calls_.empty() ? 0 : next_number_;
+}
+
+std::vector<std::shared_ptr<AsyncCall>> AsyncCalls::before(uint64_t mark) const {
+  std::vector<std::shared_ptr<AsyncCall>> found;
+  const ScopedLock lock(mutex_);
+  found.reserve(calls_.size());
+  for (const auto& [number, weak] : calls_) {
+    if (number >= mark) break;
+    if (std::shared_ptr<AsyncCall> call = weak.lock()) found.push_back(std::move(call));
+  }
+  return found;
+}
+
+void AsyncCalls::settle_before(uint64_t mark) const {
+  for (const std::shared_ptr<AsyncCall>& call : before(mark)) {
+    if (call->is_collective_) call->wait();
+  }
+}
+
+void AsyncCalls::finish_before(uint64_t mark) {
+  for (const std::shared_ptr<AsyncCall>& call : before(mark)) {
+    if (call->is_collective_) call->finish(kNoTimeout);
+    if (call->is_collective_ || call->has_finished()) remove(call->number_);
+  }
+}
+
+void AsyncCalls::drain() const {
+  for (const std::shared_ptr<AsyncCall>& call : before(mark())) {
+    if (!call->is_collective_) continue;
+    if (call->overdue_ && !call->poll()) return;  // The later ones are queued behind it.
+    call->finish(kNoTimeout);
+  }
+}
+
+std::vector<Rank> AsyncCalls::late_ranks() const {
+  std::vector<Rank> late;
+  for (const std::shared_ptr<AsyncCall>& call : before(mark())) {
+    if (call->overdue_) std::ranges::copy(call->awaited_ranks(), std::back_inserter(late));
+  }
+  return late;
+}
+
+}  // namespace plait::adapter

@@ -1,0 +1,177 @@
+"""When a call counts as finished: for barriers, callbacks, timed waits and teardown."""
+
+import json
+import os
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+import plait.torch
+
+from .ranks import TIMEOUT, assert_usable, cpu_backend, like_gloo, needs_torch, on_ranks
+from .test_faults import SHORT, interrupt_soon, meet_outside_plait
+from .test_work import issue_before_peer
+
+BRIEF = timedelta(milliseconds=10)
+
+
+def signal(name):
+    c10d._get_default_store().set(name, "")
+
+
+def await_signal(name):
+    c10d._get_default_store().wait([name])
+
+
+@like_gloo(2)
+def test_a_barrier_finishes_earlier_calls():
+    for barrier in [dist.barrier, lambda: dist.barrier(async_op=True).wait()] * 10:
+        sparse, repeated = torch.ones(1000).to_sparse(), torch.zeros(1)
+        dist.all_reduce(sparse, async_op=True)
+        dist.all_gather([repeated] * 2, torch.ones(1), async_op=True)
+        chained = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: 7)
+        barrier()
+        assert chained.done()
+        assert sparse.values().eq(2).all()
+        assert repeated.item() == 1
+
+
+@like_gloo(2)
+def test_finished_work_has_run_its_callbacks():
+    def poll(work):
+        while not work.is_completed():
+            time.sleep(0)
+
+    for await_end in [poll, lambda work: work.wait()] * 10:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        chained = work.get_future().then(lambda _: time.sleep(0.001))
+        await_end(work)
+        assert chained.done()
+
+
+@like_gloo(2)
+def test_other_threads_run_while_a_callback_asks_for_a_future():
+    """Rank 1 joins the second call only once rank 0's main thread has seen it unfinished."""
+    asking, works = threading.Event(), []
+
+    def ask(_):
+        works.append(dist.all_reduce(torch.ones(1), async_op=True))
+        asking.set()
+        return works[0].get_future()
+
+    if dist.get_rank() == 0:
+        chained = dist.barrier(async_op=True).get_future().then(ask)
+        signal("issued")
+        asking.wait()
+        assert not works[0].is_completed()
+        signal("main thread ran")
+        assert chained.wait().wait()[0].item() == 2
+    else:
+        await_signal("issued")
+        dist.barrier()
+        await_signal("main thread ran")
+        dist.all_reduce(torch.ones(1))
+
+
+@like_gloo(2)
+def test_a_call_outlives_a_wait_that_expires():
+    def expire(work):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="Operation timed out"):
+                work.wait(BRIEF)
+
+    x = torch.ones(1)
+    assert issue_before_peer(lambda: dist.all_reduce(x, async_op=True), expire).wait(TIMEOUT)
+    assert x.item() == 2
+    assert_usable()
+
+
+@on_ranks(2)
+def test_an_expired_wait_blames_a_rank_only_until_it_comes():
+    if dist.get_rank() == 0:
+        work = dist.irecv(torch.zeros(1), 1)
+        with pytest.raises(dist.DistBackendError, match="for rank 1; the call goes on"):
+            work.wait(BRIEF)
+        assert plait.torch.failed_ranks() == [1]
+        signal("expired")
+        work.wait()
+        assert plait.torch.failed_ranks() == []
+    else:
+        await_signal("expired")
+        dist.send(torch.ones(1), 0)
+
+
+@on_ranks(2)
+def test_ctrl_c_ends_a_timed_wait_and_a_destroy():
+    for wait in (lambda work, _: work.wait(TIMEOUT), lambda _, g: dist.destroy_process_group(g)):
+        group = dist.new_group()
+        if dist.get_rank() == 0:
+            work = dist.barrier(group, async_op=True)
+            with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+                interrupt_soon()
+                wait(work, group)
+            assert work.is_completed()
+    meet_outside_plait()
+
+
+@on_ranks(2)
+def test_destroy_finishes_a_collective_for_a_late_peer():
+    x = torch.full((1 << 20,), float(dist.get_rank() == 0))
+    if dist.get_rank() == 0:
+        dist.broadcast(x, 0, async_op=True)
+        dist.destroy_process_group()
+    else:
+        time.sleep(2.5)  # Later than an exit would wait for.
+        dist.broadcast(x, 0)
+        assert x.eq(1).all()
+
+
+@on_ranks(2)
+def test_destroy_waits_no_longer_than_the_timeout():
+    group = dist.new_group()
+    if dist.get_rank() == 0:
+        group.set_timeout(SHORT)
+        work = dist.barrier(group, async_op=True)
+        dist.destroy_process_group(group)
+        with pytest.raises(dist.DistBackendError, match="Timed out waiting 200ms"):
+            work.wait()
+    meet_outside_plait()
+
+
+@on_ranks(2)
+def test_a_timeout_in_the_options_applies():
+    if dist.get_rank() == 0:
+        cpu_backend().options._timeout = SHORT
+        assert cpu_backend().options._timeout == SHORT
+        with pytest.raises(dist.DistBackendError, match="Timed out waiting 200ms"):
+            dist.barrier()
+    meet_outside_plait()
+
+
+def recorded_states():
+    dump = torch._C._distributed_c10d._dump_fr_trace_json(backend="plait")
+    return [entry["state"] for entry in json.loads(dump).get("entries", [])]
+
+
+@needs_torch(2, 16)
+@on_ranks(2)
+def test_the_flight_recorder_runs_on_request_and_has_true_states():
+    for backend in ("plait", "cpu:plait,cuda:gloo"):
+        assert_usable(dist.new_group(backend=backend))
+    assert recorded_states() == []
+
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "100"
+    group = dist.new_group()
+    assert_usable(group)
+    dist.barrier(group)
+
+    def unfinished(_):
+        assert recorded_states() == ["completed", "completed", "scheduled"]
+
+    issue_before_peer(lambda: dist.barrier(group, async_op=True), unfinished).wait()
+    assert recorded_states() == ["completed"] * 3
