@@ -14,6 +14,8 @@ namespace plait {
 template <typename... Args>
 class InlineFunction {
  public:
+  static constexpr size_t kInlineBytes = 56;
+
   InlineFunction() {}  // NOLINT(modernize-use-equals-default): `{}` must not zero the storage.
 
   template <typename Body>
@@ -51,8 +53,6 @@ class InlineFunction {
   }
 
  private:
-  static constexpr size_t kInlineBytes = 56;
-
   struct Methods {
     void (*call)(void* body, Args... args);
     void (*relocate)(void* from, void* to);

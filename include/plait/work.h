@@ -15,6 +15,14 @@ namespace plait {
 class Completion;
 class GroupHandle;
 
+struct CallbackOptions {
+  // For a callback that may block until a later one has run. Once its thread has used no CPU time
+  // for this long, the next callback starts on another thread.
+  std::optional<Seconds> overtaken_after = std::nullopt;
+  // If false, the callback only watches: it does not start the timeout of a send or a receive.
+  bool starts_timeout = true;
+};
+
 // A call that runs, or has run, on a group. It progresses whether or not anyone waits, also when
 // every handle to it is dropped. Safe to use from any thread.
 class PLAIT_API Work {
@@ -42,7 +50,10 @@ class PLAIT_API Work {
 
   // Runs `callback` with error() once the work has ended: at once if it has, else on the context's
   // callback thread, in order of completion. It may block and make calls; it must not throw.
+  // One that has waited 0.2 s for a send, a receive or a keyed call lets the later ones start.
+  // If this throws, as when no thread can start, the callback never runs. Otherwise it is sure to.
   void then(std::function<void(std::exception_ptr)> callback) const;
+  void then(std::function<void(std::exception_ptr)> callback, const CallbackOptions& options) const;
 
   // After success: the sender of a receive, or the source of a keyed broadcast.
   std::optional<Rank> source() const;

@@ -96,7 +96,8 @@ Example:
            R"(Calls `callback` with the work's error, or None, once the work has ended.
 
 It runs at once if the work has ended, else on the context's callback thread. It may block and
-make calls. What it raises goes to sys.unraisablehook.
+make calls. What it raises goes to sys.unraisablehook. If that thread cannot start, this raises
+Error and the callback never runs.
 
 Example:
     >>> work.then(lambda error: print("failed" if error else "done")))");

@@ -47,8 +47,9 @@ std::optional<Failure> BlockingWait::until(const std::function<bool()>& done,
   const auto report = [&] {
     const Time now = loop_.now();
     if (!is_report_due(now)) return;
-    const Loop::Access access(loop_);
-    if (!done()) failure = publish(describe(), now);
+    loop_.locked([&] {
+      if (!done()) failure = publish(describe(), now);
+    });
   };
   const auto on_tick = [&] {
     report();

@@ -40,6 +40,7 @@ class BlockingWait final : private PendingOperation::Owner {
   // Starts the clock afresh, after progress.
   void restart();
   Seconds waited() const { return loop_.now() - start_; }
+  const Loop& loop() const { return loop_; }
   Time deadline() const { return deadline_; }
 
  private:

@@ -18,6 +18,10 @@ Failure::Kind kind_of(const Error& error) {
   return Failure::Kind::system;
 }
 
+// Made while there is memory. Never destroyed, since threads may outlive main().
+const auto& out_of_memory_error =
+    *new std::exception_ptr(std::make_exception_ptr(Error("out of memory")));
+
 }  // namespace
 
 Failure Failure::from(const std::exception& error) {
@@ -47,7 +51,8 @@ void Failure::write(Writer& writer) const {
 
 void Failure::raise() const { std::rethrow_exception(exception()); }
 
-std::exception_ptr Failure::exception() const {
+std::exception_ptr Failure::exception() const noexcept try {
+  if (prepared) return prepared;
   switch (kind) {
     case Kind::argument:
       return std::make_exception_ptr(ArgumentError(text, ranks));
@@ -62,6 +67,8 @@ std::exception_ptr Failure::exception() const {
     default:
       return std::make_exception_ptr(Error(text, ranks));
   }
+} catch (const std::bad_alloc&) {
+  return out_of_memory_error;
 }
 
 }  // namespace plait

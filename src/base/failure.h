@@ -17,6 +17,9 @@ struct Failure {
   Kind kind = Kind::system;
   std::string text;
   std::vector<Rank> ranks = {};
+  // If set, exception() returns this. With a short `text` and no ranks, such a failure is copied
+  // and raised without allocating.
+  std::exception_ptr prepared = nullptr;
 
   // For an exception that was caught inside Plait.
   static Failure from(const std::exception& error);
@@ -24,7 +27,8 @@ struct Failure {
   void write(Writer& writer) const;
 
   [[noreturn]] void raise() const;
-  std::exception_ptr exception() const;
+  // If there is no memory for the right error, an Error that says so.
+  std::exception_ptr exception() const noexcept;
 };
 
 }  // namespace plait

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <memory>
 #include <utility>
 
 namespace plait {
@@ -11,10 +12,32 @@ namespace {
 // A transport always listens for urgent messages; that alone is no reason to spin or tick.
 bool has_work(Topics topics) { return (topics & ~kUrgentTopic) != 0; }
 
+// Owns itself until it runs.
+class DeferredFunction final : public Loop::Action {
+ public:
+  explicit DeferredFunction(std::function<void()> function) : function_(std::move(function)) {}
+
+  void run() override {
+    const std::unique_ptr<DeferredFunction> self(this);
+    function_();
+  }
+
+ private:
+  std::function<void()> function_;
+};
+
+std::exception_ptr context_failed(std::string_view cause) {
+  return std::make_exception_ptr(
+      Error(concat(cause, ": this rank's context has failed and left the job")));
+}
+
 }  // namespace
 
 Loop::Loop(const Clock& clock, Doorbell& doorbell, std::function<void()> wake_thread)
-    : clock_(clock), doorbell_(doorbell), wake_thread_(std::move(wake_thread)) {}
+    : clock_(clock),
+      doorbell_(doorbell),
+      wake_thread_(std::move(wake_thread)),
+      out_of_memory_(context_failed("out of memory")) {}
 
 void Loop::check_owner() const {
   if (owner_.load(std::memory_order_relaxed) == std::this_thread::get_id()) return;
@@ -29,13 +52,61 @@ void Loop::set_owner([[maybe_unused]] std::thread::id owner) {
 }
 
 void Loop::activate(Client& client) {
-  if (!std::exchange(client.active_, true)) clients_.push_back(&client);
+  assert_held();
+  if (client.active_) return;
+  clients_.push_back(&client);
+  client.active_ = true;
 }
 
-void Loop::remove(Client& client) {
+// Destructors call it without the lock, once the threads have ended.
+PLAIT_NO_THREAD_SAFETY_ANALYSIS void Loop::remove(Client& client) {
   // The slot stays until the end of the turn, which may be walking the list.
   if (std::exchange(client.active_, false)) *std::ranges::find(clients_, &client) = nullptr;
   std::erase(unflushed_, &client);
+}
+
+void Loop::flush_later(Client& client) {
+  assert_held();
+  unflushed_.push_back(&client);
+}
+
+void Loop::set_lookout(Lookout* lookout) {
+  assert_held();
+  lookout_ = lookout;
+}
+
+void Loop::defer(std::function<void()> action) { defer(*new DeferredFunction(std::move(action))); }
+
+void Loop::defer(Action& action) noexcept {
+  assert_held();
+  deferred_.push_back(action);
+}
+
+void Loop::on_failure(std::function<void(const Failure&)> handler) {
+  assert_held();
+  on_failure_ = std::move(handler);
+}
+
+void Loop::fail() noexcept {
+  if (failure_) return;
+  // Both texts fit a std::string's own buffer.
+  failure_ = {Failure::Kind::system, "out of memory", {}, out_of_memory_};
+  try {
+    try {
+      throw;
+    } catch (const std::bad_alloc&) {
+      throw;
+    } catch (...) {
+      failure_->prepared = context_failed(describe_cause(std::current_exception()));
+      failure_->text = "context failed";
+    }
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the failure says that.
+  }
+  if (on_failure_) on_failure_(*failure_);
+  topics_.store(0);
+  failed_.store(true, std::memory_order_release);
+  doorbell_.bell.ring();
+  wake_thread_();
 }
 
 void Loop::flush() {
@@ -43,7 +114,7 @@ void Loop::flush() {
   unflushed_.clear();
 }
 
-bool Loop::turn() {
+bool Loop::poll_clients() {
   flush();  // A peer may be waiting for it, and polls take system calls.
   bool progressed = false;
   for (size_t i = 0; i < clients_.size(); ++i) {  // Polls may add clients.
@@ -62,26 +133,43 @@ bool Loop::turn() {
   return progressed;
 }
 
-void Loop::tick_if_due() {
+bool Loop::turn() noexcept {
+  bool progressed = false;
+  guarded([&] {
+    mutex_.assume_held();
+    progressed = poll_clients();
+  });
+  return progressed;
+}
+
+void Loop::tick_if_due() noexcept {
+  assert_held();
   const Time now = clock_.now();
   if (now < next_tick_.load()) return;
   next_tick_ = now + kTick;
   turn();  // What has arrived counts before any deadline does.
-  for (size_t i = 0; i < clients_.size(); ++i) {
-    if (clients_[i] != nullptr) clients_[i]->tick(now);
-  }
-  pending_.tick(now);  // After the clients, so that a lost peer is named rather than timed out.
+  guarded([&] {
+    mutex_.assume_held();
+    for (size_t i = 0; i < clients_.size(); ++i) {
+      if (clients_[i] != nullptr) clients_[i]->tick(now);
+    }
+    pending_.tick(now);  // After the clients, so that a lost peer is named rather than timed out.
+  });
   doorbell_.bell.ring(kLocalTopic);
+}
+
+void Loop::post_lookout(bool awaits) noexcept {
+  if (Lookout* const lookout = lookout_) guarded([&] { lookout->post(awaits); });
 }
 
 // Asks peers to wake the loop's thread, then looks for what came before they could know.
 // Returns whether there was something.
-bool Loop::arm() {
+bool Loop::arm() noexcept {
   const Topics topics = waiters_.load() == 0 ? topics_.load() : 0;
   doorbell_.thread_topics.store(topics | kUrgentTopic);
   Bell::full_fence();
   if (turn()) return true;
-  if (lookout_ != nullptr) lookout_->post(has_work(topics));
+  post_lookout(has_work(topics));
   return false;
 }
 
@@ -94,12 +182,19 @@ void Loop::lock() {
   set_owner(std::this_thread::get_id());
 }
 
-void Loop::unlock() {
+void Loop::unlock() noexcept {
   set_owner({});
-  if (deferred_.empty()) return mutex_.unlock();
-  const auto actions = std::exchange(deferred_, {});
+  Queue<Action> actions = std::exchange(deferred_, {});
   mutex_.unlock();
-  for (const auto& action : actions) action();
+  while (!actions.empty()) {
+    try {
+      actions.pop_front().run();
+    } catch (...) {
+      lock();
+      fail();
+      unlock();
+    }
+  }
 }
 
 bool Loop::try_turn(bool as_waiter) {
@@ -118,7 +213,7 @@ Time Loop::serve(const std::function<void()>& handle_events) {
   lock();
   thread_awake_ = true;
   doorbell_.thread_topics.store(0, std::memory_order_relaxed);
-  if (handle_events) handle_events();
+  if (handle_events) guarded(handle_events);
   tick_if_due();
   while (true) {
     const bool progressed = turn() || arm();
@@ -145,9 +240,11 @@ Time Loop::serve(const std::function<void()>& handle_events) {
   return next;
 }
 
-Loop::Access::Access(Loop& loop) : loop_(loop) { loop_.lock(); }
+// The analysis cannot tell that two references name one loop, so callers use assert_held().
+PLAIT_NO_THREAD_SAFETY_ANALYSIS Loop::Access::Access(Loop& loop) : loop_(loop) { loop_.lock(); }
 
 Loop::Access::~Access() {
+  loop_.assert_held();
   loop_.turn();
   bool wake = false;
   if (has_work(loop_.topics_.load()) && loop_.waiters_.load() == 0 && !loop_.thread_awake_) {
@@ -189,16 +286,18 @@ bool Loop::Waiter::wait(const std::function<bool()>& done, Time deadline,
       if (progressed) loop_.bell().ring(kLocalTopic);
       if (!progressed) {
         loop_.sleepers_.fetch_add(1, std::memory_order_relaxed);
-        if (loop_.lookout_ != nullptr) loop_.lookout_->post(true);
+        loop_.post_lookout(true);
       }
       loop_.unlock();
       if (progressed) {
         spinner.reset();
       } else {
-        if (!done()) loop_.bell().sleep(ticket, std::min(deadline, loop_.next_tick_.load()));
+        if (!done() && !loop_.failed())
+          loop_.bell().sleep(ticket, std::min(deadline, loop_.next_tick_.load()));
         loop_.sleepers_.fetch_sub(1, std::memory_order_relaxed);
       }
     }
+    if (loop_.failed() && !done()) loop_.raise_if_failed();
     const Time now = loop_.now();
     if (now >= loop_.next_tick_.load()) {
       loop_.lock();

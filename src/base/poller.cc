@@ -90,6 +90,7 @@ void Poller::close() {
 void Poller::signal(const Fd& event_fd) { ::eventfd_write(event_fd.get(), 1); }
 
 void Poller::watch(const Fd& fd, std::function<void()> on_readable) {
+  if (loop_ != nullptr) loop_->assert_held();
   add(epoll_, fd.get(), EPOLLIN);
   handlers_[fd.get()] = std::move(on_readable);
 }
@@ -122,6 +123,7 @@ void Poller::unwatch(const Fd& fd) {
 }
 
 void Poller::watch_polled(int fd, std::function<void()> before_sleep) {
+  loop_->assert_held();
   if (polled_.empty()) loop_->set_lookout(this);
   add(epoll_, fd, posted_ ? uint32_t{EPOLLIN} : 0);
   polled_[fd] = std::move(before_sleep);
@@ -158,7 +160,7 @@ void Poller::set_posted(bool posted) {
 void Poller::run(Loop& loop) {
   std::array<epoll_event, 64> events{};
   int count = 0;
-  const std::function<void()> handle_events = [&] {
+  const auto handle_events = [&] {
     if (!resting_.empty() && loop.now() >= rest_end_) end_rest();
     for (int i = 0; i < count; ++i) {
       const auto found = handlers_.find(events[i].data.fd);
@@ -167,7 +169,8 @@ void Poller::run(Loop& loop) {
     }
   };
   while (!stopping_) {
-    const Time next = loop.serve(handle_events);
+    const Time next = loop.serve(std::cref(handle_events));  // Allocates nothing.
+    if (loop.failed()) return;  // Nobody would read the descriptors that are ready.
     count = ::epoll_wait(epoll_.get(), events.data(), events.size(),
                          milliseconds_until(std::min(next, rest_end_), loop.now()));
   }

@@ -17,7 +17,8 @@ void set_timer(const Fd& timer, Duration period);
 // Says whether it has fired since the last call.
 bool take_timer(const Fd& timer);
 
-// The loop's own thread: sleeps in epoll, and serves the loop whenever it wakes.
+// The loop's own thread: sleeps in epoll, and serves the loop whenever it wakes. It ends when
+// the loop fails.
 class Poller final : private Loop::Lookout {
  public:
   Poller();

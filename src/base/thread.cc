@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <exception>
 #include <system_error>
 #include <utility>
 
@@ -33,12 +34,18 @@ thread_local bool is_plait_thread = false;
 
 }  // namespace
 
+void allocate_thread_locals() {
+  [[maybe_unused]] const volatile bool of_plait = is_plait_thread;
+  [[maybe_unused]] const volatile int of_the_runtime = std::uncaught_exceptions();
+}
+
 bool on_plait_thread() { return is_plait_thread; }
 
 std::thread start_thread(const char* name, std::function<void()> body) {
   const SignalsBlocked blocked;
   try {
     std::thread thread([body = std::move(body)] {
+      allocate_thread_locals();
       is_plait_thread = true;
       body();
     });

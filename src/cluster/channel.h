@@ -71,6 +71,10 @@ class Channel final : private Messenger::Mailbox {
   void resume_failure();
   // Tells the others, and breaks the group for this member alone. No messages come after it.
   void leave(Failure failure);
+  // For a loop that has failed: keeps the failure, unless there is one, and tells nobody.
+  void abandon(const Failure& failure) {
+    if (!failure_) failure_ = failure;
+  }
 
  private:
   void on_message(Rank sender, MessageKind kind, Reader& body) override;

@@ -23,13 +23,8 @@ std::optional<Failure> BlockingCall::run() {
     Loop::Waiter waiter(loop);
     start_on_loop();
     return await_loop(waiter);
-  } catch (const Error& error) {
-    const Loop::Access access(loop);
-    if (!request_ || !has_ended()) group_.channel_.fail(Failure::from(error));
-    throw;
   } catch (...) {
-    const Loop::Access access(loop);
-    if (!request_ || !has_ended()) group_.channel_.fail(group_.interruption());
+    if (!request_ || !has_ended()) group_.give_up();
     throw;
   }
 }
@@ -46,12 +41,13 @@ std::optional<Failure> BlockingCall::run_on_this_thread() {
     if (routine.poll()) {
       spinner.reset();
     } else if (troubled) {
-      const Loop::Access access(loop);
-      Channel& channel = group_.channel_;
-      if (!channel.failure()) {
-        channel.fail(group_.ordered_.stall(bench, call_).deserted(channel, channel.gone()));
-      }
-      return channel.failure();
+      return loop.locked([&] {
+        Channel& channel = group_.channel_;
+        if (!channel.failure()) {
+          channel.fail(group_.ordered_.stall(bench, call_).deserted(channel, channel.gone()));
+        }
+        return channel.failure();
+      });
     } else if (!spinner.pause()) {
       const Time now = loop.now();
       since = std::min(since, now);
@@ -82,22 +78,24 @@ bool BlockingCall::sleep(Run& routine, Time until) {
 bool BlockingCall::hand_over(Run& routine, Time since) {
   // The routine refers to `call_`, which therefore stays where it is.
   auto request = std::make_shared<Request>(Call(call_.operation));
-  const Loop::Access access(group_.services_.loop());
-  if (group_.troubled_.load() || !group_.accept(*request, std::nullopt)) return false;
-  request->completion->operation.set_kind(PendingOperation::Kind::blocking);
-  request->completion->operation.start(since, timeout_.value_or(group_.timeout()));
-  request_ = request;
-  group_.ordered_.adopt(std::move(request), call_, std::move(routine));
-  return true;
+  return group_.services_.loop().locked([&] {
+    if (group_.troubled_.load() || !group_.accept(*request, std::nullopt)) return false;
+    request->completion->operation.set_kind(PendingOperation::Kind::blocking);
+    request->completion->operation.start(since, timeout_.value_or(group_.timeout()));
+    request_ = request;
+    group_.ordered_.adopt(std::move(request), call_, std::move(routine));
+    return true;
+  });
 }
 
 void BlockingCall::start_on_loop() {
   request_ = std::make_shared<Request>(std::move(call_));
-  const Loop::Access access(group_.services_.loop());
-  if (!group_.accept(*request_, timeout_)) return;
-  request_->completion->operation.set_kind(PendingOperation::Kind::blocking);
-  group_.ordered_.start_for_caller(request_, group_.timeout());
-  group_.poll();
+  group_.services_.loop().locked([&] {
+    if (!group_.accept(*request_, timeout_)) return;
+    request_->completion->operation.set_kind(PendingOperation::Kind::blocking);
+    group_.ordered_.start_for_caller(request_, group_.timeout());
+    group_.poll();
+  });
 }
 
 std::optional<Failure> BlockingCall::await_loop(Loop::Waiter& waiter) {

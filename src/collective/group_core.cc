@@ -1,5 +1,6 @@
 #include "collective/group_core.h"
 
+#include <new>
 #include <utility>
 
 #include "base/hash.h"
@@ -54,8 +55,19 @@ bool GroupCore::try_call(Call& call, Timeout timeout, const CallerHooks& hooks) 
   return true;
 }
 
-Failure GroupCore::interruption() const {
-  return {Failure::Kind::cancelled, "a call on " + channel_.title() + " was interrupted"};
+void GroupCore::give_up() noexcept {
+  services_.loop().locked_noexcept([this] {
+    try {
+      throw;
+    } catch (const Error& error) {
+      channel_.fail(Failure::from(error));
+    } catch (const std::bad_alloc& error) {
+      channel_.fail(Failure::from(error));
+    } catch (...) {
+      channel_.fail(
+          {Failure::Kind::cancelled, "a call on " + channel_.title() + " was interrupted"});
+    }
+  });
 }
 
 // Returns false, having ended the request, if the group has failed.
@@ -64,6 +76,7 @@ bool GroupCore::accept(Request& request, Timeout timeout) {
     services_.finish(request, channel_.failure());
     return false;
   }
+  services_.accept(request);
   PendingOperation& operation = request.completion->operation;
   operation.attach(services_.loop().pending(), *this, PendingOperation::Kind::background);
   if (timeout) {
@@ -74,9 +87,8 @@ bool GroupCore::accept(Request& request, Timeout timeout) {
   return true;
 }
 
-void GroupCore::check_room(Request& request) const {
+void GroupCore::check_room() const {
   if (keyed_.pending() + transfers_.pending() + held_.pending() < kMaxPendingCalls) return;
-  services_.finish(request, std::nullopt);
   throw ArgumentError(concat(channel_.title(), " already has ", kMaxPendingCalls,
                              " pending sends, receives and keyed calls; wait for some"));
 }
@@ -85,28 +97,28 @@ std::shared_ptr<Completion> GroupCore::submit(Call call, Timeout timeout) {
   const auto request = std::make_shared<Request>(std::move(call));
   detail::Claim claim = claim_of(services_, *request);
   claim.holds_up_calls = true;
+  request->completion->ordered = true;
   Instruction instruction{.name = name(request->call.operation),
                           .stream = ordered_.stream(),
                           .start = [group = shared_from_this(), request](Done done) {
                             Loop& loop = group->services_.loop();
-                            const Loop::Access access(loop);
-                            group->ordered_.start(request, std::move(done), group->timeout());
-                            if (group->ordered_.running()) loop.activate(*group);
+                            loop.locked([&] {
+                              group->ordered_.start(request, std::move(done), group->timeout());
+                              if (group->ordered_.running()) loop.activate(*group);
+                            });
                           }};
   bool accepted = false;
-  {
-    const Loop::Access access(services_.loop());
+  services_.loop().locked([&] {
     accepted = accept(*request, timeout);
     if (accepted) ordered_.queue(request);
-  }
+  });
   try {
     // Even a call that has failed already is submitted, so that its dependants are skipped.
     instruction.unthrottled = true;  // The caller waits for room, as a pending operation.
     Scheduler::of(services_.engine).submit({&instruction, 1}, {}, false, &claim);
   } catch (...) {
     if (!accepted) return request->completion;
-    const Loop::Access access(services_.loop());
-    channel_.fail(interruption());
+    give_up();
     throw;
   }
   return request->completion;
@@ -127,38 +139,53 @@ std::shared_ptr<Completion> GroupCore::submit_unordered(Kind request, HeldCalls:
     claim = claim_of(services_, request);
     clear = blocking ? scheduler.is_clear(claim)
                      : scheduler.try_begin(name(operation), services_.unordered, claim,
-                                           request.done.emplace());
+                                           completion->token.emplace());
   }
-  if (clear && operation == Operation::send) request.call.pack_inputs();
   std::shared_ptr<HeldCalls::Held> held;
-  {
-    const Loop::Access access(services_.loop());
-    check_room(request);
-    if (accept(request, timeout)) {
+  bool accepted = false;
+  try {
+    if (clear && operation == Operation::send) request.call.pack_inputs();
+    services_.loop().locked([&] {
+      check_room();
+      accepted = accept(request, timeout);
+      if (!accepted) return;
       if (!completion->open_ended) {
         completion->start_waiting(services_.loop().now(), this->timeout());
       }
-      if (clear && !held_.occupied(lane)) {
-        post(request);
-      } else {
-        held = held_.hold({std::make_shared<Kind>(std::move(request)),
-                           [post](Request& kept) { post(static_cast<Kind&>(kept)); }, lane, clear});
-      }
-    }
+      if (clear && !held_.occupied(lane)) return post(request);
+      held = held_.hold({std::make_shared<Kind>(std::move(request)),
+                         [post](Request& kept) { post(static_cast<Kind&>(kept)); }, lane, clear});
+    });
+    if (!clear) release_when_clear(std::move(held), completion, operation, claim);
+  } catch (...) {
+    if (accepted) give_up();
+    const Loop::Access access(services_.loop());
+    services_.finish(completion,
+                     std::nullopt);  // If it was never accepted, this ends its instruction.
+    throw;
   }
-  if (clear) return completion;
-  const auto start = [group = shared_from_this(), held, completion](Done done) {
+  return completion;
+}
+
+// `held` is null if the call has failed already. It is submitted so that its dependants are
+// skipped.
+void GroupCore::release_when_clear(std::shared_ptr<HeldCalls::Held> held,
+                                   std::shared_ptr<Completion> completion, Operation operation,
+                                   const detail::Claim& claim) {
+  const auto start = [group = shared_from_this(), held = std::move(held),
+                      completion = std::move(completion)](Done done) {
     Loop& loop = group->services_.loop();
-    const Loop::Access access(loop);
-    if (!held || !held->request)
-      return loop.defer([done, completion] { done(completion->error()); });
-    group->held_.release(*held, std::move(done));
-    if (!group->closed_) loop.activate(*group);
+    loop.locked([&] {
+      if (!held || !held->request) {
+        return loop.defer([done, completion] { done(completion->error()); });
+      }
+      group->held_.release(*held, std::move(done));
+      if (!group->closed_) loop.activate(*group);
+    });
   };
   Instruction instruction{
       .name = name(operation), .stream = services_.unordered, .start = start, .unthrottled = true};
-  scheduler.submit({&instruction, 1}, {}, false, &claim);
-  return completion;
+  Scheduler::of(services_.engine).submit({&instruction, 1}, {}, false, &claim);
 }
 
 std::shared_ptr<Completion> GroupCore::submit_keyed(KeyedRequest request, Timeout timeout,
@@ -208,17 +235,33 @@ void GroupCore::on_trouble() {
     ready_.store(true, std::memory_order_release);
     // A call whose last step all have published is over, whatever a member did next.
     finish_last_steps();
-    ordered_.fail_all(*failure);
-    keyed_.fail_all(*failure);
-    transfers_.fail_all(*failure);
-    held_.fail_all(*failure);
-    drained_ = true;
+    end_calls(*failure);
   } else {
     transfers_.check_peers();
   }
   if (tenant_ != nullptr) tenant_->on_trouble();
   troubled_.store(true, std::memory_order_release);
   services_.loop().bell().ring(kAllTopics);
+}
+
+void GroupCore::end_calls(const Failure& failure) {
+  ordered_.fail_all(failure);
+  keyed_.fail_all(failure);
+  transfers_.fail_all(failure);
+  held_.fail_all(failure);
+  drained_ = true;
+}
+
+void GroupCore::abandon(const Failure& failure) {
+  channel_.abandon(failure);
+  failed_.store(true, std::memory_order_release);
+  ordered_.after_current(nullptr);  // Deferring it would allocate. Its caller leaves the stream.
+  end_calls(failure);
+  troubled_.store(true, std::memory_order_release);
+  try {
+    if (tenant_ != nullptr) tenant_->on_trouble();
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): its next wait throws.
+  }
 }
 
 uint64_t GroupCore::finished_calls() const {
@@ -233,7 +276,7 @@ void GroupCore::finish_last_steps() {
   try {
     while (ordered_.started() && ordered_.poll(benches_.ordered())) continue;
     while (keyed_.started() && keyed_.poll(benches_.keyed())) continue;
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is kept.
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first error is kept.
   }
 }
 
@@ -260,7 +303,7 @@ bool GroupCore::poll() {
   bool progressed = true;
   try {
     progressed = advance();
-  } catch (const std::exception& error) {
+  } catch (const Error& error) {
     channel_.fail(Failure::from(error));
   }
   note_drained();

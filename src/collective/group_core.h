@@ -46,6 +46,7 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
 
   // Only its membership may be read without the lock.
   Channel& channel() { return channel_; }
+  const Services& services() const { return services_; }
   Seconds timeout() const { return timeout_.load(std::memory_order_relaxed); }
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
   uint64_t key_resolutions() const { return keyed_.resolutions(); }
@@ -72,6 +73,9 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
   std::shared_ptr<Completion> submit_transfer(Call call, Rank peer, int64_t tag, Timeout timeout,
                                               Waiting waiting);
 
+  // Inside a catch block, when an exception ends a call that the peers may be in: fails the group.
+  void give_up() noexcept;
+
   // With the loop's lock:
 
   // Whether it is a call of this group.
@@ -80,6 +84,8 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
   Shrink& shrink() { return shrink_; }
   // Leaves the group, cancels what is pending and gives back the boards.
   void close();
+  // For a loop that has failed: ends all calls and tells nobody. Allocates nothing.
+  void abandon(const Failure& failure);
   bool closed() const { return closed_; }
 
  private:
@@ -95,11 +101,14 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
   WaitReport describe(const PendingOperation& operation) const override;
   void on_timeout(PendingOperation& operation) override;
 
-  Failure interruption() const;
+  void end_calls(const Failure& failure);
   bool advance();
   void note_drained();
   bool accept(Request& request, Timeout timeout);
-  void check_room(Request& request) const;
+  void check_room() const;
+  void release_when_clear(std::shared_ptr<HeldCalls::Held> held,
+                          std::shared_ptr<Completion> completion, Operation operation,
+                          const detail::Claim& claim);
   template <typename Kind, typename Post>
   std::shared_ptr<Completion> submit_unordered(Kind request, HeldCalls::Lane lane, Timeout timeout,
                                                bool blocking, Post post);

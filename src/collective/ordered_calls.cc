@@ -30,7 +30,7 @@ Run OrderedCalls::run(Workbench& bench, const Call& call) {
   std::string site;
   if (ask_call_site_ != nullptr) {
     if (*ask_call_site_) site = (*ask_call_site_)();
-  } else if (!current_->done) {  // It is no instruction, so its caller waits.
+  } else if (!current_->completion->token) {  // It is no instruction, so its caller waits.
     wants_call_site_.store(!call_site_, std::memory_order_relaxed);
     co_await Until([this] { return call_site_.has_value(); });
     site = *call_site_;

@@ -23,12 +23,30 @@ void add_regions(MemoryRanges& ranges, std::span<const Region> regions, DataType
   if (joined.end != joined.begin) ranges.push_back(joined);
 }
 
+// Empties `callback`, unless the engine has been shut down.
+void submit_callback(const Services& services, std::shared_ptr<Completion> ended,
+                     Completion::Callback& callback) {
+  detail::Scheduler& scheduler = detail::Scheduler::of(services.engine);
+  scheduler.submit_reserved("callback", services.callbacks, [&] {
+    auto body = [callback = std::exchange(callback, {}), ended = std::move(ended)] {
+      const detail::Overtakable overtakable(callback.overtaken_after);
+      callback.function(ended->error());
+    };
+    static_assert(sizeof(body) <= InlineFunction<>::kInlineBytes, "It must not be allocated.");
+    return InlineFunction<>(std::move(body));
+  });
+}
+
 }  // namespace
+
+Stream make_callback_stream(Engine& engine) {
+  return detail::Scheduler::of(engine).make_overtakable_stream("callbacks");
+}
 
 void Request::begin(Done token) {
   constexpr size_t kMaxReasonBytes = 2048;
-  const std::string reason = detail::Scheduler::reason_to_skip(token);
-  done = std::move(token);
+  const std::string reason =
+      detail::Scheduler::reason_to_skip(completion->token.emplace(std::move(token)));
   if (reason.empty()) return;
   Call refused(call.operation);
   refused.refusal = shorten(reason, kMaxReasonBytes);
@@ -48,25 +66,50 @@ detail::Claim Services::claim(const Call& call) const {
   return claim;
 }
 
-void Services::finish(Request& request, std::optional<Failure> failure) const {
-  Completion& completion = *request.completion;
-  if (completion.done.load(std::memory_order_relaxed)) return;
-  completion.operation.end();
+void Services::accept(const Request& request) const {
+  loop().assert_held();
+  unfinished.push_back(request.completion);
+  request.completion->index = unfinished.size() - 1;
+}
+
+void Services::then(Completion& completion, Completion::Callback callback) const {
+  loop().assert_held();
+  auto& list = completion.callbacks;
+  if (list.size() == list.capacity()) list.reserve(2 * list.size() + 1);
+  detail::Scheduler::of(engine).reserve();
+  list.push_back(std::move(callback));
+}
+
+void Services::finish(Request& request, std::optional<Failure> failure) const noexcept {
+  if (!request.completion || request.completion->done.load(std::memory_order_relaxed)) return;
   request.call.stand_ins.clear();
-  if (!request.call.owners.empty()) loop().defer([owners = std::move(request.call.owners)] {});
-  auto waiting = std::exchange(completion.callbacks, {});
-  completion.failure = std::move(failure);
-  completion.done.store(true, std::memory_order_release);
-  if (request.done) {
-    loop().defer([done = std::move(*request.done), error = completion.error()] { done(error); });
+  request.completion->owners = std::move(request.call.owners);
+  finish(request.completion, std::move(failure));
+}
+
+void Services::finish(std::shared_ptr<Completion> completion,
+                      std::optional<Failure> failure) const noexcept {
+  loop().assert_held();
+  Completion& ended = *completion;
+  if (ended.done.load(std::memory_order_relaxed)) return;
+  if (ended.index) {
+    unfinished.back()->index = ended.index;
+    std::swap(unfinished[*ended.index], unfinished.back());
+    unfinished.pop_back();
   }
-  for (auto& callback : waiting) {
-    engine.submit({.name = "callback",
-                   .stream = callbacks,
-                   .run = [callback = std::move(callback),
-                           ended = request.completion] { callback(ended->error()); },
-                   .unthrottled = true});
-  }
+  ended.operation.end();
+  ended.failure = std::move(failure);
+  ended.done.store(true, std::memory_order_release);
+  for (Completion::Callback& callback : ended.callbacks)
+    submit_callback(*this, completion, callback);
+  std::erase_if(ended.callbacks, [](const auto& callback) { return !callback.function; });
+  if (!ended.token && ended.owners.empty() && ended.callbacks.empty()) return;
+  ended.self = std::move(completion);
+  loop().defer(ended);
+}
+
+void Services::finish_all(const Failure& failure) const {
+  while (!unfinished.empty()) finish(unfinished.back(), failure);
 }
 
 }  // namespace plait

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "base/trace.h"
 #include "cluster/messenger.h"
@@ -21,11 +22,12 @@ struct Request {
 
   Call call;
   std::shared_ptr<Completion> completion = std::make_shared<Completion>();
-  std::optional<Done> done = std::nullopt;  // Ends its instruction, if it has one.
 
   // Takes its instruction's token. If that is skipped, the call becomes a refused one.
   void begin(Done token);
 };
+
+Stream make_callback_stream(Engine& engine);
 
 // What all groups of a rank share.
 struct Services {
@@ -35,16 +37,28 @@ struct Services {
   Engine& engine;
   Trace& trace;
   Tuning tuning = {};
-  Stream callbacks = engine.make_stream("callbacks");
+  Stream callbacks = make_callback_stream(engine);
   Stream unordered = engine.make_stream("messages and keyed calls", StreamOrder::concurrent);
+  // Between accept() and finish(), in no order. An exception may drop a request, but not this.
+  mutable std::vector<std::shared_ptr<Completion>> unfinished = {};
 
   Loop& loop() const { return messenger.loop(); }
 
   // The memory that `call` touches. None inside an instruction, which has declared its own.
   detail::Claim claim(const Call& call) const;
 
-  // Ends a request, unless it has ended. Needs the loop's lock; users' code runs outside it.
-  void finish(Request& request, std::optional<Failure> failure) const;
+  // The rest needs the loop's lock. Users' code runs outside it.
+
+  // From here on the request is sure to end.
+  void accept(const Request& request) const;
+  // Adds a callback to an unfinished call, and gets all that is needed to run it.
+  void then(Completion& completion, Completion::Callback callback) const;
+  // Ends a request, unless it has ended or was moved from. Allocates nothing.
+  void finish(Request& request, std::optional<Failure> failure) const noexcept;
+  void finish(std::shared_ptr<Completion> completion,
+              std::optional<Failure> failure) const noexcept;
+  // For a loop that has failed, once no algorithm is running.
+  void finish_all(const Failure& failure) const;
 };
 
 }  // namespace plait

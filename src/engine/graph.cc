@@ -1,6 +1,7 @@
 #include "engine/graph.h"
 
 #include <algorithm>
+#include <new>
 #include <unordered_map>
 
 #include "base/text.h"
@@ -32,6 +33,16 @@ Node* successor(const Node& node) {
   Node* next = node.first_dependant.node;
   if (next == nullptr || node.skip) return nullptr;
   return next->blockers == 1 && next->stream == node.stream && !next->direct ? next : nullptr;
+}
+
+// A node that was not submitted after all stays in the graph, since the hazards may name it.
+void give_empty_body(Node& node) {
+  node.skipped.reset();
+  if (node.direct) {
+    node.start = [](const Done& done) { done(); };
+  } else {
+    node.run = [] {};
+  }
 }
 
 std::string identify(const Node& node) {
@@ -84,17 +95,45 @@ void Graph::add(Instruction& instruction, const std::shared_ptr<StreamState>& st
   node.direct = static_cast<bool>(instruction.start);
   node.after_all = after_all && node.older != nullptr;
   node.blockers = node.after_all ? 1 : 0;
+  try {
+    if (claim != nullptr) {
+      node.skip = all_spoiled_;
+      node.reported = claim->reported;
+      hazards_.add(node, *claim);
+    } else if (!instruction.reads.view().empty() || !instruction.writes.view().empty()) {
+      node.skip = all_spoiled_;
+      hazards_.add(node, instruction.reads, instruction.writes);
+    }
+  } catch (const std::bad_alloc&) {
+    give_empty_body(node);
+    enqueue(node);
+    throw;
+  }
   node.run = std::move(instruction.run);
   node.start = std::move(instruction.start);
   node.skipped = std::move(instruction.skipped);
-  if (claim == nullptr) {
-    hazards_.add(node, instruction.reads, instruction.writes);
-  } else {
-    node.reported = claim->reported;
-    hazards_.add(node, *claim);
-  }
-  if (stream->ordered) stream->queue.push_back(node);
+  enqueue(node);
+}
+
+inline void Graph::enqueue(Node& node) {
+  if (node.stream->ordered) node.stream->queue.push_back(node);
   if (node.blockers == 0) make_ready(node);
+}
+
+void Graph::withdraw(std::span<Instruction> instructions, uint64_t last_serial) noexcept {
+  Node* node = newest_;
+  while (node != nullptr && node->serial > last_serial) node = node->older;
+  for (size_t i = instructions.size(); i-- > 0; node = node->older) {
+    instructions[i].run = std::move(node->run);
+    instructions[i].start = std::move(node->start);
+    instructions[i].skipped = std::move(node->skipped);
+    give_empty_body(*node);
+  }
+}
+
+void Graph::reserve() {
+  if (free_.size() <= reserved_) add_free_node();
+  ++reserved_;
 }
 
 Node& Graph::begin(const Label& name, const std::shared_ptr<StreamState>& stream,
@@ -103,7 +142,14 @@ Node& Graph::begin(const Label& name, const std::shared_ptr<StreamState>& stream
   node.direct = true;
   node.dispatched = true;
   node.reported = claim.reported;
-  hazards_.add(node, claim);
+  try {
+    hazards_.add(node, claim);
+  } catch (const std::bad_alloc&) {
+    std::exception_ptr no_error;
+    retire(node, no_error);
+    review(*stream);
+    throw;
+  }
   return node;
 }
 
@@ -141,7 +187,7 @@ void Graph::put_back(std::span<Node* const> nodes) {
   }
 }
 
-void Graph::retire(Node& node, std::exception_ptr& error) {
+void Graph::retire(Node& node, std::exception_ptr& error) noexcept {
   const bool failed = error || node.skip;
   const bool failed_call = failed && node.is_call() && !node.skip;
   if (failed_call) {
@@ -178,7 +224,10 @@ void Graph::review(StreamState& stream) {
     const std::shared_ptr<StreamState> last_use = std::move(stream.self);
     return;
   }
-  if (stream.runnable || stream.holders >= (stream.ordered ? 1 : limits_.width)) return;
+  if (stream.runnable || stream.holders >= (stream.ordered ? 1 : limits_.width)) {
+    held_up_ |= stream.overtakable && stream.holders != 0;
+    return;
+  }
   const Node* front = stream.queue.front();
   if (front == nullptr || front->blockers > 0 || (stream.status & StreamState::kEntered) != 0) {
     return;
@@ -228,6 +277,7 @@ std::optional<Graph::Failure> Graph::failure() const {
 
 std::optional<Graph::Failure> Graph::forget_failures() {
   if (failure_ || !failed_calls_.empty()) hazards_.forget_failures();
+  all_spoiled_ = false;
   failed_calls_.clear();  // Their causes are Plait's own errors.
   return std::exchange(failure_, std::nullopt);
 }
@@ -267,11 +317,13 @@ std::string Graph::stall_report() const {
   return text;
 }
 
+void Graph::add_free_node() {
+  if (free_.capacity() <= nodes_.size()) free_.reserve(2 * nodes_.size() + 1);
+  free_.push_back(nodes_.emplace_back(std::make_unique<Node>()).get());
+}
+
 Node& Graph::allocate() {
-  if (free_.empty()) {
-    if (free_.capacity() <= nodes_.size()) free_.reserve(2 * nodes_.size() + 1);
-    return *nodes_.emplace_back(std::make_unique<Node>());
-  }
+  if (free_.size() <= reserved_) add_free_node();
   Node& node = *free_.back();
   free_.pop_back();
   if (free_.size() >= kPrefetchedNodes) {
@@ -318,7 +370,11 @@ void Graph::dispatch_direct(Node& node) {
 }
 
 void Graph::record_failure(const Node& node, std::exception_ptr& error) {
-  hazards_.note_failure(node);
+  try {
+    hazards_.note_failure(node);
+  } catch (const std::bad_alloc&) {
+    all_spoiled_ = true;
+  }
   // A failure with a cause says more than any skip, and an older one more than a newer.
   const bool reported =
       !failure_ || std::pair(!error, node.serial) < std::pair(!failure_->cause, failure_->serial);
@@ -327,11 +383,15 @@ void Graph::record_failure(const Node& node, std::exception_ptr& error) {
   if (!reported) return;
   failure_->serial = node.serial;
   failure_->name = node.name;
-  failure_->description = identify(node);
   std::swap(failure_->cause, error);
+  try {
+    failure_->description = identify(node);
+  } catch (const std::bad_alloc&) {
+    failure_->description = "an instruction";  // Fits a std::string's own buffer.
+  }
 }
 
-void Graph::record_failed_call(const Node& node, const std::exception_ptr& error) {
+void Graph::record_failed_call(const Node& node, std::exception_ptr& error) try {
   if (*node.reported) return;
   hazards_.note_failure(node);
   if (failed_calls_.size() == failed_calls_.capacity()) {
@@ -339,6 +399,9 @@ void Graph::record_failed_call(const Node& node, const std::exception_ptr& error
     failed_calls_.reserve(2 * failed_calls_.size());
   }
   failed_calls_.emplace_back(node.reported, Failure{node.serial, node.name, identify(node), error});
+} catch (const std::bad_alloc&) {
+  all_spoiled_ = true;
+  record_failure(node, error);
 }
 
 }  // namespace plait::detail

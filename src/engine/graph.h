@@ -17,6 +17,7 @@
 namespace plait::detail {
 
 // The unfinished instructions, and which of them may run. It knows no threads and runs no body.
+// Only adding and describing instructions can throw: ending one works without memory.
 class Graph {
  public:
   struct Limits {
@@ -39,10 +40,17 @@ class Graph {
 
   explicit Graph(Limits limits) : limits_(limits) {}
 
-  // Moves the bodies out of `instruction`. A `claim` makes it a call.
+  // Moves the bodies out of `instruction`. A `claim` makes it a call. If it throws,
+  // `instruction` is untouched.
   void add(Instruction& instruction, const std::shared_ptr<StreamState>& stream, bool after_all,
            const Claim* claim);
-  bool is_clear(const Claim& claim) const { return hazards_.is_clear(claim); }
+  // Gives back the bodies of the instructions up to `last_serial`, which no thread has taken.
+  void withdraw(std::span<Instruction> instructions, uint64_t last_serial) noexcept;
+  // After reserve(), one add() of an instruction without reads and writes cannot throw, provided
+  // that unreserve() comes right before it.
+  void reserve();
+  void unreserve() { --reserved_; }
+  bool is_clear(const Claim& claim) const { return !all_spoiled_ && hazards_.is_clear(claim); }
   // Adds a call whose claim is clear to a concurrent stream, as already dispatched.
   Node& begin(const Label& name, const std::shared_ptr<StreamState>& stream, const Claim& claim);
 
@@ -60,7 +68,7 @@ class Graph {
 
   // Ends a dispatched node. `error` is left holding what the caller should drop after unlocking.
   // Must be followed by release() or review() of its stream.
-  void retire(Node& node, std::exception_ptr& error);
+  void retire(Node& node, std::exception_ptr& error) noexcept;
   void release(StreamState& stream) {
     --stream.holders;
     review(stream);
@@ -79,6 +87,8 @@ class Graph {
   bool watch(uint64_t serial);
   // Whether a watched serial was reached, or a full stream got room, since the last call.
   bool take_news() { return std::exchange(news_, false); }
+  // Whether an overtakable stream was taken, or got a node while held, since the last call.
+  bool take_held_up() { return std::exchange(held_up_, false); }
 
   // Sums up the failures since forget_failures().
   std::optional<Failure> failure() const;
@@ -87,23 +97,29 @@ class Graph {
   std::string stall_report() const;
 
  private:
+  void add_free_node();
   Node& allocate();
   Node& append(const Label& name, const std::shared_ptr<StreamState>& stream);
+  void enqueue(Node& node);
   void unlink(Node& node);
   void unblock(Node& node);
   void make_ready(Node& node);
   void dispatch_direct(Node& node);
   void record_failure(const Node& node, std::exception_ptr& error);
-  void record_failed_call(const Node& node, const std::exception_ptr& error);
+  void record_failed_call(const Node& node, std::exception_ptr& error);
 
   Node* oldest_ = nullptr;
   Node* newest_ = nullptr;
   std::vector<Node*> free_;  // Has room for all of nodes_.
+  size_t reserved_ = 0;      // Of free_.
   Queue<Node> direct_;
   Queue<StreamState> runnable_;
   uint64_t last_serial_ = 0;
   uint64_t watched_ = UINT64_MAX;
   bool news_ = false;
+  bool held_up_ = false;
+  // There was no memory to note what a failure spoiled, so all memory counts as spoiled.
+  bool all_spoiled_ = false;
 
   const Limits limits_;
   std::vector<std::unique_ptr<Node>> nodes_;

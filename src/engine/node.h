@@ -9,6 +9,7 @@
 
 #include "base/arithmetic.h"
 #include "base/clock.h"
+#include "base/queue.h"
 #include "engine/claim.h"
 #include "plait/instruction.h"
 
@@ -16,34 +17,6 @@
 // a comment says otherwise.
 
 namespace plait::detail {
-
-// A first-in, first-out list, linked through T::next.
-template <typename T>
-class Queue {
- public:
-  bool empty() const { return front_ == nullptr; }
-  T* front() const { return front_; }
-
-  void push_back(T& item) {
-    item.next = nullptr;
-    (empty() ? front_ : back_->next) = &item;
-    back_ = &item;
-  }
-  void push_front(T& item) {
-    if (empty()) back_ = &item;
-    item.next = front_;
-    front_ = &item;
-  }
-  T& pop_front() {
-    T& item = *front_;
-    front_ = item.next;
-    return item;
-  }
-
- private:
-  T* front_ = nullptr;
-  T* back_ = nullptr;
-};
 
 struct Dependant {
   Node* node = nullptr;
@@ -93,6 +66,7 @@ struct StreamState {
   std::shared_ptr<Scheduler> scheduler;
   std::string name;
   bool ordered = true;
+  bool overtakable = false;  // Its bodies are callbacks, and may be Overtakable.
 
   // Needs no lock. Clearing a bit releases the stream's work, and try_enter() acquires it.
   std::atomic<uint32_t> status{0};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <new>
 #include <utility>
 
 #include "base/text.h"
@@ -47,7 +48,10 @@ Scheduler::Scheduler(Pool& pool, EngineOptions options)
     : pool_(pool),
       options_(checked(std::move(options))),
       graph_({static_cast<size_t>(pool.size()), options_.high_water, options_.low_water}),
-      workers_(*this, graph_, pool.size()) {}
+      workers_(*this, lock_, graph_, pool.size()) {
+  own_loop_.pending().set_warnings({.after = options_.stall_warning});
+  own_loop_.pending().set_interrupt_check(options_.check_interrupt);
+}
 
 Stream Scheduler::make_stream(std::string name, StreamOrder order) {
   Stream stream;
@@ -55,6 +59,12 @@ Stream Scheduler::make_stream(std::string name, StreamOrder order) {
   stream.state_->scheduler = shared_from_this();
   stream.state_->name = std::move(name);
   stream.state_->ordered = order == StreamOrder::ordered;
+  return stream;
+}
+
+Stream Scheduler::make_overtakable_stream(std::string name) {
+  Stream stream = make_stream(std::move(name), StreamOrder::ordered);
+  stream.state_->overtakable = true;
   return stream;
 }
 
@@ -72,34 +82,59 @@ void Scheduler::submit(std::span<Instruction> instructions, const Stream& fallba
   for (const Instruction& instruction : instructions) {
     const StreamState& stream = *stream_of(instruction);
     if (stream.full && outside && !instruction.unthrottled) {
-      await(lock, kNever, true, [&] { return !stream.full; });
+      lock.unlock();
+      await_room(stream);
+      lock.lock();
     }
     check_open();
-    if (instruction.run && !workers_.started()) workers_.start(pool_.spin_policy());
+    if (instruction.run) start_workers();
   }
-  for (Instruction& instruction : instructions) {
-    graph_.add(instruction, stream_of(instruction), after_all, claim);
+  const uint64_t serial_before = graph_.last_serial();
+  size_t added = 0;
+  try {
+    for (; added < instructions.size(); ++added) {
+      graph_.add(instructions[added], stream_of(instructions[added]), after_all, claim);
+    }
+  } catch (const std::bad_alloc&) {
+    graph_.withdraw(instructions.first(added), serial_before + added);
+    unlock_and_dispatch(lock);
+    throw;
   }
   unlock_and_dispatch(lock);
 }
 
+void Scheduler::await_room(const StreamState& stream) {
+  BlockingWait wait(*loop_);
+  await(wait, "engine.submit", [&] { return !stream.full; });
+}
+
+void Scheduler::reserve() {
+  const Lock lock(lock_);
+  check_open();
+  start_workers();
+  graph_.reserve();
+}
+
 void Scheduler::wait(Seconds timeout) {
-  if (!settle(deadline_after(steady_clock::now(), timeout))) {
-    throw TimeoutError(
-        concat("instructions are unfinished after ", describe(timeout), "\n", stall_report()));
-  }
+  BlockingWait wait(*loop_, timeout);
+  if (const std::optional<Failure> late = settle(wait, "engine.wait")) late->raise();
   if (const std::optional<Graph::Failure> failure = take_failure()) throw failure->error();
 }
 
-bool Scheduler::settle(Time deadline) {
+std::optional<Failure> Scheduler::settle(BlockingWait& wait, std::string_view subject,
+                                         const std::function<bool()>& is_moot) {
   check_process();
   if (Scope::find(*this) != nullptr) {
     throw ArgumentError("an instruction cannot wait for its own engine; use submit_after_all");
   }
-  if (idle()) return true;
-  Lock lock(lock_);
-  const uint64_t last = graph_.last_serial();
-  return await(lock, deadline, true, [&] { return graph_.watch(last); });
+  if (idle()) return std::nullopt;
+  std::optional<uint64_t> last;
+  const auto have_ended = [&] {
+    lock_.assume_held();
+    if (!last) last = graph_.last_serial();
+    return graph_.watch(*last);
+  };
+  return await(wait, subject, have_ended, true, is_moot);
 }
 
 std::optional<Graph::Failure> Scheduler::peek_failure() {
@@ -124,8 +159,12 @@ std::string Scheduler::stall_report() {
 
 void Scheduler::drain() {
   if (Scope::find(*this) != nullptr) return;
-  Lock lock(lock_);
-  await(lock, kNever, true, [this] { return launching_ == 0 && workers_.quiet(); });
+  BlockingWait wait(*loop_);
+  await(wait, "close", [this] {
+    lock_.assume_held();
+    draining_ = launching_ != 0 || !workers_.quiet();
+    return !draining_;
+  });
 }
 
 void Scheduler::shutdown(bool interruptible) {
@@ -135,8 +174,13 @@ void Scheduler::shutdown(bool interruptible) {
   closing_ = true;
   unlock_and_dispatch(lock);
   if (Scope::find(*this) != nullptr) return;
+  BlockingWait wait(own_loop_);  // A context's loop may be half destroyed.
+  const auto has_closed = [this] {
+    lock_.assume_held();
+    return closed_ && launching_ == 0;
+  };
+  await(wait, "engine.shutdown", has_closed, interruptible);
   lock.lock();
-  await(lock, kNever, interruptible, [this] { return closed_ && launching_ == 0; });
   std::vector<std::thread> threads = workers_.take_threads();
   lock.unlock();
   for (std::thread& thread : threads) thread.join();
@@ -165,17 +209,14 @@ std::string Scheduler::reason_to_skip(const Done& done) {
                 " failed: ", describe_cause(failure->cause));
 }
 
-void Scheduler::finish(Node& node, uint64_t serial, std::exception_ptr error) {
+void Scheduler::finish(Node& node, uint64_t serial, std::exception_ptr error) noexcept {
   if (fork_guard_.in_child()) return;
   // Once the instruction has ended, another thread may destroy the engine and the caller's token.
   const std::shared_ptr<Scheduler> self = shared_from_this();
   Lock lock(lock_);
   if (closed_ || node.serial != serial) return;
   StreamState& stream = *node.stream;
-  if (trace_ != nullptr && !node.is_call() && !node.skip) {
-    trace_->record("engine", node.name.view(), node.started, steady_clock::now(), {},
-                   "stream " + stream.name);
-  }
+  if (trace_ != nullptr && !node.is_call() && !node.skip) trace_start_body(node);
   graph_.retire(node, error);
   if (stream.ordered) {
     graph_.release(stream);
@@ -183,6 +224,12 @@ void Scheduler::finish(Node& node, uint64_t serial, std::exception_ptr error) {
     graph_.review(stream);
   }
   unlock_and_dispatch(lock);
+}
+
+void Scheduler::trace_start_body(const Node& node) const noexcept try {
+  trace_->record("engine", node.name.view(), node.started, steady_clock::now(), {},
+                 "stream " + node.stream->name);
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the trace goes without it.
 }
 
 void Scheduler::leave(StreamState& stream) {
@@ -194,7 +241,7 @@ void Scheduler::leave(StreamState& stream) {
   unlock_and_dispatch(lock);
 }
 
-void Scheduler::unlock_and_dispatch(Lock& lock) {
+Scheduler::Dispatch Scheduler::prepare_dispatch() {
   if (closing_ && !closed_ && launching_ == 0 && !graph_.has_direct() && workers_.quiet()) {
     closed_ = true;
     graph_.abandon_all();
@@ -204,10 +251,17 @@ void Scheduler::unlock_and_dispatch(Lock& lock) {
   const Queue<Node> direct = graph_.take_direct();
   for (const Node* node = direct.front(); node != nullptr; node = node->next) ++launching_;
   const Workers::Wakeups wakeups = workers_.staff();
-  const bool news = graph_.take_news() || closed_;
+  const bool drained = draining_ && launching_ == 0 && workers_.quiet();
+  if (drained) draining_ = false;
+  const bool news = graph_.take_news() || closed_ || drained;
   if (news) news_.fetch_add(1, std::memory_order_relaxed);
-  lock.unlock();
+  return {direct, wakeups, news};
+}
 
+// The analysis does not follow a lock that is passed as an argument.
+PLAIT_NO_THREAD_SAFETY_ANALYSIS void Scheduler::unlock_and_dispatch(Lock& lock) {
+  const auto [direct, wakeups, news] = prepare_dispatch();
+  lock.unlock();
   if (wakeups.worker != nullptr) wakeups.worker->ring();
   if (wakeups.watcher != nullptr) wakeups.watcher->ring();
   if (news) news_bell_.ring();
@@ -248,34 +302,51 @@ void Scheduler::check_open() const {
   if (closed_) throw CancelledError("the engine has been shut down");
 }
 
-// Says whether `condition`, which is checked under the lock, came to hold before `deadline`.
+void Scheduler::start_workers() {
+  if (!workers_.started()) workers_.start(pool_.spin_policy());
+}
+
+// The pool makes its crew at the first call, and a shutdown must work without memory.
+SpinPolicy Scheduler::spin_policy() const noexcept try {
+  return pool_.spin_policy();
+} catch (const std::bad_alloc&) {
+  return SpinPolicy::none();
+}
+
+// Waits for `condition`, which is checked under the lock, or returns the timeout failure. Unless it
+// is `interruptible` it throws nothing.
 template <typename Condition>
-bool Scheduler::await(Lock& lock, Time deadline, bool interruptible, Condition condition) {
-  if (condition()) return true;
-  const Time start = steady_clock::now();
-  Time tick = start + kTick;
-  Time warning = deadline_after(start, options_.stall_warning);
-  for (Time now = start; now < deadline; now = steady_clock::now()) {
+std::optional<Failure> Scheduler::await(BlockingWait& wait, std::string_view subject,
+                                        Condition condition, bool interruptible,
+                                        const std::function<bool()>& is_moot) {
+  const auto describe = [&] {
+    return WaitReport{.subject = std::string(subject),
+                      .detail = " for its own instructions\n" + stall_report(),
+                      .who = &wait.loop() == &own_loop_ ? "this process" : "",
+                      .local = true};
+  };
+  Time tick = wait.wake_at();
+  for (bool ticked = false;;) {
+    Lock lock(lock_);
+    if (condition()) return std::nullopt;
     const uint32_t seen = news_.load(std::memory_order_relaxed);
-    const std::string report = now >= warning ? graph_.stall_report() : "";
     lock.unlock();
-    if (!report.empty()) {
-      warn(concat("still waiting for instructions after ", describe(now - start), "\n", report));
-      warning = kNever;
-    }
-    const bool ticked = now >= tick;
     if (ticked) {
-      if (interruptible && options_.check_interrupt) options_.check_interrupt();
-      tick = now + kTick;
+      try {
+        if (auto failure = wait.check(describe, interruptible)) return failure;
+      } catch (const std::bad_alloc&) {
+        if (interruptible) throw;
+      }
+      if (is_moot && is_moot()) return std::nullopt;
+      tick = wait.wake_at();
     }
-    const SpinPolicy policy = ticked ? SpinPolicy::none() : pool_.spin_policy();
     ++waiters_;
-    wait_until(news_bell_, policy, [&] { return news_ != seen; }, std::min(deadline, tick));
+    wait_until(
+        news_bell_, ticked ? SpinPolicy::none() : spin_policy(), [&] { return news_ != seen; },
+        tick);
     --waiters_;
-    lock.lock();
-    if (condition()) return true;
+    ticked = steady_clock::now() >= tick;
   }
-  return false;
 }
 
 // Only the outermost call on a thread invokes bodies, so that the stack stays flat however many

@@ -1,9 +1,15 @@
 #include "engine/workers.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <chrono>
+#include <new>
+#include <optional>
 #include <span>
+#include <tuple>
 
+#include "base/blocking_wait.h"
 #include "base/thread.h"
 #include "engine/scheduler.h"
 
@@ -21,19 +27,66 @@ constexpr Duration kSmallBody = std::chrono::microseconds(1);
 constexpr uint64_t kStreamingSubmits = 2;
 constexpr Duration kLinger = std::chrono::microseconds(30);
 
+thread_local std::atomic<Duration> overtaken_after{Duration::max()};
+
 void run_traced(Node& node, Trace& trace) {
   TraceSpan span(&trace, "engine", node.name.view());
-  span.set_detail("stream " + node.stream->name);
+  try {
+    span.set_detail("stream " + node.stream->name);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the trace goes without it.
+  }
   node.run();
 }
 
+Duration read_clock(clockid_t clock) {
+  timespec time{};
+  ::clock_gettime(clock, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
+// Shows a callback that runs long in the registry of pending operations.
+class CallbackReport {
+ public:
+  explicit CallbackReport(Loop& loop) : loop_(loop) {}
+
+  // A `serial` of 0 means that there is none.
+  void update(uint64_t serial, bool holds_up_others) noexcept {
+    if (std::exchange(serial_, serial) != serial) wait_.reset();
+    if (serial == 0) return;
+    if (!wait_) wait_.emplace(loop_, Seconds::max(), PendingOperation::Kind::background);
+    const auto describe = [&] {
+      return WaitReport{.subject = "a callback",
+                        .detail = holds_up_others ? " for it to return, with later callbacks queued"
+                                                  : " for it to return"};
+    };
+    try {
+      std::ignore = wait_->check(describe, false);
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next update may succeed.
+    }
+  }
+  Time next_update() const { return wait_ ? wait_->wake_at() : kNever; }
+
+ private:
+  Loop& loop_;
+  uint64_t serial_ = 0;
+  std::optional<BlockingWait> wait_;
+};
+
 }  // namespace
+
+Overtakable::Overtakable(Duration asleep)
+    : outer_(overtaken_after.load(std::memory_order_relaxed)) {
+  overtaken_after.store(asleep, std::memory_order_relaxed);
+}
+
+Overtakable::~Overtakable() { overtaken_after.store(outer_, std::memory_order_relaxed); }
 
 Workers::~Workers() {
   for (std::thread& thread : threads_) thread.detach();
 }
 
 void Workers::start(SpinPolicy policy) {
+  lock_.assume_held();
   if (workers_.empty()) {
     policy_ = policy;
     add_worker();
@@ -45,11 +98,13 @@ void Workers::start(SpinPolicy policy) {
 }
 
 Workers::Wakeups Workers::staff() {
+  lock_.assume_held();
   Wakeups wakeups;
   const StreamState* stream = calling_ ? nullptr : graph_.next_runnable();
   if (stream != nullptr && (active_ == 0 || (active_ < width_ && stream->batch_limit == 1))) {
     if (Worker* worker = call_worker()) wakeups.worker = &worker->bell;
   }
+  batched_ |= graph_.take_held_up();
   if (((stream != nullptr && !calling_) || batched_) && !watching_) {
     watching_ = true;
     wakeups.watcher = &watcher_bell_;
@@ -58,6 +113,7 @@ Workers::Wakeups Workers::staff() {
 }
 
 void Workers::stop() {
+  lock_.assume_held();
   stopping_ = true;
   for (const auto& worker : workers_) worker->bell.ring();
   watcher_bell_.ring();
@@ -72,6 +128,7 @@ void Workers::add_worker() {
   threads_.push_back(start_thread(
       "plait-engine",
       [this, self = worker.get(), owner = scheduler_.shared_from_this()] { work(*self); }));
+  ::pthread_getcpuclockid(threads_.back().native_handle(), &worker->cpu_clock);
   idle_.push_back(worker.get());
   workers_.push_back(std::move(worker));
 }
@@ -79,7 +136,7 @@ void Workers::add_worker() {
 Workers::Worker* Workers::call_worker() {
   try {
     if (idle_.empty()) add_worker();
-  } catch (const Error&) {
+  } catch (const std::exception&) {
     return nullptr;  // The watcher tries again.
   }
   Worker* worker = idle_.back();
@@ -90,34 +147,40 @@ Workers::Worker* Workers::call_worker() {
   return worker;
 }
 
+// The analysis cannot tell that lock_ is the scheduler's.
+PLAIT_NO_THREAD_SAFETY_ANALYSIS void Workers::unlock_and_dispatch(ScopedLock<ShortLock>& lock) {
+  scheduler_.unlock_and_dispatch(lock);
+}
+
 void Workers::work(Worker& self) {
   const Scheduler::Scope scope(scheduler_, nullptr);
   while (true) {
     wait_until(self.bell, policy_, [&] { return self.called || stopping_; });
     if (stopping_) return;
-    Scheduler::Lock lock = scheduler_.lock();
+    ScopedLock lock(lock_);
     self.called.store(false, std::memory_order_relaxed);
+    self.overtaken_after = &overtaken_after;
     calling_ = false;
     Outcome outcome;
     while (graph_.next_runnable() != nullptr && active_ <= width_) {
       take_batch(self);
       const size_t size = self.end;
       const uint64_t submits = scheduler_.outside_submits();
-      scheduler_.unlock_and_dispatch(lock);
+      unlock_and_dispatch(lock);
       outcome = {};
       outcome = run_batch(self, size);
       lock.lock();
       end_batch(self, outcome);
       if (outcome.small && scheduler_.outside_submits() - submits >= kStreamingSubmits &&
           graph_.unfinished() < kMaxBatch) {
-        scheduler_.unlock_and_dispatch(lock);
+        unlock_and_dispatch(lock);
         linger();
         lock.lock();
       }
     }
     --active_;
     idle_.push_back(&self);
-    scheduler_.unlock_and_dispatch(lock);
+    unlock_and_dispatch(lock);
   }
 }
 
@@ -162,7 +225,11 @@ void Workers::end_batch(Worker& self, Outcome& outcome) {
   for (size_t i = self.first; i + 1 < outcome.ran; ++i) graph_.retire(*self.nodes[i], no_error);
   graph_.retire(last, outcome.error);
   stream.batch_limit = outcome.small ? std::min(2 * stream.batch_limit, kMaxBatch) : 1;
-  graph_.release(stream);
+  if (std::exchange(self.overtaken, false)) {
+    graph_.review(stream);
+  } else {
+    graph_.release(stream);
+  }
   self.end = 0;
   --batches_;
   if (std::exchange(self.stuck, false)) ++active_;
@@ -180,11 +247,16 @@ void Workers::linger() {
 void Workers::watch() {
   const Scheduler::Scope scope(scheduler_, nullptr);
   const auto stopped = [this] { return stopping_.load(); };
+  CallbackReport report(scheduler_.loop());
   while (true) {
-    wait_until(watcher_bell_, SpinPolicy::none(), [this] { return watching_ || stopping_; });
-    Scheduler::Lock lock = scheduler_.lock();
+    wait_until(
+        watcher_bell_, SpinPolicy::none(), [this] { return watching_ || stopping_; },
+        report.next_update());
+    ScopedLock lock(lock_);
     watching_ = inspect();
-    scheduler_.unlock_and_dispatch(lock);
+    const LongCallback callback = find_long_callback();
+    unlock_and_dispatch(lock);
+    report.update(callback.serial, callback.holds_up_others);
     if (wait_until(watcher_bell_, SpinPolicy::none(), stopped,
                    steady_clock::now() + kWatchPeriod)) {
       return;
@@ -196,9 +268,12 @@ void Workers::watch() {
 bool Workers::inspect() {
   bool again = std::exchange(batched_, false);
   for (const auto& worker : workers_) {
-    if (worker->end == 0 || worker->stuck) continue;
-    if (std::exchange(worker->seen, true)) {
+    if (worker->end == 0) continue;
+    if (worker->stuck) {
+      again |= !try_overtake(*worker);
+    } else if (std::exchange(worker->seen, true)) {
       relieve(*worker);
+      again |= !try_overtake(*worker);
     } else {
       again = true;
     }
@@ -216,9 +291,37 @@ void Workers::relieve(Worker& worker) {
   worker.first = begun - 1;
   worker.end = begun;
   worker.stuck = true;
+  worker.cpu_time = Duration::min();
   --active_;
   stream.batch_limit = 1;
   graph_.review(stream);
+}
+
+Workers::LongCallback Workers::find_long_callback() const {
+  LongCallback oldest;
+  for (const auto& worker : workers_) {
+    if (!worker->stuck) continue;
+    const Node& node = *worker->nodes[worker->first];
+    if (node.stream->overtakable && (oldest.serial == 0 || node.serial < oldest.serial)) {
+      oldest = {node.serial, !worker->overtaken && !node.stream->queue.empty()};
+    }
+  }
+  return oldest;
+}
+
+// Takes the stream from a stuck worker whose body allows it. Returns false if that may yet be due.
+bool Workers::try_overtake(Worker& worker) {
+  StreamState& stream = *worker.nodes[worker.first]->stream;
+  if (!stream.overtakable || worker.overtaken || stream.queue.empty()) return true;
+  const Duration after = worker.overtaken_after->load(std::memory_order_relaxed);
+  if (after == Duration::max()) return false;
+  const Time now = steady_clock::now();
+  const Duration cpu_time = read_clock(worker.cpu_clock);
+  if (std::exchange(worker.cpu_time, cpu_time) != cpu_time) worker.asleep_since = now;
+  if (now - worker.asleep_since < after) return false;
+  worker.overtaken = true;
+  graph_.release(stream);
+  return true;
 }
 
 }  // namespace plait::detail

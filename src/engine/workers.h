@@ -4,16 +4,32 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <exception>
 #include <memory>
 #include <thread>
 #include <vector>
 
+#include "base/short_lock.h"
 #include "base/wait.h"
 #include "engine/graph.h"
 #include "engine/node.h"
 
 namespace plait::detail {
+
+// While one lives in a body on an overtakable stream, the stream's next body may start beside it
+// once this thread has used no CPU time for `asleep`. Zero means at once, and the maximum never.
+// Anywhere else it has no effect.
+class Overtakable {
+ public:
+  explicit Overtakable(Duration asleep);
+  Overtakable(const Overtakable&) = delete;
+  Overtakable& operator=(const Overtakable&) = delete;
+  ~Overtakable();
+
+ private:
+  const Duration outer_;
+};
 
 // The threads that run `run` bodies. Callers hold the scheduler's lock, except where noted.
 //
@@ -29,8 +45,8 @@ class Workers {
     Bell* watcher = nullptr;
   };
 
-  Workers(Scheduler& scheduler, Graph& graph, size_t width)
-      : scheduler_(scheduler), graph_(graph), width_(width) {}
+  Workers(Scheduler& scheduler, ShortLock& lock, Graph& graph, size_t width)
+      : scheduler_(scheduler), lock_(lock), graph_(graph), width_(width) {}
   // Detaches the threads that nobody joined. They have nothing left to do.
   ~Workers();
 
@@ -41,12 +57,18 @@ class Workers {
   // Finds a worker, or else the watcher, for what is runnable.
   Wakeups staff();
   // Whether no body is running or ready to.
-  bool quiet() const { return batches_ == 0 && graph_.next_runnable() == nullptr; }
+  bool quiet() const {
+    lock_.assume_held();
+    return batches_ == 0 && graph_.next_runnable() == nullptr;
+  }
 
   // Tells all threads to end.
   void stop();
   // For the caller to join after unlocking.
-  std::vector<std::thread> take_threads() { return std::exchange(threads_, {}); }
+  std::vector<std::thread> take_threads() {
+    lock_.assume_held();
+    return std::exchange(threads_, {});
+  }
 
  private:
   static constexpr size_t kMaxBatch = 64;
@@ -61,6 +83,12 @@ class Workers {
     bool seen = false;   // The watcher has seen this batch.
     bool stuck = false;  // It has seen it twice.
 
+    bool overtaken = false;  // It no longer holds the stream of the node that it is stuck in.
+    const std::atomic<Duration>* overtaken_after = nullptr;  // Its thread's; see Overtakable.
+    clockid_t cpu_clock{};
+    Duration cpu_time{};  // When the watcher last looked,
+    Time asleep_since;    // and when it first saw that value.
+
     alignas(kCacheLineBytes) std::atomic<bool> called{false};
     Bell bell;
   };
@@ -71,31 +99,43 @@ class Workers {
     bool small = false;
   };
 
-  void add_worker();
-  Worker* call_worker();
+  // The oldest body on an overtakable stream that a worker is stuck in.
+  struct LongCallback {
+    uint64_t serial = 0;  // 0 if there is none.
+    bool holds_up_others = false;
+  };
+
+  void add_worker() PLAIT_REQUIRES(lock_);
+  Worker* call_worker() PLAIT_REQUIRES(lock_);
   void work(Worker& self);
-  void take_batch(Worker& self);
+  void take_batch(Worker& self) PLAIT_REQUIRES(lock_);
   Outcome run_batch(Worker& self, size_t size) const;
-  void end_batch(Worker& self, Outcome& outcome);
+  void end_batch(Worker& self, Outcome& outcome) PLAIT_REQUIRES(lock_);
   void linger();
   void watch();
-  bool inspect();
-  void relieve(Worker& worker);
+  bool inspect() PLAIT_REQUIRES(lock_);
+  void relieve(Worker& worker) PLAIT_REQUIRES(lock_);
+  LongCallback find_long_callback() const PLAIT_REQUIRES(lock_);
+  bool try_overtake(Worker& worker) PLAIT_REQUIRES(lock_);
+  void unlock_and_dispatch(ScopedLock<ShortLock>& lock) PLAIT_RELEASE(lock_);
 
   Scheduler& scheduler_;
-  Graph& graph_;
+  ShortLock& lock_;  // The scheduler's.
+  Graph& graph_ PLAIT_GUARDED_BY(lock_);
   const size_t width_;
 
-  size_t active_ = 0;     // Workers that are neither idle nor stuck.
-  size_t batches_ = 0;    // Workers that have a batch.
-  bool calling_ = false;  // A worker was called and has not yet looked for work.
-  bool batched_ = false;  // A batch of several was taken since the watcher last looked.
+  size_t active_ PLAIT_GUARDED_BY(lock_) = 0;   // Workers that are neither idle nor stuck.
+  size_t batches_ PLAIT_GUARDED_BY(lock_) = 0;  // Workers that have a batch.
+  bool calling_ PLAIT_GUARDED_BY(lock_) =
+      false;  // A worker was called and has not yet looked for work.
+  bool batched_ PLAIT_GUARDED_BY(lock_) =
+      false;  // A batch of several, or a callback, was taken since the watcher last looked.
   bool started_ = false;
-  std::vector<Worker*> idle_;
+  std::vector<Worker*> idle_ PLAIT_GUARDED_BY(lock_);
 
   SpinPolicy policy_;
-  std::vector<std::unique_ptr<Worker>> workers_;
-  std::vector<std::thread> threads_;
+  std::vector<std::unique_ptr<Worker>> workers_ PLAIT_GUARDED_BY(lock_);
+  std::vector<std::thread> threads_ PLAIT_GUARDED_BY(lock_);
 
   // Changed under the lock, and read without it by threads that wait.
   std::atomic<bool> stopping_{false};

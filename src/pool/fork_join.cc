@@ -1,6 +1,7 @@
 #include "pool/fork_join.h"
 
 #include <algorithm>
+#include <new>
 #include <utility>
 
 namespace plait {
@@ -22,6 +23,23 @@ uint64_t count_of(uint64_t grains) { return end_of(grains) - first_of(grains); }
 size_t grain_count(const ForkJoin::Range& range) { return (range.count - 1) / range.grain + 1; }
 
 }  // namespace
+
+void TaskFailures::add(size_t index) noexcept {
+  any_.store(true, std::memory_order_relaxed);
+  const ScopedLock lock(mutex_);
+  try {
+    failures_.push_back({index, std::current_exception()});
+  } catch (const std::bad_alloc&) {
+    incomplete_ = true;
+  }
+}
+
+void TaskFailures::raise_if_any() {
+  if (!any_.load(std::memory_order_relaxed)) return;
+  const ScopedLock lock(mutex_);
+  if (incomplete_) throw std::bad_alloc();
+  throw TaskError(std::move(failures_));
+}
 
 bool Mailbox::offer(Seat& seat) {
   uintptr_t expected = kOpen;
@@ -73,7 +91,7 @@ void ForkJoin::run(std::span<Mailbox* const> helpers, SpinPolicy policy) {
   recruit(helpers);
   work(seats_[0], [&] { recruit(helpers); });
   join(policy);
-  if (!failures_.empty()) throw TaskError(std::move(failures_));
+  failures_.raise_if_any();
 }
 
 template <typename Between>
@@ -131,8 +149,7 @@ void ForkJoin::run_piece(uint64_t first_grain, uint64_t end_grain) {
   try {
     range_.call(range_.body, begin, last + std::min(range_.grain, range_.count - last));
   } catch (...) {
-    const std::lock_guard lock(failures_mutex_);
-    failures_.push_back({begin, std::current_exception()});
+    failures_.add(begin);
   }
 }
 

@@ -5,12 +5,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <vector>
 
 #include "base/arithmetic.h"
 #include "base/wait.h"
+#include "plait/mutex.h"
 #include "plait/pool.h"
 
 namespace plait {
@@ -56,6 +56,21 @@ class alignas(kCacheLineBytes) Mailbox {
 
   std::atomic<uintptr_t> state_;  // Or the address of a seat, with kTaken once accepted.
   Bell& bell_;
+};
+
+// Collects what the tasks of one call throw.
+class TaskFailures {
+ public:
+  // From any thread, inside a catch block.
+  void add(size_t index) noexcept;
+  // Once all tasks have ended. Throws TaskError, or bad_alloc if a failure could not be kept.
+  void raise_if_any();
+
+ private:
+  std::atomic<bool> any_{false};  // Saves a call without failures the lock.
+  Mutex mutex_;
+  std::vector<TaskFailure> failures_ PLAIT_GUARDED_BY(mutex_);
+  bool incomplete_ PLAIT_GUARDED_BY(mutex_) = false;
 };
 
 // The loop of one parallel_for, on its caller's stack. Each seat begins with an equal share.
@@ -106,8 +121,7 @@ class alignas(kCacheLineBytes) ForkJoin {
   std::array<Mailbox*, kInlineSeats> inline_hired_;
   std::vector<Mailbox*> heap_hired_;
 
-  std::mutex failures_mutex_;
-  std::vector<TaskFailure> failures_;
+  TaskFailures failures_;
 
   std::vector<Seat> heap_seats_;
   std::array<Seat, kInlineSeats> inline_seats_;

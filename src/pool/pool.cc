@@ -1,7 +1,6 @@
 #include "plait/pool.h"
 
 #include <algorithm>
-#include <mutex>
 #include <optional>
 #include <thread>
 
@@ -10,6 +9,7 @@
 #include "base/text.h"
 #include "base/thread.h"
 #include "base/wait.h"
+#include "plait/mutex.h"
 #include "pool/fork_join.h"
 
 namespace plait {
@@ -79,13 +79,17 @@ class Pool::Crew {
   }
 
   void resize(int size, std::atomic<int>& published_size) {
-    const std::lock_guard lock(mutex_);
+    const ScopedLock lock(mutex_);
     uint32_t idle = 0;
     if (!calls_.compare_exchange_strong(idle, kResizing)) {
       throw Error("cannot resize or shut down a pool while a call is using its threads");
     }
-    stop();
-    prepare(size);
+    try {
+      prepare(size);
+    } catch (const std::bad_alloc&) {
+      calls_.fetch_sub(kResizing);
+      throw;
+    }
     published_size.store(size, std::memory_order_relaxed);
     calls_.fetch_sub(kResizing);
   }
@@ -112,16 +116,18 @@ class Pool::Crew {
     uint32_t before_;
   };
 
-  void prepare(int size) {
-    mailboxes_.resize(size - 1);
+  // Ends the threads, and makes room for those of that size. If it throws, the old size stays.
+  void prepare(int size) PLAIT_REQUIRES(mutex_) {
+    stop();
     helpers_.reserve(size - 1);
+    mailboxes_.resize(size - 1);
     policy_ = spin_policy(size);
   }
 
   // Returns all that have been started. Fewer than `wanted` if the system refuses a thread.
   std::span<Mailbox* const> start_helpers(size_t wanted) {
     if (started_.load(std::memory_order_acquire) < wanted) {
-      const std::lock_guard lock(mutex_);
+      const ScopedLock lock(mutex_);
       try {
         while (helpers_.size() < wanted) start_helper();
       } catch (const Error& error) {
@@ -131,7 +137,7 @@ class Pool::Crew {
     return {mailboxes_.data(), started_.load(std::memory_order_acquire)};
   }
 
-  void start_helper() {
+  void start_helper() PLAIT_REQUIRES(mutex_) {
     // The first core of this rank's share is left to the caller.
     const size_t place = options_.rank_on_host * (mailboxes_.size() + 1) + helpers_.size() + 1;
     auto helper = std::make_unique<Helper>();
@@ -152,7 +158,7 @@ class Pool::Crew {
     }
   }
 
-  void stop() {
+  void stop() PLAIT_REQUIRES(mutex_) {
     for (const auto& helper : helpers_) {
       helper->stopping = true;
       helper->bell.ring();
@@ -173,9 +179,9 @@ class Pool::Crew {
   std::vector<Mailbox*> mailboxes_;  // One for each possible helper.
   std::atomic<size_t> started_{0};   // Release: publishes that many of mailboxes_.
 
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<Helper>> helpers_;  // Under mutex_.
-  bool warned_ = false;                           // Under mutex_.
+  Mutex mutex_;
+  std::vector<std::unique_ptr<Helper>> helpers_ PLAIT_GUARDED_BY(mutex_);
+  bool warned_ PLAIT_GUARDED_BY(mutex_) = false;
 
   alignas(kCacheLineBytes) Bell seat_left_;
 };
@@ -194,19 +200,17 @@ Pool::~Pool() {
 }
 
 void Pool::run(std::span<const Task> tasks) {
-  std::mutex mutex;
-  std::vector<TaskFailure> failures;
+  TaskFailures failures;
   parallel_for(tasks.size(), 1, [&](size_t begin, size_t end) {
     for (size_t index = begin; index < end; ++index) {
       try {
         tasks[index].body()();
       } catch (...) {
-        const std::lock_guard lock(mutex);
-        failures.push_back({index, std::current_exception()});
+        failures.add(index);
       }
     }
   });
-  if (!failures.empty()) throw TaskError(std::move(failures));
+  failures.raise_if_any();
 }
 
 void Pool::resize(int threads) {

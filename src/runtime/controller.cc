@@ -99,13 +99,12 @@ Future Controller::submit(const std::string& name, const Values& arguments,
   BlockingWait wait(loop, context_.world().timeout());
   while (true) {
     const uint64_t seen = orders.room_news();
-    {
-      const Loop::Access access(loop);
+    std::shared_ptr<Receipt> receipt = loop.locked([&]() -> std::shared_ptr<Receipt> {
       if (stop_) throw CancelledError("submit: the controller is closed");
-      if (orders.full(workers).empty()) {
-        return {context_, orders.issue(std::move(title), parcel, std::move(workers))};
-      }
-    }
+      if (!orders.full(workers).empty()) return nullptr;
+      return orders.issue(std::move(title), parcel, std::move(workers));
+    });
+    if (receipt) return {context_, std::move(receipt)};
     const auto failure =
         wait.until([&] { return orders.room_news() != seen; },
                    [&] { return orders.describe_wait("submit", orders.full(workers)); });
@@ -117,15 +116,14 @@ void Controller::close(std::optional<Seconds> timeout) {
   if (timeout) require_timeout(*timeout);
   if (GroupHandle::of(context_.world()).runtime()->in_forked_child()) return;
   Runtime& runtime = runtime_of(context_);
-  {
-    const Loop::Access access(runtime.loop());
+  runtime.loop().locked([&] {
     Orders& orders = runtime.node().orders();
     if (!stop_) {
       stop_ = orders.issue("close", Parcel::make(Parcel::Kind::stop, {}, {}), orders.all_workers());
       stop_->reported = true;
       orders.set_role(Orders::Role::none);
     }
-  }
+  });
   await(context_, *stop_, &Receipt::all_answered, timeout);
 }
 

@@ -11,6 +11,8 @@ namespace {
 constexpr size_t kMaxRefusalBytes = 2048;
 // How far a program may be ahead of its collectives while they make progress.
 constexpr size_t kCollectivesAhead = 1024;
+// How long a callback that waits for a message or a keyed call holds up later callbacks.
+constexpr Duration kCallbackPatience = 4 * kTick;
 
 bool has_ended(const Completion& completion) {
   return completion.done.load(std::memory_order_acquire);
@@ -127,9 +129,7 @@ void GroupHandle::await_room() {
           .local = true};
     });
   } catch (...) {
-    const Loop::Access access(loop);
-    core_->channel().fail(
-        {Failure::Kind::cancelled, "a call on " + channel().title() + " was interrupted"});
+    core_->give_up();
     throw;
   }
 }
@@ -155,8 +155,16 @@ Work GroupHandle::transfer(Call call, Rank peer, int64_t tag, const CallOptions&
 bool GroupHandle::block_on(Loop::Waiter& waiter, Completion& completion, Time deadline) const {
   Loop& loop = runtime_->loop();
   std::optional<BlockedOn> blocked;  // From the first tick, so that a short wait takes no lock.
+  std::optional<detail::Overtakable> overtakable;
+  Time first_tick = kNever;
   const auto on_tick = [&] {
     if (!blocked) blocked.emplace(loop, completion);
+    // A later callback may be what the peer waits for. But those of collectives without a key keep
+    // their place, since the calls that they go on to make must have one order on all ranks.
+    first_tick = std::min(first_tick, loop.now());
+    if (!overtakable && !completion.ordered && loop.now() - first_tick >= kCallbackPatience) {
+      overtakable.emplace(Duration::zero());
+    }
     loop.pending().check_interrupt();
   };
   return waiter.wait([&] { return has_ended(completion); }, deadline, std::ref(on_tick));
@@ -166,7 +174,7 @@ void GroupHandle::await(Loop::Waiter& waiter, Completion& completion) const {
   try {
     block_on(waiter, completion, kNever);
   } catch (...) {
-    cancel(completion, "interrupted");
+    if (!has_ended(completion)) core_->give_up();
     completion.reported = true;
     throw;
   }
@@ -206,26 +214,32 @@ std::vector<Rank> GroupHandle::awaited_ranks(const Completion& completion) const
   return has_ended(completion) ? std::vector<Rank>() : completion.operation.report().missing;
 }
 
-void GroupHandle::then(Completion& completion,
-                       std::function<void(std::exception_ptr)> callback) const {
+void GroupHandle::then(Completion& completion, std::function<void(std::exception_ptr)> callback,
+                       const CallbackOptions& options) const {
   if (!has_ended(completion)) {
     runtime_->require_own_process();
     const Loop::Access access(runtime_->loop());
     if (!has_ended(completion)) {
-      if (completion.open_ended) completion.start_waiting(runtime_->loop().now(), core_->timeout());
-      return completion.callbacks.push_back(std::move(callback));
+      const Time never_or_after =
+          deadline_after(Time(), options.overtaken_after.value_or(Seconds::max()));
+      core_->services().then(completion, {std::move(callback), never_or_after.time_since_epoch()});
+      if (completion.open_ended && options.starts_timeout) {
+        completion.start_waiting(runtime_->loop().now(), core_->timeout());
+      }
+      return;
     }
   }
   callback(completion.error());
 }
 
-void GroupHandle::cancel(const Completion& completion, std::string_view how) const {
+void GroupHandle::cancel(const Completion& completion) const {
   if (has_ended(completion)) return;
   runtime_->require_own_process();
-  const Loop::Access access(runtime_->loop());
-  if (has_ended(completion)) return;
-  core_->channel().fail(
-      {Failure::Kind::cancelled, concat("a call on ", channel().title(), " was ", how)});
+  runtime_->loop().locked_noexcept([&] {
+    if (has_ended(completion)) return;
+    core_->channel().fail(
+        {Failure::Kind::cancelled, "a call on " + channel().title() + " was cancelled"});
+  });
 }
 
 }  // namespace plait

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <new>
 #include <string>
 
 #include "collective/call_builder.h"
@@ -44,9 +45,14 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
 
   template <typename Fill>
   Work collective(Operation operation, const CallOptions& options, Fill&& fill) {
-    Call call = build(operation, options, fill);
-    if (options.key.empty()) return ordered(call, options);
-    return keyed(KeyedRequest(std::move(call), options.key), options);
+    try {
+      Call call = build(operation, options, fill);
+      if (options.key.empty()) return ordered(call, options);
+      return keyed(KeyedRequest(std::move(call), options.key), options);
+    } catch (const std::bad_alloc&) {
+      core_->give_up();  // Else this rank's next call would meet the peers' present one.
+      throw;
+    }
   }
   Work keyed(KeyedRequest request, const CallOptions& options);
   // A refused call reaches `peer` only if that is a member, or any source.
@@ -54,12 +60,13 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
 
   // These start the group's timeout for a send or receive that had none.
   void wait(Completion& completion, std::optional<Seconds> timeout) const;
-  void then(Completion& completion, std::function<void(std::exception_ptr)> callback) const;
+  void then(Completion& completion, std::function<void(std::exception_ptr)> callback,
+            const CallbackOptions& options) const;
 
   bool wait_for(Completion& completion, Seconds duration) const;
   std::vector<Rank> awaited_ranks(const Completion& completion) const;
-  // Breaks the group, unless `completion` has ended. `how` is such as "cancelled".
-  void cancel(const Completion& completion, std::string_view how) const;
+  // Breaks the group, unless `completion` has ended.
+  void cancel(const Completion& completion) const;
 
  private:
   static void check(const CallOptions& options);

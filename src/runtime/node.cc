@@ -20,6 +20,7 @@ Node::Node(Loop& loop, Transport& transport, Rank rank, NodeOptions options)
 }
 
 std::shared_ptr<Forming> Node::begin_forming() const {
+  messenger_.loop().assert_held();
   if (left_) context_closed().raise();
   return std::make_shared<Forming>();
 }
@@ -51,6 +52,7 @@ void Node::start_services() {
                             .rank_on_host = placement.sharer_index});
   engine_.emplace(*pool_, options_.engine);
   detail::Scheduler::of(*engine_).set_trace(trace_);
+  detail::Scheduler::of(*engine_).set_loop(messenger_.loop());
   services_.emplace(Services{messenger_, resolver_, *pool_, *engine_, trace_, options_.tuning});
 }
 
@@ -87,11 +89,13 @@ void Node::add_role(const std::string& role) {
 }
 
 void Node::close(GroupCore& group) {
+  messenger_.loop().assert_held();
   group.close();
   std::erase_if(groups_, [&](const auto& open) { return open.get() == &group; });
 }
 
 void Node::leave() {
+  messenger_.loop().assert_held();
   if (std::exchange(left_, true)) return;
   if (admission_) admission_->cancel(context_closed());
   resolver_.cancel_all(context_closed());
@@ -99,7 +103,14 @@ void Node::leave() {
   orders_.cancel(context_closed());
   // First, so that the peers take what follows for the end of this rank's part in the job.
   messenger_.say_goodbye();
-  for (const auto& group : std::exchange(groups_, {})) group->close();
+  for (const auto& group : groups_) group->close();
+  groups_.clear();
+}
+
+void Node::abandon(const Failure& failure) {
+  left_ = true;
+  for (const auto& group : groups_) group->abandon(failure);
+  if (services_) services_->finish_all(failure);
 }
 
 void Node::stop_threads(bool interruptible) {
@@ -107,7 +118,7 @@ void Node::stop_threads(bool interruptible) {
   detail::Scheduler::of(*engine_).shutdown(interruptible);
   try {
     pool_->shutdown();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): in use; its destructor ends them.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its destructor ends them.
   }
 }
 

@@ -60,6 +60,8 @@ class Node {
   const std::vector<std::shared_ptr<GroupCore>>& open_groups() const { return groups_; }
   // Closes all groups, cancels those being formed, and says goodbye.
   void leave();
+  // For a loop that has failed: ends all calls and tells nobody. Allocates nothing.
+  void abandon(const Failure& failure);
 
   // These need no lock, though what they return may.
   Trace& trace() { return trace_; }

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <thread>
 
 #include "base/thread.h"
@@ -40,19 +41,36 @@ Runtime::Runtime(CallerHooks hooks)
       loop_(clock_, doorbell_.get(), [this] { poller_.wake(); }),
       arena_(std::make_shared<Arena>()) {
   loop_.pending().set_interrupt_check(hooks_.check_interrupt);
+  const Loop::Access access(loop_);
+  loop_.on_failure([this](const Failure& failure) { on_loop_failure(failure); });
+}
+
+// The protocols may be half changed, so nothing more is sent. The peers see the connections end.
+void Runtime::on_loop_failure(const Failure& failure) {
+  if (node_) node().abandon(failure);
+  status_desk_.reset();
+  try {
+    if (network_) network_->transport().close();
+    failure.raise();
+  } catch (const std::exception& error) {
+    // The peers will say that this rank died, and it may make no call that would give the cause.
+    if (node_) std::fprintf(stderr, "%s (rank %d)\n", error.what(), node().messenger().rank());
+  }
 }
 
 void Runtime::release(Runtime* runtime) {
   if (runtime->in_forked_child()) return;  // Its threads and locks are the parent's.
-  if (on_plait_thread()) {
-    // A callback held the last reference, and its thread cannot wait for itself to end.
+  if (!on_plait_thread()) return delete runtime;
+  // A callback held the last reference, and its thread cannot wait for itself to end.
+  try {
     start_thread("plait-close", [runtime] { delete runtime; }).detach();
-  } else {
-    delete runtime;
+  } catch (const std::exception&) {
+    runtime->end();  // The threads and the connections end, and only its memory stays.
   }
 }
 
 Runtime::Started Runtime::start(const ContextOptions& options) {
+  allocate_thread_locals();
   const Settings settings = Settings::from_environment();
   const Seconds timeout = options.timeout.value_or(settings.timeout);
   require_timeout(timeout);
@@ -98,20 +116,21 @@ std::shared_ptr<GroupCore> Runtime::join(const ContextOptions& options, const Se
       [&] {
         if (hooks_.check_interrupt) hooks_.check_interrupt();
         if (loop_.now() < listen_at) return;
-        const Loop::Access access(loop_);
-        if (node().messenger().roster().empty()) network_->listen();
+        loop_.locked([&] {
+          if (node().messenger().roster().empty()) network_->listen();
+        });
       });
   bootstrap.mark_used();
   host_timeout_ = settings.host_timeout;
-  const Loop::Access access(loop_);
-  if (node().messenger().sites().count() == 1) network_->stay_local();
+  loop_.locked([&] {
+    if (node().messenger().sites().count() == 1) network_->stay_local();
+  });
   return world;
 }
 
 void Runtime::open_to_view(std::optional<TraceFile> trace_file) {
   if (trace_file) trace_file_.emplace(std::move(*trace_file));
-  const Loop::Access access(loop_);
-  status_desk_.emplace(poller_, loop_, node());
+  loop_.locked([&] { status_desk_.emplace(poller_, loop_, node()); });
 }
 
 void Runtime::write_trace() {
@@ -129,20 +148,17 @@ std::shared_ptr<GroupCore> Runtime::form(const std::function<std::shared_ptr<For
                                          const std::function<void()>& on_tick) {
   require_own_process();
   Loop::Waiter waiter(loop_);
-  std::shared_ptr<Forming> forming;
-  {
-    const Loop::Access access(loop_);
-    forming = begin();
-  }
+  const std::shared_ptr<Forming> forming = loop_.locked(begin);
   try {
     waiter.wait([&] { return forming->done(); }, kNever, on_tick);
   } catch (...) {
-    const Loop::Access access(loop_);
-    if (forming->group) {
-      node().close(*forming->group);
-    } else if (!forming->failure) {
-      forming->cancel({Failure::Kind::cancelled, "forming a group was interrupted"});
-    }
+    loop_.locked_noexcept([&] {
+      if (forming->group) {
+        node().close(*forming->group);
+      } else if (!forming->failure) {
+        forming->cancel({Failure::Kind::cancelled, "forming a group was interrupted"});
+      }
+    });
     throw;
   }
   if (forming->failure) forming->failure->raise();
@@ -161,40 +177,41 @@ std::shared_ptr<void> Runtime::allocate(size_t size_bytes) { return arena()->all
 SharedBuffer Runtime::locate(Bytes memory) { return arena()->locate(memory.data(), memory.size()); }
 
 std::shared_ptr<Mapping> Runtime::map(const Process& owner, const SharedBuffer& buffer) {
-  const Loop::Access access(loop_);
-  return network_->shared_memory().map(owner.address, buffer);
+  return loop_.locked([&] { return network_->shared_memory().map(owner.address, buffer); });
 }
 
-void Runtime::close(GroupCore& group) {
+void Runtime::close(GroupCore& group) noexcept {
   if (in_forked_child()) return;
   Loop::Waiter waiter(loop_);
-  waiter.wait([&] { return group.drained(); }, loop_.now() + kGrace);
-  const Loop::Access access(loop_);
-  had_failure_ |= !group.closed() && group.error() != nullptr;
-  node().close(group);
+  try {
+    waiter.wait([&] { return group.drained(); }, loop_.now() + kGrace);
+  } catch (const Error&) {
+    return;  // The loop has failed, and the group with it.
+  }
+  loop_.locked_noexcept([&] {
+    had_failure_ |= !group.closed() && group.error() != nullptr;
+    node().close(group);
+  });
 }
 
+// Throws only the failure of the loop.
 void Runtime::leave() {
   const Time deadline = loop_.now() + kGrace;
   std::vector<std::shared_ptr<GroupCore>> groups;
-  {
-    const Loop::Access access(loop_);
-    groups = node().open_groups();
-  }
+  loop_.locked([&] { groups = node().open_groups(); });
   Loop::Waiter(loop_).wait([&] { return std::ranges::all_of(groups, &GroupCore::drained); },
                            deadline);
   const Messenger& messenger = node().messenger();
   const Time soon = std::max(deadline, loop_.now() + kTick);
   Time limit = soon;
-  {
-    const Loop::Access access(loop_);
+  loop_.locked([&] {
     for (const auto& group : groups) had_failure_ |= group->error() != nullptr;
     // Other hosts may still need what this rank's last calls sent, unless the job is in trouble.
     if (messenger.sites().count() > 1 && !messenger.has_losses() && !had_failure_) {
       limit = std::max(soon, deadline_after(loop_.now(), std::min(host_timeout_, kLongestFlush)));
     }
     node().leave();
-  }
+  });
   Loop::Waiter waiter(loop_);
   waiter.wait([&] { return messenger.may_go(); }, soon);
   waiter.wait([&] { return network_->transport().flushed(); }, limit);
@@ -202,7 +219,10 @@ void Runtime::leave() {
 
 void Runtime::shut_down(bool interruptible) {
   if (in_forked_child() || closing_.exchange(true)) return;
-  if (node_) leave();
+  try {
+    if (node_) leave();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it has left all the same.
+  }
   poller_.stop();
   {
     const Loop::Access access(loop_);
@@ -215,6 +235,15 @@ void Runtime::shut_down(bool interruptible) {
   }
   if (node_) node().stop_threads(interruptible);
   write_trace();
+}
+
+void Runtime::end() noexcept {
+  try {
+    shut_down(false);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): only the trace is lost.
+  }
+  // A close() that was interrupted, or called by a callback, has left them running.
+  if (node_) node().stop_threads(false);
 }
 
 }  // namespace plait

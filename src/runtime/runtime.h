@@ -47,12 +47,12 @@ class Runtime {
   std::shared_ptr<Mapping> map(const Process& owner, const SharedBuffer& buffer);
 
   // Both give pending work a moment to finish.
-  void close(GroupCore& group);
+  void close(GroupCore& group) noexcept;
   void close() { shut_down(true); }
 
  private:
   explicit Runtime(CallerHooks hooks);
-  ~Runtime() { shut_down(false); }
+  ~Runtime() { end(); }
   static void release(Runtime* runtime);
   [[noreturn]] static void refuse_child();
   void open_to_view(std::optional<TraceFile> trace_file);
@@ -62,8 +62,10 @@ class Runtime {
                                   Seconds timeout, NodeOptions node_options);
   std::shared_ptr<GroupCore> form(const std::function<std::shared_ptr<Forming>()>& begin,
                                   const std::function<void()>& on_tick);
+  void on_loop_failure(const Failure& failure);
   void leave();
   void shut_down(bool interruptible);
+  void end() noexcept;
 
   const ForkGuard fork_guard_;
   const CallerHooks hooks_;

@@ -19,10 +19,7 @@ class Sync {
       : runtime_(runtime), node_(runtime.node()), name_(name), wait_(runtime.loop(), timeout) {}
 
   void await_own_work() {
-    while (!scheduler().settle(wait_.wake_at())) {
-      const auto failure = wait_.check([&] { return awaiting_own_work(name_, runtime_); });
-      if (failure) failure->raise();
-    }
+    if (const auto failure = scheduler().settle(wait_, name_)) failure->raise();
   }
 
   void raise_own_failure() const {
@@ -40,7 +37,7 @@ class Sync {
     try {
       await_verdict(waiter, sync);
     } catch (...) {
-      locked([&] { sync.abandon(); });
+      runtime_.loop().locked_noexcept([&] { sync.abandon(); });
       throw;
     }
     if (sync.outcome().failure) sync.outcome().failure->raise();
@@ -68,8 +65,7 @@ class Sync {
 
   template <typename Action>
   void locked(Action action) const {
-    const Loop::Access access(runtime_.loop());
-    action();
+    runtime_.loop().locked(action);
   }
 
   // Only rank 0 knows who is late, so it is asked again and again.
@@ -120,12 +116,6 @@ class Sync {
 };
 
 }  // namespace
-
-WaitReport awaiting_own_work(const char* subject, Runtime& runtime) {
-  return {.subject = subject,
-          .detail = " for its own instructions\n" + runtime.node().engine().stall_report(),
-          .local = true};
-}
 
 void rank_sync(Runtime& runtime, Seconds timeout) {
   runtime.require_own_process();

@@ -9,7 +9,4 @@ namespace plait {
 void rank_sync(Runtime& runtime, Seconds timeout);
 void cluster_sync(Runtime& runtime, Seconds timeout);
 
-// The report of a wait for this rank's own instructions and calls.
-WaitReport awaiting_own_work(const char* subject, Runtime& runtime);
-
 }  // namespace plait

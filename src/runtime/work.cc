@@ -30,12 +30,18 @@ std::exception_ptr Work::error() const {
 }
 
 void Work::cancel() const {
-  if (completion_) group_->cancel(*completion_, "cancelled");
+  if (completion_) group_->cancel(*completion_);
 }
 
 void Work::then(std::function<void(std::exception_ptr)> callback) const {
+  then(std::move(callback), {});
+}
+
+void Work::then(std::function<void(std::exception_ptr)> callback,
+                const CallbackOptions& options) const {
+  if (options.overtaken_after) require_timeout(*options.overtaken_after);
   if (!completion_) return callback(nullptr);
-  group_->then(*completion_, std::move(callback));
+  group_->then(*completion_, std::move(callback), options);
 }
 
 std::optional<Rank> Work::source() const {

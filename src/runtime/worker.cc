@@ -7,7 +7,6 @@
 #include "engine/scheduler.h"
 #include "plait/controller.h"
 #include "runtime/group_handle.h"
-#include "runtime/syncs.h"
 
 namespace plait {
 namespace {
@@ -55,8 +54,7 @@ class Worker::Session {
   Session& operator=(const Session&) = delete;
   ~Session() {
     if (runtime_.in_forked_child()) return;
-    const Loop::Access access(runtime_.loop());
-    orders_.set_role(Orders::Role::none);
+    runtime_.loop().locked_noexcept([this] { orders_.set_role(Orders::Role::none); });
   }
 
   void serve() {
@@ -84,11 +82,12 @@ class Worker::Session {
                         .until([&] { return orders_.has_news(); },
                                [] { return awaiting_controller(" to give an instruction"); });
     }
-    const Loop::Access access(runtime_.loop());
-    std::optional<Parcel::Contents> order = orders_.take_order();
-    const std::optional<Orders::Ending>& ending = orders_.ending();
-    if (!order && ending && !ending->intended) ending->failure.raise();
-    return order;
+    return runtime_.loop().locked([this] {
+      std::optional<Parcel::Contents> order = orders_.take_order();
+      const std::optional<Orders::Ending>& ending = orders_.ending();
+      if (!order && ending && !ending->intended) ending->failure.raise();
+      return order;
+    });
   }
 
   Parcel carry_out(const Parcel::Contents& order) {
@@ -120,11 +119,9 @@ class Worker::Session {
   Parcel sync() {
     auto& scheduler = detail::Scheduler::of(runtime_.node().engine());
     BlockingWait wait(runtime_.loop());  // The controller keeps the time.
-    while (!scheduler.settle(wait.wake_at())) {
-      std::ignore = wait.check([&] { return awaiting_own_work("cluster_sync", runtime_); });
-      const Loop::Access access(runtime_.loop());
-      if (orders_.ending()) break;
-    }
+    std::ignore = scheduler.settle(wait, "cluster_sync", [this] {
+      return runtime_.loop().locked([this] { return orders_.ending().has_value(); });
+    });
     const auto failure = scheduler.take_failure();
     if (!failure) return Parcel::make(Parcel::Kind::result, {}, {});
     return error_parcel(failure->name.view(), Failure::from(failure->error()).text);
@@ -147,8 +144,7 @@ class Worker::Session {
   }
 
   void answer(const Parcel& parcel) {
-    const Loop::Access access(runtime_.loop());
-    orders_.answer(parcel);
+    runtime_.loop().locked([&] { orders_.answer(parcel); });
   }
 
   void flush() {

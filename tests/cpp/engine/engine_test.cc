@@ -227,7 +227,9 @@ TEST_F(EngineTest, ATimeoutSaysWhatBlocksWhatAndChangesNothing) {
 TEST_F(EngineTest, ALongWaitWarnsAndIgnoresLaterInstructions) {
   Done earlier, later;
   std::optional<Engine> waited;
+  int ticks = 0;
   const auto meanwhile = [&] {
+    if (++ticks != 2) return;  // The first is followed by the warning.
     waited->submit({.start = keep(later)});
     earlier();
   };
