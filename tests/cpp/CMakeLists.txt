@@ -8,10 +8,14 @@ FetchContent_MakeAvailable(GTest)
 # Optimising tests further takes longer than running them.
 add_compile_options($<$<CONFIG:Release>:-O1>)
 
-# plait_test(LAYER [ONE_THREAD] file...) builds and registers the tests of one layer.
+# plait_test(LAYER [ONE_THREAD] file... [USES layer]) builds and registers the tests of one layer,
+# or those of another name that use one.
 # ONE_THREAD says that they start no thread, so that ThreadSanitizer has nothing to find.
 function(plait_test layer)
-  cmake_parse_arguments(PARSE_ARGV 1 test ONE_THREAD "" "")
+  cmake_parse_arguments(PARSE_ARGV 1 test ONE_THREAD USES "")
+  if(NOT test_USES)
+    set(test_USES ${layer})
+  endif()
   if(test_ONE_THREAD AND PLAIT_SANITIZE MATCHES thread)
     return()
   endif()
@@ -22,13 +26,13 @@ function(plait_test layer)
     target_precompile_headers(${layer}_test REUSE_FROM base_test)
   endif()
   target_include_directories(${layer}_test PRIVATE "${PROJECT_SOURCE_DIR}/tests/cpp")
-  target_link_libraries(${layer}_test PRIVATE plait_${layer} plait_warnings GTest::gmock_main)
+  target_link_libraries(${layer}_test PRIVATE plait_${test_USES} plait_warnings GTest::gmock_main)
   add_test(NAME ${layer} COMMAND ${layer}_test)
   set_tests_properties(${layer} PROPERTIES TIMEOUT 300)
 endfunction()
 
 # The simulator's tests take longest, so they start early.
-set(folders base simulator ${layers} fuzz)
+set(folders base simulator exhaustion ${layers} fuzz)
 list(REMOVE_DUPLICATES folders)
 foreach(layer IN LISTS folders)
   if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${layer}/CMakeLists.txt")

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "base/wait.h"
+#include "exhaustion/shortage.h"
+#include "plait/types.h"
+
+namespace plait {
+
+// What the two ranks of a job and the test share. All zeros at first.
+struct JobState {
+  struct OfRank {
+    std::atomic<bool> ended;
+    std::atomic<bool> had_error;
+  };
+
+  std::array<OfRank, 2> ranks;
+  std::atomic<bool> was_short;  // A request was refused.
+  std::array<char, 1024> ticket;
+  std::atomic<size_t> ticket_bytes;
+  Bell changed;
+};
+
+// Runs one rank, in a process of its own, of a job that uses each kind of call once. A call may end
+// in any error but a timeout. Returns false, having said why on standard error, after a timeout, a
+// wrong value, or a callback or an instruction that was lost or repeated.
+bool run_small_job(Rank rank, const Shortage* shortage, JobState& state);
+
+}  // namespace plait
