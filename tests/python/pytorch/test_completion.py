@@ -1,5 +1,6 @@
 """When a call counts as finished: for barriers, callbacks, timed waits and teardown."""
 
+import contextlib
 import json
 import os
 import threading
@@ -52,6 +53,44 @@ def test_finished_work_has_run_its_callbacks():
         chained = work.get_future().then(lambda _: time.sleep(0.001))
         await_end(work)
         assert chained.done()
+
+
+@pytest.mark.parametrize(
+    "second", [dist.barrier, lambda **how: dist.all_reduce(torch.ones(1), **how)]
+)
+@on_ranks(2)
+def test_a_callback_may_wait_for_a_later_future(second):
+    def issue():
+        f1 = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        f2 = second(async_op=True).get_future()
+        return f1.then(lambda _: f2.wait() is not None)
+
+    assert issue_before_peer(issue).wait()
+
+
+@on_ranks(3)
+def test_a_callback_that_waits_for_a_late_peer_keeps_its_place():
+    def reduce_twice(future):
+        x = future.value()[0]
+        if dist.get_rank() == 1 and x.item() == 2:
+            deadline = time.monotonic() + 0.5  # Long enough for a sleeper to be overtaken.
+            while time.monotonic() < deadline:
+                pass
+        for _ in range(2):
+            dist.all_reduce(x, group=pair, async_op=True).get_future().wait()
+        return x.item()
+
+    # A third rank holds both calls back until the others have attached their callbacks.
+    pair = dist.new_group([0, 1])
+    if dist.get_rank() == 2:
+        meet_outside_plait()
+        for _ in range(2):
+            dist.all_reduce(torch.tensor([0]))
+        return
+    works = [dist.all_reduce(torch.tensor([value]), async_op=True) for value in (1, 100)]
+    futures = [work.get_future().then(reduce_twice) for work in works]
+    meet_outside_plait()
+    assert [future.wait() for future in futures] == [8, 800]
 
 
 @like_gloo(2)
@@ -175,3 +214,25 @@ def test_the_flight_recorder_runs_on_request_and_has_true_states():
 
     issue_before_peer(lambda: dist.barrier(group, async_op=True), unfinished).wait()
     assert recorded_states() == ["completed"] * 3
+
+
+@on_ranks(2)
+def test_watching_a_receive_does_not_start_its_timeout():
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "100"
+    watched, other = dist.new_group(), dist.new_group()
+    x = torch.zeros(2)
+    if dist.get_rank() == 0:
+        watched.set_timeout(BRIEF)
+        dist.irecv(x[:1], 1, watched)  # Its handle is dropped.
+        work = dist.irecv(x[1:], 1, watched)
+        other.set_timeout(SHORT)
+        with contextlib.suppress(dist.DistBackendError):
+            dist.barrier(other)  # A longer timeout passes.
+        watched.set_timeout(TIMEOUT)
+        signal("waited")
+        work.wait()
+        assert x.tolist() == [1, 1]
+    else:
+        await_signal("waited")
+        for _ in range(2):
+            dist.send(torch.ones(1), 0, watched)

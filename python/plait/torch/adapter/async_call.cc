@@ -1,7 +1,7 @@
 #include "async_call.h"
 
 #include <algorithm>
-#include <torch/csrc/distributed/c10d/Work.hpp>
+#include <iterator>
 #include <utility>
 
 #include "interpreter.h"
@@ -9,17 +9,12 @@
 namespace plait::adapter {
 namespace {
 
-// A callback may go on to block on a future that it makes, as PowerSGD's does at every step. The
-// core takes a while to notice a blocked callback, so the future is made complete if it soon can
-// be.
-constexpr Milliseconds kWaitInCallback(1000);
-
 // Scripts written for Gloo look for the last line.
-[[noreturn]] void throw_expired(const std::string& awaited, Milliseconds timeout) {
+[[noreturn]] void throw_expired(const std::string& awaited, const char* cure,
+                                Milliseconds timeout) {
   std::rethrow_exception(backend_error(
-      c10::str("plait: work.wait() waited ", Seconds(timeout).count(), " s for ", awaited,
-               "; the call goes on, so wait again or shrink the group\n  Operation timed out! ",
-               "Timed out waiting ", timeout.count(), "ms")));
+      c10::str("plait: waited ", Seconds(timeout).count(), " s for ", awaited, "; ", cure,
+               "\n  Operation timed out! ", "Timed out waiting ", timeout.count(), "ms")));
 }
 
 std::string describe_awaited(const std::vector<Rank>& ranks) {
@@ -51,9 +46,12 @@ FuturePtr AsyncCall::future(FutureKind kind, const std::shared_ptr<Promise>& fre
   const std::shared_ptr<Promise> promise = slot;
   lock.unlock();
 
-  if (interest == Interest::waits && Promise::in_callback()) {
+  // A callback may go on to block on this future, as PowerSGD's does. Later callbacks would then
+  // overtake it, and ranks could issue their collectives in different orders. Here it keeps its
+  // place.
+  if (kind == FutureKind::value && Promise::in_callback()) {
     const WithoutGil unlocked;  // PyTorch holds it in get_future().
-    translating(kWaitInCallback, [&] { return wait_for(kWaitInCallback); });
+    translating(timeout(), [&] { wait(); });
   }
   if (poll()) {
     promise->fulfil(*this);
@@ -73,16 +71,27 @@ void AsyncCall::finish(Milliseconds timeout) {
   const bool bounded = timeout.count() > 0;
   if (bounded && !wait_for(timeout)) {
     overdue_ = true;
-    throw_expired(describe_awaited(awaited_ranks()), timeout);
+    throw_expired(describe_awaited(awaited_ranks()),
+                  "the call goes on, so wait again or shrink the group", timeout);
   }
   wait();
   if (followed_ && !error()) followed_->finish_before(followed_mark_);
-  const Milliseconds limit = bounded ? timeout : this->timeout();
   for (const std::shared_ptr<Promise>& promise : promises()) {
-    if (!promise) continue;
-    promise->fulfil(*this);
-    if (!promise->wait_for(limit)) throw_expired("a callback of its future", limit);
+    if (promise) promise->fulfil(*this);
   }
+  await_futures(bounded ? timeout : this->timeout());
+}
+
+void AsyncCall::await_futures(Milliseconds timeout) const {
+  for (const std::shared_ptr<Promise>& promise : promises()) {
+    if (promise && !promise->wait_for(timeout))
+      throw_expired("a callback of a future", "it must not wait for this thread", timeout);
+  }
+}
+
+void AsyncCall::await_in_order() {
+  wait();
+  await_futures(timeout());
 }
 
 void AsyncCalls::add(const std::shared_ptr<AsyncCall>& call, bool is_collective) {
@@ -122,7 +131,7 @@ void AsyncCalls::settle_before(uint64_t mark) const {
 
 void AsyncCalls::finish_before(uint64_t mark) {
   for (const std::shared_ptr<AsyncCall>& call : before(mark)) {
-    if (call->is_collective_) call->finish(kNoTimeout);
+    if (call->is_collective_) call->await_in_order();
     if (call->is_collective_ || call->has_finished()) remove(call->number_);
   }
 }
@@ -131,7 +140,7 @@ void AsyncCalls::drain() const {
   for (const std::shared_ptr<AsyncCall>& call : before(mark())) {
     if (!call->is_collective_) continue;
     if (call->overdue_ && !call->poll()) return;  // The later ones are queued behind it.
-    call->finish(kNoTimeout);
+    call->await_in_order();
   }
 }
 

@@ -42,6 +42,9 @@ class AsyncCall final : public Call {
   using Promises = std::array<std::shared_ptr<Promise>, 2>;
 
   Promises promises() const;
+  void await_futures(Milliseconds timeout) const;
+  // Like finish(), but leaves the callbacks to Plait's thread, which runs them in order.
+  void await_in_order();
 
   // Set before any other thread sees the call.
   std::shared_ptr<AsyncCalls> list_;
@@ -66,7 +69,7 @@ class AsyncCalls : public std::enable_shared_from_this<AsyncCalls> {
   uint64_t mark() const;
   // For the collectives before `mark`, whose steps have ended: gives their outputs their values.
   void settle_before(uint64_t mark) const;
-  // The same, and fulfils their futures.
+  // The same, and waits for their futures and callbacks.
   void finish_before(uint64_t mark);
 
   // Waits for the collectives, each within its timeout, as far as the first that is overdue.

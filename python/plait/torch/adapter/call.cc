@@ -15,6 +15,10 @@
 namespace plait::adapter {
 namespace {
 
+// A callback that sleeps this long may be waiting for a later future, in PyTorch, out of Plait's
+// sight. Waits for the GIL or for a collective wake more often, so such callbacks stay in order.
+constexpr Seconds kBlockedCallback(0.2);
+
 bool has_lazy_bits(const at::Tensor& tensor) { return tensor.is_conj() || tensor.is_neg(); }
 
 // Resolves the lazy bits.
@@ -277,7 +281,9 @@ void Call::then(std::function<void()> callback, Interest interest) {
       TORCH_WARN("plait: a future's callback failed: ", error.what());
     }
   };
-  for (const plait::Work& work : steps_) work.then(arrive);
+  const CallbackOptions options = {.overtaken_after = kBlockedCallback,
+                                   .starts_timeout = interest == Interest::waits};
+  for (const plait::Work& work : steps_) work.then(arrive, options);
   arrive(nullptr);
 }
 

@@ -50,7 +50,7 @@ bool Promise::wait_for(Milliseconds timeout) const {
   if (is_fulfilled()) return true;
   const WithoutGil unlocked;
   if (inside_callback) {
-    future_->wait();  // The thread that claimed it is about to complete it.
+    future_->wait();  // Its call has settled, so another thread is about to complete it.
     return true;
   }
   constexpr Milliseconds kSignalInterval(50);

@@ -30,7 +30,7 @@ class Promise {
   // Whether the future is complete and its callbacks have returned. Inside a callback, which may be
   // one of those, only the first counts.
   bool is_fulfilled() const;
-  // After fulfil(): waits at most `timeout` for is_fulfilled(), and returns it. Ctrl-C gets in.
+  // Waits at most `timeout` for is_fulfilled(), and returns it. Ctrl-C gets in.
   bool wait_for(Milliseconds timeout) const;
 
   // Whether this thread runs a future's callback.
