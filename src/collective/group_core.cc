@@ -272,6 +272,23 @@ bool GroupCore::is_finishing(uint64_t calls) const {
   return ordered_.started() && ordered_.begun() <= calls;
 }
 
+IssuedCalls GroupCore::issued_calls() const {
+  const bool held = held_.pending() != 0;
+  IssuedCalls calls{ordered_.issued()};
+  if (held || keyed_.pending() != 0) calls.pending |= IssuedCalls::kKeyed;
+  if (held || transfers_.sending()) calls.pending |= IssuedCalls::kSends;
+  if (held || transfers_.receiving()) calls.pending |= IssuedCalls::kReceives;
+  return calls;
+}
+
+bool GroupCore::waits_beyond(Rank member, const IssuedCalls& calls) {
+  const auto lacks = [&](IssuedCalls::Pending kind) { return (calls.pending & kind) == 0; };
+  return ordered_.begun() > calls.collectives ||
+         (lacks(IssuedCalls::kKeyed) && keyed_.has_unmatched()) ||
+         (lacks(IssuedCalls::kSends) && transfers_.is_awaited(Operation::recv, member)) ||
+         (lacks(IssuedCalls::kReceives) && transfers_.is_awaited(Operation::send, member));
+}
+
 void GroupCore::finish_last_steps() {
   try {
     while (ordered_.started() && ordered_.poll(benches_.ordered())) continue;

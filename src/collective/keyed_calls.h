@@ -35,6 +35,7 @@ class KeyedCalls {
                                      const PendingOperation& operation) const;
 
   size_t pending() const { return waiting_.size() + matched_.size(); }
+  bool has_unmatched() const { return !waiting_.empty(); }
   bool running() const { return !matched_.empty(); }
   bool started() const { return running_ && !running_->done(); }
   uint64_t resolutions() const { return resolution_.resolutions(); }

@@ -61,6 +61,8 @@ class OrderedCalls {
   size_t queued() const { return queued_count_.load(std::memory_order_relaxed); }
   uint64_t begun() const { return sequence_.load(std::memory_order_relaxed); }
 
+  // Those that have begun, and those that will without another call.
+  uint64_t issued() const { return begun() + queued_.size() + (current_ && !running_ ? 1 : 0); }
   bool running() const { return current_ != nullptr; }
   // Whether the running call has reached the board and can go on from there.
   bool started() const { return running_ && !running_->done(); }

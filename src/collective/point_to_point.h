@@ -37,6 +37,9 @@ class PointToPoint {
 
   size_t pending() const { return sends_.size() + receive_count_ + arriving_.size(); }
   bool sending() const { return !sends_.empty(); }
+  bool receiving() const { return receive_count_ + arriving_.size() != 0; }
+  // Whether somebody waits for a send to that member, or for a receive that only it can match.
+  bool is_awaited(Operation operation, Rank member);
 
  private:
   struct Transfer {
