@@ -30,9 +30,10 @@ enum class Urgency : uint8_t {
 };
 
 enum class Loss : uint8_t {
-  never_connected,
-  ended,        // The process has ended or closed its transport.
-  unreachable,  // It may still be running.
+  never_connected,  // It was refused: by its host, or by a firewall.
+  ended,            // The process has ended or closed its transport. Nothing else may cause this.
+  unreachable,      // It may still be running.
+  reset,            // Its process may have ended, or a firewall may have broken the connection.
 };
 
 // Reliable, ordered messages between two processes, and shared memory between those of one host.

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace plait {
 namespace {
@@ -51,6 +52,21 @@ bool host_is_silent(const Fd& socket, Seconds host_timeout) {
   const tcp_info info = info_of(socket);
   const bool unanswered = info.tcpi_retransmits >= 2 || info.tcpi_probes >= 2;
   return unanswered && silence(socket) >= silence_limit(host_timeout);
+}
+
+// The kernel counts from zero again whenever new data is acknowledged. A full window is probed, and
+// the probes do not count here.
+bool DeliveryCheck::is_stuck(const Fd& socket, Time now, Seconds host_timeout) {
+  const unsigned before = std::exchange(retransmits_, info_of(socket).tcpi_retransmits);
+  if (before == 0 || retransmits_ < before) last_progress_ = now;
+  return retransmits_ >= 3 && now - last_progress_ >= silence_limit(host_timeout);
+}
+
+void probe_soon(const Fd& socket) { set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 1); }
+
+void reset_on_close(const Fd& socket) {
+  const linger at_once{.l_onoff = 1, .l_linger = 0};
+  if (socket) ::setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
 }
 
 Duration silence_check_period(Seconds host_timeout) {

@@ -21,6 +21,24 @@ Duration silence(const Fd& socket);
 // do: it also ends a connection whose reader is merely slow.
 bool host_is_silent(const Fd& socket, Seconds host_timeout);
 
+// Tells when data does not get through although the other host answers, as on a path that loses
+// large packets. One for each connection.
+class DeliveryCheck {
+ public:
+  // Whether the same data has been sent again and again for the silence limit. Ask periodically.
+  bool is_stuck(const Fd& socket, Time now, Seconds host_timeout);
+
+ private:
+  unsigned retransmits_ = 0;
+  Time last_progress_ = kNever;
+};
+
+// Makes an idle connection send a probe within a second, which a firewall may answer.
+void probe_soon(const Fd& socket);
+
+// Makes closing the socket send a reset. A peer takes an orderly end for the end of this process.
+void reset_on_close(const Fd& socket);
+
 // How often to ask host_is_silent(), so that the verdict comes within `host_timeout`.
 Duration silence_check_period(Seconds host_timeout);
 

@@ -21,6 +21,8 @@ constexpr Duration kStagger = milliseconds(250);
 // Once one address has refused, how long others that do not answer are waited for.
 constexpr Duration kAfterRefusal = milliseconds(2000);
 constexpr int kMaxInterruptions = 100;
+// How long a connection is kept from its owner while its monitor is being made.
+constexpr Duration kWaitForMonitor = milliseconds(1000);
 
 // Beyond either, the oldest is dropped. If that was a peer, it dials again.
 constexpr size_t kMaxStrangers = 256;
@@ -134,6 +136,7 @@ void Switchboard::accept_some() {
 // When both have dialled and sent their proofs, the lower id's connection is the one that counts.
 bool Switchboard::yields_to(uint64_t id) const {
   const auto call = calls_.find(id);
+  if (call != calls_.end() && call->second.accepted) return false;
   return call == calls_.end() || id < listener_.endpoint.id ||
          std::ranges::none_of(
              call->second.attempts,
@@ -146,13 +149,17 @@ void Switchboard::hear_stranger(std::list<Greeting>::iterator stranger) {
   Handshake& handshake = stranger->handshake;
   if (converse(*stranger) == 0 && handshake.state() == State::awaiting_proof) return;
   const uint64_t id = handshake.peer_id();
-  if (handshake.state() == State::proven) handshake.answer(!owner_.has_met(id) && yields_to(id));
+  const bool is_monitor = owner_.wants_monitors() && owner_.has_met(~id);
+  if (handshake.state() == State::proven) {
+    handshake.answer(is_monitor || (!owner_.has_met(id) && yields_to(id)));
+  }
   if (converse(*stranger) != 0 || handshake.state() != State::accepted) {
     return hang_up(strangers_, stranger);
   }
   poller_.unwatch(stranger->socket);
   Fd socket = std::move(stranger->socket);
   strangers_.erase(stranger);
+  if (is_monitor) return owner_.on_monitor(~id, std::move(socket));
   end_call(id);
   owner_.on_connected(id, std::move(socket));
 }
@@ -171,35 +178,62 @@ void Switchboard::dial(const Endpoint& endpoint) {
 
 void Switchboard::start_attempts(Call& call) {
   while (call.next_ip < call.endpoint.ips.size()) {
-    const size_t index = call.next_ip++;
-    const Ip& ip = call.endpoint.ips[index];
-    call.last_start = loop_.now();
-    Fd socket(ip.open_socket(SOCK_STREAM));
-    if (!socket || (ip.connect(socket, call.endpoint.port) != 0 && errno != EINPROGRESS)) {
-      call.refused |= errno == ECONNREFUSED;
-      call.outcomes[index] = error_text(errno);
-      continue;
-    }
-    prepare_socket(socket, options_.host_timeout);
-    call.attempts.push_back({std::move(socket),
-                             Handshake::dial(options_.key, listener_.endpoint.id, call.endpoint.id),
-                             index});
-    const auto attempt = std::prev(call.attempts.end());
-    return poller_.watch(attempt->socket, [this, &call, attempt] { hear_attempt(call, attempt); });
+    if (start_attempt(call, call.next_ip++, listener_.endpoint.id)) return;
   }
+}
+
+bool Switchboard::start_attempt(Call& call, size_t ip_index, uint64_t own_id) {
+  const Ip& ip = call.endpoint.ips[ip_index];
+  call.last_start = loop_.now();
+  Fd socket(ip.open_socket(SOCK_STREAM));
+  if (!socket || (ip.connect(socket, call.endpoint.port) != 0 && errno != EINPROGRESS)) {
+    call.refused |= errno == ECONNREFUSED;
+    call.outcomes[ip_index] = error_text(errno);
+    return false;
+  }
+  prepare_socket(socket, options_.host_timeout);
+  call.attempts.push_back(
+      {std::move(socket), Handshake::dial(options_.key, own_id, call.endpoint.id), ip_index});
+  const auto attempt = std::prev(call.attempts.end());
+  poller_.watch(attempt->socket, [this, &call, attempt] { hear_attempt(call, attempt); });
+  return true;
+}
+
+// The peer may have accepted one already.
+void Switchboard::abandon_attempts(Call& call) {
+  while (!call.attempts.empty()) {
+    reset_on_close(call.attempts.front().socket);
+    hang_up(call.attempts, call.attempts.begin());
+  }
+}
+
+void Switchboard::on_accepted(Call& call, std::list<Greeting>::iterator attempt) {
+  poller_.unwatch(attempt->socket);
+  Fd socket = std::move(attempt->socket);
+  const size_t ip_index = attempt->ip_index;
+  call.attempts.erase(attempt);
+  if (std::exchange(call.accepted, true)) return finish(call, std::move(socket));
+  abandon_attempts(call);
+  call.connection = std::move(socket);
+  if (!owner_.wants_monitors() || !start_attempt(call, ip_index, ~listener_.endpoint.id)) {
+    finish(call, {});
+  }
+}
+
+void Switchboard::finish(Call& call, Fd monitor) {
+  const uint64_t id = call.endpoint.id;
+  Fd connection = std::move(call.connection);
+  end_call(id);
+  if (connection) owner_.on_connected(id, std::move(connection));
+  if (monitor) owner_.on_monitor(id, std::move(monitor));
 }
 
 void Switchboard::hear_attempt(Call& call, std::list<Greeting>::iterator attempt) {
   const int error = converse(*attempt);
   const State state = attempt->handshake.state();
   if (error == 0 && attempt->handshake.wanted_bytes() != 0) return;
-  if (state == State::accepted) {
-    const uint64_t id = call.endpoint.id;
-    poller_.unwatch(attempt->socket);
-    Fd socket = std::move(attempt->socket);
-    end_call(id);
-    return owner_.on_connected(id, std::move(socket));
-  }
+  if (state == State::accepted) return on_accepted(call, attempt);
+  if (call.accepted) return finish(call, {});
   std::string& outcome = call.outcomes[attempt->ip_index];
   if (state == State::denied || state == State::misplaced) {
     outcome = state == State::denied ? kOtherKey : "something else listens there";
@@ -215,6 +249,12 @@ void Switchboard::hear_attempt(Call& call, std::list<Greeting>::iterator attempt
 
 void Switchboard::advance(Call& call) {
   const Time now = loop_.now();
+  if (call.accepted) {
+    if (call.connection && now - call.last_start >= kWaitForMonitor) {
+      owner_.on_connected(call.endpoint.id, std::move(call.connection));
+    }
+    return;
+  }
   const bool due = now - call.last_start >= kStagger;
   if (due || call.attempts.empty()) start_attempts(call);
   if (call.next_ip < call.endpoint.ips.size()) return;
@@ -238,7 +278,7 @@ void Switchboard::advance(Call& call) {
   } else if (!due || !call.attempts.empty()) {
     return;
   }
-  while (!call.attempts.empty()) hang_up(call.attempts, call.attempts.begin());
+  abandon_attempts(call);
   call.refused = call.interrupted = false;
   call.next_ip = 0;
   start_attempts(call);
@@ -265,8 +305,7 @@ void Switchboard::give_up(Call& call, Loss loss) {
 
 void Switchboard::end_call(uint64_t id) {
   const auto call = calls_.extract(id);
-  if (!call) return;
-  for (const Greeting& attempt : call.mapped().attempts) poller_.unwatch(attempt.socket);
+  if (call) abandon_attempts(call.mapped());
 }
 
 }  // namespace plait

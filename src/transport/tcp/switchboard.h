@@ -13,6 +13,9 @@ namespace plait {
 
 // Makes connections, at most one for a pair, and hands them over once both sides have proven the
 // key. It works on the loop's own thread, under the loop's lock.
+//
+// An owner may want a second connection for each pair, the monitor, which carries nothing. The
+// dialler opens it under the complement of its id, once the first has been accepted.
 class Switchboard {
  public:
   class Owner {
@@ -22,6 +25,9 @@ class Switchboard {
     virtual bool has_met(uint64_t id) const = 0;
     virtual void on_connected(uint64_t id, Fd socket) = 0;
     virtual void on_not_connected(uint64_t id, Loss loss, const std::string& detail) = 0;
+    virtual bool wants_monitors() const { return false; }
+    // Comes after on_connected(), or not at all if it cannot be made.
+    virtual void on_monitor(uint64_t /*id*/, Fd /*socket*/) {}
   };
 
   Switchboard(Loop& loop, Poller& poller, const RemoteOptions& options, TcpListener listener,
@@ -54,6 +60,10 @@ class Switchboard {
     bool refused = false;
     bool interrupted = false;  // In this round the peer was busy, or hung up.
     int interruptions = 0;
+    // Once a connection is accepted, the one attempt is for the monitor. The owner gets the
+    // connection when that has ended, so that no data is sent without a monitor, or after a while.
+    bool accepted = false;
+    Fd connection = {};
   };
 
   int converse(Greeting& greeting);
@@ -66,7 +76,11 @@ class Switchboard {
   bool yields_to(uint64_t id) const;
 
   void start_attempts(Call& call);
+  bool start_attempt(Call& call, size_t ip_index, uint64_t own_id);
   void hear_attempt(Call& call, std::list<Greeting>::iterator attempt);
+  void on_accepted(Call& call, std::list<Greeting>::iterator attempt);
+  void finish(Call& call, Fd monitor);
+  void abandon_attempts(Call& call);
   void advance(Call& call);
   void give_up(Call& call, Loss loss);
   void end_call(uint64_t id);

@@ -10,13 +10,17 @@
 
 #include "base/failure.h"
 #include "base/text.h"
-#include "transport/tcp/keepalive.h"
 
 namespace plait {
 namespace {
 
 // Up to this, a copy costs less than the system call that it may save.
 constexpr size_t kGatherBytes = 8 << 10;
+
+// How long a monitor may outlast its connection. A process that ends closes its descriptors one by
+// one, and some take long.
+constexpr Seconds kMonitorTime{5};
+constexpr const char* kReset = "the connection was reset";
 
 std::string describe_silence(Seconds host_timeout) {
   return "its host has not answered for " + describe(silence_limit(host_timeout));
@@ -97,6 +101,15 @@ void TcpTransport::on_connected(uint64_t id, Fd socket) {
   note_room(peer);
 }
 
+void TcpTransport::on_monitor(uint64_t id, Fd socket) {
+  const PeerId peer = peer_with_id(id);
+  if (connected(peer) && !link(peer).monitor) {
+    link(peer).monitor = std::move(socket);
+  } else {
+    reset_on_close(socket);
+  }
+}
+
 void TcpTransport::on_not_connected(uint64_t id, Loss loss, const std::string& detail) {
   const PeerId peer = peer_with_id(id);
   link(peer).state = State::idle;
@@ -107,6 +120,8 @@ void TcpTransport::on_not_connected(uint64_t id, Loss loss, const std::string& d
 void TcpTransport::drop(PeerId peer, Loss loss, const std::string& detail) {
   Link& with = link(peer);
   ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, with.socket.get(), nullptr);
+  reset_on_close(with.socket);
+  reset_on_close(with.monitor);
   if (with.blocked) --blocked_links_;
   with = {.endpoint = {with.endpoint.id}, .state = State::lost};
   std::erase(connected_, peer);
@@ -115,6 +130,19 @@ void TcpTransport::drop(PeerId peer, Loss loss, const std::string& detail) {
     set_timer(host_timer_, Duration::zero());
   }
   receiver_->on_lost(peer, loss, detail);
+}
+
+void TcpTransport::on_reset(PeerId peer) {
+  Link& with = link(peer);
+  if (!with.monitor) return drop(peer, Loss::reset, kReset);
+  ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, with.socket.get(), nullptr);
+  if (with.blocked) --blocked_links_;
+  with = {.endpoint = {with.endpoint.id},
+          .state = State::reset,
+          .socket = std::move(with.monitor),
+          .reset_at = loop_.now()};
+  probe_soon(with.socket);
+  watch(peer, EPOLL_CTL_ADD);
 }
 
 void TcpTransport::watch(PeerId peer, int operation) {
@@ -135,7 +163,7 @@ void TcpTransport::note_room(PeerId peer) {
 
 void TcpTransport::send(PeerId peer, Pieces message, Urgency /*urgency*/) {
   Link& to = link(peer);
-  if (to.state == State::idle || to.state == State::lost) return;
+  if (to.state == State::idle || to.state > State::connected) return;
   flushed_.store(false, std::memory_order_relaxed);
   if (to.state == State::connecting || to.blocked) {
     loop_.activate(*this);
@@ -176,8 +204,10 @@ bool TcpTransport::read(PeerId peer) {
   }
   if (received <= 0) {
     const int cause = error != 0 ? error : from.writer.error();
-    if (cause == 0 || cause == ECONNRESET || cause == EPIPE) {
+    if (cause == 0) {
       drop(peer, Loss::ended, "");
+    } else if (cause == ECONNRESET || cause == EPIPE) {
+      on_reset(peer);
     } else {
       drop(peer, Loss::unreachable,
            cause == ETIMEDOUT ? describe_silence(options_.host_timeout)
@@ -226,10 +256,24 @@ Topics TcpTransport::topics() const {
 
 void TcpTransport::check_hosts() {
   if (!take_timer(host_timer_)) return;
+  const Time now = loop_.now();
+  const Seconds limit = silence_limit(options_.host_timeout);
   for (const PeerId peer : std::vector(connected_)) {
-    if (!host_is_silent(link(peer).socket, options_.host_timeout)) continue;
+    Link& with = link(peer);
+    if (with.state == State::reset) {
+      if (now - with.reset_at >= std::min(limit, kMonitorTime) && !read(peer)) {
+        drop(peer, Loss::reset, kReset);
+      }
+      continue;
+    }
+    const bool silent = host_is_silent(with.socket, options_.host_timeout);
+    if (!silent && !with.delivery.is_stuck(with.socket, now, options_.host_timeout)) continue;
     while (connected(peer) && read(peer)) continue;
-    if (connected(peer)) drop(peer, Loss::unreachable, describe_silence(options_.host_timeout));
+    if (!connected(peer)) continue;
+    drop(peer, Loss::unreachable,
+         silent ? describe_silence(options_.host_timeout)
+                : concat("its host answers, but no data has got through for ", describe(limit),
+                         "; check the path's MTU"));
   }
 }
 

@@ -9,12 +9,17 @@
 
 #include "transport/remote.h"
 #include "transport/tcp/frames.h"
+#include "transport/tcp/keepalive.h"
 #include "transport/tcp/switchboard.h"
 
 namespace plait {
 
 // One kernel TCP connection for each pair that talks, over IPv4 or IPv6. Large messages go from the
 // caller's memory to the kernel; small ones of one turn of the loop leave together.
+//
+// A process that ends with unread data resets the connection, and so can a firewall. A second
+// connection, the monitor, tells them apart: it carries nothing, so a process's end closes it in
+// order. A process that drops a peer and lives on resets both.
 class TcpTransport final : public RemoteTransport,
                            private Loop::Client,
                            private Switchboard::Owner {
@@ -37,11 +42,15 @@ class TcpTransport final : public RemoteTransport,
   void close() override;
 
  private:
-  enum class State : uint8_t { idle, connecting, connected, lost };
+  // After a reset, a link's `socket` is its monitor, whose end it awaits.
+  enum class State : uint8_t { idle, connecting, connected, reset, lost };
   struct Link {
     Endpoint endpoint;
     State state = State::idle;
     Fd socket = {};
+    Fd monitor = {};
+    Time reset_at = {};
+    DeliveryCheck delivery = {};
     FrameReader reader = {};
     FrameWriter writer = {};
     bool gathering = false;  // It is in gathering_.
@@ -55,6 +64,8 @@ class TcpTransport final : public RemoteTransport,
   bool has_met(uint64_t id) const override;
   void on_connected(uint64_t id, Fd socket) override;
   void on_not_connected(uint64_t id, Loss loss, const std::string& detail) override;
+  bool wants_monitors() const override { return true; }
+  void on_monitor(uint64_t id, Fd socket) override;
 
   Link& link(PeerId peer) { return links_[static_cast<size_t>(peer)]; }
   const Link& link(PeerId peer) const { return links_[static_cast<size_t>(peer)]; }
@@ -62,6 +73,7 @@ class TcpTransport final : public RemoteTransport,
   void watch(PeerId peer, int operation);
   void note_room(PeerId peer);
   bool read(PeerId peer);
+  void on_reset(PeerId peer);
   void check_hosts();
   void drop(PeerId peer, Loss loss, const std::string& detail);
   bool all_delivered() const;

@@ -80,4 +80,5 @@ def listening_ports():
 
 
 def connections():
-    return sum(state == "established" for state, _, _ in tcp_sockets())
+    """How many peers this process is connected to. Each takes two sockets: data and monitor."""
+    return sum(state == "established" for state, _, _ in tcp_sockets()) / 2

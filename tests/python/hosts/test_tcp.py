@@ -203,7 +203,8 @@ def test_the_handshake_is_hmac_over_fresh_numbers_and_lengths_are_bounded(secret
         with link:
             assert answer == "accepted"
             link.sendall(struct.pack("<Q", 1 << 40))
-            assert link.recv(1) == b""
+            with pytest.raises(ConnectionResetError):  # An orderly end would pass for a death.
+                link.recv(1)
         for guess, replayed in [("wrong", None), (secret, proof)]:
             link, answer, _ = shake_hands(ticket, guess, replayed)
             with link:
