@@ -34,6 +34,8 @@ struct GroupOptions {
   std::string name = {};
   // Bounds the forming, and becomes the new group's timeout. By default the parent's.
   std::optional<Seconds> timeout = std::nullopt;
+  // For shrink() alone: go on without a majority. The caller vouches that no other part will.
+  bool force = false;
 };
 
 // A handle to a set of ranks that run collectives together. Copies share one group, which closes
@@ -59,6 +61,11 @@ class PLAIT_API Group {
   uint64_t key_resolutions() const;
   // The error that broke the group, or null.
   std::exception_ptr error() const;
+  // The members, as ranks of this group, that have died, are unreachable, or have caused a failure
+  // in any group of the context: by being late, by leaving the job, or by being excluded from a
+  // shrink. Never those that only gave up. All survivors get the same list once the news has
+  // reached them; this call does not wait for that. A rank that survives a shrink is taken off.
+  std::vector<Rank> failed_ranks() const;
 
   Work barrier(const CallOptions& options = {}) const;
   Work all_reduce(const Array& data, Reduction reduction = {},
@@ -87,6 +94,7 @@ class PLAIT_API Group {
             const CallOptions& options = {}) const;
 
   // Forms the group of `ranks`, numbered in that order. Only they call it, and only they wait.
+  // It works on a broken group too.
   Group subgroup(const std::vector<Rank>& ranks, const GroupOptions& options = {}) const;
 
   // A collective that forms one group for each colour, ordered by `order` and then by rank.
@@ -96,8 +104,12 @@ class PLAIT_API Group {
 
   // Ends this group and forms one of the survivors, who all call it, in their old order. Members
   // that are dead, have left or are in `exclude` are left out. So are those that have not called
-  // it within `options.timeout`, provided that the callers are a majority of the living.
-  // The new group keeps this group's timeout.
+  // it within `options.timeout`. The new group keeps this group's timeout.
+  //
+  // The callers must be a majority of the living, not counting excluded members on a caller's host.
+  // An exact half will do if it has the lowest member and excludes the rest.
+  //
+  // After a failure, a member that still waits for a caller in another group gets PeerError there.
   Group shrink(const std::vector<Rank>& exclude = {}, const GroupOptions& options = {}) const;
 
   // Fails all pending and later calls: with CancelledError here, with PeerError on the peers.

@@ -39,10 +39,12 @@ nb::object split(const PyGroup& self, nb::handle color, nb::handle order, nb::ha
   return group ? nb::cast(PyGroup(*std::exchange(group, std::nullopt))) : nb::none();
 }
 
-PyGroup shrink(const PyGroup& self, nb::handle exclude, nb::handle name, nb::handle timeout) {
+PyGroup shrink(const PyGroup& self, nb::handle exclude, nb::handle name, nb::handle timeout,
+               nb::handle force) {
   Arguments arguments;
   const std::vector<Rank> excluded = arguments.ranks("exclude", exclude);
-  const GroupOptions options = arguments.group_options(name, timeout);
+  GroupOptions options = arguments.group_options(name, timeout);
+  options.force = arguments.flag("force", force);
   arguments.throw_if_refused();
   return PyGroup(without_gil([&] { return self->shrink(excluded, options); }));
 }
@@ -80,7 +82,14 @@ void bind_state(nb::class_<PyGroup>& group) {
       .def(
           "error",
           [](const PyGroup& self) { return to_python(without_gil([&] { return self->error(); })); },
-          "Returns the error that broke the group, or None.");
+          "Returns the error that broke the group, or None.")
+      .def(
+          "failed_ranks",
+          [](const PyGroup& self) { return without_gil([&] { return self->failed_ranks(); }); },
+          R"(Returns the members that have died, are unreachable or have caused a failure in any group.
+
+They are ranks of this group. Those that only gave up because of them are not listed. It does not
+wait: all survivors get the same list once the news has reached them.)");
 }
 
 void bind_lifetime(nb::class_<PyGroup>& group) {
@@ -104,10 +113,13 @@ Every member calls it. One whose color is None joins no group and gets None.
 Example:
     >>> row = group.split(group.rank // 4))")
       .def("shrink", shrink, any("exclude") = nb::tuple(), nb::kw_only(), name, timeout,
+           any("force") = false,
            R"(Ends this group and returns one of the survivors, who all call it.
 
 Members that are dead, have left or are in `exclude` are left out. So are those that have not called
-it within `timeout` seconds, provided that the callers are a majority of the living.
+it within `timeout` seconds. The callers must be a majority of the living, not counting excluded
+members on a caller's host, or the half with the lowest member if they exclude the rest. With `force`
+any number will do, and you vouch that no other part of the group goes on.
 
 Example:
     >>> try:

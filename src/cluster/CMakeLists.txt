@@ -1,3 +1,3 @@
 plait_layer(cluster USES transport SOURCES
-  admission.cc channel.cc gateway.cc grapevine.cc messenger.cc outpost.cc process.cc registrar.cc
-  resolver.cc shrink.cc sites.cc wait_probe.cc)
+  admission.cc channel.cc failure_log.cc gateway.cc grapevine.cc messenger.cc outpost.cc process.cc
+  registrar.cc resolver.cc shrink.cc shrink_notices.cc sites.cc wait_probe.cc)

@@ -8,7 +8,10 @@
 namespace plait {
 
 Channel::Channel(Messenger& messenger, Membership membership, Listener& listener)
-    : messenger_(messenger), membership_(std::move(membership)), listener_(listener) {
+    : messenger_(messenger),
+      membership_(std::move(membership)),
+      listener_(listener),
+      formed_at_(messenger.failures().mark()) {
   for (Rank member = 0; member < size(); ++member) {
     const Rank rank = members()[member];
     member_of_rank_[rank] = member;
@@ -19,8 +22,8 @@ Channel::Channel(Messenger& messenger, Membership membership, Listener& listener
   messenger_.attach(id(), *this);
 }
 
-const Channel* Channel::find(const Messenger& messenger, GroupId group) {
-  return group == kNoGroup ? nullptr : static_cast<const Channel*>(messenger.mailbox(group));
+Channel* Channel::find(const Messenger& messenger, GroupId group) {
+  return group <= kOrdersGroup ? nullptr : static_cast<Channel*>(messenger.mailbox(group));
 }
 
 std::vector<Rank> Channel::ranks_of(std::span<const Rank> members) const {
@@ -28,6 +31,11 @@ std::vector<Rank> Channel::ranks_of(std::span<const Rank> members) const {
   ranks.reserve(members.size());
   for (const Rank member : members) ranks.push_back(membership_.members[member]);
   return ranks;
+}
+
+std::optional<Rank> Channel::member_of(Rank rank) const {
+  const auto found = member_of_rank_.find(rank);
+  return found == member_of_rank_.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::string Channel::title() const { return "group " + quote(name()); }
@@ -71,20 +79,26 @@ Failure Channel::blame(std::string_view context, std::span<const Rank> members) 
   return failure;
 }
 
+Failure Channel::as_told(const Failure& failure) const {
+  if (failure.kind == Failure::Kind::peer || failure.kind == Failure::Kind::timeout) return failure;
+  const Rank rank = messenger_.rank();
+  Failure told{Failure::Kind::peer,
+               concat(messenger_.roster()[rank].describe(), " gave up: ", failure.text),
+               {rank}};
+  // Any other failure, such as a lack of memory, is a root cause of its own.
+  if (failure.kind != Failure::Kind::cancelled) return told;
+  return messenger_.failures().explain(std::move(told), formed_at_);
+}
+
 void Channel::fail(const Failure& own) {
   if (failure_) return;
-  const Failure& failure = heard_ ? heard_->failure : own;
-  Failure told = failure;
-  if (failure.kind != Failure::Kind::peer && failure.kind != Failure::Kind::timeout) {
-    const Rank rank = messenger_.rank();
-    told = {Failure::Kind::peer,
-            concat(messenger_.roster()[rank].describe(), " gave up: ", failure.text),
-            {rank}};
-  }
+  FailureLog& log = messenger_.failures();
+  Failure failure = heard_ ? heard_->failure : log.explain(own, formed_at_);
+  log.note(failure);  // First, so that whoever hears of the failure finds its ranks in the log.
   Writer body;
-  told.write(body.put(listener_.finished_calls()));
+  as_told(failure).write(body.put(listener_.finished_calls()));
   messenger_.tell(members(), id(), MessageKind::failed, body.bytes());
-  record(failure);
+  record(std::move(failure));
 }
 
 void Channel::leave(Failure failure) {
@@ -99,7 +113,9 @@ void Channel::leave(Failure failure) {
 
 void Channel::hear_failure(Reader& body) {
   Heard heard{body.get<uint64_t>(), Failure::read(body)};
+  messenger_.require_ranks(heard.failure.ranks);
   if (failure_) return;
+  messenger_.failures().note(heard.failure);
   if (!heard_) heard_ = heard;
   heard_->finished_calls = std::min(heard_->finished_calls, heard.finished_calls);
   resume_failure();

@@ -18,6 +18,16 @@ struct Membership {
   std::vector<Rank> members;  // Each member's rank in the world.
 };
 
+// What a member has issued in a group, as far as the other members' calls can depend on it.
+struct IssuedCalls {
+  enum Pending : uint8_t { kKeyed = 1, kSends = 2, kReceives = 4 };
+
+  uint64_t collectives = 0;  // All so far that have no key.
+  uint64_t pending = 0;      // The kinds of which it has a call that has not ended.
+
+  bool operator==(const IssuedCalls&) const = default;
+};
+
 // One member's line to the others of its group. It knows who is gone and keeps the group's first
 // error. "Member" means an index into the group, "rank" a rank of the world.
 class Channel final : private Messenger::Mailbox {
@@ -33,12 +43,15 @@ class Channel final : private Messenger::Mailbox {
     // finished, and whether it is still in one of the first `calls`.
     virtual uint64_t finished_calls() const = 0;
     virtual bool is_finishing(uint64_t calls) const = 0;
+    virtual IssuedCalls issued_calls() const = 0;
+    // Whether a call here cannot end unless `member` issues more than `calls`.
+    virtual bool waits_beyond(Rank member, const IssuedCalls& calls) = 0;
   };
 
   Channel(Messenger& messenger, Membership membership, Listener& listener);
 
   // Null unless this rank has that group open.
-  static const Channel* find(const Messenger& messenger, GroupId group);
+  static Channel* find(const Messenger& messenger, GroupId group);
 
   Messenger& messenger() const { return messenger_; }
   GroupId id() const { return membership_.id; }
@@ -49,6 +62,7 @@ class Channel final : private Messenger::Mailbox {
   // The member with the lowest rank.
   Rank leader() const { return leader_; }
   std::vector<Rank> ranks_of(std::span<const Rank> members) const;
+  std::optional<Rank> member_of(Rank rank) const;
   // 'group "world"'.
   std::string title() const;
 
@@ -64,8 +78,25 @@ class Channel final : private Messenger::Mailbox {
   // A PeerError: "`context`: rank 3 (host b, pid 912) died", for those members, which are gone.
   Failure blame(std::string_view context, std::span<const Rank> members) const;
 
+  // See Group::failed_ranks().
+  std::vector<Rank> failed_members() const { return messenger_.failures().failed_among(members()); }
+  // When this rank joined. Earlier failures of other groups explain none of this one.
+  FailureLog::Mark formed_at() const { return formed_at_; }
+
+  IssuedCalls issued_calls() const { return listener_.issued_calls(); }
+  bool waits_beyond(Rank member, const IssuedCalls& calls) {
+    return listener_.waits_beyond(member, calls);
+  }
+  // A thread of this rank answers the members whatever the other threads do, so a shrink of another
+  // group on this rank keeps nobody waiting in this one.
+  void set_served_in_background() { served_in_background_ = true; }
+  bool served_in_background() const { return served_in_background_; }
+
   const std::optional<Failure>& failure() const { return failure_; }
-  // Breaks the group for all members. Only the first failure counts.
+  // How another member is told of that failure of this one.
+  Failure as_told(const Failure& failure) const;
+  // Breaks the group for all members. Only the first failure counts. If it blames ranks that have
+  // given up because of a failure in another group, that one is named first.
   void fail(const Failure& own);
   // Takes on a failure that has waited for a call, if that has ended.
   void resume_failure();
@@ -75,6 +106,7 @@ class Channel final : private Messenger::Mailbox {
   void abandon(const Failure& failure) {
     if (!failure_) failure_ = failure;
   }
+  bool has_left() const { return left_; }
 
  private:
   void on_message(Rank sender, MessageKind kind, Reader& body) override;
@@ -85,6 +117,7 @@ class Channel final : private Messenger::Mailbox {
   Messenger& messenger_;
   const Membership membership_;
   Listener& listener_;
+  const FailureLog::Mark formed_at_;
   std::unordered_map<Rank, Rank> member_of_rank_;
   Rank self_ = 0;
   Rank leader_ = 0;
@@ -98,6 +131,7 @@ class Channel final : private Messenger::Mailbox {
   };
   std::optional<Heard> heard_;  // The first that another member told.
   bool left_ = false;
+  bool served_in_background_ = false;
 };
 
 }  // namespace plait

@@ -62,6 +62,16 @@ const Departure* Messenger::departure(Rank rank) const {
   return found == departures_.end() ? nullptr : &found->second;
 }
 
+bool Messenger::is_lost(Rank rank) const {
+  const Departure* const gone = departure(rank);
+  return gone != nullptr && !gone->intended();
+}
+
+bool Messenger::is_unreachable(Rank rank) const {
+  const Departure* const gone = departure(rank);
+  return gone != nullptr && gone->kind == Departure::Kind::unreachable;
+}
+
 std::string Messenger::describe(Rank rank, const Departure& departure) const {
   constexpr std::array kVerbs = {" died", " left the job", " left the group", " is unreachable"};
   return concat(roster_[rank].describe(), kVerbs[static_cast<size_t>(departure.kind)],
@@ -82,8 +92,9 @@ void Messenger::send(Rank to, GroupId group, MessageKind kind, Urgency urgency, 
                      Bytes body) {
   const Envelope envelope{group, kind};
   if (to != rank_) {
-    if (outpost_) outpost_->reach(to);
-    return transport_.send(peers_[to], std::array{bytes_of(envelope), head, body}, urgency);
+    const std::array message{bytes_of(envelope), head, body};
+    if (outpost_ && !outpost_->reach(to)) return outpost_->hold(to, message);
+    return transport_.send(peers_[to], message, urgency);
   }
   Letter& letter = to_self_.emplace_back(Letter{rank_, envelope, {head.begin(), head.end()}});
   letter.body.insert(letter.body.end(), body.begin(), body.end());
@@ -97,7 +108,7 @@ void Messenger::send_to_peer(PeerId to, MessageKind kind, Bytes body) {
 
 bool Messenger::has_room(Rank to, size_t body_bytes) {
   if (to == rank_) return to_self_.empty();
-  if (outpost_) outpost_->reach(to);
+  if (outpost_ && !outpost_->reach(to)) return false;
   return transport_.has_room(peers_[to], sizeof(Envelope) + body_bytes);
 }
 
@@ -124,6 +135,13 @@ Messenger::Mailbox* Messenger::mailbox(GroupId group) const {
   return found == mailboxes_.end() ? nullptr : found->second;
 }
 
+std::vector<GroupId> Messenger::groups() const {
+  std::vector<GroupId> groups;
+  groups.reserve(mailboxes_.size());
+  for (const auto& [group, unused] : mailboxes_) groups.push_back(group);
+  return groups;
+}
+
 void Messenger::expect_groups(bool expect) {
   expecting_groups_ = expect;
   if (!expect) early_.clear();
@@ -140,8 +158,10 @@ void Messenger::deliver_early(GroupId group) {
 }
 
 void Messenger::deliver(Rank sender, const Envelope& envelope, Bytes body) {
-  if (Mailbox* const to = mailbox(envelope.group)) {
-    Reader reader(body);
+  Reader reader(body);
+  if (envelope.kind == MessageKind::report) {
+    failures_.on_report(sender, reader);
+  } else if (Mailbox* const to = mailbox(envelope.group)) {
     to->on_message(sender, envelope.kind, reader);
   } else if (expecting_groups_) {
     early_.push_back({sender, envelope, {body.begin(), body.end()}});
@@ -149,6 +169,8 @@ void Messenger::deliver(Rank sender, const Envelope& envelope, Bytes body) {
 }
 
 void Messenger::on_message(PeerId peer, Bytes message) {
+  loop_.assert_held();
+  ++received_;
   Reader reader(message);
   const auto envelope = reader.get<Envelope>();
   if (envelope.kind < MessageKind::goodbye) {
@@ -164,7 +186,7 @@ void Messenger::on_message(PeerId peer, Bytes message) {
       said_goodbye_[*sender] = true;
     } else {
       Reader::require(outpost_ && envelope.kind != MessageKind::lost);
-      outpost_->grapevine().on_message(*sender, envelope.kind, reader);
+      outpost_->on_message(*sender, envelope.kind, reader);
     }
   }
 }
@@ -173,7 +195,7 @@ void Messenger::on_lost(PeerId peer, Loss loss, const std::string& detail) {
   const std::optional<Rank> rank = rank_of(peer);
   if (rank && outpost_) return outpost_->on_lost(*rank, loss, detail);
   Departure::Kind kind = Departure::Kind::died;
-  if (loss == Loss::unreachable) kind = Departure::Kind::unreachable;
+  if (loss == Loss::unreachable || loss == Loss::reset) kind = Departure::Kind::unreachable;
   if (rank) {
     if (said_goodbye_[*rank]) kind = Departure::Kind::left_job;
     return record_departures({&*rank, 1}, {kind, detail});
@@ -186,10 +208,7 @@ void Messenger::on_lost(PeerId peer, Loss loss, const std::string& detail) {
 
 void Messenger::record_departures(std::span<const Rank> ranks, const Departure& departure) {
   for (const Rank rank : ranks) departures_.try_emplace(peers_[rank], departure);
-  std::vector<GroupId> groups;  // A copy, since mailboxes may come and go meanwhile.
-  groups.reserve(mailboxes_.size());
-  for (const auto& [group, unused] : mailboxes_) groups.push_back(group);
-  for (const GroupId group : groups) {
+  for (const GroupId group : groups()) {
     if (Mailbox* const to = mailbox(group)) to->on_departures(ranks);
   }
 }

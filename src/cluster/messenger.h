@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/loop.h"
+#include "cluster/failure_log.h"
 #include "cluster/outpost.h"
 #include "cluster/patience.h"
 #include "cluster/process.h"
@@ -70,6 +71,13 @@ class Messenger final : private Transport::Receiver, private Loop::Client {
 
   // Null while the process lives.
   const Departure* departure(Rank rank) const;
+  // Whether it has a departure(), or has said goodbye.
+  bool is_out(Rank rank) const { return said_goodbye_[rank] || departure(rank) != nullptr; }
+  // Whether it has died or is unreachable.
+  bool is_lost(Rank rank) const;
+  bool is_unreachable(Rank rank) const;
+  FailureLog& failures() { return failures_; }
+  const FailureLog& failures() const { return failures_; }
   // "rank 3 (host b, pid 912) died".
   std::string describe(Rank rank, const Departure& departure) const;
   // Those ranks with their hosts and pids, or the first few of many.
@@ -80,19 +88,23 @@ class Messenger final : private Transport::Receiver, private Loop::Client {
             Bytes body = {});
   void send_to_peer(PeerId to, MessageKind kind, Bytes body);
   bool has_room(Rank to, size_t body_bytes);
+  // Counts the messages that the transport has delivered.
+  uint64_t received() const { return received_; }
   // Sends to all those ranks but this one, after all that was sent to them before, and connects to
   // none for it. Later messages may overtake it. For rare news: it may pass through every rank.
   void tell(std::span<const Rank> ranks, GroupId group, MessageKind kind, Bytes body = {});
   // Tells all that the end of this process is intended.
   void say_goodbye();
   // Whether the goodbye will reach all without this process. Needs no lock.
-  bool may_go() const { return !outpost_ || outpost_->grapevine().handed_over(); }
+  bool may_go() const { return !outpost_ || outpost_->may_go(); }
   // Whether any rank has died or is unreachable.
   bool has_losses() const;
 
   void attach(GroupId group, Mailbox& mailbox) { mailboxes_[group] = &mailbox; }
   void detach(GroupId group) { mailboxes_.erase(group); }
   Mailbox* mailbox(GroupId group) const;
+  // Those with a mailbox. A copy, since mailboxes may come and go while the caller goes through it.
+  std::vector<GroupId> groups() const;
 
   // Other members may learn of a group first and write to it. While a group is expected, messages
   // without a mailbox are kept for deliver_early(); otherwise they are for closed groups.
@@ -128,6 +140,8 @@ class Messenger final : private Transport::Receiver, private Loop::Client {
   std::unordered_map<PeerId, Departure> departures_;
   std::vector<bool> said_goodbye_;  // By rank.
   std::optional<Outpost> outpost_;  // With several sites.
+  FailureLog failures_{*this};
+  uint64_t received_ = 0;
 
   std::unordered_map<GroupId, Mailbox*> mailboxes_;
   bool expecting_groups_ = false;

@@ -1,5 +1,7 @@
 #include "cluster/outpost.h"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/text.h"
@@ -12,6 +14,8 @@ using Kind = Departure::Kind;
 
 // How long a process that is gone has to be explained by a notice before it counts as dead.
 constexpr Duration kBenefitOfDoubt = std::chrono::milliseconds(750);
+// The same after a reset or a refusal. Longer, since the proof of death may be such a notice.
+constexpr Duration kWaitForProof = 2 * kBenefitOfDoubt;
 constexpr size_t kMaxDetailBytes = 1024;
 
 }  // namespace
@@ -35,6 +39,55 @@ void Outpost::connect(Rank rank) {
   if (is_near(rank) || contact.lost) return;
   const PeerId peer = messenger_.peer(rank);
   if (messenger_.departure(rank) == nullptr || contact.heard) messenger_.transport().connect(peer);
+}
+
+bool Outpost::ping(Rank rank) {
+  Contact& contact = contacts_[rank];
+  if (is_near(rank) || contact.lost) return true;
+  if (std::exchange(contact.pinged, verdicts_) != verdicts_) {
+    messenger_.send_to_peer(messenger_.peer(rank), MessageKind::ping, bytes_of(verdicts_));
+  }
+  return false;
+}
+
+// At once, so that few messages have to wait and a site that hears nothing finds that out.
+void Outpost::ping_contacts() {
+  ++verdicts_;
+  for (Rank rank = 0; rank < std::ssize(contacts_); ++rank) {
+    if (contacts_[rank].reached || contacts_[rank].heard) ping(rank);
+  }
+}
+
+void Outpost::hold(Rank rank, Pieces message) {
+  std::vector<std::byte>& copy = held_[rank].emplace_back();
+  for (const Bytes piece : message) copy.insert(copy.end(), piece.begin(), piece.end());
+  if (messenger_.departure(rank) == nullptr) holding_ = true;
+}
+
+void Outpost::note_holding() {
+  holding_ = std::ranges::any_of(
+      held_, [&](const auto& held) { return messenger_.departure(held.first) == nullptr; });
+}
+
+void Outpost::on_pong(Rank rank, uint32_t verdicts) {
+  if (verdicts != verdicts_) return;
+  contacts_[rank].answered = verdicts;
+  const auto held = held_.extract(rank);
+  if (!held) return;
+  for (const std::vector<std::byte>& message : held.mapped()) {
+    messenger_.transport().send(messenger_.peer(rank), std::array{Bytes(message)}, Urgency::urgent);
+  }
+  note_holding();
+}
+
+void Outpost::on_message(Rank sender, MessageKind kind, Reader& body) {
+  if (kind == MessageKind::ping) {
+    messenger_.send_to_peer(messenger_.peer(sender), MessageKind::pong, body.rest());
+  } else if (kind == MessageKind::pong) {
+    on_pong(sender, body.get<uint32_t>());
+  } else {
+    grapevine_.on_message(sender, kind, body);
+  }
 }
 
 void Outpost::send_news(Rank to, MessageKind kind, Bytes body) {
@@ -63,7 +116,7 @@ void Outpost::on_notice(const Notice& notice) {
   if (notice.envelope.kind == MessageKind::goodbye) return on_goodbye(notice);
   Reader body(notice.body);
   if (notice.envelope.kind == MessageKind::lost) return on_report(notice.author, body);
-  if (!notice.has_told(messenger_.rank())) {
+  if (!notice.has_told(messenger_.rank()) && !contacts_[notice.author].shunned) {
     messenger_.deliver(notice.author, notice.envelope, notice.body);
   }
 }
@@ -81,52 +134,81 @@ void Outpost::on_goodbye(const Notice& notice) {
 
 void Outpost::on_report(Rank author, Reader& body) {
   const auto rank = body.get<Rank>();
-  const Departure departure{body.get<Kind>(), body.get_text()};
+  const auto fate = body.get<Fate>();
+  const std::string detail = body.get_text();
   messenger_.require_ranks({rank});
-  Reader::require(departure.kind == Kind::died || departure.kind == Kind::unreachable);
+  Reader::require(fate <= Fate::site_unreachable);
   Contact& contact = contacts_[rank];
-  contact.reported = true;
-  if (departure.kind == Kind::unreachable &&
-      messenger_.sites().of(author) != messenger_.sites().of(rank)) {
-    if (!is_near(rank)) return shun_site(rank, departure.detail);
-    return shun_site(author, "it cannot reach this host");
+  if (is_near(rank)) {
+    if (is_near(author)) return;
+    if (fate == Fate::site_unreachable) shun_site(author, "it cannot reach this host");
+    if (fate == Fate::unreachable && rank == messenger_.rank()) {
+      depart(author, {Kind::unreachable, "it cannot reach this rank"});
+    }
+  } else if (fate == Fate::died) {
+    contact.dead = true;
+    grapevine_.count_out(rank);
+    const bool linked = contact.reached || messenger_.transport().connected(messenger_.peer(rank));
+    if (contact.lost || !linked) depart(rank, {Kind::died, detail});
+  } else if (!contacts_[author].shunned) {  // Of a cut link's two ends, the first to tell stays.
+    if (is_near(author)) ping_contacts();
+    accept(rank, fate, detail);
   }
-  if (is_near(rank)) return;
-  grapevine_.count_out(rank);
-  const bool linked = contact.reached || messenger_.transport().connected(messenger_.peer(rank));
-  if (contact.lost || !linked || departure.kind == Kind::unreachable) depart(rank, departure);
 }
 
 void Outpost::on_lost(Rank rank, Loss loss, const std::string& detail) {
   Contact& contact = contacts_[rank];
   contact.lost = true;
+  held_.erase(rank);
+  note_holding();
   grapevine_.count_out(rank);
   if (messenger_.departure(rank) != nullptr) return;
   if (messenger_.said_goodbye_[rank]) return depart(rank, {Kind::left_job});
-  if (loss == Loss::unreachable && (is_near(rank) || !contact.reported)) {
-    return report(rank, {Kind::unreachable, detail});
+  if (contact.dead) return depart(rank, {Kind::died});
+  if (loss == Loss::unreachable) {
+    return report(rank, is_near(rank) ? Fate::unreachable : Fate::site_unreachable, detail);
   }
-  if (is_near(rank) || contact.heard || contact.reported) return report(rank, {Kind::died});
-  suspects_.try_emplace(rank, Suspect{messenger_.loop().now() + kBenefitOfDoubt, detail});
+  if (is_near(rank) || (loss == Loss::ended && contact.heard)) return report(rank, Fate::died);
+  Suspect suspect{messenger_.loop().now() + kBenefitOfDoubt, Fate::died, detail};
+  if (loss != Loss::ended) {
+    suspect.deadline = messenger_.loop().now() + kWaitForProof;
+    // A host that is well refuses connections too, for a process that has ended.
+    suspect.fate = loss == Loss::reset ? Fate::site_unreachable : Fate::unreachable;
+  }
+  suspects_.try_emplace(rank, std::move(suspect));
   messenger_.loop().activate(*this);
 }
 
 void Outpost::tick(Time now) {
   for (const auto& [rank, suspect] : std::map(suspects_)) {
-    if (now >= suspect.deadline) report(rank, {Kind::died, suspect.detail});
+    if (now < suspect.deadline || !suspects_.contains(rank)) continue;
+    const bool likely_dead = suspect.fate != Fate::died && has_dead_neighbour(rank);
+    report(rank, suspect.fate,
+           likely_dead ? "it has probably died, as another rank of its host has; " + suspect.detail
+                       : suspect.detail);
   }
 }
 
-void Outpost::report(Rank rank, const Departure& departure) {
-  if (!std::exchange(contacts_[rank].reported, true) && !leaving_) {
-    const std::string_view detail = shorten(departure.detail, kMaxDetailBytes);
-    grapevine_.publish({kNoGroup, MessageKind::lost}, {},
-                       Writer().put(rank).put(departure.kind).put_text(detail).bytes());
+bool Outpost::has_dead_neighbour(Rank rank) const {
+  const Sites& sites = messenger_.sites();
+  return std::ranges::any_of(sites.ranks(sites.of(rank)), [&](Rank each) {
+    return messenger_.is_lost(each) && !messenger_.is_unreachable(each);
+  });
+}
+
+void Outpost::report(Rank rank, Fate fate, const std::string& detail) {
+  if (fate != Fate::died && !is_near(rank)) ping_contacts();
+  if (!leaving_) {
+    grapevine_.publish(
+        {kNoGroup, MessageKind::lost}, {},
+        Writer().put(rank).put(fate).put_text(shorten(detail, kMaxDetailBytes)).bytes());
   }
-  if (departure.kind == Kind::unreachable && !is_near(rank)) {
-    return shun_site(rank, departure.detail);
-  }
-  depart(rank, departure);
+  accept(rank, fate, detail);
+}
+
+void Outpost::accept(Rank rank, Fate fate, const std::string& detail) {
+  if (fate == Fate::site_unreachable) return shun_site(rank, detail);
+  depart(rank, {fate == Fate::died ? Kind::died : Kind::unreachable, detail});
 }
 
 void Outpost::depart(Rank rank, const Departure& departure) {
@@ -135,6 +217,7 @@ void Outpost::depart(Rank rank, const Departure& departure) {
   if (messenger_.departure(rank) != nullptr) return;
   contacts_[rank].shunned = departure.kind == Kind::unreachable;
   messenger_.record_departures({&rank, 1}, departure);
+  note_holding();
 }
 
 // Hosts are what falls silent. Its ranks go at once, so that one error names them all.
@@ -149,6 +232,7 @@ void Outpost::shun_site(Rank rank, const std::string& detail) {
     gone.push_back(each);
   }
   messenger_.record_departures(gone, {Kind::unreachable, detail});
+  note_holding();
 }
 
 }  // namespace plait

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <span>
 #include <string>
@@ -19,38 +20,56 @@ struct Departure;
 // No notice overtakes what its subject sent directly. Ranks that the author is in contact with get
 // a copy on that connection and ignore the notice, and a rank that is connected to one that has
 // died waits for the connection's end.
+//
+// Only an orderly end of a connection proves a death. A firewall can cause a reset or a refusal, so
+// those make a rank unreachable, unless a notice of its death comes in time.
+//
+// A host that has stopped receiving finds the others unreachable, and must not make them believe
+// it. So once a site has found any rank unreachable, its ranks hold their messages to each other
+// site's rank until that one has answered a ping.
 class Outpost final : private Grapevine::Host, private Loop::Client {
  public:
   explicit Outpost(Messenger& messenger);
   ~Outpost() override;
 
   Grapevine& grapevine() { return grapevine_; }
-  const Grapevine& grapevine() const { return grapevine_; }
+  // See Messenger::may_go().
+  bool may_go() const { return grapevine_.handed_over() && !holding_; }
 
-  // Before anything is sent to that rank.
-  void reach(Rank rank) {
+  // Before anything is sent to that rank. False if it has to be given to hold().
+  bool reach(Rank rank) {
     if (!contacts_[rank].reached) connect(rank);
+    return contacts_[rank].answered == verdicts_ || ping(rank);
   }
+  void hold(Rank rank, Pieces message);
   // For each message from that rank. False if it is to be dropped.
   bool hear(Rank rank) {
     contacts_[rank].heard = true;
     return !contacts_[rank].shunned;
   }
+  // For pings and the grapevine's messages.
+  void on_message(Rank sender, MessageKind kind, Reader& body);
   // See Messenger::tell().
   void tell(std::span<const Rank> ranks, Envelope envelope, Urgency urgency, Bytes body);
   void on_lost(Rank rank, Loss loss, const std::string& detail);
 
  private:
+  // What has become of a rank. The values travel between ranks.
+  enum class Fate : uint8_t { died, unreachable, site_unreachable };
   struct Contact {
-    bool reached = false;   // A connection was asked for, so the transport will tell of its end.
-    bool heard = false;     // It has written to this rank, and will say goodbye the same way.
-    bool lost = false;      // The transport has told.
-    bool reported = false;  // A notice says that it died or is unreachable.
-    bool shunned = false;   // It counts as unreachable, though its messages may still arrive.
+    bool reached = false;  // A connection was asked for, so the transport will tell of its end.
+    bool heard = false;    // It has written to this rank, and will say goodbye the same way.
+    bool lost = false;     // The transport has told.
+    bool dead = false;     // A notice says so.
+    bool shunned = false;  // It counts as unreachable, though its messages may still arrive.
+    // The values of verdicts_ in the last ping to it, and in the last that it has answered.
+    uint32_t pinged = 0;
+    uint32_t answered = 0;
   };
-  // Its process is gone, and a notice that says why should be on its way.
+  // Its connection is gone, and a notice that says why should be on its way.
   struct Suspect {
     Time deadline;
+    Fate fate;
     std::string detail;
   };
 
@@ -61,10 +80,17 @@ class Outpost final : private Grapevine::Host, private Loop::Client {
   Topics topics() const override { return suspects_.empty() ? 0 : kMessageTopic; }
 
   bool is_near(Rank rank) const;
+  bool has_dead_neighbour(Rank rank) const;
   void connect(Rank rank);
+  // Returns true if that rank needs no ping.
+  bool ping(Rank rank);
+  void on_pong(Rank rank, uint32_t verdicts);
+  void ping_contacts();
+  void note_holding();
   void on_goodbye(const Notice& notice);
   void on_report(Rank author, Reader& body);
-  void report(Rank rank, const Departure& departure);
+  void report(Rank rank, Fate fate, const std::string& detail = {});
+  void accept(Rank rank, Fate fate, const std::string& detail);
   void depart(Rank rank, const Departure& departure);
   void shun_site(Rank rank, const std::string& detail);
 
@@ -73,6 +99,10 @@ class Outpost final : private Grapevine::Host, private Loop::Client {
   std::vector<Contact> contacts_;  // By rank.
   std::map<Rank, Suspect> suspects_;
   bool leaving_ = false;
+
+  uint32_t verdicts_ = 0;  // How often this site has found ranks of others unreachable.
+  std::map<Rank, std::vector<std::vector<std::byte>>> held_;
+  std::atomic<bool> holding_{false};  // Whether any is held for a rank that has not departed.
 };
 
 }  // namespace plait

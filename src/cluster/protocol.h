@@ -6,7 +6,7 @@
 namespace plait {
 
 // Raised by any change to a message, a board or an algorithm. Ranks must have the same.
-inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr uint32_t kProtocolVersion = 2;
 
 // So that a member list fits in one message.
 inline constexpr int kMaxRanks = 16384;
@@ -32,15 +32,20 @@ enum class MessageKind : uint32_t {
   // Departures, and the grapevine that spreads them between hosts.
   goodbye,
   lost,
+  ping,
+  pong,
   greeting,
   news,
   heard,
+  // The failure log.
+  report,
   // The resolver.
   join,
   withdraw,
   waiting,
   formed,
   not_formed,
+  shrinking,
   // Within a group.
   leave,
   failed,

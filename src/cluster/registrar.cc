@@ -35,8 +35,9 @@ std::optional<Failure> GroupRequest::desertion(const Messenger& messenger, Rank 
   const Departure* const departure =
       channel != nullptr ? channel->departure_of_rank(rank) : messenger.departure(rank);
   if (departure == nullptr) return std::nullopt;
-  return Failure{
-      Failure::Kind::peer, title() + ": " + messenger.describe(rank, *departure), {rank}};
+  return messenger.failures().explain(
+      {Failure::Kind::peer, title() + ": " + messenger.describe(rank, *departure), {rank}},
+      channel != nullptr ? channel->formed_at() : messenger.failures().mark());
 }
 
 void Registrar::on_join(Rank sender, RequestId ticket, GroupRequest request) {

@@ -10,6 +10,8 @@ namespace {
 
 // Stands for the member in the ticket of a group without a leader.
 constexpr Rank kEveryMember = -1;
+// As in a `survivors` message.
+constexpr uint8_t kLeftOut = 1;
 
 Rank leader_of(const GroupRequest& request) { return std::ranges::min(request.members); }
 
@@ -26,6 +28,10 @@ Resolver::Resolver(Messenger& messenger) : messenger_(messenger), registrar_(mes
 Resolver::~Resolver() {
   messenger_.detach(kNoGroup);
   messenger_.loop().remove(*this);
+}
+
+Resolver& Resolver::of(const Messenger& messenger) {
+  return *static_cast<Resolver*>(messenger.mailbox(kNoGroup));
 }
 
 Rank Resolver::contact_for(const GroupRequest& request) const {
@@ -77,11 +83,22 @@ void Resolver::cancel_all(const Failure& failure) {
   while (!waits_.empty()) cancel(waits_.begin()->first, failure);
 }
 
+void Resolver::cancel_subgroups(GroupId parent, const Failure& failure) {
+  for (auto wait = waits_.begin(); wait != waits_.end();) {
+    const uint64_t ticket = wait->first;
+    if (wait->second.request.parent == parent) cancel(ticket, failure);
+    wait = waits_.upper_bound(ticket);
+  }
+}
+
 void Resolver::finish(uint64_t ticket, Formed outcome) {
   const auto wait = waits_.extract(ticket);
   if (!wait) return;
   const auto* const membership = std::get_if<Membership>(&outcome);
   const GroupId id = membership != nullptr ? membership->id : kNoGroup;
+  if (membership == nullptr && wait.mapped().request.parent != kNoGroup) {
+    messenger_.failures().note(std::get<Failure>(outcome));
+  }
   wait.mapped().on_formed(std::move(outcome));
   if (id != kNoGroup) messenger_.deliver_early(id);
   for (Membership& group : std::exchange(reminders_, {})) {
@@ -113,6 +130,7 @@ void Resolver::on_withdraw(RequestId ticket) {
 }
 
 void Resolver::on_message(Rank sender, MessageKind kind, Reader& body) {
+  if (kind == MessageKind::shrinking) return shrink_notices_.on_notice(sender, body);
   const auto head = body.get<RequestId>();
   const uint64_t ticket = head.number;
   if (kind == MessageKind::join) {
@@ -129,7 +147,9 @@ void Resolver::on_message(Rank sender, MessageKind kind, Reader& body) {
     if (waits_.contains(ticket)) waits_.at(ticket).missing = std::move(missing);
   } else if (kind == MessageKind::not_formed) {
     on_turned_out(sender, ticket);
-    finish(ticket, Failure::read(body));
+    Failure failure = Failure::read(body);
+    messenger_.require_ranks(failure.ranks);
+    finish(ticket, std::move(failure));
   } else {
     const auto id = body.get<GroupId>();
     auto members = body.get_list<Rank>();
@@ -162,7 +182,8 @@ void Resolver::on_turned_out(Rank sender, uint64_t ticket) {
   const auto group = announced_.find(ticket);
   if (group == announced_.end() || !contains(group->second.members, sender)) return;
   if (Messenger::Mailbox* const mailbox = messenger_.mailbox(group->second.id)) {
-    const Writer nobody = Writer().put_list(std::vector<uint8_t>(group->second.members.size()));
+    const Writer nobody =
+        Writer().put_list(std::vector<uint8_t>(group->second.members.size(), kLeftOut));
     Reader view(nobody.bytes());
     mailbox->on_message(sender, MessageKind::survivors, view);
   }
@@ -223,8 +244,10 @@ void Resolver::check(uint64_t ticket, Wait& wait, Time now) {
   if (const auto failure = wait.request.desertion(messenger_, wait.contact)) {
     return cancel(ticket, *failure);
   }
-  const Channel* const parent = Channel::find(messenger_, wait.request.parent);
-  if (parent != nullptr && parent->failure()) return cancel(ticket, Failure(*parent->failure()));
+  const std::string where = "in " + wait.request.title();
+  if (const auto failure = shrink_notices_.blocker(wait.request.members, where)) {
+    return cancel(ticket, *failure);
+  }
 
   const Patience::Verdict verdict = wait.patience.check(now, messenger_.warnings());
   if (verdict == Patience::Verdict::keep_waiting) return;

@@ -9,6 +9,7 @@
 #include "cluster/channel.h"
 #include "cluster/messenger.h"
 #include "cluster/registrar.h"
+#include "cluster/shrink_notices.h"
 
 namespace plait {
 
@@ -24,11 +25,16 @@ class Resolver final : private Messenger::Mailbox, private Loop::Client {
   explicit Resolver(Messenger& messenger);
   ~Resolver() override;
 
+  // The one that was made with that messenger.
+  static Resolver& of(const Messenger& messenger);
+
   // Calls `on_formed` once, later. Returns a ticket for cancel().
   uint64_t form(GroupRequest request, Seconds timeout, OnFormed on_formed);
   // Ends the wait with `failure`, if it still runs.
   void cancel(uint64_t ticket, const Failure& failure);
   void cancel_all(const Failure& failure);
+  // The same for the subgroups of `parent` that are being formed.
+  void cancel_subgroups(GroupId parent, const Failure& failure);
 
   // For protocols that agree on a group without a leader. All members expect() one ticket, and any
   // may then announce() the group, which calls everybody's `on_formed`.
@@ -40,6 +46,7 @@ class Resolver final : private Messenger::Mailbox, private Loop::Client {
   // Tells `rank` that this one no longer counts it. If it has formed the group all the same, from
   // older news, it leaves that, and so cannot go on beside the majority.
   void turn_out(uint64_t ticket, Rank rank, const Failure& reason);
+  ShrinkNotices& shrink_notices() { return shrink_notices_; }
 
  private:
   struct Wait {
@@ -64,6 +71,7 @@ class Resolver final : private Messenger::Mailbox, private Loop::Client {
 
   Messenger& messenger_;
   Registrar registrar_;
+  ShrinkNotices shrink_notices_{messenger_};
   std::map<uint64_t, Wait> waits_;
   std::map<RequestId, GroupRequest> errands_;  // What this rank has passed on as a deputy.
   std::map<uint64_t, Membership> announced_;   // The groups that were formed without a leader.

@@ -12,36 +12,81 @@ namespace {
 // Nobody is left out for not echoing a view that is younger than this.
 constexpr Duration kEchoTime = std::chrono::milliseconds(500);
 
-uint64_t hash_view(const std::vector<uint8_t>& view) {
-  return hash_text({reinterpret_cast<const char*>(view.data()), view.size()});
-}
-
 }  // namespace
 
 Shrink::Shrink(Channel& channel, Resolver& resolver)
-    : channel_(channel), resolver_(resolver), view_(channel.size(), 1), heard_(channel.size()) {}
+    : channel_(channel), resolver_(resolver), view_(channel.size()), heard_(channel.size()) {}
+
+uint64_t Shrink::hash_counted(const View& view) {
+  std::string counted;
+  for (const Standing standing : view) counted += standing == Standing::counted ? '1' : '0';
+  return hash_text(counted);
+}
 
 uint64_t Shrink::ticket() const { return hash_mix(static_cast<uint64_t>(channel_.id()), 0); }
+
+void Shrink::raise(Rank member, Standing standing) {
+  view_[member] = std::max(view_[member], standing);
+}
 
 void Shrink::start(const std::vector<Rank>& exclude, std::string name, Seconds timeout,
                    OnFormed on_formed) {
   Messenger& messenger = channel_.messenger();
-  for (const Rank member : exclude) view_[member] = 0;
-  // Members that wait in another call must hear that they have to follow.
-  const std::string news = concat(channel_.title(), " is being shrunk by ",
-                                  messenger.roster()[messenger.rank()].describe());
-  channel_.fail(channel_.gone().empty() ? Failure{Failure::Kind::peer, news}
-                                        : channel_.blame(news, channel_.gone()));
+  for (const Rank member : exclude) raise(member, Standing::excluded);
+  resolver_.shrink_notices().begin(channel_.id(), break_group(exclude));
   running_ = true;
+  forced_ = false;
   timeout_ = timeout;
   patience_ = {};
   patience_.limit(messenger.loop().now(), timeout);
   resolver_.expect(ticket(), std::move(name), [this, then = std::move(on_formed)](Formed outcome) {
-    running_ = false;
-    channel_.messenger().loop().remove(*this);
+    on_end(outcome);
     then(std::move(outcome));
   });
   messenger.loop().activate(*this);
+}
+
+// Members that wait in a call of the group must hear that they have to follow. Returns the failure
+// that has led to the shrink, if any.
+std::optional<Failure> Shrink::break_group(const std::vector<Rank>& exclude) {
+  Messenger& messenger = channel_.messenger();
+  const std::string shrinker = messenger.roster()[messenger.rank()].describe();
+  std::vector<Rank> late = channel_.ranks_of(exclude);
+  std::erase_if(late, [&](Rank rank) { return channel_.departure_of_rank(rank) != nullptr; });
+  FailureLog& log = messenger.failures();
+  if (!late.empty()) {
+    log.note(
+        {Failure::Kind::timeout,
+         concat(shrinker, " has excluded ", messenger.describe(late), " from ", channel_.title()),
+         late});
+  }
+  const std::string news = concat(channel_.title(), " is being shrunk by ", shrinker);
+  const Failure* const seen = log.cause(messenger.rank(), channel_.formed_at());
+  if (!channel_.gone().empty()) {
+    channel_.fail(consequence_of(channel_.blame(channel_.title(), channel_.gone()), news));
+  } else {
+    channel_.fail(seen != nullptr ? consequence_of(*seen, news)
+                                  : Failure{Failure::Kind::peer, news});
+  }
+  if (const Failure* const cause = log.cause(messenger.rank(), channel_.formed_at())) return *cause;
+  Failure told = channel_.as_told(*channel_.failure());
+  return told.ranks.empty() ? std::nullopt : std::optional(std::move(told));
+}
+
+void Shrink::on_end(const Formed& outcome) {
+  running_ = false;
+  channel_.messenger().loop().remove(*this);
+  const auto* const group = std::get_if<Membership>(&outcome);
+  resolver_.shrink_notices().end(channel_.id(), group != nullptr);
+  if (group == nullptr) return;
+  std::vector<Rank> survivors = group->members;
+  std::ranges::sort(survivors);
+  std::vector<Rank> left_behind = channel_.members();
+  std::erase_if(left_behind, [&](Rank rank) {
+    return std::ranges::binary_search(survivors, rank) ||
+           channel_.departure_of_rank(rank) != nullptr;
+  });
+  channel_.messenger().failures().note_shrink(survivors, left_behind);
 }
 
 void Shrink::cancel(const Failure& failure) { resolver_.cancel(ticket(), failure); }
@@ -55,32 +100,81 @@ Failure Shrink::exclusion(Rank by, Rank member) const {
 }
 
 void Shrink::on_survivors(Rank member, Reader& body) {
-  const auto view = body.get_list<uint8_t>();
-  Reader::require(view.size() == view_.size());
-  if (view[channel_.self()] == 0) {
+  const auto view = body.get_list<Standing>();
+  Reader::require(view.size() == view_.size() && std::ranges::max(view) <= Standing::fenced);
+  if (view[channel_.self()] != Standing::counted) {
     left_out_ = exclusion(member, channel_.self());
     return channel_.leave(*left_out_);
   }
-  heard_[member] = hash_view(view);
-  for (size_t i = 0; i < view.size(); ++i) view_[i] &= view[i];
+  heard_[member] = hash_counted(view);
+  for (Rank each = 0; each < channel_.size(); ++each) raise(each, view[each]);
 }
 
 // The members in the view that have, or have not, told the same view.
 std::vector<Rank> Shrink::counted(bool agreeing) const {
   std::vector<Rank> members;
   for (Rank member = 0; member < channel_.size(); ++member) {
-    if (view_[member] != 0 && (heard_[member] == heard_[channel_.self()]) == agreeing) {
+    const bool agrees = heard_[member] == heard_[channel_.self()];
+    if (view_[member] == Standing::counted && agrees == agreeing) members.push_back(member);
+  }
+  return members;
+}
+
+std::vector<Rank> Shrink::rivals(const std::vector<Rank>& present) const {
+  std::vector<Rank> members;
+  for (Rank member = 0; member < channel_.size(); ++member) {
+    const Departure* const departure = channel_.departure(member);
+    const bool may_live = departure == nullptr || departure->kind == Departure::Kind::unreachable;
+    if (may_live && view_[member] != Standing::fenced &&
+        !std::ranges::binary_search(present, member)) {
       members.push_back(member);
     }
   }
   return members;
 }
 
-int Shrink::living() const {
-  return channel_.size() -
-         static_cast<int>(std::ranges::count_if(channel_.gone(), [&](Rank member) {
-           return channel_.departure(member)->kind != Departure::Kind::unreachable;
-         }));
+bool Shrink::is_quorum(const std::vector<Rank>& present) const {
+  const std::vector<Rank> others = rivals(present);
+  if (forced_ || present.size() > others.size()) return true;
+  return present.size() == others.size() && present.front() < others.front() &&
+         std::ranges::all_of(
+             others, [&](Rank member) { return view_[member] == Standing::excluded; });
+}
+
+bool Shrink::is_near(Rank member) const {
+  const Sites& sites = channel_.messenger().sites();
+  return sites.of(channel_.members()[member]) == sites.of(channel_.messenger().rank());
+}
+
+void Shrink::tell_view() {
+  told_view_ = view_;
+  const Writer body = Writer().put_list(view_);
+  // Those on this host that it leaves out hear first, so that none of them can fence this member
+  // after others have agreed with it.
+  const auto goes_first = [&](Rank member) {
+    return view_[member] != Standing::counted && is_near(member);
+  };
+  for (const bool first : {true, false}) {
+    for (Rank member = 0; member < channel_.size(); ++member) {
+      if (member == channel_.self() || goes_first(member) != first) continue;
+      if (first && view_[member] == Standing::excluded && channel_.departure(member) == nullptr &&
+          channel_.has_room(member, body.bytes().size())) {
+        fencing_.push_back(member);
+      }
+      channel_.send(member, MessageKind::survivors, Urgency::urgent, body.bytes());
+    }
+  }
+  Bell::full_fence();  // Between the writes to their rings and the reads of this rank's.
+  received_ = channel_.messenger().received();
+}
+
+// Returns whether there was anything to do. The transport is polled between two calls.
+bool Shrink::fence() {
+  if (fencing_.empty()) return false;
+  const uint64_t received = channel_.messenger().received();
+  if (std::exchange(received_, received) != received) return true;
+  for (const Rank member : std::exchange(fencing_, {})) raise(member, Standing::fenced);
+  return true;
 }
 
 bool Shrink::poll() {
@@ -88,52 +182,51 @@ bool Shrink::poll() {
     cancel(*left_out_);
     return true;
   }
-  for (const Rank member : channel_.gone()) view_[member] = 0;
-  const uint64_t view_hash = hash_view(view_);
-  if (std::exchange(heard_[channel_.self()], view_hash) != view_hash) {
-    channel_.send_to_others(MessageKind::survivors, Urgency::urgent,
-                            Writer().put_list(view_).bytes());
+  for (const Rank member : channel_.gone()) raise(member, Standing::left_out);
+  if (view_ != told_view_) {
+    tell_view();
+    const uint64_t view_hash = hash_counted(view_);
+    if (std::exchange(heard_[channel_.self()], view_hash) == view_hash) return true;
     for (Rank member = 0; member < channel_.size(); ++member) {
-      if (view_[member] != 0 || channel_.departure(member) != nullptr) continue;
+      if (view_[member] == Standing::counted || channel_.departure(member) != nullptr) continue;
       resolver_.turn_out(ticket(), channel_.members()[member], exclusion(channel_.self(), member));
     }
     told_at_ = channel_.messenger().loop().now();
     return true;
   }
-  if (!counted(false).empty()) return false;
   const std::vector<Rank> survivors = counted(true);
-  if (2 * std::ssize(survivors) <= living()) return false;
-  resolver_.announce(ticket(), GroupId{hash_mix(ticket(), view_hash)},
+  if (!counted(false).empty() || !is_quorum(survivors)) return fence();
+  resolver_.announce(ticket(), GroupId{hash_mix(ticket(), heard_[channel_.self()])},
                      channel_.ranks_of(survivors));
   return true;
 }
 
 void Shrink::tick(Time now) {
+  std::vector<Rank> absent = counted(false);
+  std::erase_if(absent, [&](Rank member) { return heard_[member] != 0; });
+  resolver_.shrink_notices().tell(channel_.id(), channel_.ranks_of(absent));
+
   if (now < told_at_ + kEchoTime) return;
   Messenger& messenger = channel_.messenger();
   const Patience::Verdict verdict = patience_.check(now, messenger.warnings());
   if (verdict == Patience::Verdict::keep_waiting) return;
   const std::vector<Rank> present = counted(true);
-  if (verdict == Patience::Verdict::give_up && 2 * std::ssize(present) > living()) {
-    for (const Rank member : counted(false)) view_[member] = 0;
+  if (verdict == Patience::Verdict::give_up && is_quorum(present)) {
+    for (const Rank member : counted(false)) raise(member, Standing::left_out);
     patience_ = {};
     patience_.limit(now, timeout_);
     return;
   }
-  std::vector<Rank> silent;
-  for (Rank member = 0; member < channel_.size(); ++member) {
-    const Departure* const departure = channel_.departure(member);
-    const bool may_live = departure == nullptr || departure->kind == Departure::Kind::unreachable;
-    if (may_live && !std::ranges::binary_search(present, member)) {
-      silent.push_back(channel_.members()[member]);
-    }
-  }
+  const std::vector<Rank> silent = channel_.ranks_of(rivals(present));
   const std::string text =
       concat("shrinking ", channel_.title(), ": ", describe_ranks(channel_.ranks_of(present)),
              " waited ", describe(patience_.waited(now)), " for ", messenger.describe(silent));
   if (verdict == Patience::Verdict::give_up) {
     cancel({Failure::Kind::timeout,
-            text + ", who may still run; only a majority of the living may shrink", silent});
+            text + ", who may still run; only a majority of the living may shrink, or the half "
+                   "with the lowest member if it names the others in exclude. Set force if you "
+                   "know that they will not go on",
+            silent});
   } else if (present.front() == channel_.self()) {
     messenger.warnings().print(text);
   }

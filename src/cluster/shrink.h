@@ -14,8 +14,15 @@ namespace plait {
 //
 // Each tells all whom it still counts. That view only ever narrows: by departures, by the others'
 // views, and at a deadline by who has answered. Whoever hears its own view from all in it, and
-// finds it a majority of the members not known to be gone, announces the new group. A member that
-// hears a view without itself leaves, and so stops counting.
+// finds that they are a quorum, announces the new group. A member that hears a view without itself
+// leaves, and so stops counting.
+//
+// A quorum is a majority of the members that may still go on. An exact half is one too if it has
+// the lowest of them and has excluded the rest by name.
+//
+// A member that is excluded by name is fenced by a survivor on its host. That one writes its view
+// into the member's ring and then finds its own rings empty. So the member has not left it out
+// earlier, and will read the view before it can do so later.
 class Shrink final : private Loop::Client {
  public:
   Shrink(Channel& channel, Resolver& resolver);
@@ -23,30 +30,48 @@ class Shrink final : private Loop::Client {
   // Calls `on_formed` once, later, with a group called `name`. One at a time.
   void start(const std::vector<Rank>& exclude, std::string name, Seconds timeout,
              OnFormed on_formed);
+  // The shrink that has been started needs no quorum.
+  void force() { forced_ = true; }
   bool running() const { return running_; }
   void cancel(const Failure& failure);
 
   void on_survivors(Rank member, Reader& body);
 
  private:
-  using View = std::vector<uint8_t>;  // 1 for each member that is counted.
+  // A member's standing only ever rises. The values travel between ranks.
+  enum class Standing : uint8_t { counted, left_out, excluded, fenced };
+  using View = std::vector<Standing>;
 
   bool poll() override;
   void tick(Time now) override;
   Topics topics() const override { return running_ ? kMessageTopic : 0; }
 
+  static uint64_t hash_counted(const View& view);
   uint64_t ticket() const;
+  void raise(Rank member, Standing standing);
+  std::optional<Failure> break_group(const std::vector<Rank>& exclude);
+  void on_end(const Formed& outcome);
+  void tell_view();
+  bool fence();
+  bool is_near(Rank member) const;
   std::vector<Rank> counted(bool agreeing) const;
-  int living() const;
+  // The members that are not among `present`, and may still go on.
+  std::vector<Rank> rivals(const std::vector<Rank>& present) const;
+  bool is_quorum(const std::vector<Rank>& present) const;
   Failure exclusion(Rank by, Rank member) const;
 
   Channel& channel_;
   Resolver& resolver_;
   View view_;
+  View told_view_;
   std::vector<uint64_t> heard_;  // The hash of each member's latest view, this member's too.
   std::optional<Failure> left_out_;
 
+  std::vector<Rank> fencing_;  // They have this member's view in their rings.
+  uint64_t received_ = 0;      // Messenger::received() at the last turn, while there are any.
+
   bool running_ = false;
+  bool forced_ = false;
   Seconds timeout_{};
   Patience patience_;
   Time told_at_;

@@ -56,6 +56,12 @@ uint64_t Group::sequence_number() const { return handle_->sequence_number(); }
 uint64_t Group::key_resolutions() const { return handle_->core().key_resolutions(); }
 std::exception_ptr Group::error() const { return handle_->core().error(); }
 
+std::vector<Rank> Group::failed_ranks() const {
+  handle_->runtime()->require_own_process();
+  const Loop::Access access(handle_->runtime()->loop());
+  return handle_->channel().failed_members();
+}
+
 void Group::set_timeout(Seconds timeout) const {
   require_timeout(timeout);
   handle_->core().set_timeout(timeout);
@@ -145,7 +151,7 @@ Group Group::subgroup(const std::vector<Rank>& ranks, const GroupOptions& option
   const std::shared_ptr<Runtime>& runtime = handle_->runtime();
   const Channel& parent = handle_->channel();
   return GroupHandle::wrap(runtime, runtime->form([&] {
-    if (parent.failure()) parent.failure()->raise();
+    if (parent.has_left()) parent.failure()->raise();
     return runtime->node().form({parent.id(), options.name, parent.ranks_of(ranks)},
                                 options.timeout.value_or(timeout()));
   }));
@@ -179,9 +185,11 @@ Group Group::shrink(const std::vector<Rank>& exclude, const GroupOptions& option
   }
   const std::shared_ptr<Runtime>& runtime = handle_->runtime();
   Group survivors = GroupHandle::wrap(runtime, runtime->form([&] {
-    return runtime->node().shrink(handle_->core(), exclude,
-                                  options.name.empty() ? name() : options.name,
-                                  options.timeout.value_or(timeout()));
+    auto forming = runtime->node().shrink(handle_->core(), exclude,
+                                          options.name.empty() ? name() : options.name,
+                                          options.timeout.value_or(timeout()));
+    if (options.force) handle_->core().shrink().force();
+    return forming;
   }));
   close();
   return survivors;
@@ -191,7 +199,9 @@ void Group::abort() const {
   handle_->runtime()->require_own_process();
   const Loop::Access access(handle_->runtime()->loop());
   Channel& channel = handle_->core().channel();
-  channel.fail({Failure::Kind::cancelled, channel.title() + " was aborted"});
+  const Failure aborted{Failure::Kind::cancelled, channel.title() + " was aborted"};
+  channel.fail(aborted);
+  Resolver::of(channel.messenger()).cancel_subgroups(channel.id(), aborted);
 }
 
 void Group::close() const { handle_->runtime()->close(handle_->core()); }

@@ -202,7 +202,9 @@ def test_the_first_error_is_kept_and_reaches_the_late_rank():
             world.barrier()
         timed_out.arrive()
         told.wait()
-        for call in BLOCKING_WAITS.values():
+        for name, call in BLOCKING_WAITS.items():
+            if name == "subgroup":  # It works on a broken group.
+                continue
             with pytest.raises(plait.TimeoutError) as later:
                 call(world, 1)
             assert str(later.value) == str(first.value) == str(world.error())
