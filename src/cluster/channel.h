@@ -45,7 +45,7 @@ class Channel final : private Messenger::Mailbox {
     virtual bool is_finishing(uint64_t calls) const = 0;
     virtual IssuedCalls issued_calls() const = 0;
     // Whether a call here cannot end unless `member` issues more than `calls`.
-    virtual bool waits_beyond(Rank member, const IssuedCalls& calls) = 0;
+    virtual bool waits_beyond(Rank member, const IssuedCalls& calls) const = 0;
   };
 
   Channel(Messenger& messenger, Membership membership, Listener& listener);
@@ -84,7 +84,7 @@ class Channel final : private Messenger::Mailbox {
   FailureLog::Mark formed_at() const { return formed_at_; }
 
   IssuedCalls issued_calls() const { return listener_.issued_calls(); }
-  bool waits_beyond(Rank member, const IssuedCalls& calls) {
+  bool waits_beyond(Rank member, const IssuedCalls& calls) const {
     return listener_.waits_beyond(member, calls);
   }
   // A thread of this rank answers the members whatever the other threads do, so a shrink of another

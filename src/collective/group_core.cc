@@ -281,7 +281,7 @@ IssuedCalls GroupCore::issued_calls() const {
   return calls;
 }
 
-bool GroupCore::waits_beyond(Rank member, const IssuedCalls& calls) {
+bool GroupCore::waits_beyond(Rank member, const IssuedCalls& calls) const {
   const auto lacks = [&](IssuedCalls::Pending kind) { return (calls.pending & kind) == 0; };
   return ordered_.begun() > calls.collectives ||
          (lacks(IssuedCalls::kKeyed) && keyed_.has_unmatched()) ||

@@ -239,12 +239,12 @@ Stall PointToPoint::stall(const Transfer& transfer) const {
   return stall;
 }
 
-bool PointToPoint::is_awaited(Operation operation, Rank member) {
-  return find_transfer([&](const Transfer& transfer) {
+bool PointToPoint::is_awaited(Operation operation, Rank member) const {
+  return find_transfer(*this, [&](const Transfer& transfer) {
            const bool needs_member =
                transfer.peer == member || (transfer.peer == kAnySource && channel_.size() == 2);
            return needs_member && transfer.request.call.operation == operation &&
-                  transfer.request.completion->patience.started();
+                  transfer.request.completion->operation.started();
          }) != nullptr;
 }
 

@@ -39,7 +39,7 @@ class PointToPoint {
   bool sending() const { return !sends_.empty(); }
   bool receiving() const { return receive_count_ + arriving_.size() != 0; }
   // Whether somebody waits for a send to that member, or for a receive that only it can match.
-  bool is_awaited(Operation operation, Rank member);
+  bool is_awaited(Operation operation, Rank member) const;
 
  private:
   struct Transfer {
