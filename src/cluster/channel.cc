@@ -23,7 +23,7 @@ Channel::Channel(Messenger& messenger, Membership membership, Listener& listener
 }
 
 Channel* Channel::find(const Messenger& messenger, GroupId group) {
-  return group <= kOrdersGroup ? nullptr : static_cast<Channel*>(messenger.mailbox(group));
+  return group <= kLastReservedGroup ? nullptr : static_cast<Channel*>(messenger.mailbox(group));
 }
 
 std::vector<Rank> Channel::ranks_of(std::span<const Rank> members) const {

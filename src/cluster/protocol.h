@@ -20,6 +20,7 @@ inline constexpr GroupId kSyncGroup{1};
 inline constexpr GroupId kOrdersGroup{2};
 // For `inquiry` and `stragglers` about all of a rank's waits.
 inline constexpr GroupId kProbeGroup{3};
+inline constexpr GroupId kLastReservedGroup = kProbeGroup;
 
 // docs/formats.md gives each body. The first two keep their numbers and their first fields in
 // every version, so that a rank of another version can be refused by name.

@@ -55,12 +55,15 @@ uint64_t Resolver::form(GroupRequest request, Seconds timeout, OnFormed on_forme
   wait.request = std::move(request);
   wait.contact = contact;
   wait.missing = {contact};
-  wait.patience.limit(messenger_.loop().now(), timeout);
+  wait.operation.attach(messenger_.loop().pending(), *this, PendingOperation::Kind::blocking);
+  wait.operation.start(messenger_.loop().now(), timeout);
   return ticket;
 }
 
 void Resolver::expect(uint64_t ticket, std::string name, OnFormed on_formed) {
-  waits_.emplace(ticket, Wait{{kNoGroup, std::move(name), {}}, std::move(on_formed)});
+  Wait& wait = waits_[ticket];
+  wait.request.name = std::move(name);
+  wait.on_formed = std::move(on_formed);
   messenger_.expect_groups(true);
   messenger_.loop().activate(*this);
 }
@@ -94,6 +97,7 @@ void Resolver::cancel_subgroups(GroupId parent, const Failure& failure) {
 void Resolver::finish(uint64_t ticket, Formed outcome) {
   const auto wait = waits_.extract(ticket);
   if (!wait) return;
+  wait.mapped().operation.end();
   const auto* const membership = std::get_if<Membership>(&outcome);
   const GroupId id = membership != nullptr ? membership->id : kNoGroup;
   if (membership == nullptr && wait.mapped().request.parent != kNoGroup) {
@@ -220,7 +224,7 @@ Topics Resolver::topics() const {
   return waits_.empty() && errands_.empty() && registrar_.idle() ? 0 : kMessageTopic;
 }
 
-void Resolver::tick(Time now) {
+void Resolver::tick(Time /*now*/) {
   registrar_.tick();
   std::erase_if(errands_, [&](const auto& errand) {
     const auto& [ticket, request] = errand;
@@ -234,12 +238,12 @@ void Resolver::tick(Time now) {
   });
   for (auto wait = waits_.begin(); wait != waits_.end();) {
     const uint64_t ticket = wait->first;
-    if (!wait->second.request.members.empty()) check(ticket, wait->second, now);
+    if (!wait->second.request.members.empty()) check(ticket, wait->second);
     wait = waits_.upper_bound(ticket);
   }
 }
 
-void Resolver::check(uint64_t ticket, Wait& wait, Time now) {
+void Resolver::check(uint64_t ticket, const Wait& wait) {
   // Only the leader can judge the others: one may have had its answer and be gone already.
   if (const auto failure = wait.request.desertion(messenger_, wait.contact)) {
     return cancel(ticket, *failure);
@@ -248,20 +252,24 @@ void Resolver::check(uint64_t ticket, Wait& wait, Time now) {
   if (const auto failure = shrink_notices_.blocker(wait.request.members, where)) {
     return cancel(ticket, *failure);
   }
+}
 
-  const Patience::Verdict verdict = wait.patience.check(now, messenger_.warnings());
-  if (verdict == Patience::Verdict::keep_waiting) return;
-  const std::string text =
-      concat(wait.request.title(), ": rank ", messenger_.rank(), " waited ",
-             describe(wait.patience.waited(now)), " for ", messenger_.describe(wait.missing));
-  if (verdict == Patience::Verdict::give_up) {
-    return cancel(ticket, {Failure::Kind::timeout, text, wait.missing});
-  }
+uint64_t Resolver::ticket_of(const PendingOperation& operation) const {
+  const auto owns = [&](const auto& wait) { return &wait.second.operation == &operation; };
+  return std::ranges::find_if(waits_, owns)->first;
+}
+
+WaitReport Resolver::describe(const PendingOperation& operation) const {
+  const Wait& wait = waits_.at(ticket_of(operation));
   // The lowest rank that waits speaks for all.
   const bool lowest = std::ranges::all_of(wait.request.members, [&](Rank rank) {
     return rank >= messenger_.rank() || contains(wait.missing, rank);
   });
-  if (lowest) messenger_.warnings().print(text);
+  return {.subject = wait.request.title(), .missing = wait.missing, .warns = lowest};
+}
+
+void Resolver::on_timeout(PendingOperation& operation) {
+  cancel(ticket_of(operation), operation.timeout_failure());
 }
 
 }  // namespace plait

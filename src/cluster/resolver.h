@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/pending_operations.h"
 #include "cluster/channel.h"
 #include "cluster/messenger.h"
 #include "cluster/registrar.h"
@@ -20,7 +21,9 @@ using OnFormed = std::function<void(Formed)>;
 // Forms groups. A group's lowest member leads it, and only its members take part: each sends one
 // message and gets one back. On other sites than the leader's one member, the deputy, carries those
 // messages, so that the leader talks to one rank of each site.
-class Resolver final : private Messenger::Mailbox, private Loop::Client {
+class Resolver final : private Messenger::Mailbox,
+                       private Loop::Client,
+                       private PendingOperation::Owner {
  public:
   explicit Resolver(Messenger& messenger);
   ~Resolver() override;
@@ -53,8 +56,8 @@ class Resolver final : private Messenger::Mailbox, private Loop::Client {
     GroupRequest request;  // Without members if there is no leader.
     OnFormed on_formed;
     Rank contact = 0;  // The leader, or this site's deputy.
-    Patience patience = {};
     std::vector<Rank> missing = {};
+    PendingOperation operation = {};  // Only with a leader.
   };
 
   void on_message(Rank sender, MessageKind kind, Reader& body) override;
@@ -65,7 +68,10 @@ class Resolver final : private Messenger::Mailbox, private Loop::Client {
   void on_formed(uint64_t ticket, GroupId id, std::vector<Rank> members);
   bool poll() override { return false; }
   void tick(Time now) override;
-  void check(uint64_t ticket, Wait& wait, Time now);
+  void check(uint64_t ticket, const Wait& wait);
+  uint64_t ticket_of(const PendingOperation& operation) const;
+  WaitReport describe(const PendingOperation& operation) const override;
+  void on_timeout(PendingOperation& operation) override;
   Topics topics() const override;
   void finish(uint64_t ticket, Formed outcome);
 

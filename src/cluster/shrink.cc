@@ -15,7 +15,11 @@ constexpr Duration kEchoTime = std::chrono::milliseconds(500);
 }  // namespace
 
 Shrink::Shrink(Channel& channel, Resolver& resolver)
-    : channel_(channel), resolver_(resolver), view_(channel.size()), heard_(channel.size()) {}
+    : channel_(channel),
+      resolver_(resolver),
+      view_(channel.size()),
+      heard_(channel.size()),
+      wait_(channel.messenger().loop().pending(), *this, PendingOperation::Kind::blocking) {}
 
 uint64_t Shrink::hash_counted(const View& view) {
   std::string counted;
@@ -37,8 +41,7 @@ void Shrink::start(const std::vector<Rank>& exclude, std::string name, Seconds t
   running_ = true;
   forced_ = false;
   timeout_ = timeout;
-  patience_ = {};
-  patience_.limit(messenger.loop().now(), timeout);
+  wait_.start(messenger.loop().now(), timeout);
   resolver_.expect(ticket(), std::move(name), [this, then = std::move(on_formed)](Formed outcome) {
     on_end(outcome);
     then(std::move(outcome));
@@ -75,6 +78,7 @@ std::optional<Failure> Shrink::break_group(const std::vector<Rank>& exclude) {
 
 void Shrink::on_end(const Formed& outcome) {
   running_ = false;
+  wait_.end();
   channel_.messenger().loop().remove(*this);
   const auto* const group = std::get_if<Membership>(&outcome);
   resolver_.shrink_notices().end(channel_.id(), group != nullptr);
@@ -205,31 +209,35 @@ void Shrink::tick(Time now) {
   std::vector<Rank> absent = counted(false);
   std::erase_if(absent, [&](Rank member) { return heard_[member] != 0; });
   resolver_.shrink_notices().tell(channel_.id(), channel_.ranks_of(absent));
+  check_deadline(now);
+}
 
-  if (now < told_at_ + kEchoTime) return;
-  Messenger& messenger = channel_.messenger();
-  const Patience::Verdict verdict = patience_.check(now, messenger.warnings());
-  if (verdict == Patience::Verdict::keep_waiting) return;
+void Shrink::on_timeout(PendingOperation& /*operation*/) {
+  check_deadline(channel_.messenger().loop().now());
+}
+
+void Shrink::check_deadline(Time now) {
+  if (now < wait_.deadline() || now < told_at_ + kEchoTime) return;
+  if (!is_quorum(counted(true))) {
+    Failure failure = wait_.timeout_failure();
+    failure.text +=
+        "; they may still run, and only a majority of the living may shrink, or the half with the "
+        "lowest member if it names the others in exclude. Set force if you know that they will not "
+        "go on";
+    return cancel(failure);
+  }
+  for (const Rank member : counted(false)) raise(member, Standing::left_out);
+  wait_.end();
+  wait_.start(now, timeout_);
+}
+
+WaitReport Shrink::describe(const PendingOperation& /*operation*/) const {
   const std::vector<Rank> present = counted(true);
-  if (verdict == Patience::Verdict::give_up && is_quorum(present)) {
-    for (const Rank member : counted(false)) raise(member, Standing::left_out);
-    patience_ = {};
-    patience_.limit(now, timeout_);
-    return;
-  }
-  const std::vector<Rank> silent = channel_.ranks_of(rivals(present));
-  const std::string text =
-      concat("shrinking ", channel_.title(), ": ", describe_ranks(channel_.ranks_of(present)),
-             " waited ", describe(patience_.waited(now)), " for ", messenger.describe(silent));
-  if (verdict == Patience::Verdict::give_up) {
-    cancel({Failure::Kind::timeout,
-            text + ", who may still run; only a majority of the living may shrink, or the half "
-                   "with the lowest member if it names the others in exclude. Set force if you "
-                   "know that they will not go on",
-            silent});
-  } else if (present.front() == channel_.self()) {
-    messenger.warnings().print(text);
-  }
+  // Those that are left out matter only while there is no quorum without them.
+  return {.subject = "shrinking " + channel_.title(),
+          .missing = channel_.ranks_of(is_quorum(present) ? counted(false) : rivals(present)),
+          .who = describe_ranks(channel_.ranks_of(present)),
+          .warns = present.front() == channel_.self()};
 }
 
 }  // namespace plait

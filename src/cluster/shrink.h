@@ -23,7 +23,7 @@ namespace plait {
 // A member that is excluded by name is fenced by a survivor on its host. That one writes its view
 // into the member's ring and then finds its own rings empty. So the member has not left it out
 // earlier, and will read the view before it can do so later.
-class Shrink final : private Loop::Client {
+class Shrink final : private Loop::Client, private PendingOperation::Owner {
  public:
   Shrink(Channel& channel, Resolver& resolver);
 
@@ -45,6 +45,8 @@ class Shrink final : private Loop::Client {
   bool poll() override;
   void tick(Time now) override;
   Topics topics() const override { return running_ ? kMessageTopic : 0; }
+  WaitReport describe(const PendingOperation& operation) const override;
+  void on_timeout(PendingOperation& operation) override;
 
   static uint64_t hash_counted(const View& view);
   uint64_t ticket() const;
@@ -52,6 +54,7 @@ class Shrink final : private Loop::Client {
   std::optional<Failure> break_group(const std::vector<Rank>& exclude);
   void on_end(const Formed& outcome);
   void tell_view();
+  void check_deadline(Time now);
   bool fence();
   bool is_near(Rank member) const;
   std::vector<Rank> counted(bool agreeing) const;
@@ -73,7 +76,7 @@ class Shrink final : private Loop::Client {
   bool running_ = false;
   bool forced_ = false;
   Seconds timeout_{};
-  Patience patience_;
+  PendingOperation wait_;
   Time told_at_;
 };
 
