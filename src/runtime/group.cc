@@ -197,11 +197,12 @@ Group Group::shrink(const std::vector<Rank>& exclude, const GroupOptions& option
 
 void Group::abort() const {
   handle_->runtime()->require_own_process();
-  const Loop::Access access(handle_->runtime()->loop());
-  Channel& channel = handle_->core().channel();
-  const Failure aborted{Failure::Kind::cancelled, channel.title() + " was aborted"};
-  channel.fail(aborted);
-  Resolver::of(channel.messenger()).cancel_subgroups(channel.id(), aborted);
+  handle_->runtime()->loop().locked_noexcept([&] {
+    Channel& channel = handle_->core().channel();
+    const Failure aborted{Failure::Kind::cancelled, channel.title() + " was aborted"};
+    channel.fail(aborted);
+    Resolver::of(channel.messenger()).cancel_subgroups(channel.id(), aborted);
+  });
 }
 
 void Group::close() const { handle_->runtime()->close(handle_->core()); }
