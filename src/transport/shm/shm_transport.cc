@@ -77,13 +77,30 @@ PeerId ShmTransport::peer(const std::string& address) {
 
 void ShmTransport::connect(PeerId peer) {
   loop_.assert_held();
-  if (link(peer) != nullptr) return;
+  if (link(peer) == nullptr) dial(peer);
+}
+
+// While the peer's listen queue is full, messages gather in the ring, and tick() dials again.
+void ShmTransport::dial(PeerId peer) {
   try {
     Fd socket = connect_unix(peers_[static_cast<size_t>(peer)].address);
-    const Fd rings = create_memory_file("plait-rings", kRingsBytes);
-    say_hello(open_link(peer, std::move(socket), rings, true), rings);
+    if (link(peer) == nullptr) {
+      Fd rings = create_memory_file("plait-rings", kRingsBytes);
+      Link& opened = open_link(peer, {}, rings, true);
+      opened.unsent_rings = std::move(rings);
+    }
+    if (!socket) return;
+    link(peer)->socket = std::move(socket);
+    say_hello(peer, std::exchange(link(peer)->unsent_rings, {}));
   } catch (const Error& error) {
     drop_link(peer, Loss::never_connected, Failure::from(error).text);
+  }
+}
+
+void ShmTransport::tick(Time /*now*/) {
+  // Backwards and by index, since a dial that fails removes its link.
+  for (size_t i = linked_.size(); i-- > 0;) {
+    if (i < linked_.size() && link(linked_[i])->unsent_rings) dial(linked_[i]);
   }
 }
 
@@ -118,9 +135,9 @@ void ShmTransport::greet(int fd) {
     Reader::require(link(caller) == nullptr);
     poller_.unwatch(stranger);
     opened = caller;
-    const Link& link = open_link(caller, std::move(stranger), hello.fds[kRingsFd], false);
+    open_link(caller, std::move(stranger), hello.fds[kRingsFd], false);
     meet(caller, hello);
-    say_hello(link, hello.fds[kRingsFd]);
+    say_hello(caller, hello.fds[kRingsFd]);
   } catch (const Error& error) {
     poller_.unwatch(stranger);
     if (opened) drop_link(*opened, Loss::never_connected, Failure::from(error).text);
@@ -135,17 +152,18 @@ ShmTransport::Link& ShmTransport::open_link(PeerId peer, Fd socket, const Fd& ri
   auto* const memory = reinterpret_cast<RingMemory*>(link->rings.data());
   link->writer = RingWriter(memory + (dialled ? 0 : 1));
   link->reader = RingReader(memory + (dialled ? 1 : 0));
-  poller_.watch(link->socket, [this, peer] { read_socket(peer, false); });
   linked_.push_back(peer);
   return *(peers_[static_cast<size_t>(peer)].link = std::move(link));
 }
 
-void ShmTransport::say_hello(const Link& link, const Fd& rings) {
+void ShmTransport::say_hello(PeerId peer, const Fd& rings) {
+  const Link& to = *link(peer);
+  poller_.watch(to.socket, [this, peer] { read_socket(peer, false); });
   std::vector<int> fds = {rings.get(), doorbell_.file().get(), poller_.wake_fd().get(),
                           arena_->file().get()};
   if (own_process_) fds.push_back(own_process_.get());
   // If the peer has already ended, its socket will say so.
-  send_packet(link.socket, Writer().put(kHelloMagic).put_text(token_).put_text(address_).bytes(),
+  send_packet(to.socket, Writer().put(kHelloMagic).put_text(token_).put_text(address_).bytes(),
               fds);
 }
 

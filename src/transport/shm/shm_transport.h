@@ -52,6 +52,7 @@ class ShmTransport final : public Transport, private Loop::Client {
   struct Link {
     Fd socket;
     Fd process;
+    Fd unsent_rings;  // The rings' file, for as long as the peer's listen queue is full.
     Mapping rings;
     RingWriter writer;
     RingReader reader;
@@ -64,13 +65,15 @@ class ShmTransport final : public Transport, private Loop::Client {
   };
 
   bool poll() override;
+  void tick(Time now) override;
   Topics topics() const override;
 
   Link* link(PeerId peer) const { return peers_[static_cast<size_t>(peer)].link.get(); }
   void accept_all();
   void greet(int fd);
+  void dial(PeerId peer);
   Link& open_link(PeerId peer, Fd socket, const Fd& rings, bool dialled);
-  void say_hello(const Link& link, const Fd& rings);
+  void say_hello(PeerId peer, const Fd& rings);
   void meet(PeerId peer, Packet& hello);
   bool receive_packets(PeerId peer);
   void read_socket(PeerId peer, bool process_ended);
