@@ -28,8 +28,8 @@ Board::Board(Window& window, std::byte* memory, Rank self, int size, size_t slot
 
 void Board::publish() {
   Header& own = header(self_, ++step_);
-  own.fingerprint = fingerprint_;
-  own.extent = extent_;
+  own.fingerprint.store(fingerprint_);
+  own.extent.store(extent_);
   own.step.store(step_, std::memory_order_release);
   awaited_ = 0;
   window_.ring_others(kBoardTopic);
@@ -39,10 +39,10 @@ bool Board::agreed() const {
   const bool counts_may_differ = has_parts(fingerprint_.operation);
   uint64_t balance = 0;
   for (Rank member = 0; member < size_; ++member) {
-    const Header& theirs = header(member, step_);
-    if (theirs.fingerprint != fingerprint_) return false;
-    if (theirs.extent.count != extent_.count && !counts_may_differ) return false;
-    balance += theirs.extent.balance;
+    if (fingerprint(member) != fingerprint_) return false;
+    const Extent theirs = extent(member);
+    if (theirs.count != extent_.count && !counts_may_differ) return false;
+    balance += theirs.balance;
   }
   return balance == 0 && fingerprint_.refused == 0;
 }
@@ -69,7 +69,7 @@ std::vector<Rank> Board::missing() const {
 std::optional<Board::LastCall> Board::last_call(Rank member) const {
   const Header& last = header(member, step_ - 1);
   if (last.step.load(std::memory_order_acquire) == 0) return std::nullopt;
-  return LastCall{last.fingerprint, last.extent};
+  return LastCall{last.fingerprint.load(), last.extent.load()};
 }
 
 }  // namespace plait

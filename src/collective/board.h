@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstddef>
 #include <optional>
 #include <vector>
@@ -52,8 +53,8 @@ class Board {
 
   // These three follow a step.
   bool agreed() const;
-  const Fingerprint& fingerprint(Rank member) const { return header(member, step_).fingerprint; }
-  const Extent& extent(Rank member) const { return header(member, step_).extent; }
+  Fingerprint fingerprint(Rank member) const { return header(member, step_).fingerprint.load(); }
+  Extent extent(Rank member) const { return header(member, step_).extent.load(); }
 
   // Says that this member's buffers, which peers may be reading, are no longer theirs to read.
   void abandon();
@@ -66,16 +67,36 @@ class Board {
     Fingerprint fingerprint;
     Extent extent;
   };
-  // Of a missing member. Nothing if it has made none.
+  // Of a missing member. Nothing if it has made none. If the member has moved on meanwhile, the
+  // result may mix two calls.
   std::optional<LastCall> last_call(Rank member) const;
 
  private:
+  // A value in atomic words, since last_call() may read it while its owner writes.
+  template <typename Value, typename Word>
+  class Words {
+   public:
+    void store(const Value& value) {
+      const auto words = std::bit_cast<std::array<Word, kCount>>(value);
+      for (size_t i = 0; i < kCount; ++i) words_[i].store(words[i], std::memory_order_relaxed);
+    }
+    Value load() const {
+      std::array<Word, kCount> words;
+      for (size_t i = 0; i < kCount; ++i) words[i] = words_[i].load(std::memory_order_relaxed);
+      return std::bit_cast<Value>(words);
+    }
+
+   private:
+    static constexpr size_t kCount = sizeof(Value) / sizeof(Word);
+    std::array<std::atomic<Word>, kCount> words_;
+  };
+
   // Two cache lines, since processors fetch them in pairs.
   struct alignas(kApartBytes) Header {
     // Release: all_published() acquires it.
     std::atomic<uint32_t> step;
-    Fingerprint fingerprint;
-    Extent extent;
+    Words<Fingerprint, uint32_t> fingerprint;
+    Words<Extent, uint64_t> extent;
     std::array<std::byte, kInlineBytes> payload;
   };
   struct Seat {
