@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/text.h"
 #include "collective/pieces.h"
 
 namespace plait {
@@ -49,15 +48,6 @@ bool Benches::open() {
     if (span_hosts()) benches_[lane]->hierarchy = &*hierarchies_[lane];
   }
   return true;
-}
-
-Failure Benches::overdue() const {
-  const std::vector<Rank> late = {channel_.members()[creator_]};
-  return {
-      Failure::Kind::timeout,
-      concat("forming ", channel_.title(), ": rank ", channel_.messenger().rank(),
-             " timed out waiting for the shared memory of ", channel_.messenger().describe(late)),
-      late};
 }
 
 void Benches::on_message(Rank member, MessageKind kind, Reader& body) {

@@ -19,8 +19,8 @@ class Benches {
 
   // Makes the boards, or looks for them. Returns whether they are open now.
   bool open();
-  // The TimeoutError for boards that have not come.
-  Failure overdue() const;
+  // The rank of the world that makes them.
+  Rank creator() const { return channel_.members()[creator_]; }
   // Follow open().
   Workbench& ordered() { return *benches_[0]; }
   Workbench& keyed() { return *benches_[1]; }

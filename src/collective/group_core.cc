@@ -346,7 +346,7 @@ void GroupCore::tick(Time /*now*/) {
 WaitReport GroupCore::describe(const PendingOperation& operation) const {
   if (&operation == &forming_) {
     return {.subject = "forming " + channel_.title(),
-            .missing = benches_.overdue().ranks,
+            .missing = {benches_.creator()},
             .detail = " to share its memory"};
   }
   if (auto report = ordered_.describe(benches_.ordered(), operation)) return *std::move(report);
