@@ -39,7 +39,7 @@ bool Board::agreed() const {
   const bool counts_may_differ = has_parts(fingerprint_.operation);
   uint64_t balance = 0;
   for (Rank member = 0; member < size_; ++member) {
-    if (fingerprint(member) != fingerprint_) return false;
+    if (!header(member, step_).fingerprint.equals(fingerprint_)) return false;
     const Extent theirs = extent(member);
     if (theirs.count != extent_.count && !counts_may_differ) return false;
     balance += theirs.balance;

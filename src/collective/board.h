@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstddef>
 #include <optional>
+#include <type_traits>
 #include <vector>
 
 #include "base/arithmetic.h"
@@ -84,6 +85,15 @@ class Board {
       std::array<Word, kCount> words;
       for (size_t i = 0; i < kCount; ++i) words[i] = words_[i].load(std::memory_order_relaxed);
       return std::bit_cast<Value>(words);
+    }
+    // Faster than comparing load()'s result, which has to be put together first.
+    bool equals(const Value& value) const {
+      static_assert(std::has_unique_object_representations_v<Value>);
+      const auto words = std::bit_cast<std::array<Word, kCount>>(value);
+      for (size_t i = 0; i < kCount; ++i) {
+        if (words_[i].load(std::memory_order_relaxed) != words[i]) return false;
+      }
+      return true;
     }
 
    private:

@@ -128,7 +128,8 @@ void Hazards::add_loose(Node& call, MemoryRange range, bool writes, bool strided
     if (writes) std::ranges::for_each(region.readers, follow_reader);
   }
   if (writes) overlapping_readers_.filter(range, follow_reader);
-  loose_.add(range, {{&call, call.serial}, writes});
+  loose_.add(range, {{&call, call.serial}, writes},
+             [&](const LooseAccess& earlier) { return matters(earlier); });
 }
 
 bool Hazards::is_clear(const Claim& claim) const {

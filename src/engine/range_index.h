@@ -24,6 +24,18 @@ class RangeIndex {
     entries_.emplace(key_of(range), Entry{range, value});
   }
 
+  // The same, but it may replace an entry at the same place for which `keep(value)` is false.
+  // Programs use the same arrays again and again, so this seldom allocates.
+  template <typename Keep>
+  void add(MemoryRange range, const Value& value, Keep keep) {
+    const auto entry = entries_.lower_bound(key_of(range));
+    if (entry != entries_.end() && entry->first == key_of(range) && !keep(entry->second.value)) {
+      entry->second = {range, value};
+    } else {
+      entries_.emplace_hint(entry, key_of(range), Entry{range, value});
+    }
+  }
+
   // Whether `test(value)` holds for an entry that overlaps `range`.
   template <typename Test>
   bool any_of(MemoryRange range, Test test) const {
