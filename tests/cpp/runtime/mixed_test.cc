@@ -102,12 +102,14 @@ TEST(MixedFeatures, OnProcesses) {
 
 // Here a caller's thread and the loop work on one group's two boards at once most often.
 TEST(MixedFeatures, KeyedAndBlockingReductionsOfSharedArrays) {
-  const Features features{.blocking = true,
-                          .asynchronous = true,
-                          .keyed = true,
-                          .shared = true,
-                          .operations = {Operation::all_reduce}};
-  for_each_seed(200, 8, [&](uint64_t /*seed*/) { return features; }, play_on_threads);
+  const auto draw = [](uint64_t /*seed*/) {
+    return Features{.blocking = true,
+                    .asynchronous = true,
+                    .keyed = true,
+                    .shared = true,
+                    .operations = {Operation::all_reduce}};
+  };
+  for_each_seed(200, 16, draw, play_on_threads);
 }
 
 }  // namespace
