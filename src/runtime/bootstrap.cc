@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "cluster/protocol.h"
 #include "plait/error.h"
+#include "runtime/environment.h"
 #include "transport/shm/unix_socket.h"
 
 namespace plait {
@@ -25,24 +26,13 @@ uint64_t contexts_so_far(const std::string& job) {
   return counted_job == hash_text(job) ? contexts_in_job.load() : 0;
 }
 
-// What the launcher says, if that is about the job that `launch` describes.
-std::optional<Launch> confirm(const Launch& launch) {
-  try {
-    const std::optional<Launch> launched = Launch::from_environment();
-    if (launched && launched->rank == launch.rank && launched->size == launch.size) return launched;
-  } catch (const ArgumentError&) {  // NOLINT(bugprone-empty-catch): the arguments overrule it.
-  }
-  return std::nullopt;
-}
-
-}  // namespace
-
-Launch choose_launch(const ContextOptions& options) {
+// Rank and size from the program's arguments, if it gave them.
+std::optional<Launch> given_launch(const ContextOptions& options) {
   if (options.rank.has_value() != options.size.has_value()) {
     throw ArgumentError(options.rank ? "rank is given, but size is not"
                                      : "size is given, but rank is not");
   }
-  if (!options.rank || !options.size) return Launch::from_environment().value_or(Launch{});
+  if (!options.rank || !options.size) return std::nullopt;
   const Launch launch{*options.rank, *options.size};
   if (launch.size < 1 || launch.size > kMaxRanks) {
     throw ArgumentError(concat("size is ", launch.size, ", but must be 1 to ", kMaxRanks));
@@ -50,23 +40,62 @@ Launch choose_launch(const ContextOptions& options) {
   if (launch.rank < 0 || launch.rank >= launch.size) {
     throw ArgumentError(concat("rank is ", launch.rank, ", but must be 0 to ", launch.size - 1));
   }
-  return confirm(launch).value_or(launch);
+  return launch;
+}
+
+// What the launcher says, if that may be about the job that `given` describes. The program may have
+// numbered the ranks anew, unless PLAIT_JOB hints at a job of its own making.
+std::optional<Launch> confirm(const Launch& given) {
+  try {
+    std::optional<Launch> launched = Launch::from_environment();
+    if (!launched || launched->size != given.size) return std::nullopt;
+    if (launched->rank != given.rank && !environment::variable("PLAIT_JOB").empty()) {
+      return std::nullopt;
+    }
+    launched->rank = given.rank;
+    return launched;
+  } catch (const ArgumentError&) {  // The arguments overrule it.
+    return std::nullopt;
+  }
+}
+
+std::optional<Launch> ask_launcher(Vigil& vigil) {
+  if (const std::optional<Launch> launched = Launch::from_environment()) return launched;
+  const ProcessManager manager = find_process_manager();
+  if (manager == ProcessManager::pmi_port) return ask_pmi_for_launch(vigil);
+  if (manager == ProcessManager::pmix) return ask_pmix_for_launch(vigil);
+  return std::nullopt;
+}
+
+}  // namespace
+
+Launch choose_launch(const ContextOptions& options) {
+  if (const std::optional<Launch> given = given_launch(options)) return *given;
+  if (const std::optional<Launch> launched = Launch::from_environment()) return *launched;
+  const ProcessManager manager = find_process_manager();
+  if (manager == ProcessManager::none) return {};
+  const char* const name = manager == ProcessManager::pmix ? "PMIX_RANK" : "PMI_ID";
+  const Rank rank = environment::integer(name, 0, kMaxRanks - 1).value_or(0);
+  return {rank, rank + 1};
 }
 
 Bootstrap::Bootstrap(const ContextOptions& options, const Settings& settings, Seconds timeout,
                      Loop& loop, Poller& poller)
-    : launch(choose_launch(options)),
-      settings_(settings),
+    : settings_(settings),
       vigil_(loop, poller,
-             {launch.rank,
-              timeout,
+             {timeout,
               settings.host_timeout,
               {.after = settings.warn_after},
-              options.check_interrupt}),
-      launchers_job_(confirm(launch).has_value()) {
+              options.check_interrupt}) {
+  const std::optional<Launch> given = given_launch(options);
+  const std::optional<Launch> launched = given ? confirm(*given) : ask_launcher(vigil_);
+  launch = launched.value_or(given.value_or(Launch{}));
+  launcher_ = Launcher::from_environment(launched);
+  vigil_.set_rank(launch.rank);
   route_ = choose_route(options);
   if (launch.rank == 0 && (route_ || launch.size == 1)) {
-    lead();
+    // A broadcast may join ranks of several launches, whatever this rank's launcher says.
+    lead(options.broadcast != nullptr);
   } else if (route_) {
     follow();
   } else {
@@ -74,9 +103,14 @@ Bootstrap::Bootstrap(const ContextOptions& options, const Settings& settings, Se
   }
 }
 
-uint64_t Bootstrap::take_round(const std::string& meeting) {
+bool Bootstrap::expects_one_host() const {
+  return launch.spread == Spread::one_host && settings_.shared_memory && !settings_.leader;
+}
+
+uint64_t Bootstrap::take_round(const std::string& meeting, const std::string& job) {
   meeting_ = meeting;
-  return contexts_so_far(meeting_);
+  const uint64_t count = contexts_so_far(meeting_);
+  return job.empty() ? count : hash_mix(hash_text(job), count);
 }
 
 void Bootstrap::mark_used() const {
@@ -93,15 +127,21 @@ std::unique_ptr<Route> Bootstrap::choose_route(const ContextOptions& options) {
     if (settings_.secret.empty()) {
       throw ArgumentError("PLAIT_LEADER is set, but PLAIT_SECRET is not");
     }
-    return leader_route(vigil_, *leader, settings_.secret, take_round(concat(leader->port)));
+    return leader_route(vigil_, *leader, settings_.secret,
+                        take_round(concat(leader->port), launcher_.global_job));
   }
   if (!settings_.file.empty()) {
-    return file_route(vigil_, settings_.file, take_round(settings_.file));
+    return file_route(vigil_, settings_.file, take_round(settings_.file, launcher_.global_job));
   }
-  if (launch.spread != Spread::many_hosts && !settings_.launcher.job.empty()) {
-    return settings_.shared_memory ? nullptr : local_route(vigil_, local_name());
+  const bool may_meet_locally = launch.spread != Spread::many_hosts && !launcher_.job.empty();
+  if (launch.spread != Spread::one_host || !may_meet_locally) {
+    if (auto route = launchers_route()) return route;
   }
-  if (auto route = launchers_job_ ? launchers_route() : nullptr) return route;
+  if (!may_meet_locally) refuse_without_route();
+  return settings_.shared_memory ? nullptr : local_route(vigil_, local_name());
+}
+
+void Bootstrap::refuse_without_route() const {
   const std::string who = concat("rank ", launch.rank, " of ", launch.size);
   if (launch.spread != Spread::many_hosts) {
     throw ArgumentError(
@@ -114,28 +154,32 @@ std::unique_ptr<Route> Bootstrap::choose_route(const ContextOptions& options) {
       who,
       " cannot find rank 0 on another host: set PLAIT_LEADER=host:port and PLAIT_SECRET on all ",
       "ranks, or PLAIT_FILE to a path that all hosts share",
-      settings_.launcher.has_pmix ? ", or add libpmix.so.2's folder to LD_LIBRARY_PATH" : "",
-      settings_.launcher.slurm_leader ? "; under srun, PLAIT_SECRET alone will do" : ""));
+      launcher_.has_pmix ? ", or add libpmix.so.2's folder to LD_LIBRARY_PATH" : "",
+      launcher_.slurm_leader ? "; under srun, PLAIT_SECRET alone will do" : ""));
 }
 
+// The routes that reach other hosts with what the launcher gives. Null if there is none.
 std::unique_ptr<Route> Bootstrap::launchers_route() {
-  const Launcher& launcher = settings_.launcher;
-  const uint64_t round = take_round(launcher.job + "/launcher");
-  if (launcher.agent_store) {
-    return store_route(vigil_, *launcher.agent_store,
-                       concat("/plait/ticket/", launcher.run_id, '/', round));
+  const uint64_t round = take_round(launcher_.job + "/launcher");
+  if (launcher_.agent_store) {
+    return store_route(vigil_, *launcher_.agent_store,
+                       concat("/plait/ticket/", launcher_.run_id, '/', round));
   }
-  // Those below count their own processes, which are not the ranks if torchrun runs between.
-  if (!launcher.run_id.empty()) return nullptr;
-  if (launcher.slurm_leader && !settings_.secret.empty()) {
-    return leader_route(vigil_, *launcher.slurm_leader, settings_.secret, round);
+  if (launcher_.slurm_leader && !settings_.secret.empty()) {
+    return leader_route(vigil_, *launcher_.slurm_leader, settings_.secret,
+                        take_round(meeting_, launcher_.global_job));
   }
-  if (launcher.pmi_fd) return pmi_route(vigil_, *launcher.pmi_fd, round);
-  return launcher.has_pmix ? pmix_route(vigil_, launcher.mpi_library_folder, round) : nullptr;
+  if (launcher_.pmi) return pmi_route(vigil_, *launcher_.pmi, round);
+  if (auto route = launcher_.has_pmix ? pmix_route(vigil_, round) : nullptr) return route;
+  if (!launcher_.master_leader) return nullptr;
+  const std::string socket_name = local_name();
+  return master_route(vigil_, socket_name, *launcher_.master_leader, settings_.secret,
+                      take_round(meeting_, launcher_.master_job),
+                      launch.spread == Spread::many_hosts);
 }
 
 std::string Bootstrap::local_name() {
-  const std::string& job = settings_.launcher.job;
+  const std::string& job = launcher_.job;
   return "plait-" + to_hex(hash_mix(hash_mix(hash_text(job), ::geteuid()), take_round(job)));
 }
 
@@ -149,12 +193,11 @@ void Bootstrap::open_tcp(std::vector<Ip> preferred, bool later) {
 }
 
 // The user's name for rank 0's host is the best guess at the network that the job should use.
-std::vector<Ip> Bootstrap::likely_addresses() const {
-  const std::string& host =
-      settings_.leader ? settings_.leader->host : settings_.launcher.master_host;
+std::vector<Ip> Bootstrap::likely_addresses() {
+  const std::string& host = settings_.leader ? settings_.leader->host : launcher_.master_host;
   std::vector<Ip> sources;
-  if (host.empty()) return sources;
-  for (const Ip& ip : resolve(host)) {
+  if (host.empty() || expects_one_host()) return sources;
+  for (const Ip& ip : vigil_.resolve(host)) {
     if (const std::optional<Ip> source = source_for(ip)) sources.push_back(*source);
   }
   return sources;
@@ -171,7 +214,7 @@ void Bootstrap::meet_locally() {
   if (!listener) listen_anywhere();
 }
 
-void Bootstrap::lead() {
+void Bootstrap::lead(bool may_span_launches) {
   listen_anywhere();
   leader_address = address;
   Ticket ticket{random_hex(), settings_.shared_memory ? address : "", std::nullopt};
@@ -179,14 +222,15 @@ void Bootstrap::lead() {
   const bool certain = !settings_.shared_memory || settings_.leader.has_value() ||
                        launch.spread == Spread::many_hosts;
   const bool possible = launch.spread == Spread::unknown || settings_.transport.has_value();
-  if (launch.size > 1 && (certain || possible)) {
+  if (launch.size > 1 && (certain || possible || may_span_launches)) {
+    std::vector<Ip> preferred = likely_addresses();
     try {
-      open_tcp(likely_addresses(), !certain);
+      open_tcp(std::move(preferred), !certain);
       ticket.endpoint = tcp->endpoint;
       ticket.listens_later = !certain;
     } catch (const Error&) {
       // A sandbox without a network can still run a job of one host.
-      if (certain || !settings_.interface.empty()) throw;
+      if (certain || (possible && !settings_.interface.empty())) throw;
     }
   }
   if (route_) route_->offer(ticket.text());
@@ -216,7 +260,7 @@ bool Bootstrap::join_leaders_site(const Ticket& ticket, std::string& obstacle) {
   obstacle = "PLAIT_SHM is 0 here, but not there";
   if (!settings_.shared_memory || ticket.socket_name.empty()) return false;
   try {
-    connect_unix(ticket.socket_name);
+    connect_unix(ticket.socket_name);  // A full queue, too, shows that rank 0 is on this host.
   } catch (const Error& error) {
     obstacle = Failure::from(error).text;
     return false;

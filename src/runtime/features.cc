@@ -11,7 +11,7 @@ Features features() {
   const Settings settings = Settings::from_environment();
   found.instruction_set = name(settings.isa);
   if (const auto ucx = ucx_version()) found.libraries.push_back("UCX " + *ucx);
-  if (auto pmix = pmix_version(settings.launcher.mpi_library_folder)) {
+  if (auto pmix = pmix_version()) {
     found.libraries.push_back(std::move(*pmix));
   }
   return found;

@@ -1,18 +1,34 @@
 #include "runtime/network.h"
 
+#include <atomic>
 #include <utility>
 
+#include "base/failure.h"
+#include "base/text.h"
 #include "transport/ucx/ucx_transport.h"
 
 namespace plait {
 namespace {
 
-// UCX, if it is asked for or sees an RDMA device; else null.
+// UCX, if it is asked for or can use an RDMA device; else null. Two ranks fall back to TCP unless
+// both have it.
 std::unique_ptr<RemoteTransport> open_fabric(Loop& loop, Poller& poller,
                                              const RemoteOptions& options,
-                                             std::optional<TransportKind> wanted) {
-  const bool chosen = wanted ? wanted == TransportKind::ucx : ucx_sees_rdma();
-  return chosen ? open_ucx(loop, poller, options) : nullptr;
+                                             std::optional<TransportKind> wanted,
+                                             bool expects_one_host) {
+  if (wanted) return wanted == TransportKind::ucx ? open_ucx(loop, poller, options) : nullptr;
+  if (expects_one_host) return nullptr;
+  try {
+    return ucx_sees_rdma() ? open_ucx(loop, poller, options) : nullptr;
+  } catch (const Error& error) {
+    static std::atomic<bool> warned{false};
+    if (!warned.exchange(true)) {
+      warn(concat("this host's RDMA device cannot be used (", Failure::from(error).text,
+                  "), so this rank uses TCP; check `ucx_info -d` and `ulimit -l`, or set ",
+                  "PLAIT_TRANSPORT=tcp"));
+    }
+    return nullptr;
+  }
 }
 
 }  // namespace
@@ -34,7 +50,8 @@ Network::Network(Loop& loop, Poller& poller, const SharedDoorbell& doorbell,
   tcp_ = tcp.get();
   self.network_address = tcp->address();
   router->add(std::move(tcp));
-  if (auto fabric = open_fabric(loop, poller, options, settings.transport)) {
+  if (auto fabric =
+          open_fabric(loop, poller, options, settings.transport, bootstrap.expects_one_host())) {
     fabric_ = fabric.get();
     self.fabric_address = fabric->address();
     router->add(std::move(fabric));

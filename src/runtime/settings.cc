@@ -66,7 +66,6 @@ Settings Settings::from_environment() {
   settings.leader = host_and_port("PLAIT_LEADER");
   settings.secret = variable("PLAIT_SECRET");
   settings.file = variable("PLAIT_FILE");
-  settings.launcher = Launcher::from_environment();
   return settings;
 }
 

@@ -26,7 +26,6 @@ struct Settings {
   std::optional<HostPort> leader;
   std::string secret;
   std::string file;
-  Launcher launcher;
 
   // Throws ArgumentError, naming the variable.
   static Settings from_environment();

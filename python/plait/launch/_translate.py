@@ -9,11 +9,15 @@ from collections.abc import Mapping, Sequence
 
 from plait.launch._plan import resolve_command
 
-_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# The last two launchers tell the size only when they are asked.
+_LAUNCHER_VARIABLES = (
+    *("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"),
+    *("PMI_PORT", "PMIX_RANK"),
+)
 
 
 def under_launcher() -> bool:
-    return any(map(os.environ.get, _SIZE_VARIABLES))
+    return any(map(os.environ.get, _LAUNCHER_VARIABLES))
 
 
 def become_rank(command: Sequence[str], extra: Mapping[str, str]) -> int:
@@ -21,7 +25,7 @@ def become_rank(command: Sequence[str], extra: Mapping[str, str]) -> int:
     env = {"PYTHONUNBUFFERED": "1", **os.environ, **extra}
     try:
         words = resolve_command(command, env.get("PATH"))
-        if not env.get("WORLD_SIZE"):
+        if not (env.get("RANK") and env.get("WORLD_SIZE")):
             # In a process of its own, whose exit ends its session with the launcher.
             meeting = [sys.executable, "-m", "plait.launch._meet"]
             met = subprocess.run(

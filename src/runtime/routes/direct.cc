@@ -1,5 +1,6 @@
 // The routes on which rank 0 itself hands out the ticket.
 
+#include <algorithm>
 #include <utility>
 
 #include "base/failure.h"
@@ -71,16 +72,22 @@ class LocalRoute final : public Route {
   }
 
   std::string fetch() override {
-    for (std::string detail = "Unix socket @" + name_;; vigil_.pause(detail)) {
-      Fd socket;
-      try {
-        socket = connect_unix(name_);
-      } catch (const Error& error) {
-        detail = Failure::from(error).text;
-        continue;
-      }
-      if (std::string ticket = read_to_end(vigil_, socket, detail); !ticket.empty()) return ticket;
+    for (std::string detail;; vigil_.pause(detail)) {
+      if (std::string ticket = try_fetch(detail); !ticket.empty()) return ticket;
     }
+  }
+
+  // Empty if there is no ticket yet; then `detail` says why.
+  std::string try_fetch(std::string& detail) {
+    Fd socket;
+    try {
+      socket = connect_unix(name_);
+    } catch (const Error& error) {
+      detail = Failure::from(error).text;
+      return {};
+    }
+    detail = "Unix socket @" + name_ + " does not answer";
+    return socket ? read_to_end(vigil_, socket, detail) : "";
   }
 
  private:
@@ -102,31 +109,39 @@ class LeaderRoute final : public Route, private Switchboard::Owner {
   }
 
   void offer(const std::string& ticket) override {
-    ticket_ = ticket;
-    TcpListener listener = TcpListener::open({.port = leader_.port});
-    listener.endpoint.id = id_;
     const Loop::Access access(vigil_.loop());
-    switchboard_.emplace(vigil_.loop(), vigil_.poller(), options_, std::move(listener),
-                         static_cast<Owner&>(*this));
+    listen(ticket);
   }
 
   // Neither rank 0 nor its host's name need exist yet.
   std::string fetch() override {
     for (std::string detail;; vigil_.pause(detail)) {
-      const Endpoint endpoint{id_, leader_.port, resolve(leader_.host)};
-      detail = "the host name " + quote(leader_.host) + " resolves to nothing";
-      if (endpoint.ips.empty()) continue;
-      const Knock knock = vigil_.knock(endpoint, options_.key);
-      if (knock.denied()) {
-        throw MismatchError("cannot start the job: rank 0 refuses this rank (" + knock.detail +
-                            ')');
-      }
-      detail = knock.socket ? "it has not sent its ticket" : knock.detail;
-      if (!knock.socket) continue;
-      if (std::string ticket = read_to_end(vigil_, knock.socket, detail); !ticket.empty()) {
-        return ticket;
-      }
+      if (std::string ticket = try_fetch(leader_ips(), detail); !ticket.empty()) return ticket;
     }
+  }
+
+  // Needs the loop's lock.
+  void listen(const std::string& ticket) {
+    ticket_ = ticket;
+    TcpListener listener = TcpListener::open({.port = leader_.port});
+    listener.endpoint.id = id_;
+    switchboard_.emplace(vigil_.loop(), vigil_.poller(), options_, std::move(listener),
+                         static_cast<Owner&>(*this));
+  }
+
+  std::vector<Ip> leader_ips() const { return vigil_.resolve(leader_.host); }
+
+  // Empty if there is no ticket yet, or `obsolete` says so; then `detail` says why.
+  std::string try_fetch(const std::vector<Ip>& ips, std::string& detail,
+                        const std::function<bool()>& obsolete = nullptr) {
+    detail = "the host name " + quote(leader_.host) + " resolves to nothing";
+    if (ips.empty()) return {};
+    const Knock knock = vigil_.knock({id_, leader_.port, ips}, options_.key, obsolete);
+    if (knock.denied()) {
+      throw MismatchError("cannot start the job: rank 0 refuses this rank (" + knock.detail + ')');
+    }
+    detail = knock.socket ? "it has not sent its ticket" : knock.detail;
+    return knock.socket ? read_to_end(vigil_, knock.socket, detail) : "";
   }
 
  private:
@@ -142,6 +157,71 @@ class LeaderRoute final : public Route, private Switchboard::Owner {
   std::optional<Switchboard> switchboard_;
 };
 
+class MasterRoute final : public Route {
+ public:
+  MasterRoute(Vigil& vigil, const std::string& socket_name, const HostPort& leader,
+              const std::string& secret, uint64_t round, bool has_other_hosts)
+      : vigil_(vigil),
+        local_(vigil, socket_name),
+        remote_(vigil, leader, secret, round),
+        has_other_hosts_(has_other_hosts) {}
+  ~MasterRoute() override {
+    const Loop::Access access(vigil_.loop());
+    vigil_.poller().unwatch(timer_);
+  }
+
+  void offer(const std::string& ticket) override {
+    local_.offer(ticket);
+    if (has_other_hosts_) return remote_.offer(ticket);
+    const Loop::Access access(vigil_.loop());
+    set_timer(timer_, kWaitForLocalRanks);
+    vigil_.poller().watch(timer_, [this, ticket] {
+      if (take_timer(timer_)) open_port(ticket);
+    });
+  }
+
+  std::string fetch() override {
+    std::string ticket;
+    std::string local_detail;
+    const auto fetch_locally = [&] { return !(ticket = local_.try_fetch(local_detail)).empty(); };
+    for (std::string detail; !fetch_locally(); vigil_.pause(detail)) {
+      const std::vector<Ip> ips = remote_.leader_ips();
+      // On rank 0's host the port adds nothing, and might be that of another user's job.
+      if (std::ranges::any_of(ips, is_this_host)) {
+        detail = local_detail;
+        continue;
+      }
+      std::string from_afar = remote_.try_fetch(ips, detail, fetch_locally);
+      if (!from_afar.empty()) return from_afar;
+      if (!ticket.empty()) break;
+      detail += "; MASTER_ADDR must name rank 0's host on all ranks, or else set PLAIT_LEADER";
+    }
+    return ticket;
+  }
+
+ private:
+  static constexpr Duration kWaitForLocalRanks = std::chrono::seconds(1);
+
+  static bool is_this_host(const Ip& ip) { return ip.is_loopback() || source_for(ip) == ip; }
+
+  void open_port(const std::string& ticket) {
+    set_timer(timer_, Duration::zero());
+    try {
+      remote_.listen(ticket);
+    } catch (const Error& error) {
+      // The missing ranks may yet turn out to be on this host.
+      warn(concat("starting the job: ranks on other hosts cannot join (", Failure::from(error).text,
+                  "); if there are any, set PLAIT_LEADER and PLAIT_SECRET"));
+    }
+  }
+
+  Vigil& vigil_;
+  LocalRoute local_;
+  LeaderRoute remote_;
+  const bool has_other_hosts_;
+  const Fd timer_ = create_timer();
+};
+
 }  // namespace
 
 std::unique_ptr<Route> broadcast_route(std::function<std::string(const std::string&)> broadcast) {
@@ -155,6 +235,12 @@ std::unique_ptr<Route> local_route(Vigil& vigil, const std::string& socket_name)
 std::unique_ptr<Route> leader_route(Vigil& vigil, const HostPort& leader, const std::string& secret,
                                     uint64_t round) {
   return std::make_unique<LeaderRoute>(vigil, leader, secret, round);
+}
+
+std::unique_ptr<Route> master_route(Vigil& vigil, const std::string& socket_name,
+                                    const HostPort& leader, const std::string& secret,
+                                    uint64_t round, bool has_other_hosts) {
+  return std::make_unique<MasterRoute>(vigil, socket_name, leader, secret, round, has_other_hosts);
 }
 
 }  // namespace plait

@@ -2,12 +2,10 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <system_error>
 #include <utility>
 
 #include "runtime/routes/route.h"
@@ -123,7 +121,6 @@ class StoreRoute final : public Route {
   static constexpr char kCheck = 5;
   static constexpr char kReady = 0;
   static constexpr uint32_t kValidationMagic = 0x3C85F7CE;
-  static constexpr int kTicksToConnect = 60;
 
   template <Plain T>
   static std::string raw(T value) {
@@ -138,36 +135,10 @@ class StoreRoute final : public Route {
 
   void ask(const std::string& request) {
     if (!socket_) {
-      connect();
+      socket_ = vigil_.connect(store_, title_);
       vigil_.write(socket_.get(), kValidate + raw(kValidationMagic), title_);
     }
     vigil_.write(socket_.get(), request, title_);
-  }
-
-  void connect() {
-    for (std::string tried;; vigil_.pause(title_ + (tried.empty() ? " has no address" : tried))) {
-      tried.clear();
-      for (const Ip& ip : resolve(store_.host)) {
-        const int error = connect(ip);
-        if (error == 0) return;
-        tried +=
-            concat("; tried ", ip.text(store_.port), ": ", std::generic_category().message(error));
-      }
-    }
-  }
-
-  // Returns 0 or an errno.
-  int connect(const Ip& ip) {
-    socket_ = Fd(ip.open_socket(SOCK_STREAM));
-    if (!socket_ || (ip.connect(socket_, store_.port) != 0 && errno != EINPROGRESS)) return errno;
-    int error = ETIMEDOUT;
-    socklen_t size_bytes = sizeof(error);
-    for (int tick = 0; tick < kTicksToConnect; ++tick) {
-      if (!vigil_.watch(socket_.get(), POLLOUT, title_ + " does not answer")) continue;
-      ::getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &error, &size_bytes);
-      break;
-    }
-    return error;
   }
 
   Vigil& vigil_;

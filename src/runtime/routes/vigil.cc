@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <system_error>
 #include <thread>
 #include <utility>
 
+#include "base/thread.h"
 #include "transport/tcp/switchboard.h"
 
 namespace plait {
@@ -68,14 +70,18 @@ void Vigil::check(const std::string& detail) {
   const Time now = loop_.now();
   const Patience::Verdict verdict = patience_.check(now, options_.warnings);
   if (verdict == Patience::Verdict::keep_waiting) return;
-  const std::string text =
-      concat("rank ", options_.rank, " waited ", describe(patience_.waited(now)), " for ",
-             awaits_all_ ? "all ranks" : "rank 0", " to join (", detail, ')');
+  const bool awaits_leader = rank_.value_or(0) != 0 && !awaits_all_;
+  const std::string text = concat(rank_ ? concat("rank ", *rank_) : "this process", " waited ",
+                                  describe(patience_.waited(now)),
+                                  awaits_leader ? " for rank 0 to join"
+                                  : awaits_all_ ? " for all ranks to join"
+                                                : "",
+                                  " (", detail, ')');
   if (verdict == Patience::Verdict::warn) {
     return options_.warnings.print("starting the job: " + text);
   }
   throw TimeoutError("cannot start the job: " + text,
-                     awaits_all_ ? std::vector<Rank>() : std::vector<Rank>{0});
+                     awaits_leader ? std::vector<Rank>{0} : std::vector<Rank>());
 }
 
 void Vigil::pause(const std::string& detail) {
@@ -122,6 +128,51 @@ std::string Vigil::read(int fd, size_t size_bytes, const std::string& detail) {
     bytes += more;
   }
   return bytes;
+}
+
+void Vigil::run(std::function<void()> task, const std::function<bool()>& await_end,
+                const std::string& detail) {
+  std::thread thread = start_thread("plait-start", std::move(task));
+  try {
+    while (!await_end()) check(detail);
+  } catch (...) {
+    thread.detach();
+    throw;
+  }
+  thread.join();
+}
+
+std::vector<Ip> Vigil::resolve(const std::string& host) {
+  if (Ip::parse(host)) return plait::resolve(host);
+  return call("looking up the host name " + quote(host), [host] { return plait::resolve(host); });
+}
+
+Fd Vigil::connect(const HostPort& server, const std::string& detail) {
+  for (std::string tried;; pause(detail + (tried.empty() ? " has no address" : tried))) {
+    tried.clear();
+    for (const Ip& ip : resolve(server.host)) {
+      Fd socket(ip.open_socket(SOCK_STREAM));
+      const bool dialling =
+          socket && (ip.connect(socket, server.port) == 0 || errno == EINPROGRESS);
+      const int error = dialling ? await_connection(socket, detail) : errno;
+      if (error == 0) return socket;
+      tried +=
+          concat("; tried ", ip.text(server.port), ": ", std::generic_category().message(error));
+    }
+  }
+}
+
+// Returns 0 or an errno.
+int Vigil::await_connection(const Fd& socket, const std::string& detail) {
+  constexpr int kTicksToConnect = 60;
+  int error = ETIMEDOUT;
+  socklen_t size_bytes = sizeof(error);
+  for (int tick = 0; tick < kTicksToConnect; ++tick) {
+    if (!watch(socket.get(), POLLOUT, detail + " does not answer")) continue;
+    ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size_bytes);
+    break;
+  }
+  return error;
 }
 
 Knock Vigil::knock(const Endpoint& endpoint, const Key& key,

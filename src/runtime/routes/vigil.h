@@ -1,11 +1,16 @@
 #pragma once
 
 #include <functional>
+#include <future>
+#include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "base/loop.h"
 #include "base/poller.h"
 #include "cluster/patience.h"
+#include "runtime/launch.h"
 #include "transport/remote.h"
 #include "transport/tcp/endpoint.h"
 
@@ -25,7 +30,6 @@ struct Knock {
 class Vigil {
  public:
   struct Options {
-    Rank rank;
     Seconds timeout;
     Seconds host_timeout;
     WarningPolicy warnings;
@@ -37,6 +41,8 @@ class Vigil {
   Loop& loop() const { return loop_; }
   Poller& poller() const { return poller_; }
   Seconds host_timeout() const { return options_.host_timeout; }
+  // Until this is called, the process waits for its launcher to tell it.
+  void set_rank(Rank rank) { rank_ = rank; }
   // For routes in which all ranks wait for one another.
   void await_all() { awaits_all_ = true; }
 
@@ -51,17 +57,36 @@ class Vigil {
   std::string read_some(int fd, size_t max_bytes, const std::string& detail);
   std::string read(int fd, size_t size_bytes, const std::string& detail);
 
+  // For a library's call that has no timeout and ignores signals. It runs on a thread of its own,
+  // which is left behind if the wait ends early, so `function` must own all that it uses.
+  template <typename Function>
+  auto call(const std::string& detail, Function function) {
+    const auto task = std::make_shared<std::packaged_task<decltype(function())()>>(function);
+    auto result = task->get_future();
+    run([task] { (*task)(); }, [&] { return result.wait_for(kTick) == std::future_status::ready; },
+        detail);
+    return result.get();
+  }
+  // Empty if the name is unknown.
+  std::vector<Ip> resolve(const std::string& host);
+  // To a TCP server, which need not be there yet.
+  Fd connect(const HostPort& server, const std::string& detail);
+
   // Gives up early once `obsolete`, if any, says so.
   Knock knock(const Endpoint& endpoint, const Key& key,
               const std::function<bool()>& obsolete = nullptr);
 
  private:
   void check(const std::string& detail);
+  void run(std::function<void()> task, const std::function<bool()>& await_end,
+           const std::string& detail);
+  int await_connection(const Fd& socket, const std::string& detail);
 
   Loop& loop_;
   Poller& poller_;
   const Options options_;
   Patience patience_;
+  std::optional<Rank> rank_;
   bool awaits_all_ = false;
 };
 

@@ -79,6 +79,7 @@ Fd connect_unix(const std::string& name) {
   Fd socket = open_socket();
   const AbstractAddress address(name);
   if (::connect(socket.get(), address.get(), address.size_bytes()) != 0) {
+    if (errno == EAGAIN) return {};
     throw_system_error("cannot connect to Unix socket @" + name);
   }
   if (!is_own_user(socket)) throw Error("Unix socket @" + name + " belongs to another user");

@@ -19,7 +19,8 @@ inline constexpr size_t kMaxSocketNameBytes = 100;
 Fd listen_unix(const std::string& name);
 // Empty if nobody is waiting.
 Fd accept_unix(const Fd& listener);
-// Throws Error with the reason if it fails.
+// Empty if the listener's queue is full, so that a later try may succeed. Throws Error with the
+// reason if it fails otherwise.
 Fd connect_unix(const std::string& name);
 
 // The process at the other end, as this one's namespace numbers it; 0 if it does not.

@@ -71,6 +71,14 @@ def test_torchruns_variables_are_enough():
         assert job.results() == [(0, 2), (1, 2)]
 
 
+@pytest.mark.parametrize("name", ["PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK"])
+def test_a_rank_without_a_size_is_no_world_of_one(name):
+    with Job(2, **NO_LAUNCHER) as job:
+        error = job.fork(1, join, **{name: 1}).result()
+    assert isinstance(error, plait.ArgumentError)
+    assert f"{name} is set, but" in str(error)
+
+
 def test_a_broadcast_function_replaces_the_variables():
     receiver, sender = multiprocessing.Pipe(duplex=False)
     with receiver, sender, Job(2, **NO_LAUNCHER) as job:

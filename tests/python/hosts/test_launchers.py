@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 import plait
-from hosts.cluster import cluster, hosts
-from ranks import Job, assert_usable, clean_environment
+from hosts.cluster import hosts
+from ranks import clean_environment
 
 REPOSITORY = Path(__file__).parents[3]
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
@@ -61,6 +61,16 @@ assert again == total
 report(dist.get_rank(), total=int(total))
 dist.destroy_process_group()
 """
+
+MPI_AFTERWARDS = """
+assert mpi.MPI_Init(None, None) == 0 and mpi.MPI_Finalize() == 0
+"""
+
+# In a batch script mpirun starts its daemons with srun, so ranks on other hosts inherit these.
+DAEMONS_STEP = (
+    "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1 "
+    "SLURM_STEP_NODELIST=host1"
+)
 
 CPP = """
 #include <plait/context.h>
@@ -112,6 +122,7 @@ def run_all(commands, **variables):
         for process in processes:
             output, _ = process.communicate(timeout=400)  # The adapter may have to be built.
             assert process.returncode == 0, output
+            assert "Broken pipe" not in output
     finally:
         for process in processes:
             process.terminate()
@@ -137,13 +148,16 @@ def find_mpi(name):
     pytest.skip(f"{name} is not installed; set PLAIT_TEST_{name.upper()} to its prefix")
 
 
-def mpirun(name, made, sizes, folder, command):
-    """The launcher starts its daemons through a stand-in for ssh, which enters the host."""
+def mpirun(name, made, sizes, folder, command, *, program="mpirun", flags=(), remote=""):
+    """The launcher starts its daemons through a stand-in for ssh, which enters the host.
+
+    Only they get the variables in `remote`.
+    """
     shell = folder / "remote-shell"
     cases = [f'{host.name}) exec {shlex.join(host.command([]))} sh -c "$*";;' for host in made]
     shell.write_text(
         '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nhost=$1; shift\n'
-        f"export TMPDIR=$(mktemp -d -p {shlex.quote(str(folder))})\n"
+        f"export TMPDIR=$(mktemp -d -p {shlex.quote(str(folder))}) {remote}\n"
         f"case $host in {' '.join(cases)} esac\n"
     )
     shell.chmod(0o755)
@@ -153,8 +167,12 @@ def mpirun(name, made, sizes, folder, command):
     else:
         options = ["--allow-run-as-root", "--bind-to", "none", "--host", slots]
         options += ["--mca", "plm_rsh_agent", shell, "--mca", "plm_rsh_no_tree_spawn", "1"]
-        options += ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp"]
-    run_all([made[0].command([find_mpi(name), *options, "-n", sum(sizes), *command])])
+        if program == "mpirun":
+            options += ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp"]
+    launcher = find_mpi(name) if program == "mpirun" else find_mpi(name).with_name(program)
+    if not launcher.exists():
+        pytest.skip(f"{launcher} is missing")
+    run_all([made[0].command([launcher, *options, *flags, "-n", sum(sizes), *command])])
     return check_reports(folder, sizes)
 
 
@@ -247,42 +265,40 @@ def test_pytorch_under_mpirun(tmp_path):
         mpirun("openmpi", made, [1, 1], tmp_path, command)
 
 
-def srun_variables(tasks, nodes):
-    return {
-        **dict.fromkeys(["RANK", "WORLD_SIZE", "PLAIT_JOB", "PLAIT_LEADER"]),
-        "SLURM_JOB_ID": os.getpid(),
-        "SLURM_STEP_ID": 0,
-        "SLURM_NTASKS": tasks,
-        "SLURM_STEP_NUM_TASKS": tasks,
-        "SLURM_STEP_NUM_NODES": nodes,
-        "SLURM_STEP_NODELIST": f"host[0-{nodes - 1}]" if nodes > 1 else "host0",
-    }
+@pytest.mark.parametrize("sizes", [[2], [1, 2]], ids=str)
+def test_mpich_with_a_port_in_place_of_a_socket(sizes, tmp_path):
+    command = [sys.executable, *script(tmp_path, PLAIN)]
+    with hosts(len(sizes)) as made:
+        mpirun("mpich", made, sizes, tmp_path, command, flags=["-pmi-port"])
 
 
-def place():
-    try:
-        with plait.init() as context:
-            assert_usable(context.world)
-            return context.world.rank, context.world.size
-    except plait.Error as error:
-        return str(error)
+def test_a_launcher_that_sets_only_the_variables_of_pmix(tmp_path):
+    command = [sys.executable, "-m", "plait", "run", *script(tmp_path, PLAIN)]
+    libraries = f"{find_mpi('openmpi').parents[1]}/lib"
+    with hosts(2) as made:
+        reports = mpirun(
+            "openmpi",
+            made,
+            [1, 2],
+            tmp_path,
+            ["env", f"LD_LIBRARY_PATH={libraries}", *command],
+            program="prterun",
+            remote=DAEMONS_STEP,
+        )
+    assert [report["local"] for report in reports] == [["0", "1"], ["0", "2"], ["1", "2"]]
 
 
-@pytest.mark.parametrize("sizes", [[3], [2, 1]], ids=str)
-def test_the_variables_of_srun(sizes):
-    secret = {"PLAIT_SECRET": None} if len(sizes) == 1 else {}
-    with cluster(sizes, **srun_variables(3, len(sizes)), **secret) as job:
-        for rank in range(3):
-            job.fork(rank, place, SLURM_PROCID=rank)
-        assert job.results() == [(0, 3), (1, 3), (2, 3)]
+def test_open_mpi_in_a_batch_script(tmp_path, cpp_program):
+    with hosts(2) as made:
+        command = ["env", "PLAIT_SECRET=secret", cpp_program, tmp_path]
+        mpirun("openmpi", made, [1, 1], tmp_path, command, remote=DAEMONS_STEP)
 
 
-def test_under_srun_without_pmi_the_error_asks_for_a_secret():
-    with Job(2, **srun_variables(2, 2), SLURM_PROCID=1) as job:
-        assert "PLAIT_SECRET alone will do" in job.fork(1, place).result()
-
-
-def test_a_batch_script_is_one_process():
-    variables = srun_variables(4, 2) | {"SLURM_STEP_NUM_TASKS": None, "SLURM_PROCID": 0}
-    with Job(1, **variables) as job:
-        assert job.fork(0, place).result() == (0, 1)
+@pytest.mark.parametrize("library", ["libmpi.so.12", "libmpi_abi.so.1"])
+def test_mpich_ends_the_session_whatever_its_library_is_called(library, tmp_path):
+    path = find_mpi("mpich").parents[1] / "lib" / library
+    if not path.exists():
+        pytest.skip(f"{path} is missing")
+    body = f"import ctypes\nmpi = ctypes.CDLL({str(path)!r})\n{PLAIN}{MPI_AFTERWARDS}"
+    with hosts(2) as made:
+        mpirun("mpich", made, [1, 1], tmp_path, [sys.executable, *script(tmp_path, body)])

@@ -2,16 +2,19 @@
 
 import multiprocessing
 import os
+import signal
+import socket
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plait
-from hosts.cluster import ClusterJob, cluster, connections, hosts
-from ranks import Job, Latch, assert_usable, eventually
+from hosts.cluster import ClusterJob, cluster, connections, hosts, tcp_sockets
+from ranks import Job, Latch, assert_usable, eventually, process_state
 
 NO_LEADER = {"PLAIT_LEADER": None, "PLAIT_SECRET": None}
+MASTER = {**NO_LEADER, "MASTER_ADDR": "host0", "MASTER_PORT": 29500}
 
 
 def exercise(world):
@@ -152,6 +155,64 @@ def test_a_broadcast_function_needs_no_variable():
         for rank in range(4):
             job.fork(rank, lambda rank=rank: main(rank))
         assert job.results() == ["127.0.0.1"] * 2 + ["10.77.0.1"] * 2
+
+
+@pytest.mark.parametrize("local_size", [None, 2])
+def test_rank_size_and_master_addr_are_enough(local_size):
+    def main():
+        with socket.socket() as store:  # As torch's would.
+            if os.environ["RANK"] == "0":
+                store.bind(("", 29500))
+                store.listen()
+            return [join() for _ in range(2 if local_size else 1)][-1]
+
+    with cluster([2, 2], **MASTER, LOCAL_WORLD_SIZE=local_size) as job:
+        job.hosts.write_names(job.hosts[0], ["127.0.1.1 host0"])
+        assert join_all(job, main) == ["127.0.0.1"] * 2 + ["10.77.0.1"] * 2
+
+
+@pytest.mark.parametrize("master", ["host0", "host1", "host9"], ids=["own", "other", "unknown"])
+def test_ranks_of_one_host_meet_whichever_host_master_addr_names(master):
+    with hosts(2) as made, ClusterJob(made, [0, 0], **MASTER | {"MASTER_ADDR": master}) as job:
+        job.start(lambda _: tcp_sockets())
+        assert job.results() == [[], []]
+
+
+def test_master_addr_lets_in_only_who_knows_the_secret():
+    with cluster([1, 1], **MASTER | {"PLAIT_SECRET": "right"}, LOCAL_WORLD_SIZE=1) as job:
+        leader = job.fork(0, join)
+        assert isinstance(job.fork(1, join, PLAIT_SECRET=None).result(), plait.MismatchError)
+        assert job.fork(1, join).result() == "10.77.0.1"
+        assert leader.result() == "127.0.0.1"
+
+
+@pytest.mark.parametrize("busy", [0, 1], ids=["rank 0", "another rank"])
+def test_a_full_listen_queue_is_tried_again(busy, tmp_path):
+    def main():
+        Path("/proc/sys/net/core/somaxconn").write_text("0")  # Of this host: one may queue.
+        return join()
+
+    def await_links(process, count):
+        """A rank maps the rings for a neighbour when it first dials or accepts it."""
+        maps = Path(f"/proc/{process.pid}/maps")
+        eventually(
+            lambda: process.ended() or maps.read_text().count("plait-rings") >= count,
+            f"{process.label} to have {count} links",
+        )
+
+    ticket = tmp_path / "ticket"
+    with cluster([4], **NO_LEADER, PLAIT_FILE=ticket, LOCAL_WORLD_SIZE=4) as job:
+        first = [job.fork(rank, main) for rank in range(busy + 1)]
+        eventually(ticket.exists, "rank 0 to listen")
+        await_links(first[0], busy)
+        eventually(lambda: process_state(first[busy].pid) == "S", "the application to be sent")
+        first[busy].stop()
+        for rank in range(busy + 1, 4):
+            job.fork(rank, main)
+        for rank in range(busy + 1, 4):
+            await_links(job.processes[rank], rank if busy else 1)
+        first[busy].send(signal.SIGCONT)
+        assert job.results() == ["127.0.0.1"] * 4
 
 
 @pytest.mark.parametrize("route", ["leader", "file"])
