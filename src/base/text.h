@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <locale>
 #include <span>
 #include <sstream>
 #include <string>
@@ -10,9 +11,11 @@
 
 namespace plait {
 
+// Numbers are written alike in every locale, since other processes and tools parse them.
 template <typename... Pieces>
 [[gnu::cold, gnu::noinline]] std::string concat(const Pieces&... pieces) {
   std::ostringstream text;
+  text.imbue(std::locale::classic());
   (text << ... << pieces);
   return text.str();
 }
