@@ -16,8 +16,7 @@ from plait.torch._compiler import BuildError, find_compiler
 _PIP = f"{shlex.quote(sys.executable)} -m pip"
 _OPTIONAL_LIBRARIES = {
     "UCX": "For RDMA fabrics, install libucx-dev or ucx-devel and build Plait again.",
-    "PMIx": "For mpirun or srun on several hosts, install libpmix-dev or pmix-devel and build "
-    "Plait again.",
+    "PMIx": "For mpirun or srun on several hosts, put libpmix.so.2 on the library path.",
 }
 
 
@@ -43,7 +42,7 @@ def check_native_library(report: Report) -> bool:
         if name in versions:
             report.ok(name, versions[name])
         else:
-            report.note(name, "not in this build", cure)
+            report.note(name, "not found", cure)
     return True
 
 

@@ -295,11 +295,7 @@ std::optional<std::string> ucx_version() {
 bool ucx_sees_rdma() {
   std::error_code error;
   if (std::filesystem::is_empty("/sys/class/infiniband", error) || error) return false;
-  try {
-    return ucx::Worker::sees_rdma();
-  } catch (const Error&) {
-    return false;
-  }
+  return ucx_version() && ucx::Worker::sees_rdma();
 }
 
 std::unique_ptr<RemoteTransport> open_ucx(Loop& loop, Poller& poller,

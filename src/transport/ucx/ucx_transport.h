@@ -13,7 +13,7 @@ namespace plait {
 // Such as "1.13.1". Nothing if this build has no UCX, or it cannot be loaded.
 std::optional<std::string> ucx_version();
 
-// Loads nothing unless the kernel lists such a device.
+// Loads nothing unless the kernel lists such a device. Throws Error if UCX loads but cannot start.
 bool ucx_sees_rdma();
 
 // Needs the loop's lock, and a poller that has started. Throws Error if UCX cannot be used.

@@ -30,8 +30,8 @@ void configure(ucp_config_t* config, Seconds host_timeout, bool has_tcp) {
   const Library& ucx = Library::get();
   const auto set = [&](const std::string& lane, const std::string& name, const std::string& value) {
     if (user_has_set(lane + name)) return;
-    // 1.13 knows a lane's settings only without its name, and 1.22 only with it.
-    const std::string key = ucx.minor_version < 16 ? name : lane + name;
+    // Before 1.17 UCX knows a lane's settings only without its name, and from then on only with it.
+    const std::string key = ucx.minor_version < 17 ? name : lane + name;
     check(ucx.ucp_config_modify(config, key.c_str(), value.c_str()), "set " + key);
   };
   set("", "KEEPALIVE_INTERVAL", "1s");
