@@ -80,18 +80,19 @@ Launch choose_launch(const ContextOptions& options) {
 }
 
 Bootstrap::Bootstrap(const ContextOptions& options, const Settings& settings, Seconds timeout,
-                     Loop& loop, Poller& poller)
-    : settings_(settings),
-      vigil_(loop, poller,
-             {timeout,
-              settings.host_timeout,
-              {.after = settings.warn_after},
-              options.check_interrupt}) {
+                     Loop& loop, Poller& poller,
+                     const std::function<void(const Launch&)>& on_launch)
+    : settings_(settings), vigil_(loop, poller, timeout, settings.host_timeout) {
   const std::optional<Launch> given = given_launch(options);
   const std::optional<Launch> launched = given ? confirm(*given) : ask_launcher(vigil_);
   launch = launched.value_or(given.value_or(Launch{}));
   launcher_ = Launcher::from_environment(launched);
-  vigil_.set_rank(launch.rank);
+  if (on_launch) on_launch(launch);
+  if (launch.rank == 0) {
+    vigil_.await_all();
+  } else {
+    vigil_.await_leader();
+  }
   route_ = choose_route(options);
   if (launch.rank == 0 && (route_ || launch.size == 1)) {
     // A broadcast may join ranks of several launches, whatever this rank's launcher says.
@@ -101,6 +102,7 @@ Bootstrap::Bootstrap(const ContextOptions& options, const Settings& settings, Se
   } else {
     meet_locally();
   }
+  vigil_.finish();
 }
 
 bool Bootstrap::expects_one_host() const {
@@ -121,7 +123,7 @@ void Bootstrap::mark_used() const {
 
 // Null if no ticket is needed.
 std::unique_ptr<Route> Bootstrap::choose_route(const ContextOptions& options) {
-  if (options.broadcast) return broadcast_route(options.broadcast);
+  if (options.broadcast) return broadcast_route(vigil_, options.broadcast);
   if (launch.size == 1) return nullptr;
   if (const std::optional<HostPort>& leader = settings_.leader) {
     if (settings_.secret.empty()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,8 +22,9 @@ Launch choose_launch(const ContextOptions& options);
 class Bootstrap {
  public:
   // Throws ArgumentError if the options and the environment do not tell where the leader is.
+  // Calls `on_launch`, if any, once the rank and the size are certain.
   Bootstrap(const ContextOptions& options, const Settings& settings, Seconds timeout, Loop& loop,
-            Poller& poller);
+            Poller& poller, const std::function<void(const Launch&)>& on_launch = nullptr);
 
   // The job has formed. Its processes' next contexts meet elsewhere, since this one may live on.
   void mark_used() const;

@@ -36,6 +36,7 @@ std::unique_ptr<RemoteTransport> open_fabric(Loop& loop, Poller& poller,
 Network::Network(Loop& loop, Poller& poller, const SharedDoorbell& doorbell,
                  std::shared_ptr<Arena> arena, const Settings& settings, Bootstrap& bootstrap,
                  Process& self) {
+  loop.assert_held();
   auto shm = std::make_unique<ShmTransport>(loop, poller, doorbell, std::move(arena),
                                             std::move(bootstrap.listener), bootstrap.address,
                                             bootstrap.key.derive("shared memory"));

@@ -30,14 +30,14 @@ std::string read_to_end(Vigil& vigil, const Fd& socket, const std::string& detai
 
 class BroadcastRoute final : public Route {
  public:
-  explicit BroadcastRoute(std::function<std::string(const std::string&)> broadcast)
-      : broadcast_(std::move(broadcast)) {}
+  BroadcastRoute(Vigil& vigil, std::function<std::string(const std::string&)> broadcast)
+      : vigil_(vigil), broadcast_(std::move(broadcast)) {}
 
   void offer(const std::string& ticket) override {
-    if (const std::string answer = broadcast_(ticket); answer != ticket) refuse(answer);
+    if (const std::string answer = exchange(ticket); answer != ticket) refuse(answer);
   }
   std::string fetch() override {
-    std::string answer = broadcast_(kPlaceholder);
+    std::string answer = exchange(kPlaceholder);
     if (!Ticket::parse(answer)) refuse(answer);
     return answer;
   }
@@ -51,6 +51,13 @@ class BroadcastRoute final : public Route {
                answer == kPlaceholder ? "this rank's own" : quote(shorten(answer, 100))));
   }
 
+  std::string exchange(const std::string& text) const {
+    std::string answer;
+    vigil_.call_program("the broadcast function", [&] { answer = broadcast_(text); });
+    return answer;
+  }
+
+  Vigil& vigil_;
   const std::function<std::string(const std::string&)> broadcast_;
 };
 
@@ -120,8 +127,8 @@ class LeaderRoute final : public Route, private Switchboard::Owner {
     }
   }
 
-  // Needs the loop's lock.
   void listen(const std::string& ticket) {
+    vigil_.loop().assert_held();
     ticket_ = ticket;
     TcpListener listener = TcpListener::open({.port = leader_.port});
     listener.endpoint.id = id_;
@@ -224,8 +231,9 @@ class MasterRoute final : public Route {
 
 }  // namespace
 
-std::unique_ptr<Route> broadcast_route(std::function<std::string(const std::string&)> broadcast) {
-  return std::make_unique<BroadcastRoute>(std::move(broadcast));
+std::unique_ptr<Route> broadcast_route(Vigil& vigil,
+                                       std::function<std::string(const std::string&)> broadcast) {
+  return std::make_unique<BroadcastRoute>(vigil, std::move(broadcast));
 }
 
 std::unique_ptr<Route> local_route(Vigil& vigil, const std::string& socket_name) {

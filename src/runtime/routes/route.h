@@ -25,7 +25,8 @@ class Route {
 // All borrow `vigil`. `round` is equal on the ranks of one context, and tells it from the contexts
 // that they had before, and from those of other jobs that use the same route.
 
-std::unique_ptr<Route> broadcast_route(std::function<std::string(const std::string&)> broadcast);
+std::unique_ptr<Route> broadcast_route(Vigil& vigil,
+                                       std::function<std::string(const std::string&)> broadcast);
 // Rank 0 answers on an abstract Unix socket.
 std::unique_ptr<Route> local_route(Vigil& vigil, const std::string& socket_name);
 std::unique_ptr<Route> file_route(Vigil& vigil, const std::string& path, uint64_t round);

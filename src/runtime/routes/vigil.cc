@@ -56,38 +56,73 @@ class Caller final : private Switchboard::Owner {
   std::atomic<bool> done_{false};  // Publishes knock_.
 };
 
+// A pending operation of a thread that cannot look after it. As a client it keeps the loop's own
+// thread ticking.
+class UnattendedWait final : private PendingOperation::Owner, private Loop::Client {
+ public:
+  UnattendedWait(Loop& loop, WaitReport report)
+      : loop_(loop),
+        report_(std::move(report)),
+        operation_(loop.pending(), *this, PendingOperation::Kind::blocking) {
+    const Loop::Access access(loop_);
+    loop_.activate(*this);
+    operation_.start(loop_.now());
+  }
+  ~UnattendedWait() override {
+    const Loop::Access access(loop_);
+    operation_.end();
+    loop_.remove(*this);
+  }
+
+ private:
+  WaitReport describe(const PendingOperation& /*operation*/) const override { return report_; }
+  void on_timeout(PendingOperation& /*operation*/) override {}  // It has no deadline.
+  bool poll() override { return false; }
+  Topics topics() const override { return kMessageTopic; }
+
+  Loop& loop_;
+  const WaitReport report_;
+  PendingOperation operation_;
+};
+
 }  // namespace
 
 bool Knock::denied() const { return detail.find(kOtherKey) != std::string::npos; }
 
-Vigil::Vigil(Loop& loop, Poller& poller, Options options)
-    : loop_(loop), poller_(poller), options_(std::move(options)) {
-  patience_.limit(loop_.now(), options_.timeout);
+Vigil::Vigil(Loop& loop, Poller& poller, Seconds timeout, Seconds host_timeout)
+    : loop_(loop), poller_(poller), host_timeout_(host_timeout), wait_(loop, timeout) {}
+
+WaitReport Vigil::report() const {
+  WaitReport report{.subject = "starting the job", .detail = " for the launcher"};
+  if (awaited_ == Awaited::all) report.detail = " for all ranks to join";
+  if (awaited_ == Awaited::leader) {
+    report.missing = {0};
+    report.detail = " to join";
+  }
+  return report;
 }
 
 void Vigil::check(const std::string& detail) {
-  if (options_.check_interrupt) options_.check_interrupt();
-  const Time now = loop_.now();
-  const Patience::Verdict verdict = patience_.check(now, options_.warnings);
-  if (verdict == Patience::Verdict::keep_waiting) return;
-  const bool awaits_leader = rank_.value_or(0) != 0 && !awaits_all_;
-  const std::string text = concat(rank_ ? concat("rank ", *rank_) : "this process", " waited ",
-                                  describe(patience_.waited(now)),
-                                  awaits_leader ? " for rank 0 to join"
-                                  : awaits_all_ ? " for all ranks to join"
-                                                : "",
-                                  " (", detail, ')');
-  if (verdict == Patience::Verdict::warn) {
-    return options_.warnings.print("starting the job: " + text);
-  }
-  throw TimeoutError("cannot start the job: " + text,
-                     awaits_leader ? std::vector<Rank>{0} : std::vector<Rank>());
+  const std::optional<Failure> timeout = wait_.check([&] {
+    WaitReport shown = report();
+    if (loop_.now() >= wait_.deadline()) shown.subject = "cannot start the job";
+    shown.detail += " (" + detail + ')';
+    return shown;
+  });
+  if (timeout) timeout->raise();
+}
+
+void Vigil::call_program(const std::string& name, const std::function<void()>& function) {
+  WaitReport shown = report();
+  shown.call = name;
+  const UnattendedWait unattended(loop_, std::move(shown));
+  function();
 }
 
 void Vigil::pause(const std::string& detail) {
   check(detail);
-  std::this_thread::sleep_for(std::clamp<Seconds>(patience_.waited(loop_.now()) / 8,
-                                                  std::chrono::milliseconds(2), 4 * kTick));
+  std::this_thread::sleep_for(
+      std::clamp<Seconds>(wait_.waited() / 8, std::chrono::milliseconds(2), 4 * kTick));
 }
 
 bool Vigil::watch(int fd, short events, const std::string& detail) {
@@ -177,7 +212,7 @@ int Vigil::await_connection(const Fd& socket, const std::string& detail) {
 
 Knock Vigil::knock(const Endpoint& endpoint, const Key& key,
                    const std::function<bool()>& obsolete) {
-  Caller caller(loop_, poller_, {key, options_.host_timeout}, endpoint);
+  Caller caller(loop_, poller_, {key, host_timeout_}, endpoint);
   while (!Loop::Waiter(loop_).wait([&] { return caller.done(); }, loop_.now() + 2 * kTick)) {
     if (obsolete && obsolete()) return {{}, Loss::never_connected, caller.progress()};
     check(caller.progress());

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "base/blocking_wait.h"
 #include "base/loop.h"
 #include "base/poller.h"
-#include "cluster/patience.h"
 #include "runtime/launch.h"
 #include "transport/remote.h"
 #include "transport/tcp/endpoint.h"
@@ -25,26 +25,20 @@ struct Knock {
   bool denied() const;
 };
 
-// The blocking waits of a process that looks for rank 0. They share a deadline and one warning, and
-// Ctrl-C ends them. Each `detail` says what is awaited. The loop's lock must not be held.
+// The blocking waits of a process that looks for rank 0. Together they are one pending operation,
+// with one deadline. Each `detail` says what is awaited. The loop's lock must not be held.
 class Vigil {
  public:
-  struct Options {
-    Seconds timeout;
-    Seconds host_timeout;
-    WarningPolicy warnings;
-    std::function<void()> check_interrupt;
-  };
-
-  Vigil(Loop& loop, Poller& poller, Options options);
+  Vigil(Loop& loop, Poller& poller, Seconds timeout, Seconds host_timeout);
 
   Loop& loop() const { return loop_; }
   Poller& poller() const { return poller_; }
-  Seconds host_timeout() const { return options_.host_timeout; }
-  // Until this is called, the process waits for its launcher to tell it.
-  void set_rank(Rank rank) { rank_ = rank; }
-  // For routes in which all ranks wait for one another.
-  void await_all() { awaits_all_ = true; }
+  Seconds host_timeout() const { return host_timeout_; }
+  // Before either is called, it waits for the launcher.
+  void await_leader() { awaited_ = Awaited::leader; }
+  void await_all() { awaited_ = Awaited::all; }
+  // Ends the pending operation, after the last wait.
+  void finish() { wait_.restart(); }
 
   // Between two tries. Longer, the longer the wait has been.
   void pause(const std::string& detail);
@@ -67,6 +61,9 @@ class Vigil {
         detail);
     return result.get();
   }
+  // For the program's own code, which has to run on this thread. The wait is shown and warned of,
+  // but only `function` itself can end it.
+  void call_program(const std::string& name, const std::function<void()>& function);
   // Empty if the name is unknown.
   std::vector<Ip> resolve(const std::string& host);
   // To a TCP server, which need not be there yet.
@@ -77,6 +74,9 @@ class Vigil {
               const std::function<bool()>& obsolete = nullptr);
 
  private:
+  enum class Awaited : uint8_t { launcher, leader, all };
+
+  WaitReport report() const;
   void check(const std::string& detail);
   void run(std::function<void()> task, const std::function<bool()>& await_end,
            const std::string& detail);
@@ -84,10 +84,9 @@ class Vigil {
 
   Loop& loop_;
   Poller& poller_;
-  const Options options_;
-  Patience patience_;
-  std::optional<Rank> rank_;
-  bool awaits_all_ = false;
+  const Seconds host_timeout_;
+  BlockingWait wait_;
+  Awaited awaited_ = Awaited::launcher;
 };
 
 }  // namespace plait
