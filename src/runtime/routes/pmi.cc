@@ -49,7 +49,7 @@ bool mpi_says(const char* question) {
   });
 }
 
-// MPI_Finalize ends the session. Ending it twice kills the launcher's proxy with SIGPIPE.
+// Unless the program's MPI ends the session, which it may do at exit too, and would find it broken.
 void finalize_pmi_at_exit(int fd) {
   // A copy, since MPI_Finalize closes the original, whose number may then be another file's.
   static const int own_fd = ::fcntl(fd, F_DUPFD_CLOEXEC, 0);
@@ -63,6 +63,16 @@ void finalize_pmi_at_exit(int fd) {
     if (::send(own_fd, kFinalize.data(), kFinalize.size(), MSG_NOSIGNAL) < 0) return;
     ::recv(own_fd, answer.data(), answer.size(), 0);
   });
+}
+
+bool is_unix_stream(int fd) {
+  const auto option = [&](int name) {
+    int value = -1;
+    socklen_t size_bytes = sizeof(value);
+    ::getsockopt(fd, SOL_SOCKET, name, &value, &size_bytes);
+    return value;
+  };
+  return option(SO_DOMAIN) == AF_UNIX && option(SO_TYPE) == SOCK_STREAM;
 }
 
 std::string pmi_field(const std::string& line, const std::string& name) {
@@ -124,7 +134,8 @@ class PmiSession {
 
   void join(int fd) {
     fd_ = fd;
-    if (mpi_says("MPI_Finalized")) refuse("is gone, since the program has called MPI_Finalize");
+    // Some MPIs close it in MPI_Finalize, and the number may then be another file's.
+    if (mpi_says("MPI_Finalized") && !is_unix_stream(fd)) refuse("was closed by MPI_Finalize");
     [[maybe_unused]] static const bool joined = [&] {
       // Slurm answers only a task's first init, so silence means that an MPI has sent one.
       if (mpi_says("MPI_Initialized")) return true;
@@ -138,9 +149,7 @@ class PmiSession {
 
   void open(const PmiAddress& address) {
     // The launcher would send to the new connection what is meant for the MPI's.
-    if (mpi_says("MPI_Initialized") && !mpi_says("MPI_Finalized")) {
-      refuse("is in use by the program's MPI");
-    }
+    if (mpi_says("MPI_Initialized")) refuse("is in use by the program's MPI");
     socket_ = vigil_.connect(address.port, title_);
     fd_ = socket_.get();
     send("cmd=initack pmiid=" + address.id);

@@ -62,9 +62,8 @@ report(dist.get_rank(), total=int(total))
 dist.destroy_process_group()
 """
 
-MPI_AFTERWARDS = """
-assert mpi.MPI_Init(None, None) == 0 and mpi.MPI_Finalize() == 0
-"""
+MPI_INIT = "assert mpi.MPI_Init(None, None) == 0\n"
+MPI_FINALIZE = "assert mpi.MPI_Finalize() == 0\n"
 
 # In a batch script mpirun starts its daemons with srun, so ranks on other hosts inherit these.
 DAEMONS_STEP = (
@@ -294,11 +293,21 @@ def test_open_mpi_in_a_batch_script(tmp_path, cpp_program):
         mpirun("openmpi", made, [1, 1], tmp_path, command, remote=DAEMONS_STEP)
 
 
-@pytest.mark.parametrize("library", ["libmpi.so.12", "libmpi_abi.so.1"])
-def test_mpich_ends_the_session_whatever_its_library_is_called(library, tmp_path):
+@pytest.mark.parametrize(
+    ("library", "steps", "flags"),
+    [
+        ("libmpi_abi.so.1", [MPI_INIT, PLAIN, MPI_FINALIZE], []),
+        ("libmpi.so.12", [PLAIN, MPI_INIT, MPI_FINALIZE], []),
+        ("libmpi.so.12", [MPI_INIT, MPI_FINALIZE, PLAIN], []),
+        ("libmpi.so.12", [PLAIN, MPI_INIT, MPI_FINALIZE], ["-pmi-port"]),
+    ],
+    ids=["another library name", "MPI afterwards", "MPI before", "MPI afterwards on a port"],
+)
+def test_mpich_and_plait_share_the_launcher(library, steps, flags, tmp_path):
     path = find_mpi("mpich").parents[1] / "lib" / library
     if not path.exists():
         pytest.skip(f"{path} is missing")
-    body = f"import ctypes\nmpi = ctypes.CDLL({str(path)!r})\n{PLAIN}{MPI_AFTERWARDS}"
+    body = f"import ctypes\nmpi = ctypes.CDLL({str(path)!r})\n{''.join(steps)}"
+    command = [sys.executable, *script(tmp_path, body)]
     with hosts(2) as made:
-        mpirun("mpich", made, [1, 1], tmp_path, [sys.executable, *script(tmp_path, body)])
+        mpirun("mpich", made, [1, 1], tmp_path, command, flags=flags)
