@@ -15,6 +15,7 @@ namespace plait {
 template <typename... Pieces>
 [[gnu::cold, gnu::noinline]] std::string concat(const Pieces&... pieces) {
   std::ostringstream text;
+  text.exceptions(std::ios::badbit);  // Or bad_alloc would only cut the text short.
   text.imbue(std::locale::classic());
   (text << ... << pieces);
   return text.str();

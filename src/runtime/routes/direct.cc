@@ -72,10 +72,10 @@ class LocalRoute final : public Route {
   void offer(const std::string& ticket) override {
     listener_ = listen_unix(name_);
     if (!listener_) throw MismatchError("cannot start the job: it has another rank 0 already");
-    const Loop::Access access(vigil_.loop());
-    vigil_.poller().watch_listener(listener_, [this, ticket] {
+    const auto answer_all = [this, ticket] {
       while (const Fd socket = accept_unix(listener_)) hand_out(socket, ticket);
-    });
+    };
+    vigil_.loop().locked([&] { vigil_.poller().watch_listener(listener_, answer_all); });
   }
 
   std::string fetch() override {
@@ -116,8 +116,7 @@ class LeaderRoute final : public Route, private Switchboard::Owner {
   }
 
   void offer(const std::string& ticket) override {
-    const Loop::Access access(vigil_.loop());
-    listen(ticket);
+    vigil_.loop().locked([&] { listen(ticket); });
   }
 
   // Neither rank 0 nor its host's name need exist yet.
@@ -180,11 +179,11 @@ class MasterRoute final : public Route {
   void offer(const std::string& ticket) override {
     local_.offer(ticket);
     if (has_other_hosts_) return remote_.offer(ticket);
-    const Loop::Access access(vigil_.loop());
-    set_timer(timer_, kWaitForLocalRanks);
-    vigil_.poller().watch(timer_, [this, ticket] {
+    const auto on_timer = [this, ticket] {
       if (take_timer(timer_)) open_port(ticket);
-    });
+    };
+    set_timer(timer_, kWaitForLocalRanks);
+    vigil_.loop().locked([&] { vigil_.poller().watch(timer_, on_timer); });
   }
 
   std::string fetch() override {

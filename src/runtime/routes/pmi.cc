@@ -17,6 +17,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <span>
 #include <utility>
 
 #include "cluster/protocol.h"
@@ -27,19 +28,25 @@ namespace plait {
 namespace {
 
 // Asks the program's MPI, if it has one, a question such as MPI_Initialized. The library has many
-// names, and Python loads it without making its symbols global.
+// names, and Python loads it without making its symbols global. Throws nothing, since it runs at
+// exit.
 bool mpi_says(const char* question) {
-  std::vector<std::string> files = {""};  // The program, and all that is global.
-  const auto collect = [](dl_phdr_info* loaded, size_t /*size*/, void* found) {
+  struct Files {
+    std::array<const char*, 64>
+        paths{};  // The first stays null: the program, and all that is global.
+    size_t count = 1;
+  } files;
+  const auto collect = [](dl_phdr_info* loaded, size_t /*size*/, void* data) {
+    Files& found = *static_cast<Files*>(data);
     const std::string_view path = loaded->dlpi_name;
     if (path.find("mpi", path.rfind('/') + 1) != std::string_view::npos) {
-      static_cast<std::vector<std::string>*>(found)->emplace_back(path);
+      found.paths[found.count++] = loaded->dlpi_name;
     }
-    return 0;
+    return found.count < found.paths.size() ? 0 : 1;
   };
   ::dl_iterate_phdr(collect, &files);
-  return std::ranges::any_of(files, [&](const std::string& file) {
-    void* const library = ::dlopen(file.empty() ? nullptr : file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  return std::ranges::any_of(std::span(files.paths).first(files.count), [&](const char* path) {
+    void* const library = ::dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
     if (library == nullptr) return false;
     int answer = 0;
     void* const symbol = ::dlsym(library, question);

@@ -21,9 +21,13 @@ class Caller final : private Switchboard::Owner {
  public:
   Caller(Loop& loop, Poller& poller, const RemoteOptions& options, const Endpoint& endpoint)
       : loop_(loop), options_(options), id_(endpoint.id) {
-    const Loop::Access access(loop_);
-    switchboard_.emplace(loop_, poller, options_, TcpListener{}, static_cast<Owner&>(*this));
-    switchboard_->dial(endpoint);
+    loop_.locked([&] {
+      // Local until it has dialled, so that an exception destroys it under the lock.
+      auto made = std::make_unique<Switchboard>(loop_, poller, options_, TcpListener{},
+                                                static_cast<Owner&>(*this));
+      made->dial(endpoint);
+      switchboard_ = std::move(made);
+    });
   }
   ~Caller() override {
     const Loop::Access access(loop_);
@@ -51,7 +55,7 @@ class Caller final : private Switchboard::Owner {
   Loop& loop_;
   const RemoteOptions options_;
   const uint64_t id_;
-  std::optional<Switchboard> switchboard_;
+  std::unique_ptr<Switchboard> switchboard_;
   Knock knock_;
   std::atomic<bool> done_{false};  // Publishes knock_.
 };
@@ -64,9 +68,10 @@ class UnattendedWait final : private PendingOperation::Owner, private Loop::Clie
       : loop_(loop),
         report_(std::move(report)),
         operation_(loop.pending(), *this, PendingOperation::Kind::blocking) {
-    const Loop::Access access(loop_);
-    loop_.activate(*this);
-    operation_.start(loop_.now());
+    loop_.locked([&] {
+      loop_.activate(*this);
+      operation_.start(loop_.now());
+    });
   }
   ~UnattendedWait() override {
     const Loop::Access access(loop_);
@@ -103,6 +108,7 @@ WaitReport Vigil::report() const {
 }
 
 void Vigil::check(const std::string& detail) {
+  loop_.raise_if_failed();
   const std::optional<Failure> timeout = wait_.check([&] {
     WaitReport shown = report();
     if (loop_.now() >= wait_.deadline()) shown.subject = "cannot start the job";
