@@ -315,6 +315,29 @@ FRAMES["pytorch.md", "python"] = {
         ranks=3,
         killed=(2,),
     ),
+    "WORLD.abort": Frame("""
+        import plait.torch, torch.distributed as dist
+        dist.init_process_group("plait")
+        SNIPPET
+    """),
+    "init_device_mesh": Frame(
+        """
+        import plait.torch, ranks, torch.distributed as dist
+        from torch.distributed.device_mesh import init_device_mesh
+        dist.init_process_group("plait")
+
+        def train(mesh):
+            if dist.get_rank() == 3:
+                ranks.die()
+            for group in 2 * mesh.get_all_groups():
+                dist.barrier(group)
+
+        SNIPPET
+        assert dist.get_world_size() == 3
+        """,
+        ranks=4,
+        killed=(3,),
+    ),
 }
 
 # The simulator is not installed. Its own tests make the same calls.
