@@ -51,7 +51,7 @@ def failed_ranks(group: "ProcessGroup | None" = None) -> list[int]:
     """The ranks of `group` that have died, left or been too late. Empty while it works.
 
     A rank is too late if a call timed out for it, or if an expired `work.wait(timeout)` waited for
-    it and it has not come since.
+    it and it has not come since. Failing those, the list has the peer that aborted or left `group`.
 
     Example:
         >>> try:
@@ -62,7 +62,7 @@ def failed_ranks(group: "ProcessGroup | None" = None) -> list[int]:
     from plait.torch import _backend
 
     backend = _backend.required_backend(group, "failed_ranks")
-    return sorted(backend._failed_ranks())
+    return sorted(backend._failed_ranks() or backend._blamed_ranks())
 
 
 def recover(
@@ -70,10 +70,10 @@ def recover(
 ) -> "ProcessGroup":
     """Replaces `group` by a working group of its survivors, who all call this.
 
-    It is `dist.shrink_group(failed_ranks(group), group)`, except that no rank need have failed, as
-    after `abort()` or Ctrl-C. `timeout` bounds the wait for the others; the new group keeps it.
+    Unlike with `dist.shrink_group`, no rank need have failed, and one that only aborted or heard
+    Ctrl-C may stay. `timeout` bounds the wait for the others; the new group keeps it.
     """
     from plait.torch import _backend
 
     backend = _backend.required_backend(group, "recover")
-    return _backend.shrink(group, backend._failed_ranks(), timeout)
+    return _backend.shrink(group, sorted(backend._failed_ranks()), timeout)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 
 def prefer_the_cpu(backend_of: Callable[[dist.ProcessGroup | None], Any]) -> None:

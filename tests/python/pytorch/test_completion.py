@@ -185,8 +185,9 @@ def test_destroy_waits_no_longer_than_the_timeout():
 @on_ranks(2)
 def test_a_timeout_in_the_options_applies():
     if dist.get_rank() == 0:
+        cpu_backend()._set_default_timeout(2 * TIMEOUT)
+        assert cpu_backend().options._timeout == 2 * TIMEOUT
         cpu_backend().options._timeout = SHORT
-        assert cpu_backend().options._timeout == SHORT
         with pytest.raises(dist.DistBackendError, match="Timed out waiting 200ms"):
             dist.barrier()
     meet_outside_plait()

@@ -212,10 +212,20 @@ c10d::ErrorType Backend::getError() {
   }
 }
 
-std::vector<Rank> Backend::failed_ranks() const {
+std::set<Rank> Backend::failed_ranks() const {
+  const WithoutGil unlocked;
+  return translating(timeout_, [&] {
+    std::set<Rank> failed;
+    for (const Rank rank : group().failed_ranks()) failed.insert(rank);
+    for (const Rank rank : ranks_in(group(), async_calls_->late_ranks())) failed.insert(rank);
+    return failed;
+  });
+}
+
+std::vector<Rank> Backend::blamed_ranks() const {
   try {
     if (const std::exception_ptr error = group().error()) std::rethrow_exception(error);
-    return ranks_in(group(), async_calls_->late_ranks());
+    return {};
   } catch (const Error& error) {
     return ranks_in(group(), error.ranks());
   }

@@ -47,7 +47,9 @@ class Backend final : public c10d::Backend {
                                        Identity identity);
   // The members that have failed, or that an expired work.wait() waited for, as ranks of this
   // group.
-  std::vector<Rank> failed_ranks() const;
+  std::set<Rank> failed_ranks() const;
+  // The members that the group's error blames, who may only have aborted or left this group.
+  std::vector<Rank> blamed_ranks() const;
   const std::vector<uint64_t>& global_ranks() const { return identity_.global_ranks; }
   // For contexts that share this one's. Null until it is configured, and once it is destroyed.
   const Group* group_to_share() const {

@@ -1,5 +1,6 @@
 // The Python module. It uses PyTorch's pybind11, where c10d's classes are registered.
 
+#include <pybind11/chrono.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -47,9 +48,11 @@ pybind11::object group_to_share(const Backend& backend) {
 PYBIND11_MODULE(plait_torch_adapter, module) {
   pybind11::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "PlaitBackend")
       .def("_failed_ranks", &Backend::failed_ranks)
+      .def("_blamed_ranks", &Backend::blamed_ranks)
       .def("_global_ranks", &Backend::global_ranks)
       .def("_group_to_share", &group_to_share)
       .def("_set_recorded", &Backend::set_recorded)
+      .def("_set_default_timeout", &Backend::setTimeout)  // As on Gloo's class.
       .def_property_readonly("options", &Backend::options)
       // With a bound device, PyTorch calls this on ranks outside a new group, as NCCL needs.
       .def("perform_nocolor_split", [](const Backend&, const pybind11::object&) {});

@@ -1,0 +1,77 @@
+"""Every blocking call of the backend ends by its deadline, hears Ctrl-C and shows in status."""
+
+import os
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import plait.torch
+from blocking_calls import BlockingCall, check_promises
+
+from .ranks import TIMEOUT, all_gather_single, on_ranks, reduce_scatter_single
+from .test_faults import SHORT, meet_outside_plait
+
+
+def x(count=2):
+    return torch.ones(count)
+
+
+def start(folder, rank, timeout):
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / os.environ["PLAIT_JOB"]), -1)
+    dist.init_process_group("plait", store=store, rank=rank, world_size=2, timeout=timeout)
+
+
+def destroy_with_a_call_pending(_):
+    work = dist.barrier(async_op=True)
+    dist.destroy_process_group()
+    work.wait()
+
+
+CALLS = {
+    "new_group": lambda timeout: dist.new_group(timeout=timeout),
+    "barrier": lambda _: dist.barrier(),
+    "monitored_barrier": lambda timeout: dist.group.WORLD.monitored_barrier(timeout),
+    "all_reduce": lambda _: dist.all_reduce(x()),
+    "sparse all_reduce": lambda _: dist.all_reduce(x().to_sparse(), async_op=True),
+    "reduce": lambda _: dist.reduce(x(), 0),
+    "broadcast": lambda _: dist.broadcast(x(), 0),
+    "all_gather": lambda _: all_gather_single(x(4), x()),
+    "gather": lambda _: dist.gather(x(), [x(), x()], 0),
+    "scatter": lambda _: dist.scatter(x(), [x(), x()], 0),
+    "reduce_scatter": lambda _: reduce_scatter_single(x(), x(4)),
+    "all_to_all": lambda _: dist.all_to_all_single(x(), x()),
+    "send": lambda _: dist.send(x(), 1),
+    "recv": lambda _: dist.recv(x(), 1),
+    "wait": lambda _: dist.barrier(async_op=True).wait(),
+    "timed wait": lambda timeout: dist.irecv(x(), 1).wait(timeout),
+    "destroy_process_group": destroy_with_a_call_pending,
+    "recover": lambda timeout: plait.torch.recover(timeout=timeout),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_keeps_its_promises(name, tmp_path):
+    def prepare(rank, seconds):
+        start(tmp_path, rank, TIMEOUT)
+        dist.barrier()
+        timeout = timedelta(seconds=seconds)
+        dist.group.WORLD.set_timeout(timeout)
+        return (lambda: CALLS[name](timeout)) if rank == 0 else None
+
+    survives_the_peer = name == "recover"
+    check_promises(
+        BlockingCall(prepare, error=dist.DistBackendError, ends_with_peer=not survives_the_peer)
+    )
+
+
+@on_ranks(2)
+def test_a_wait_for_a_future_ends_by_its_deadline():
+    """That wait is PyTorch's own, and deaf to Ctrl-C."""
+    if dist.get_rank() == 0:
+        dist.group.WORLD.set_timeout(SHORT)
+        with pytest.raises(dist.DistBackendError, match="rank 1"):
+            dist.irecv(x(), 1).get_future().wait()
+    meet_outside_plait()

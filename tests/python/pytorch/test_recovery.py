@@ -1,0 +1,113 @@
+"""Going on after a death, a late rank or an abort."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import init_device_mesh
+
+import plait.torch
+from ranks import die
+
+from .ranks import TIMEOUT, assert_usable, cpu_backend, on_ranks
+from .test_completion import await_signal, signal
+from .test_faults import SHORT, meet_outside_plait
+
+
+@on_ranks(3, killed=[2])
+def test_survivors_make_a_new_group_in_a_broken_world():
+    dist.barrier()
+    if dist.get_rank() == 2:
+        die()
+    with pytest.raises(dist.DistBackendError, match="rank 2"):
+        dist.barrier()
+    assert_usable(dist.new_group([0, 1]))
+
+
+@on_ranks(4, killed=[3])
+def test_a_mesh_loses_a_rank():
+    """Ranks 1 and 2 share a group with rank 3. Rank 0 waits in one whose members all live."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+    dist.barrier()
+    if dist.get_rank() == 3:
+        die()
+
+    def train():
+        while True:
+            for name in mesh.mesh_dim_names:
+                assert_usable(mesh.get_group(name))
+
+    with pytest.raises(dist.DistBackendError):
+        train()
+    assert plait.torch.failed_ranks() == [3]
+    dist.shrink_group([3])
+    mesh = init_device_mesh("cpu", (3, 1), mesh_dim_names=("data", "model"))
+    assert [mesh.get_group(name).size() for name in mesh.mesh_dim_names] == [3, 1]
+    assert_usable(mesh.get_group("data"))
+
+
+@on_ranks(3)
+def test_an_expired_wait_leads_to_a_shrink():
+    """Only rank 0 loses patience with rank 2."""
+    store = c10d._get_default_store()
+    if dist.get_rank() == 2:
+        store.wait(["shrunk"])
+        return
+    work = dist.barrier(async_op=True)
+    if dist.get_rank() == 0:
+        await_signal("issued")
+    else:
+        signal("issued")
+    with pytest.raises(dist.DistBackendError):
+        work.wait(SHORT if dist.get_rank() == 0 else TIMEOUT)
+    assert plait.torch.failed_ranks() == [2]
+    dist.shrink_group([2])
+    assert_usable()
+    store.set("shrunk", "")
+
+
+@pytest.mark.parametrize("aborting", [[0], [0, 1, 2]])
+@on_ranks(3)
+def test_all_ranks_recover_from_an_abort(aborting):
+    rank = dist.get_rank()
+    meet_outside_plait()
+    if rank in aborting:
+        dist.group.WORLD.abort()
+    with pytest.raises(dist.DistBackendError):
+        dist.barrier()
+    assert plait.torch.recover() is dist.group.WORLD
+    assert (dist.get_rank(), dist.get_world_size()) == (rank, 3)
+    assert_usable()
+    assert_usable(dist.new_group())
+
+
+@on_ranks(3)
+def test_the_others_may_go_on_without_a_rank_that_aborts():
+    store = c10d._get_default_store()
+    meet_outside_plait()
+    if dist.get_rank() == 2:
+        dist.group.WORLD.abort()
+        store.wait(["shrunk"])
+        return
+    with pytest.raises(dist.DistBackendError):
+        dist.barrier()
+    assert plait.torch.failed_ranks() == [2]
+    dist.shrink_group([2])
+    assert_usable()
+    store.set("shrunk", "")
+
+
+@on_ranks(3)
+def test_a_shrunken_group_takes_the_timeout_of_its_options():
+    group = dist.new_group()
+    if dist.get_rank() < 2:
+        patient = timedelta(seconds=77)
+        options = torch._C._distributed_c10d.Backend.Options("plait", patient)
+        smaller = dist.shrink_group([2], group, pg_options=options)
+        assert cpu_backend(smaller).options._timeout == patient
+        assert (
+            cpu_backend(plait.torch.recover(smaller, 2 * patient)).options._timeout == 2 * patient
+        )
+    meet_outside_plait()
