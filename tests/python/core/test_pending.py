@@ -244,9 +244,10 @@ def test_spans_that_overlap_get_tracks_of_their_own(tmp_path):
         engine.wait()
 
     run(1, body, PLAIT_TRACE=tmp_path / "trace")
-    tracks = spans_by_track(tmp_path / "trace").values()
-    loads = [[span for span in spans if span["name"] == "load"] for spans in tracks]
-    assert [len(spans) for spans in loads if spans] == [1, 1, 1]
+    events = json.loads((tmp_path / "trace").read_text())
+    numbers = [event["tid"] for event in events if event["args"].get("name") == "stream loads"]
+    tracks = spans_by_track(tmp_path / "trace")
+    assert [len(tracks[number]) for number in numbers] == [1, 1, 1]
 
 
 def test_the_trace_shows_a_long_wait_of_any_kind(tmp_path):
