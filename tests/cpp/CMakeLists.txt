@@ -8,14 +8,15 @@ FetchContent_MakeAvailable(GTest)
 # Optimising tests further takes longer than running them.
 add_compile_options($<$<CONFIG:Release>:-O1>)
 
-# plait_test(LAYER [ONE_THREAD] file... [USES layer]) builds and registers the tests of one layer,
-# or those of another name that use one.
+# plait_test(LAYER [ONE_THREAD] file... [USES layer...]) builds and registers the tests of one layer,
+# or those of another name that use several.
 # ONE_THREAD says that they start no thread, so that ThreadSanitizer has nothing to find.
 function(plait_test layer)
-  cmake_parse_arguments(PARSE_ARGV 1 test ONE_THREAD USES "")
+  cmake_parse_arguments(PARSE_ARGV 1 test ONE_THREAD "" USES)
   if(NOT test_USES)
     set(test_USES ${layer})
   endif()
+  list(TRANSFORM test_USES PREPEND plait_)
   if(test_ONE_THREAD AND PLAIT_SANITIZE MATCHES thread)
     return()
   endif()
@@ -26,7 +27,7 @@ function(plait_test layer)
     target_precompile_headers(${layer}_test REUSE_FROM base_test)
   endif()
   target_include_directories(${layer}_test PRIVATE "${PROJECT_SOURCE_DIR}/tests/cpp")
-  target_link_libraries(${layer}_test PRIVATE plait_${test_USES} plait_warnings GTest::gmock_main)
+  target_link_libraries(${layer}_test PRIVATE ${test_USES} plait_warnings GTest::gmock_main)
   add_test(NAME ${layer} COMMAND ${layer}_test)
   set_tests_properties(${layer} PROPERTIES TIMEOUT 300)
 endfunction()

@@ -20,21 +20,24 @@ namespace {
 constexpr size_t kJobsAtOnce = 12;
 constexpr unsigned kSecondsUntilHang = 40;
 
-// The sanitizers make a run many times slower, so by default they get a sample.
-uint64_t stride() {
+// Only every so many allocations fail, where all would take too long. PLAIT_TEST_STRIDE=1 fails
+// all.
+uint64_t stride(Scenario scenario) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): this process has one thread.
   if (const char* const chosen = std::getenv("PLAIT_TEST_STRIDE")) return std::stoul(chosen);
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-  return 37;
+  constexpr uint64_t kOfCalls = 23;
 #else
-  return 1;
+  constexpr uint64_t kOfCalls = 1;
 #endif
+  return scenario == Scenario::calls ? kOfCalls : 2 * kOfCalls + 21;
 }
 
 // Two forked ranks, one of which runs short.
 class ForkedJob {
  public:
-  ForkedJob(bool over_tcp, Rank victim, const Shortage& shortage) : shortage_(shortage) {
+  ForkedJob(Scenario scenario, bool over_tcp, Rank victim, const Shortage& shortage)
+      : scenario_(scenario), shortage_(shortage) {
     void* const shared = ::mmap(nullptr, sizeof(JobState), PROT_READ | PROT_WRITE,
                                 MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     state_ = new (shared) JobState{};
@@ -76,7 +79,8 @@ class ForkedJob {
     ::setenv("PLAIT_SHM", over_tcp ? "0" : "1", 1);
     ::setenv("PLAIT_TRANSPORT", "tcp", 1);
     ::setenv("PLAIT_IFNAME", "lo", 1);
-    ::_exit(run_small_job(rank, is_victim ? &shortage_ : nullptr, *state_) ? 0 : 1);
+    if (scenario_ == Scenario::troubles) ::setenv("PLAIT_TRACE", "/dev/null", 1);
+    ::_exit(run_small_job(scenario_, rank, is_victim ? &shortage_ : nullptr, *state_) ? 0 : 1);
   }
   // NOLINTEND(concurrency-mt-unsafe)
 
@@ -86,6 +90,7 @@ class ForkedJob {
     return text;
   }
 
+  const Scenario scenario_;
   const Shortage shortage_;
   const Fd log_ = Fd::checked(::memfd_create("log", 0), "cannot make a log");
   JobState* state_;
@@ -93,18 +98,19 @@ class ForkedJob {
   std::array<int, 2> statuses_{};
 };
 
-// Whether it runs over TCP, the rank that runs short, and whether the shortage lasts.
-class SmallJobs : public testing::TestWithParam<std::tuple<bool, Rank, bool>> {
+// The job, whether it runs over TCP, the rank that runs short, and whether the shortage lasts.
+class SmallJobs : public testing::TestWithParam<std::tuple<Scenario, bool, Rank, bool>> {
  protected:
   // Runs the job for each n, until it ends before its nth request.
   void sweep(Shortage::Resource resource, uint64_t step) {
-    const auto [over_tcp, victim, lasting] = GetParam();
+    const auto [scenario, over_tcp, victim, lasting] = GetParam();
     Shortage shortage{resource, lasting};
+    const size_t at_once = resource == Shortage::Resource::memory ? kJobsAtOnce : 1;
     std::list<ForkedJob> jobs;
     bool more = true;
     while (more || !jobs.empty()) {
-      for (; more && jobs.size() < kJobsAtOnce; shortage.nth += step) {
-        jobs.emplace_back(over_tcp, victim, shortage);
+      for (; more && jobs.size() < at_once; shortage.nth += step) {
+        jobs.emplace_back(scenario, over_tcp, victim, shortage);
       }
       int status = 0;
       const pid_t pid = ::wait(&status);
@@ -125,24 +131,30 @@ class SmallJobs : public testing::TestWithParam<std::tuple<bool, Rank, bool>> {
 };
 
 TEST_P(SmallJobs, EndInSuccessOrAnErrorWhicheverAllocationFails) {
-  sweep(Shortage::Resource::memory, stride());
-  EXPECT_GT(errors, 100 / stride());
+  const uint64_t step = stride(std::get<Scenario>(GetParam()));
+  sweep(Shortage::Resource::memory, step);
+  EXPECT_GT(errors, 20 / step);
 }
 
 TEST_P(SmallJobs, EndInSuccessOrAnErrorWhicheverThreadCannotStart) {
   sweep(Shortage::Resource::threads, 1);
+  if (std::get<Scenario>(GetParam()) != Scenario::calls) return;
   EXPECT_GE(short_runs, 4);  // The loop's, the engine's two and the pool's.
   EXPECT_GE(errors, 3);
 }
 
 std::string name_of(const testing::TestParamInfo<SmallJobs::ParamType>& info) {
-  const auto [over_tcp, victim, lasting] = info.param;
-  return std::string(over_tcp ? "Tcp" : "Shm") + (victim == 0 ? "Leader" : "Follower") +
-         (lasting ? "ForGood" : "Once");
+  const auto [scenario, over_tcp, victim, lasting] = info.param;
+  constexpr std::array kNames = {"Calls", "Troubles", "Controller", "Pipeline", "Tables"};
+  return std::string(kNames.at(static_cast<size_t>(scenario))) + (over_tcp ? "Tcp" : "Shm") +
+         (victim == 0 ? "Leader" : "Follower") + (lasting ? "ForGood" : "Once");
 }
 
 INSTANTIATE_TEST_SUITE_P(, SmallJobs,
-                         testing::Combine(testing::Bool(), testing::Values(0, 1), testing::Bool()),
+                         testing::Combine(testing::Values(Scenario::calls, Scenario::troubles,
+                                                          Scenario::controller, Scenario::pipeline,
+                                                          Scenario::tables),
+                                          testing::Bool(), testing::Values(0, 1), testing::Bool()),
                          name_of);
 
 }  // namespace

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <numeric>
-#include <optional>
 #include <span>
 #include <string_view>
+#include <thread>
 
+#include "plait/pipeline.h"
 #include "plait/plait.h"
+#include "plait/ps.h"
 
 namespace plait {
 namespace {
@@ -15,21 +16,22 @@ namespace {
 struct PeerHasEnded : std::exception {};
 struct Deliberate : std::exception {};
 
-// Its own code allocates nothing, and its arrays outlive the context.
+// Its arrays outlive the context.
 class SmallJob {
  public:
-  SmallJob(Rank rank, JobState& state) : rank_(rank), peer_(1 - rank), state_(state) {}
+  SmallJob(Scenario scenario, Rank rank, const Shortage* shortage, JobState& state)
+      : scenario_(scenario), rank_(rank), peer_(1 - rank), shortage_(shortage), state_(state) {}
 
-  bool run(const Shortage* shortage) {
+  bool run() {
     ContextOptions options{.rank = rank_, .size = 2, .timeout = Seconds(20)};
     options.broadcast = [this](const std::string& ticket) { return pass_on(ticket); };
     // As a launcher would end a rank whose peer never joined.
     options.check_interrupt = [this] {
       if (!started_ && peer_has_ended()) throw PeerHasEnded();
     };
-    if (shortage != nullptr) shortage->begin();
+    if (shortage_ != nullptr && scenario_ == Scenario::calls) shortage_->begin();
     attempt([&] { run_steps(std::move(options)); });
-    if (shortage != nullptr) state_.was_short = Shortage::end();
+    if (shortage_ != nullptr) state_.was_short = Shortage::end();
     expect(callbacks_run_ == callbacks_given_, "each callback runs once");
     expect(instructions_ended_ == instructions_given_, "each instruction ends once");
     return good_;
@@ -39,17 +41,32 @@ class SmallJob {
   void run_steps(ContextOptions options) {
     const Context context(std::move(options));
     started_ = true;
-    attempt([&] {
-      reduce_in_step(context.world());
-      compute_and_reduce(context);
-      exchange(context.world());
-      use_a_subgroup(context);
-      fail_on_purpose(context);
-      context.world().barrier();
-    });
+    if (shortage_ != nullptr && scenario_ != Scenario::calls) shortage_->begin();
+    attempt([&] { play(context); });
     // The peer must get its error while this process lives and keeps its context.
     if (context_failed_) wait_until(state_.changed, {}, [this] { return peer_has_ended(); });
     context.close();
+  }
+
+  void play(const Context& context) {
+    switch (scenario_) {
+      case Scenario::calls:
+        reduce_in_step(context.world());
+        compute_and_reduce(context);
+        exchange(context.world());
+        use_a_subgroup(context);
+        fail_on_purpose(context);
+        break;
+      case Scenario::troubles:
+        return meet_troubles(context);
+      case Scenario::controller:
+        return rank_ == 0 ? control(context) : serve(context);
+      case Scenario::pipeline:
+        return run_a_pipeline(context.world());
+      case Scenario::tables:
+        return use_a_table(context.world());
+    }
+    context.world().barrier();
   }
 
   // A rank that goes on after an error must not pair its next call with the peer's last.
@@ -117,6 +134,75 @@ class SmallJob {
     }
   }
 
+  void meet_troubles(const Context& context) {
+    constexpr size_t kCount = 1 << 15;
+    const Group& world = context.world();
+    // Late enough for the other's call to be handed to the loop, and to see its ticks.
+    if (shortage_ == nullptr) std::this_thread::sleep_for(2 * kTick);
+    world.barrier();
+    try {
+      world.all_reduce(std::span(sums_).first(1 + rank_));
+      expect(false, "a MismatchError");
+    } catch (const MismatchError&) {  // NOLINT(bugprone-empty-catch)
+    }
+    const Array shared = context.empty({kCount}, DataType::int32);
+    const std::span values(static_cast<int*>(shared.data()), kCount);
+    std::ranges::fill(values, rank_ + 1);
+    world.all_reduce(shared);
+    expect(std::ranges::count(values, 3) == kCount, "an all_reduce in place");
+    std::vector<int> own(kCount, rank_);
+    std::vector<int> all(2 * kCount, -1);
+    world.all_gather(all, own);
+    expect(all.front() == 0 && all.back() == 1, "a large all_gather");
+    world.shrink().barrier();
+  }
+
+  void control(const Context& context) {
+    Controller controller(context);
+    const Future future = controller.submit("twice", {int64_t{21}});
+    expect(std::get<int64_t>(future.result()[0][0]) == 42, "a worker's result");
+    context.cluster_sync();
+    controller.close();
+  }
+
+  static void serve(const Context& context) {
+    Worker worker(context);
+    worker.define(
+        "twice", [](const Values& values) -> Values { return {2 * std::get<int64_t>(values[0])}; });
+    worker.serve();
+  }
+
+  // Each rank has a node on a thread of its own.
+  void run_a_pipeline(const Group& world) {
+    using pipeline::Firing;
+    const auto pass = [](Firing& firing) { firing.outputs[0] = std::move(firing.inputs[0]); };
+    pipeline::Graph graph;
+    const std::array nodes = {
+        graph.source("source", [](Firing& firing) { firing.outputs[0].note = "n"; }),
+        graph.compute("out", pass, {.rank = 0, .thread = 1}),
+        graph.compute("in", pass, {.rank = 1, .thread = 1}),
+        graph.sink("sink",
+                   [this](Firing& firing) { weight_ += firing.inputs[0].note == "n" ? 1 : 0; },
+                   {.rank = 1})};
+    for (size_t i = 1; i < nodes.size(); ++i) graph.connect(nodes[i - 1], nodes[i]);
+    const pipeline::Runner runner(graph, world);
+    runner.step(2);
+    expect(weight_ == 2 * rank_, "a pipeline's messages");
+    runner.close();
+  }
+
+  void use_a_table(const Group& world) {
+    const ps::Job job(world, {.layout = ps::Layout::colocated});
+    const ps::Table table =
+        job.table("t", {.dim = 1, .optimizer = ps::SGD{1}, .init = ps::Zeros{}});
+    const std::array<ps::Key, 4> keys = {1, 2, 3, 4};
+    table.push(keys, std::array{1.F, 1.F, 1.F, 1.F});
+    job.step();
+    const Array rows = table.pull(keys);
+    expect(std::ranges::count(std::span(static_cast<float*>(rows.data()), 4), -1.F) == 4, "rows");
+    job.close();
+  }
+
   // Counts the instruction as ended when the engine drops its bodies.
   void submit(const Context& context, Instruction instruction) {
     const auto count = [](std::atomic<int>* ended) { ++*ended; };
@@ -156,8 +242,10 @@ class SmallJob {
 
   bool peer_has_ended() const { return state_.ranks[peer_].ended; }
 
+  const Scenario scenario_;
   const Rank rank_;
   const Rank peer_;
+  const Shortage* const shortage_;  // Null on the other rank.
   JobState& state_;
   std::atomic<bool> started_ = false;
   bool context_failed_ = false;
@@ -178,8 +266,8 @@ class SmallJob {
 
 }  // namespace
 
-bool run_small_job(Rank rank, const Shortage* shortage, JobState& state) {
-  return SmallJob(rank, state).run(shortage);
+bool run_small_job(Scenario scenario, Rank rank, const Shortage* shortage, JobState& state) {
+  return SmallJob(scenario, rank, shortage, state).run();
 }
 
 }  // namespace plait

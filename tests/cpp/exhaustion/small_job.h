@@ -23,9 +23,18 @@ struct JobState {
   Bell changed;
 };
 
-// Runs one rank, in a process of its own, of a job that uses each kind of call once. A call may end
-// in any error but a timeout. Returns false, having said why on standard error, after a timeout, a
-// wrong value, or a callback or an instruction that was lost or repeated.
-bool run_small_job(Rank rank, const Shortage* shortage, JobState& state);
+enum class Scenario : uint8_t {
+  calls,  // The start, each kind of call, callbacks, instructions, syncs and the close.
+  // The shortage begins after the start in these.
+  troubles,  // A late peer, a mismatch, large arrays and a shrink, with the trace on.
+  controller,
+  pipeline,
+  tables,
+};
+
+// Runs one of two ranks, in a process of its own. A call may end in any error but a timeout.
+// Returns false, having said why on standard error, after a timeout, a wrong value, or a callback
+// or an instruction that was lost or repeated.
+bool run_small_job(Scenario scenario, Rank rank, const Shortage* shortage, JobState& state);
 
 }  // namespace plait
