@@ -18,6 +18,14 @@ PLAIN = [
     for name in ("examples/cpp_training/train.cc", "src/transport/ucx/absent.cc")
 ]
 ADAPTER = Path("python/plait/torch/adapter/adapter.cc")
+TIDY = ["clang-tidy", "--quiet", "--config-file=.clang-tidy", "--extra-arg=-Wthread-safety"]
+# Clang knows not all of GCC's flags, and finds a deprecated call inside its stable_sort.
+TIDY += ["--extra-arg=-Wno-unknown-warning-option", "--extra-arg=-Wno-deprecated-declarations"]
+UNGUARDED = """#include "plait/mutex.h"
+plait::Mutex mutex;
+int count PLAIT_GUARDED_BY(mutex);
+void add() { ++count; }
+"""
 
 
 def tracked(*patterns: str) -> list[str]:
@@ -41,12 +49,6 @@ def tidy_commands() -> list[list[str]]:
     subprocess.run([*configure, f"-DPython_EXECUTABLE={sys.executable}"], check=True)
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     ours = {Path(name).resolve() for name in tracked("*.cc")}
-    tidy = ["clang-tidy", "--quiet", "--config-file=.clang-tidy"]
-    # Clang knows not all of GCC's flags, and finds a deprecated call inside its stable_sort.
-    tidy += [
-        f"--extra-arg=-Wno-{name}" for name in ("unknown-warning-option", "deprecated-declarations")
-    ]
-    tidy += ["--extra-arg=-Wthread-safety"]
     unchecked = set(ours)
     commands = []
     for unit in [
@@ -59,14 +61,26 @@ def tidy_commands() -> list[list[str]]:
         sources = ours & {unit, *((unit.parent / name).resolve() for name in included)}
         unchecked -= sources
         if unit == ADAPTER.resolve():
-            commands.append([*tidy, str(unit), "--", *_build.compile_flags()])
+            commands.append([*TIDY, str(unit), "--", *_build.compile_flags()])
         elif unit in PLAIN:
-            commands.append([*tidy, str(unit), "--", "-std=c++20", "-Iinclude", "-Isrc"])
+            commands.append([*TIDY, str(unit), "--", "-std=c++20", "-Iinclude", "-Isrc"])
         elif sources:
-            commands.append([*tidy, "-p", str(BUILD), str(unit)])
+            commands.append([*TIDY, "-p", str(BUILD), str(unit)])
     for source in sorted(unchecked):
         print(f"clang-tidy: {source.relative_to(Path.cwd())} needs a library that is not here")
     return commands
+
+
+def checks_locks() -> bool:
+    """Whether a missing lock fails the lint. A changed flag or macro would end that in silence."""
+    source = BUILD / "unguarded.cc"
+    source.write_text(UNGUARDED)
+    command = [*TIDY, str(source), "--", "-std=c++20", "-Iinclude"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode and "requires holding mutex" in done.stdout:
+        return True
+    print(f"failed: clang-tidy does not report the missing lock in {source}\n{done.stdout}")
+    return False
 
 
 def main() -> int:
@@ -77,7 +91,8 @@ def main() -> int:
         ["mypy"],
     ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return 0 if all(list(pool.map(passes, quick + tidy_commands()))) else 1
+        results = list(pool.map(passes, quick + tidy_commands()))
+    return 0 if checks_locks() and all(results) else 1
 
 
 if __name__ == "__main__":
