@@ -21,7 +21,7 @@ class Runtime;
 // A store that all ranks reach, such as PyTorch's. What its functions throw ends the start.
 struct KeyValueStore {
   std::function<void(const std::string& key, const std::string& value)> set = nullptr;
-  // Nothing while the key is not set. It must not wait for that.
+  // Nothing while the key is not set, or the store has yet to answer. It must not wait for long.
   std::function<std::optional<std::string>(const std::string& key)> find = nullptr;
   // Ends the message "rank 0 waited 5 s for rank 1 to ...".
   std::string purpose = "start the job";
@@ -43,7 +43,8 @@ struct ContextOptions {
   // cancelled and the wait throws that exception. This is how Ctrl-C gets in.
   std::function<void()> check_interrupt = nullptr;
 
-  // Returns "file:line" of the calling thread's current call. Used only once a call has failed.
+  // Returns "file:line" of the calling thread's current call. Used only once a call has failed, or
+  // has waited for about 50 ms.
   std::function<std::string()> call_site = nullptr;
 
   // How ranks find rank 0 if there is no `broadcast`. Needs `rank` and `size`.

@@ -190,6 +190,10 @@ class PLAIT_API Job {
   // This worker's steps, counted on from those of the checkpoint that it loaded last.
   uint64_t steps() const;
 
+  // How long this rank waits for a server or worker. At first the group's timeout.
+  Seconds timeout() const;
+  void set_timeout(Seconds timeout) const;
+
   // Every open worker calls these two. `path` is a folder that all servers and workers reach.
   void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
   void load(const std::filesystem::path& path, const Progress& progress = {}) const;

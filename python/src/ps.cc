@@ -163,6 +163,9 @@ void bind_ps(nb::module_& module) {
       .def("groups", groups)
       .def("save", save, path, nb::arg("delta"), progress)
       .def("load", on_file<&ps::Job::load, PyJob>, path, progress)
+      .def("timeout", [](const PyJob& self) { return self->timeout().count(); })
+      .def("set_timeout",
+           [](const PyJob& self, double timeout) { self->set_timeout(Seconds(timeout)); })
       .def("steps", [](const PyJob& self) { return self->steps(); })
       .def(
           "serve", [](const PyJob& self) { self->serve(); }, Released())

@@ -79,14 +79,15 @@ Failure PendingOperations::explain(WaitReport report, Seconds waited) const {
     if (!cause->ranks.empty()) blamed = cause->ranks;
     chain = cause->chain;
   }
+  const std::string role = report.role.empty() ? "" : report.role + ", ";
   std::string text = full_subject(report) + ": ";
   if (blamed != report.missing && blamed != std::vector{rank_}) {
     text += concat("held up by ", named(blamed), ", ");
   }
-  text +=
-      concat(report.who.empty() ? concat("rank ", rank_) : report.who, " waited ", describe(waited),
-             report.call.empty() ? "" : " in ", report.call,
-             report.missing.empty() ? "" : " for " + named(report.missing), report.detail, chain);
+  text += concat(report.who.empty() ? concat("rank ", rank_) : report.who, " waited ",
+                 describe(waited), report.call.empty() ? "" : " in ", report.call,
+                 report.missing.empty() ? "" : " for " + role + named(report.missing),
+                 report.detail, chain);
   return {Failure::Kind::timeout, std::move(text), std::move(blamed)};
 }
 

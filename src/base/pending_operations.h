@@ -27,6 +27,7 @@ struct WaitReport {
   std::optional<std::string> group = std::nullopt;  // The group's name.
   std::string call = {};                            // "barrier()".
   std::vector<Rank> missing = {};
+  std::string role = {};  // Of the missing, such as "server 0".
   std::string detail = {};
   std::string who = {};  // "ranks 0-2". Empty means this rank.
   bool warns = true;     // False if another rank prints the warning for all.

@@ -274,7 +274,7 @@ bool GroupCore::is_finishing(uint64_t calls) const {
 
 IssuedCalls GroupCore::issued_calls() const {
   const bool held = held_.pending() != 0;
-  IssuedCalls calls{ordered_.issued()};
+  IssuedCalls calls{ordered_.issued() + tenants_steps()};
   if (held || keyed_.pending() != 0) calls.pending |= IssuedCalls::kKeyed;
   if (held || transfers_.sending()) calls.pending |= IssuedCalls::kSends;
   if (held || transfers_.receiving()) calls.pending |= IssuedCalls::kReceives;
@@ -283,7 +283,7 @@ IssuedCalls GroupCore::issued_calls() const {
 
 bool GroupCore::waits_beyond(Rank member, const IssuedCalls& calls) const {
   const auto lacks = [&](IssuedCalls::Pending kind) { return (calls.pending & kind) == 0; };
-  return ordered_.begun() > calls.collectives ||
+  return ordered_.begun() + tenants_steps() > calls.collectives ||
          (lacks(IssuedCalls::kKeyed) && keyed_.has_unmatched()) ||
          (lacks(IssuedCalls::kSends) && transfers_.is_awaited(Operation::recv, member)) ||
          (lacks(IssuedCalls::kReceives) && transfers_.is_awaited(Operation::send, member));

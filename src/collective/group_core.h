@@ -37,6 +37,8 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
     virtual void on_packet_bytes(Rank member, Bytes bytes) = 0;
     // A member has gone, or the group has failed.
     virtual void on_trouble() = 0;
+    // Each needs all members, so they count as collectives when a member goes on to a shrink.
+    virtual uint64_t steps_begun() const = 0;
   };
 
   // Needs the loop's lock. The group fails if it is not ready() at `ready_by`.
@@ -114,6 +116,7 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
   template <typename Kind, typename Post>
   std::shared_ptr<Completion> submit_unordered(Kind request, HeldCalls::Lane lane, Timeout timeout,
                                                bool blocking, Post post);
+  uint64_t tenants_steps() const { return tenant_ != nullptr ? tenant_->steps_begun() : 0; }
   void finish_last_steps();
   void release_boards();
 

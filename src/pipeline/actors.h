@@ -7,8 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "base/clock.h"
-#include "base/failure.h"
 #include "base/wait.h"
 #include "pipeline/fifo.h"
 #include "pipeline/inbox.h"
@@ -53,7 +51,6 @@ class Actors {
     Rank self;
     std::vector<Rank> members;  // Each rank's number in the world, for messages.
     Post* post;
-    const Clock* clock;
     bool fixed_order = false;
     Bell* bell = nullptr;  // Rung when a lane gets mail.
   };
@@ -62,13 +59,17 @@ class Actors {
     uint32_t edge;
     uint32_t node;
   };
+  struct Waits {
+    std::vector<Rank> ranks;  // The others that this rank waits for, in the world.
+    std::string nodes;        // Which node waits for which, each on a new line.
+  };
 
   Actors(const Plan& plan, Seat seat);
   // For rehearsals: has the nodes of all ranks.
   explicit Actors(const Plan& plan);
 
   // The previous step must be over.
-  void begin(std::optional<int64_t> microbatches, Seconds timeout = Seconds::max());
+  void begin(std::optional<int64_t> microbatches);
   // Throws Error if the packet makes no sense. A peer's packets after its last of this step must
   // wait for the next begin().
   void receive(Rank peer, Packet packet);
@@ -96,10 +97,9 @@ class Actors {
   // Drops all messages, after a step that cannot end. No firing may be running.
   void clear();
 
-  // The error, once the step's deadline has passed.
-  std::optional<Failure> overdue() const;
-  // Who waits for whom, and in `ranks` the other ranks that this one waits for.
-  Failure describe_waits() const;
+  uint64_t step() const { return step_; }
+  bool is_firing() const { return running_ > 0; }
+  Waits waits() const;
   // Nothing for a node that has finished or can fire.
   std::optional<Obstacle> obstacle(uint32_t node) const;
   std::string describe(uint32_t node, Obstacle obstacle) const;
@@ -180,8 +180,6 @@ class Actors {
   std::optional<Rehearsal> rehearsal_;
 
   uint64_t step_ = UINT64_MAX;
-  Seconds timeout_{};
-  Time deadline_ = kNever;
   std::optional<int64_t> microbatches_;
   std::map<Rank, int64_t> counts_;   // What the ranks that gave one said.
   std::map<Rank, Packet> failures_;  // The last packets that were not `done`.

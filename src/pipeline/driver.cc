@@ -1,6 +1,7 @@
 #include "pipeline/driver.h"
 
 #include <ctime>
+#include <tuple>
 #include <utility>
 
 #include "base/thread.h"
@@ -21,6 +22,31 @@ Time coarse_now() {
 
 }  // namespace
 
+// Releases the driver's lock for a scope.
+class PLAIT_SCOPED_CAPABILITY Driver::Unlocked {
+ public:
+  Unlocked(Mutex& mutex, const Loop& loop) PLAIT_RELEASE(mutex) PLAIT_NO_THREAD_SAFETY_ANALYSIS
+      : mutex_(mutex),
+        loop_(loop) {
+    mutex_.unlock();
+  }
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  // The lock is held for far less time than it takes to sleep on it. For the analysis, the end of
+  // a scope undoes its start.
+  ~Unlocked() PLAIT_RELEASE() PLAIT_NO_THREAD_SAFETY_ANALYSIS {
+    for (Spinner spinner(loop_.spin_policy()); !mutex_.try_lock();) {
+      if (spinner.pause()) continue;
+      mutex_.lock();
+      break;
+    }
+  }
+
+ private:
+  Mutex& mutex_;
+  const Loop& loop_;
+};
+
 Driver::Driver(Plan plan, Group group, const RunnerOptions& options)
     : plan_(std::move(plan)),
       group_(std::move(group)),
@@ -28,10 +54,11 @@ Driver::Driver(Plan plan, Group group, const RunnerOptions& options)
       has_peers_(group_.size() > 1),
       post_(GroupHandle::of(group_).core(),
             [this](Rank peer, Packet packet) {
+              mutex_.assume_held();
               actors_.receive(peer, std::move(packet));
               announce_change();
             }),
-      actors_(plan_, {group_.rank(), group_.members(), &post_, &clock_, options.fixed_order,
+      actors_(plan_, {group_.rank(), group_.members(), &post_, options.fixed_order,
                       &runtime_->loop().bell()}) {
   {
     const Loop::Access access(runtime_->loop());
@@ -79,13 +106,15 @@ void Driver::step(std::optional<int64_t> microbatches, std::optional<Seconds> ti
   if (stepping_.exchange(true)) throw ArgumentError("step: this runner is already in a step");
   const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> until_return(
       &stepping_, [](std::atomic<bool>* stepping) { *stepping = false; });
+  runtime_->loop().raise_if_failed();
   if (const std::exception_ptr error = group_.error()) std::rethrow_exception(error);
 
   open_step(microbatches, timeout.value_or(group_.timeout()));
   work(callers_lane_, true);
-  wait_until(bell_, runtime_->loop().spin_policy(), [&] { return busy_workers_.load() == 0; });
+  await_workers();
 
-  const Lock lock(mutex_);
+  const ScopedLock lock(mutex_);
+  wait_.reset();
   post_.close_step();
   if (!fatal_) return actors_.end();
   actors_.clear();
@@ -93,58 +122,77 @@ void Driver::step(std::optional<int64_t> microbatches, std::optional<Seconds> ti
 }
 
 void Driver::open_step(std::optional<int64_t> microbatches, Seconds timeout) {
-  const Lock lock(mutex_);
+  const ScopedLock lock(mutex_);
+  timeout_ = timeout;
+  wait_.emplace(runtime_->loop(), timeout);
+  wait_is_shown_ = false;
   try {
     post_.open_step();
-    actors_.begin(microbatches, timeout);
+    actors_.begin(microbatches);
   } catch (...) {
     give_up();
   }
-  stall_ = {};
   busy_workers_ = static_cast<int>(workers_.size());
   ++steps_;
   bell_.ring();
 }
 
+// Nothing can end this wait early, since the workers' nodes use the step's messages.
+void Driver::await_workers() {
+  const auto left = [&] { return busy_workers_.load() == 0; };
+  if (left()) return;
+  BlockingWait wait(runtime_->loop());
+  const auto report = [] {
+    return WaitReport{.subject = "the end of a pipeline's step", .detail = " for its own nodes"};
+  };
+  while (!wait_until(bell_, runtime_->loop().spin_policy(), left, wait.wake_at())) {
+    try {
+      std::ignore = wait.check(report, false);
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): only the report is lost.
+    }
+  }
+}
+
 void Driver::work(uint32_t lane, bool is_caller) {
   Shift shift{lane, is_caller, coarse_now() + kTick};
-  Lock lock(mutex_);
+  const ScopedLock lock(mutex_);
   try {
-    work(shift, lock);
+    work(shift);
   } catch (...) {
-    if (!lock) lock.lock();
     give_up();
   }
 }
 
-void Driver::work(Shift& shift, Lock& lock) {
+void Driver::work(Shift& shift) {
   while (!fatal_) {
     post_.deliver();
     if (Actor* const actor = shift.lane == kNoLane ? nullptr : actors_.start(shift.lane)) {
-      fire_from(*actor, shift, lock);
+      fire_from(*actor, shift);
     } else if (actors_.over() && post_.flushed()) {
       return announce_change();
     } else {
-      idle(shift, lock);
+      idle(shift);
     }
-    if (coarse_now() >= shift.next_look) look_around(shift, lock);
+    if (coarse_now() >= shift.next_look) look_around(shift);
   }
 }
 
 // Fires `first`, and then the lane's next nodes for as long as that needs no lock.
-void Driver::fire_from(Actor& first, Shift& shift, Lock& lock) {
-  lock.unlock();
+void Driver::fire_from(Actor& first, Shift& shift) {
+  if (wait_is_shown_) restart_wait();
   Actor* actor = &first;
   std::optional<std::string> thrown;
-  while (actor != nullptr) {
-    thrown = fire(*actor, shift);
-    if (thrown || !actors_.can_carry_on(*actor) || post_.has_news() ||
-        coarse_now() >= shift.next_look) {
-      break;
+  {
+    const Unlocked unlocked(mutex_, runtime_->loop());
+    while (actor != nullptr) {
+      thrown = fire(*actor, shift);
+      if (thrown || !unlocked_actors().can_carry_on(*actor) || unlocked_post().has_news() ||
+          coarse_now() >= shift.next_look) {
+        break;
+      }
+      actor = unlocked_actors().carry_on(*actor);
     }
-    actor = actors_.carry_on(*actor);
   }
-  relock(lock);
   if (fatal_) return;
   if (actor == nullptr) {
     actors_.rest(shift.lane);
@@ -164,7 +212,9 @@ void Driver::fire_from(Actor& first, Shift& shift, Lock& lock) {
 std::optional<std::string> Driver::fire(Actor& actor, Shift& shift) {
   Time start;
   if (has_peers_) start = coarse_now();
-  if (!actor.was_quick || actors_.can_carry_on(actor) || post_.carries_bulk() || !post_.flushed()) {
+  const GroupPost& post = unlocked_post();
+  if (!actor.was_quick || unlocked_actors().can_carry_on(actor) || post.carries_bulk() ||
+      !post.flushed()) {
     shift.waiter.reset();
   } else if (!shift.waiter) {
     shift.waiter.emplace(runtime_->loop());
@@ -181,63 +231,83 @@ std::optional<std::string> Driver::fire(Actor& actor, Shift& shift) {
   return thrown;
 }
 
-void Driver::idle(Shift& shift, Lock& lock) {
+void Driver::idle(Shift& shift) {
   const uint64_t seen = changes_.load(std::memory_order_relaxed);
   const bool flushing = actors_.over();
-  lock.unlock();
-  if (!shift.waiter) shift.waiter.emplace(runtime_->loop());
+  Loop& loop = runtime_->loop();
+  const Unlocked unlocked(mutex_, loop);
+  if (!shift.waiter) shift.waiter.emplace(loop);
   const auto has_news = [&] {
-    return changes_.load(std::memory_order_relaxed) != seen || post_.has_news() ||
-           (flushing && post_.flushed()) || (shift.lane != kNoLane && actors_.has_mail(shift.lane));
+    return changes_.load(std::memory_order_relaxed) != seen || unlocked_post().has_news() ||
+           (flushing && unlocked_post().flushed()) ||
+           (shift.lane != kNoLane && unlocked_actors().has_mail(shift.lane));
   };
-  shift.waiter->wait(has_news, std::max(shift.next_look, clock_.now() + kTick / 4));
-  relock(lock);
+  shift.waiter->wait(has_news, std::max(shift.next_look, loop.now() + kTick / 4));
 }
 
-// The lock is held for far less time than it takes to sleep on it.
-void Driver::relock(Lock& lock) const {
-  for (Spinner spinner(runtime_->loop().spin_policy()); !lock.try_lock();) {
-    if (!spinner.pause()) return lock.lock();
-  }
-}
-
-void Driver::look_around(Shift& shift, Lock& lock) {
+void Driver::look_around(Shift& shift) {
   shift.next_look = coarse_now() + kTick;
-  if (shift.is_caller && runtime_->hooks().check_interrupt) {
-    lock.unlock();
-    runtime_->hooks().check_interrupt();
-    lock.lock();
+  if (shift.is_caller) {
+    const Unlocked unlocked(mutex_, runtime_->loop());
+    runtime_->loop().pending().check_interrupt();
   }
   if (actors_.over() && post_.flushed()) return;
   if (const std::exception_ptr error = group_.error()) std::rethrow_exception(error);
   post_.deliver();  // What has arrived counts before the deadline does.
-  if (const std::optional<Failure> failure = actors_.overdue()) failure->raise();
-
-  const Time now = clock_.now();
-  if (std::exchange(changes_at_last_look_, changes_.load()) != changes_.load()) stall_ = {};
-  stall_.limit(now, Seconds::max());
-  const WarningPolicy& warnings = GroupHandle::of(group_).channel().messenger().warnings();
-  if (stall_.check(now, warnings) == Patience::Verdict::warn) {
-    warnings.print(concat("no node has fired for ", describe(warnings.after), ": ",
-                          actors_.describe_waits().text));
-  }
+  if (actors_.over() && post_.flushed()) return;
+  if (std::exchange(changes_at_last_look_, changes_.load()) != changes_.load()) restart_wait();
+  check_wait();
 }
 
+// NOLINTBEGIN(bugprone-unchecked-optional-access): there is a wait throughout a step.
+void Driver::restart_wait() {
+  const Time deadline = wait_->deadline();
+  Loop& loop = runtime_->loop();
+  wait_.emplace(loop, deadline == kNever ? Seconds::max() : Seconds(deadline - loop.now()));
+  wait_is_shown_ = false;
+}
+
+void Driver::check_wait() {
+  std::vector<Rank> missing;
+  const auto report = [&] {
+    mutex_.assume_held();
+    wait_is_shown_ = true;
+    Actors::Waits waits = actors_.waits();
+    if (actors_.over()) waits.ranks = post_.unflushed_ranks();
+    // A rank whose node is running holds the others up, whatever its other nodes wait for.
+    if (!actors_.is_firing()) missing = std::move(waits.ranks);
+    return WaitReport{.subject = concat("step ", actors_.step()),
+                      .group = group_.name(),
+                      .missing = missing,
+                      .detail = ", and no node has fired meanwhile" + waits.nodes};
+  };
+  std::optional<Failure> failure = wait_->check(report, false);
+  if (!failure) return;
+  // Unless the registry has found a cause beyond those ranks, the nodes tell it best.
+  if (failure->ranks == missing) {
+    const Actors::Waits waits = actors_.waits();
+    if (missing.empty()) failure->ranks = waits.ranks;
+    failure->text = concat("rank ", group_.members()[group_.rank()],
+                           failure->ranks.empty() ? " is still at work"
+                                                  : " waits for " + describe_ranks(failure->ranks),
+                           waits.nodes);
+  }
+  failure->text =
+      concat("step ", actors_.step(), " did not end in ", describe(timeout_), ": ", failure->text);
+  failure->raise();
+}
+// NOLINTEND(bugprone-unchecked-optional-access)
+
 // Breaks the group with the exception that is being handled.
-void Driver::give_up() {
-  Failure failure{Failure::Kind::cancelled, "a pipeline's step was interrupted"};
+void Driver::give_up() noexcept {
   try {
     throw;
-  } catch (const std::exception& error) {
-    failure = Failure::from(error);
+  } catch (const std::exception&) {
     if (!fatal_) fatal_ = std::current_exception();
   } catch (...) {
     fatal_ = std::current_exception();  // An interrupt comes before any error.
   }
-  {
-    const Loop::Access access(runtime_->loop());
-    GroupHandle::of(group_).core().channel().fail(failure);
-  }
+  GroupHandle::of(group_).core().give_up();
   announce_change();
 }
 

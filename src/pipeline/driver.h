@@ -3,14 +3,15 @@
 #include <atomic>
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <thread>
 #include <vector>
 
+#include "base/blocking_wait.h"
 #include "base/loop.h"
 #include "pipeline/actors.h"
 #include "pipeline/group_post.h"
+#include "plait/mutex.h"
 #include "runtime/runtime.h"
 
 namespace plait::pipeline {
@@ -30,7 +31,7 @@ class Driver {
   bool in_forked_child() const { return runtime_->in_forked_child(); }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  class Unlocked;
   static constexpr uint32_t kNoLane = UINT32_MAX;
 
   // What one thread keeps during a step.
@@ -43,21 +44,26 @@ class Driver {
 
   void start_worker(uint32_t lane);
   void stop_workers();
-  void open_step(std::optional<int64_t> microbatches, Seconds timeout);
-  void work(uint32_t lane, bool is_caller);
-  void work(Shift& shift, Lock& lock);
-  void fire_from(Actor& first, Shift& shift, Lock& lock);
+  void open_step(std::optional<int64_t> microbatches, Seconds timeout) PLAIT_EXCLUDES(mutex_);
+  void await_workers() PLAIT_EXCLUDES(mutex_);
+  void work(uint32_t lane, bool is_caller) PLAIT_EXCLUDES(mutex_);
+  void work(Shift& shift) PLAIT_REQUIRES(mutex_);
+  void fire_from(Actor& first, Shift& shift) PLAIT_REQUIRES(mutex_);
   std::optional<std::string> fire(Actor& actor, Shift& shift);
-  void idle(Shift& shift, Lock& lock);
-  void relock(Lock& lock) const;
-  void look_around(Shift& shift, Lock& lock);
-  void give_up();
-  void announce_change();
+  void idle(Shift& shift) PLAIT_REQUIRES(mutex_);
+  void look_around(Shift& shift) PLAIT_REQUIRES(mutex_);
+  void restart_wait() PLAIT_REQUIRES(mutex_);
+  void check_wait() PLAIT_REQUIRES(mutex_);
+  void give_up() noexcept PLAIT_REQUIRES(mutex_);
+  void announce_change() PLAIT_REQUIRES(mutex_);
+
+  // For the few members that each class opens to any thread.
+  Actors& unlocked_actors() PLAIT_NO_THREAD_SAFETY_ANALYSIS { return actors_; }
+  const GroupPost& unlocked_post() const PLAIT_NO_THREAD_SAFETY_ANALYSIS { return post_; }
 
   const Plan plan_;
   const Group group_;
   const std::shared_ptr<Runtime> runtime_;
-  const SystemClock clock_;
   const bool has_peers_;
   uint32_t callers_lane_ = kNoLane;
 
@@ -70,13 +76,17 @@ class Driver {
   std::atomic<int> busy_workers_{0};
   std::atomic<bool> closing_{false};
 
-  std::mutex mutex_;  // Guards the rest. Taken before the loop's lock.
-  GroupPost post_;
-  Actors actors_;
-  std::vector<std::thread> workers_;
-  uint64_t changes_at_last_look_ = 0;
-  Patience stall_;
-  std::exception_ptr fatal_;  // It has broken the group.
+  std::vector<std::thread> workers_;  // Fixed once constructed.
+
+  Mutex mutex_;  // Taken before the loop's lock.
+  GroupPost post_ PLAIT_GUARDED_BY(mutex_);
+  Actors actors_ PLAIT_GUARDED_BY(mutex_);
+  std::exception_ptr fatal_ PLAIT_GUARDED_BY(mutex_);  // It has broken the group.
+  Seconds timeout_ PLAIT_GUARDED_BY(mutex_){};
+  // The step's wait since its latest progress. It keeps the step's deadline.
+  std::optional<BlockingWait> wait_ PLAIT_GUARDED_BY(mutex_);
+  bool wait_is_shown_ PLAIT_GUARDED_BY(mutex_) = false;
+  uint64_t changes_at_last_look_ PLAIT_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace plait::pipeline

@@ -56,20 +56,28 @@ void GroupPost::open_step() {
     peers_[member].heard_last = peers_[member].told_last = member == channel_.self();
   }
   has_waiting_ = true;
-  const Loop::Access access(loop_);
-  in_step_ = true;
-  loop_.activate(*this);
+  loop_.locked([this] {
+    in_step_ = true;
+    ++steps_begun_;
+    loop_.activate(*this);
+  });
 }
 
-void GroupPost::close_step() {
+void GroupPost::close_step() noexcept {
   if (channel_.size() == 1) return;
   std::vector<std::deque<Buffer>> dropped;  // Their owners may run a user's code.
+  loop_.locked_noexcept([&] {
+    in_step_ = false;
+    for (const Rank member : std::exchange(sending_, {})) {
+      dropped.push_back(std::exchange(lines_[member].unsent, {}));
+    }
+    flushed_ = true;
+  });
+}
+
+std::vector<Rank> GroupPost::unflushed_ranks() const {
   const Loop::Access access(loop_);
-  in_step_ = false;
-  for (const Rank member : std::exchange(sending_, {})) {
-    dropped.push_back(std::exchange(lines_[member].unsent, {}));
-  }
-  flushed_ = true;
+  return channel_.ranks_of(sending_);
 }
 
 Topics GroupPost::topics() const { return in_step_ ? kMessageTopic : 0; }
@@ -89,13 +97,14 @@ void GroupPost::send(Rank peer, Packet packet) {
   *head.as<DescriptionSize>() = head.size_bytes() - sizeof(DescriptionSize);
   if (packet.is_last()) peers_[peer].told_last = true;
 
-  const Loop::Access access(loop_);
-  std::deque<Buffer>& unsent = lines_[peer].unsent;
-  if (unsent.empty()) sending_.push_back(peer);
-  unsent.push_back(std::move(head));
-  std::ranges::move(arrays, std::back_inserter(unsent));
-  flushed_.store(false, std::memory_order_relaxed);
-  poll();  // Before the turn reads anything.
+  loop_.locked([&] {
+    std::deque<Buffer>& unsent = lines_[peer].unsent;
+    if (unsent.empty()) sending_.push_back(peer);
+    unsent.push_back(std::move(head));
+    std::ranges::move(arrays, std::back_inserter(unsent));
+    flushed_.store(false, std::memory_order_relaxed);
+    poll();  // Before the turn reads anything.
+  });
 }
 
 // Sends one message, of up to two runs. Returns whether there was room.
@@ -120,6 +129,7 @@ bool GroupPost::stream(Rank member) {
 }
 
 bool GroupPost::poll() {
+  loop_.assert_held();
   if (sending_.empty() || channel_.failure()) return false;
   bool progressed = false;
   std::erase_if(sending_, [&](Rank member) {
@@ -139,6 +149,7 @@ void GroupPost::await_head(Line& line, Line::Awaited awaited, size_t size_bytes)
 }
 
 void GroupPost::on_packet_bytes(Rank member, Bytes bytes) {
+  loop_.assert_held();
   std::deque<Buffer>& unfilled = lines_[member].unfilled;
   try {
     while (!bytes.empty()) {
@@ -149,7 +160,7 @@ void GroupPost::on_packet_bytes(Rank member, Bytes bytes) {
       while (unfilled.empty()) advance(member);
     }
   } catch (const std::exception& error) {
-    channel_.fail(Failure::from(error));
+    channel_.fail(Failure::from(error));  // No bytes come after it.
   }
 }
 
@@ -209,14 +220,15 @@ void GroupPost::deliver() {
   });
   if (!had_trouble_) return;
 
-  const Loop::Access access(loop_);
-  if (std::ranges::any_of(gone, [&](Rank member) { return needs(member); })) {
-    channel_.fail(channel_.blame("a step of " + channel_.title(), gone));
-    failed = true;
-  }
-  for (Rank member = 0; failed && member < channel_.size(); ++member) {
-    if (needs(member)) channel_.failure()->raise();
-  }
+  loop_.locked([&] {
+    if (std::ranges::any_of(gone, [&](Rank member) { return needs(member); })) {
+      channel_.fail(channel_.blame("a step of " + channel_.title(), gone));
+      failed = true;
+    }
+    for (Rank member = 0; failed && member < channel_.size(); ++member) {
+      if (needs(member)) channel_.failure()->raise();
+    }
+  });
 }
 
 }  // namespace plait::pipeline

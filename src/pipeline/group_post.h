@@ -32,9 +32,12 @@ class GroupPost final : public Post, private GroupCore::Tenant, private Loop::Cl
 
   // Between these, each peer's packets are delivered up to its last of the step.
   void open_step();
-  void close_step();
+  void close_step() noexcept;
   // Delivers what has come. Throws if the step cannot end, since the group has failed.
   void deliver();
+
+  // Those that have yet to take what was sent, in the world.
+  std::vector<Rank> unflushed_ranks() const;
 
   // These three are for any thread.
   bool has_news() const { return !arrived_.empty() || troubled_.load(std::memory_order_relaxed); }
@@ -63,6 +66,7 @@ class GroupPost final : public Post, private GroupCore::Tenant, private Loop::Cl
 
   void on_packet_bytes(Rank member, Bytes bytes) override;
   void on_trouble() override;
+  uint64_t steps_begun() const override { return steps_begun_; }
   bool poll() override;
   Topics topics() const override;
 
@@ -85,6 +89,7 @@ class GroupPost final : public Post, private GroupCore::Tenant, private Loop::Cl
   std::vector<Line> lines_;
   std::vector<Rank> sending_;  // Members with something unsent. Guarded by the loop's lock.
   bool in_step_ = false;       // Likewise.
+  uint64_t steps_begun_ = 0;   // Likewise.
 
   Inbox<std::pair<Rank, Packet>> arrived_;
   std::atomic<bool> troubled_{false};  // A member has gone or the group has failed, of late.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -18,7 +17,7 @@ class Inbox {
   // there were none, so that the taker may be asleep.
   template <typename Add>
   bool put(Add&& add) {
-    const std::lock_guard lock(lock_);
+    const ScopedLock lock(lock_);
     const bool was_empty = entries_.empty();
     add(entries_);
     if (!was_empty) return false;
@@ -34,7 +33,7 @@ class Inbox {
     if (empty()) return;
     taken_.clear();  // If an earlier `use` threw.
     {
-      const std::lock_guard lock(lock_);
+      const ScopedLock lock(lock_);
       taken_.swap(entries_);
       empty_.store(true, std::memory_order_relaxed);
     }
@@ -45,7 +44,7 @@ class Inbox {
  private:
   // Apart, so that a taker that looks does not slow a thread that puts.
   alignas(kApartBytes) ShortLock lock_;
-  std::vector<T> entries_;
+  std::vector<T> entries_ PLAIT_GUARDED_BY(lock_);
   alignas(kApartBytes) std::atomic<bool> empty_{true};  // Stored under the lock.
   std::vector<T> taken_;
 };

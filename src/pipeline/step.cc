@@ -17,7 +17,7 @@ constexpr int kMaxListedWaits = 8;
 
 }  // namespace
 
-Actors::Actors(const Plan& plan) : Actors(plan, {0, {0}, nullptr, nullptr}) {}
+Actors::Actors(const Plan& plan) : Actors(plan, {0, {0}, nullptr}) {}
 
 Actors::Actors(const Plan& plan, Seat seat)
     : plan_(plan), seat_(std::move(seat)), edges_(plan.edges.size()), lanes_(plan.lanes.size()) {
@@ -70,10 +70,8 @@ void Actors::tell_all(const Packet& packet) {
   }
 }
 
-void Actors::begin(std::optional<int64_t> microbatches, Seconds timeout) {
+void Actors::begin(std::optional<int64_t> microbatches) {
   ++step_;
-  timeout_ = timeout;
-  deadline_ = seat_.clock != nullptr ? deadline_after(seat_.clock->now(), timeout) : kNever;
   microbatches_.reset();
   counts_.clear();
   failures_.clear();
@@ -218,15 +216,7 @@ void Actors::end() {
                   rank, name);
 }
 
-std::optional<Failure> Actors::overdue() const {
-  if (over() || seat_.clock->now() < deadline_) return std::nullopt;
-  Failure failure = describe_waits();
-  failure.text =
-      concat("step ", step_, " did not end in ", plait::describe(timeout_), ": ", failure.text);
-  return failure;
-}
-
-Failure Actors::describe_waits() const {
+Actors::Waits Actors::waits() const {
   std::set<Rank> awaited;
   std::string details;
   int listed = 0;
@@ -242,12 +232,7 @@ Failure Actors::describe_waits() const {
       if (peer != seat_.self && !heard_last_[peer]) awaited.insert(seat_.members[peer]);
     }
   }
-  const std::vector<Rank> ranks(awaited.begin(), awaited.end());
-  return {
-      Failure::Kind::timeout,
-      concat("rank ", seat_.members[seat_.self],
-             ranks.empty() ? " is still at work" : " waits for " + describe_ranks(ranks), details),
-      ranks};
+  return {{awaited.begin(), awaited.end()}, std::move(details)};
 }
 
 }  // namespace plait::pipeline

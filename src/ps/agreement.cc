@@ -1,4 +1,4 @@
-// The part of Server that spans workers: steps, meetings, and who waits for whom.
+// The part of Server that spans workers: steps and meetings.
 //
 // Every server sees each worker's steps, meetings and close in the same order, so all come to the
 // same decisions without a word to each other.
@@ -43,7 +43,7 @@ void Server::settle() {
 void Server::answer_steps(Session& session, uint64_t up_to) {
   for (; session.answered_steps < std::min(up_to, session.steps); ++session.answered_steps) {
     reply(session, Reply::of(0, std::exchange(session.unreported, {})), kStepTag);
-    session.patience = {};
+    end_wait(session);
   }
 }
 
@@ -121,7 +121,7 @@ void Server::settle_meeting() {
   }
   for (Session* const session : present) {
     reply(*session, Reply::of(session == leader_ ? 1 : 0, mismatch));
-    session->patience = {};
+    end_wait(*session);
     if (mismatch) session->call.reset();
   }
 }
@@ -133,40 +133,10 @@ void Server::part(const Reply& outcome) {
     if (loaded) session.gradients.clear();  // They belong to weights that are gone.
     if (session.call && &session != leader_) reply(session, outcome);
     session.call.reset();
-    session.patience = {};
+    end_wait(session);
   }
   // Last, since the others wait with no deadline for as long as the leader watches this server.
   reply(*std::exchange(leader_, nullptr), outcome);
-}
-
-void Server::watch_waiting_workers() {
-  const Time now = link_.loop().now();
-  uint64_t slowest = UINT64_MAX;
-  for (const Session& session : sessions_) {
-    if (session.phase != Phase::closed) slowest = std::min(slowest, session.steps);
-  }
-  bool warned = workshop_.slice.server != 0;  // The first server speaks for all.
-  for (Session& session : sessions_) {
-    if (&session == leader_ || (!session.call && !blocked_in_step(session))) continue;
-    if (!session.patience.started()) session.patience.limit(now, link_.group().timeout());
-    const Patience::Verdict verdict = session.patience.check(now, link_.warnings());
-    if (verdict == Patience::Verdict::keep_waiting) continue;
-    std::vector<Rank> late;
-    for (const Session& other : sessions_) {
-      const bool missing = session.call ? !other.call : other.steps == slowest;
-      if (other.phase != Phase::closed && (missing || &other == leader_))
-        late.push_back(other.peer);
-    }
-    const std::string text = concat(
-        "parameter server: rank ", link_.group().members()[session.peer], " waited ",
-        describe(session.patience.waited(now)), " in ",
-        session.call.value_or(concat("step ", session.steps)), " for ", link_.describe(late));
-    if (verdict == Patience::Verdict::give_up) {
-      link_.fail({Failure::Kind::timeout, text, link_.ranks_of(late)});
-      link_.throw_if_failed();
-    }
-    if (!std::exchange(warned, true)) link_.warnings().print(text);
-  }
 }
 
 }  // namespace plait::ps

@@ -15,7 +15,7 @@ constexpr size_t kMaxSentBytes = 64 << 20;
 constexpr size_t kMaxSentMessages = 1024;
 constexpr size_t kMaxIdleBytes = 128 << 20;
 
-// A server that waits for another worker gives up first, since it knows whom to blame.
+// By how much Limit::after_servers is later.
 constexpr Seconds kGrace{2};
 
 }  // namespace
@@ -28,27 +28,23 @@ Client::Client(const Link& link, const RowKernels& kernels, Mode mode, uint64_t 
       buffers_(kMaxIdleBytes),
       lender_(link, buffers_) {}
 
-void Client::await(const Transfer& transfer, size_t server, bool bounded) {
+void Client::await(const Transfer& transfer, size_t server, Limit limit) {
+  exchanging_ = true;
   if (transfer.succeeded()) return;
-  Loop::Waiter waiter(link_.loop());
-  const Time start = link_.loop().now();
-  const auto ended_within = [&](Seconds limit) {
-    const Time deadline = bounded ? deadline_after(start, limit + kGrace) : kNever;
-    return link_.wait(waiter, [&] { return transfer.ended(); }, deadline);
+  const Group& group = link_.group();
+  Seconds timeout = limit == Limit::none ? Seconds::max() : group.timeout();
+  if (limit == Limit::after_servers && link_.workers.size() > 1) timeout += kGrace;
+  const auto report = [&] {
+    WaitReport wait{.subject = "parameter server", .call = call_, .warns = limit != Limit::none};
+    if (const Rank peer = link_.servers[server]; peer == group.rank()) {
+      wait.detail = " for its own server";  // Which says whom it waits for in turn.
+    } else {
+      wait.missing = {group.members()[peer]};
+      wait.role = concat("server ", server);
+    }
+    return wait;
   };
-  const std::span late(&link_.servers[server], 1);
-  const auto describe_wait = [&](Seconds waited) {
-    return concat("parameter server: rank ", link_.group().members()[link_.group().rank()],
-                  " waited ", describe(waited), " for server ", server, ", ", link_.describe(late),
-                  link_.workers.size() > 1 ? ", which may be waiting for another worker" : "");
-  };
-  const Seconds timeout = link_.group().timeout();
-  if (const Seconds after = link_.warnings().after; after < timeout && !ended_within(after)) {
-    link_.warnings().print(describe_wait(after));
-  }
-  if (!ended_within(timeout)) {
-    link_.fail({Failure::Kind::timeout, describe_wait(timeout), link_.ranks_of(late)});
-  }
+  link_.await(timeout, [&] { return transfer.ended(); }, std::ref(report));
   if (!transfer.succeeded()) link_.throw_if_failed();
 }
 
@@ -67,6 +63,7 @@ void Client::make_room(size_t size_bytes) {
 }
 
 void Client::send(size_t server, const Buffer& buffer, Tag tag) {
+  exchanging_ = true;
   sent_.push_back({server, buffer.size_bytes(), link_.send(buffer, link_.servers[server], tag)});
   sent_bytes_ += buffer.size_bytes();
 }
@@ -77,16 +74,17 @@ void Client::tell(size_t server, Request request, Bytes arguments) {
   if (!arguments.empty()) send(server, buffers_.copy(arguments), kArgumentTag);
 }
 
-Awaited Client::expect_reply(size_t server, Tag tag) const {
+Awaited Client::expect_reply(size_t server, Tag tag) {
+  exchanging_ = true;
   const Buffer buffer = buffers_.take(sizeof(Reply));
   return {server, buffer, link_.recv(buffer, link_.servers[server], tag)};
 }
 
-std::vector<Answer> Client::await_answers(const std::vector<Awaited>& replies, bool bounded) {
+std::vector<Answer> Client::await_answers(const std::vector<Awaited>& replies, Limit limit) {
   std::vector<Answer> answers;
   answers.reserve(replies.size());
   for (const Awaited& awaited : replies) {
-    await(awaited.transfer, awaited.server, bounded);
+    await(awaited.transfer, awaited.server, limit);
     const Reply& reply = *awaited.buffer.as<Reply>();
     Answer& answer = answers.emplace_back(Answer{reply.value, {}, reply.failure()});
     if (reply.body_bytes == 0) continue;
@@ -109,7 +107,8 @@ std::vector<Answer> Client::ask_each(const std::vector<Question>& questions) {
     replies.push_back(expect_reply(question.server));
     tell(question.server, question.request, question.arguments);
   }
-  return await_answers(replies);
+  const bool meets = !questions.empty() && questions[0].request.command == Command::meet;
+  return await_answers(replies, meets ? Limit::after_servers : Limit::usual);
 }
 
 Answer Client::ask(size_t server, const Request& request, Bytes arguments) {
@@ -160,6 +159,7 @@ void Client::step() {
   const TraceSpan span(link_.trace(), "ps", "step");
   const Loop::Waiter waiter(link_.loop());
   make_room(0);
+  exchanging_ = true;
   std::vector<Awaited>& replies = open_steps_.emplace_back();
   for (size_t server = 0; server < servers(); ++server) {
     replies.push_back(expect_reply(server, kStepTag));
@@ -171,7 +171,7 @@ void Client::step() {
          (open_steps_.size() > window_ || std::ranges::all_of(open_steps_.front(), ended))) {
     const std::vector<Awaited> oldest = std::move(open_steps_.front());
     open_steps_.pop_front();
-    await_answers(oldest);
+    await_answers(oldest, Limit::after_servers);
   }
 }
 
@@ -194,7 +194,7 @@ uint64_t Client::meet(const std::string& call, const std::function<uint64_t()>& 
     replies.reserve(servers());
     for (size_t server = 0; server < servers(); ++server) replies.push_back(expect_reply(server));
     // However long it takes: the leader watches the servers, and they watch the leader.
-    return await_answers(replies, false).front().value;
+    return await_answers(replies, Limit::none).front().value;
   }
   const auto part = [&](const Reply& outcome) { ask_all({Command::part}, bytes_of(outcome)); };
   const auto pass_on = [&](const Failure& failure) {
@@ -206,6 +206,8 @@ uint64_t Client::meet(const std::string& call, const std::function<uint64_t()>& 
   uint64_t value = 0;
   try {
     value = lead();
+  } catch (const std::bad_alloc&) {
+    throw;  // It ends the job.
   } catch (const std::exception& error) {
     pass_on(Failure::from(error));
     throw;

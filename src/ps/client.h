@@ -61,6 +61,20 @@ class Client {
   uint64_t steps() const { return steps_.load(); }
   void set_steps(uint64_t steps) { steps_ = steps; }
 
+  // Runs `body` as the user's `call`, which messages name. If memory runs out in mid-exchange, the
+  // servers and this worker are out of step, so the job ends.
+  template <typename Body>
+  auto as_call(const char* call, Body&& body) {
+    call_ = call;
+    exchanging_ = false;
+    try {
+      return body(*this);
+    } catch (const std::bad_alloc&) {
+      if (exchanging_) link_.give_up();
+      throw;
+    }
+  }
+
   std::shared_ptr<TableState> declare(const std::string& name, const Spec& spec);
   Pull begin_pull(const std::shared_ptr<TableState>& table, std::span<const Key> keys, bool create);
   Buffer finish_pull(Pull& pull);
@@ -83,6 +97,12 @@ class Client {
   void outdate_prefetches() { ++epoch_; }
 
  private:
+  // How long an answer may take.
+  enum class Limit : uint8_t {
+    usual,
+    after_servers,  // It needs other workers. A server knows which is late, so it gives up first.
+    none,
+  };
   struct Sent {
     size_t server;
     size_t size_bytes;
@@ -103,10 +123,11 @@ class Client {
 
   void send(size_t server, const Buffer& buffer, Tag tag);
   void tell(size_t server, Request request, Bytes arguments = {});
-  Awaited expect_reply(size_t server, Tag tag = kReplyTag) const;
+  Awaited expect_reply(size_t server, Tag tag = kReplyTag);
   std::vector<Answer> ask_each(const std::vector<Question>& questions);
-  std::vector<Answer> await_answers(const std::vector<Awaited>& replies, bool bounded = true);
-  void await(const Transfer& transfer, size_t server, bool bounded = true);
+  std::vector<Answer> await_answers(const std::vector<Awaited>& replies,
+                                    Limit limit = Limit::usual);
+  void await(const Transfer& transfer, size_t server, Limit limit = Limit::usual);
   void make_room(size_t size_bytes);
 
   const Link& link_;
@@ -120,6 +141,8 @@ class Client {
   std::deque<std::vector<Awaited>> open_steps_;
   std::atomic<uint64_t> steps_{0};
   uint64_t epoch_ = 0;
+  const char* call_ = "";
+  bool exchanging_ = false;  // That call has begun to talk to the servers.
 };
 
 }  // namespace plait::ps

@@ -131,6 +131,8 @@ const std::vector<int>& Job::pids() const { return member_->pids; }
 const std::optional<Group>& Job::server_group() const { return member_->server_group; }
 const std::optional<Group>& Job::worker_group() const { return member_->worker_group; }
 uint64_t Job::steps() const { return member_->steps(); }
+Seconds Job::timeout() const { return member_->timeout(); }
+void Job::set_timeout(Seconds timeout) const { member_->set_timeout(timeout); }
 
 void Job::serve() const { member_->serve(); }
 void Job::barrier() const { member_->barrier(); }

@@ -54,10 +54,6 @@ Loop& Link::loop() const { return runtime().loop(); }
 
 Trace* Link::trace() const { return &runtime().node().trace(); }
 
-const WarningPolicy& Link::warnings() const {
-  return GroupHandle::of(group_).channel().messenger().warnings();
-}
-
 Transfer Link::send(const Buffer& buffer, Rank peer, Tag tag) const {
   return begin_transfer(group_, Operation::send, buffer, peer, tag);
 }
@@ -83,31 +79,54 @@ bool Link::wait(Loop::Waiter& waiter, const std::function<bool()>& done, Time de
   return waiter.wait(done, deadline, [this] { check_interrupt(); });
 }
 
+void Link::await(Seconds timeout, const std::function<bool()>& done,
+                 const BlockingWait::Describe& describe) const {
+  std::optional<Failure> failure;
+  try {
+    failure = BlockingWait(loop(), timeout).until(done, describe);
+  } catch (...) {
+    give_up();
+    throw;
+  }
+  if (!failure) return;
+  fail(*failure);
+  throw_if_failed();
+}
+
 void Link::check_interrupt() const {
   try {
-    if (const auto& check = runtime().hooks().check_interrupt) check();
+    loop().pending().check_interrupt();
   } catch (...) {
-    fail({Failure::Kind::cancelled, "a call on the parameter server was interrupted"});
+    give_up();
     throw;
   }
 }
 
-void Link::fail(const Failure& failure) const {
+void Link::fail(const Failure& failure) const noexcept {
+  loop().locked_noexcept([&] { GroupHandle::of(group_).core().channel().fail(failure); });
+}
+
+void Link::abort() const noexcept {
+  loop().locked_noexcept([&] {
+    GroupHandle::of(group_).core().channel().fail(
+        {Failure::Kind::cancelled, "the parameter-server job was aborted"});
+  });
+}
+
+void Link::give_up() const noexcept { GroupHandle::of(group_).core().give_up(); }
+
+bool Link::has_failed() const noexcept {
   const Loop::Access access(loop());
-  GroupHandle::of(group_).core().channel().fail(failure);
+  return loop().failed() || GroupHandle::of(group_).channel().failure().has_value();
 }
 
 void Link::throw_if_failed() const {
+  loop().raise_if_failed();
   if (const std::exception_ptr error = group_.error()) std::rethrow_exception(error);
 }
 
 std::vector<Rank> Link::ranks_of(std::span<const Rank> peers) const {
   return GroupHandle::of(group_).channel().ranks_of(peers);
-}
-
-std::string Link::describe(std::span<const Rank> peers) const {
-  const Loop::Access access(loop());
-  return GroupHandle::of(group_).channel().messenger().describe(ranks_of(peers));
 }
 
 }  // namespace plait::ps

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/blocking_wait.h"
 #include "base/buffers.h"
 #include "base/failure.h"
 #include "base/loop.h"
@@ -58,22 +59,28 @@ class Link {
   // Memory of such a peer. Nothing if it has ended.
   std::optional<Buffer> map(Rank peer, const SharedBuffer& place, size_t size_bytes) const;
 
-  // Moves messages until `done`; false at `deadline`. An interrupt ends the job.
+  // Moves messages until `done`. The timeout ends the job, and is thrown; so is an interrupt.
+  // `describe` runs under the loop's lock.
+  void await(Seconds timeout, const std::function<bool()>& done,
+             const BlockingWait::Describe& describe) const;
+  // The same for a thread whose wait the server registers; false at `deadline`.
   bool wait(Loop::Waiter& waiter, const std::function<bool()>& done, Time deadline) const;
   void check_interrupt() const;
   // Ends the job for all ranks, unless it has failed before.
-  void fail(const Failure& failure) const;
+  void fail(const Failure& failure) const noexcept;
+  void abort() const noexcept;
+  // The same with the exception that is being handled.
+  void give_up() const noexcept;
+  bool has_failed() const noexcept;
   void throw_if_failed() const;
 
-  // Their ranks in the world, and "rank 3 (host b, pid 912)".
+  // Their ranks in the world.
   std::vector<Rank> ranks_of(std::span<const Rank> peers) const;
-  std::string describe(std::span<const Rank> peers) const;
 
   const Group& group() const { return group_; }
   Runtime& runtime() const;
   Loop& loop() const;
   Trace* trace() const;
-  const WarningPolicy& warnings() const;
 
  private:
   Group group_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <tuple>
 
 #include "base/text.h"
 #include "base/thread.h"
@@ -76,25 +77,50 @@ int place_in(const std::vector<Rank>& ranks, Rank rank) {
 
 }  // namespace
 
-Member::Entry::Entry(Member& member, const char* call) : member_(member) {
+// The analysis cannot tell that `member` and `member_` are one.
+Member::Entry::Entry(Member& member, const char* call) PLAIT_NO_THREAD_SAFETY_ANALYSIS
+    : member_(member) {
   member.runtime_->require_own_process();
   if (member.holder_.load() == std::this_thread::get_id()) {
     throw ArgumentError("a callback or signal handler cannot use the job whose call it interrupts");
   }
-  std::unique_lock lock(member.mutex_);
+  member.lock(call != nullptr ? call : "close()");
   if (call != nullptr && member.closed_) {
+    member.unlock();
     throw CancelledError(concat(call, ": the parameter-server job is closed"));
   }
-  member.holder_ = std::this_thread::get_id();
-  lock.release();
 }
 
-Member::Entry::~Entry() {
-  if (std::uncaught_exceptions() > exceptions_ && member_.link_ && member_.link_->group().error()) {
+Member::Entry::~Entry() PLAIT_NO_THREAD_SAFETY_ANALYSIS {
+  if (std::uncaught_exceptions() > exceptions_ && member_.link_ && member_.link_->has_failed()) {
     member_.failure_known_ = true;
   }
-  member_.holder_ = std::thread::id();
-  member_.mutex_.unlock();
+  member_.unlock();
+}
+
+// The call that holds the lock has the deadline and the warning, but Ctrl-C must end this wait too.
+// The analysis cannot follow a lock that is taken in a lambda.
+void Member::lock(const char* call) PLAIT_NO_THREAD_SAFETY_ANALYSIS {
+  const auto locked = [this]() PLAIT_NO_THREAD_SAFETY_ANALYSIS { return mutex_.try_lock(); };
+  if (!locked()) {
+    BlockingWait wait(runtime_->loop());
+    const auto report = [&] {
+      return WaitReport{.subject = "parameter server",
+                        .call = call,
+                        .detail = " for another thread's call",
+                        .warns = false};
+    };
+    while (!wait_until(unlocked_, SpinPolicy::none(), locked, wait.wake_at())) {
+      std::ignore = wait.check(report);
+    }
+  }
+  holder_ = std::this_thread::get_id();
+}
+
+void Member::unlock() {
+  holder_ = std::thread::id();
+  mutex_.unlock();
+  unlocked_.ring();
 }
 
 std::shared_ptr<Member> Member::join(const Group& group, const JobOptions& options) {
@@ -107,7 +133,8 @@ std::shared_ptr<Member> Member::join(const Group& group, const JobOptions& optio
 Member::Member(const Group& group, const JobOptions& options)
     : roles(options, sites_of(group)),
       runtime_(GroupHandle::of(group).runtime()),
-      rank_(group.rank()) {
+      rank_(group.rank()),
+      timeout_(group.timeout()) {
   is_server = std::ranges::binary_search(roles.servers, rank_);
   is_worker = std::ranges::binary_search(roles.workers, rank_);
   for (Rank rank = 0; rank < group.size(); ++rank) {
@@ -138,30 +165,52 @@ void Member::start(const Group& group, const JobOptions& options) {
   if (is_server) server_group = group.subgroup(roles.servers, {"ps servers"});
   if (is_worker) worker_group = group.subgroup(roles.workers, {"ps workers"});
   link_.emplace(group.subgroup(active, {"ps"}), peers(roles.servers), peers(roles.workers));
+  if (options.layout == Layout::colocated) {
+    const Loop::Access access(runtime_->loop());
+    GroupHandle::of(link_->group()).core().channel().set_served_in_background();
+  }
   if (is_worker) client_.emplace(*link_, kernels, options.mode, staleness.value_or(kAsyncWindow));
   if (!is_server) return;
   const Slice slice{static_cast<size_t>(index), roles.servers.size()};
   server_.emplace(*link_, Workshop{runtime_->node().pool(), kernels, slice}, options.mode,
                   staleness);
   if (options.layout != Layout::colocated) return;
+  const ScopedLock held(mutex_);
+  start_server_thread();
+}
+
+// NOLINTBEGIN(bugprone-unchecked-optional-access): start() has made the link and the server.
+void Member::start_server_thread() {
+  server_->set_caller(Server::Caller::works);
   server_thread_ = start_thread("plait-server", [this] {
     try {
       server_->run(false);
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the job has failed, and calls throw that.
+    } catch (...) {
+      server_error_ = std::current_exception();  // Calls mostly throw it as the job's failure.
     }
     server_ended_ = true;
     link_->loop().bell().ring(kLocalTopic);
   });
 }
+// NOLINTEND(bugprone-unchecked-optional-access)
+
+// The thread is left only if close() has run out of memory.
+Member::~Member() {
+  if (!server_ || !server_thread_.joinable()) return;
+  server_->set_caller(Server::Caller::is_gone);
+  server_thread_.join();
+}
 
 void Member::release(Member* member) {
   if (member->runtime_->in_forked_child()) return;  // Its threads and locks are the parent's.
   try {
-    if (std::uncaught_exceptions() > 0) member->abort();
-    member->close();
-  } catch (const std::exception& error) {
-    warn(Failure::from(error).text);
-  } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt, which has ended the job.
+    try {
+      if (std::uncaught_exceptions() > 0) member->abort();
+      member->close();
+    } catch (const std::exception& error) {
+      warn(Failure::from(error).text);
+    }
+  } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt, or no memory for the warning.
   }
   delete member;
 }
@@ -169,6 +218,12 @@ void Member::release(Member* member) {
 void Member::refuse(const char* call, const char* role) const {
   const char* const own = is_server ? "a server" : is_worker ? "a worker" : "idle";
   throw ArgumentError(concat(call, " is for ", role, ", and rank ", rank_, " is ", own));
+}
+
+void Member::set_timeout(Seconds timeout) {
+  require_timeout(timeout);
+  timeout_ = timeout;
+  if (link_) link_->group().set_timeout(timeout);
 }
 
 void Member::serve() {
@@ -180,7 +235,9 @@ void Member::serve() {
 void Member::barrier() {
   const Entry entry(*this, "barrier()");
   if (client_) {
-    client_->meet(std::string(kBarrierCall), [] { return 0; });
+    client_->as_call("barrier()", [](Client& client) {
+      client.meet(std::string(kBarrierCall), [] { return 0; });
+    });
   } else if (server_ && !server_thread_.joinable() && !server_->run(true)) {
     server_group->barrier();  // No worker is left to tell when all have come.
   }
@@ -190,7 +247,7 @@ void Member::abort() {
   runtime_->require_own_process();
   if (!link_) return;
   failure_known_ = true;
-  link_->fail({Failure::Kind::cancelled, "the parameter-server job was aborted"});
+  link_->abort();
 }
 
 void Member::close() {
@@ -210,17 +267,19 @@ void Member::finish() {
   link_->throw_if_failed();
   std::exception_ptr lost_push;
   try {
-    if (client_) client_->close();
+    if (client_) client_->as_call("close()", [](Client& client) { client.close(); });
   } catch (const Error&) {
     if (link_->group().error()) throw;
     lost_push = std::current_exception();
   }
   // Now, so that other workers' collectives fail rather than wait while this rank only serves.
   if (worker_group) worker_group->close();
-  if (server_thread_.joinable()) {
+  if (server_ && server_thread_.joinable()) {
+    server_->set_caller(Server::Caller::closes);
     Loop::Waiter waiter(link_->loop());
     link_->wait(waiter, [this] { return server_ended_.load(); }, kNever);
     link_->throw_if_failed();
+    if (server_error_) std::rethrow_exception(server_error_);
   } else if (server_) {
     server_->run(false);
   }

@@ -2,12 +2,12 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "plait/mutex.h"
 #include "ps/client.h"
 #include "ps/roles.h"
 #include "ps/server.h"
@@ -26,9 +26,11 @@ class Member {
     const Entry entry(*this, call);
     if (!client_) refuse(call, "workers");
     link_->throw_if_failed();
-    return body(*client_);
+    return client_->as_call(call, body);
   }
   uint64_t steps() const { return client_ ? client_->steps() : 0; }
+  Seconds timeout() const { return timeout_.load(); }
+  void set_timeout(Seconds timeout);
   Trace* trace() const { return link_->trace(); }
 
   void serve();
@@ -47,13 +49,13 @@ class Member {
 
  private:
   // Holds the lock for one call.
-  class Entry {
+  class PLAIT_SCOPED_CAPABILITY Entry {
    public:
     // Throws if the job is closed, unless `call` is null.
-    Entry(Member& member, const char* call);
+    Entry(Member& member, const char* call) PLAIT_ACQUIRE(member.mutex_);
     Entry(const Entry&) = delete;
     Entry& operator=(const Entry&) = delete;
-    ~Entry();
+    ~Entry() PLAIT_RELEASE();
 
    private:
     Member& member_;
@@ -61,24 +63,30 @@ class Member {
   };
 
   Member(const Group& group, const JobOptions& options);
-  ~Member() = default;
+  ~Member();
   static void release(Member* member);
   void start(const Group& group, const JobOptions& options);
   [[noreturn]] void refuse(const char* call, const char* role) const;
-  void finish();
-  void leave();
+  void start_server_thread() PLAIT_REQUIRES(mutex_);
+  void lock(const char* call) PLAIT_ACQUIRE(mutex_);
+  void unlock() PLAIT_RELEASE(mutex_);
+  void finish() PLAIT_REQUIRES(mutex_);
+  void leave() PLAIT_REQUIRES(mutex_);
 
   const std::shared_ptr<Runtime> runtime_;
   const Rank rank_;
+  std::atomic<Seconds> timeout_;
   std::optional<Link> link_;
   std::optional<Client> client_;
 
-  std::mutex mutex_;  // Guards the rest, and the client.
+  Mutex mutex_;  // Held for a whole call. It also guards the client's calls.
+  Bell unlocked_;
   std::atomic<std::thread::id> holder_;
-  std::optional<Server> server_;  // Its thread's, if it has one.
-  std::thread server_thread_;
+  std::optional<Server> server_;  // Its thread's if it has one, and else guarded by the lock.
+  std::thread server_thread_ PLAIT_GUARDED_BY(mutex_);
+  std::exception_ptr server_error_;  // Set before the next.
   std::atomic<bool> server_ended_{false};
-  bool closed_ = false;
+  bool closed_ PLAIT_GUARDED_BY(mutex_) = false;
   std::atomic<bool> failure_known_{false};  // A call has thrown the job's failure, or caused it.
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <memory>
 #include <utility>
 
 #include "base/text.h"
@@ -34,6 +35,27 @@ Server::Server(const Link& link, const Workshop& workshop, Mode mode,
 }
 
 bool Server::run(bool until_barrier) {
+  barrier_ended_ = false;
+  try {
+    const std::unique_ptr<Server, void (*)(Server*)> until_return(
+        this, [](Server* server) { server->end_waits(); });
+    serve(until_barrier);
+  } catch (const Error&) {
+    // A worker that gives up takes back its memory, which may be what this error came from.
+    {
+      const Loop::Access take_in_what_came(link_.loop());
+    }
+    link_.throw_if_failed();
+    link_.give_up();
+    throw;
+  } catch (...) {
+    link_.give_up();
+    throw;
+  }
+  return until_barrier && barrier_ended_;
+}
+
+void Server::serve(bool until_barrier) {
   const auto any_ready = [&] {
     return std::ranges::any_of(sessions_, [&](const Session& each) { return can_advance(each); });
   };
@@ -43,38 +65,25 @@ bool Server::run(bool until_barrier) {
              return session.phase == Phase::closed && session.outgoing.empty();
            });
   };
-  barrier_ended_ = false;
-  try {
-    // For all of the run, so that the loop's own thread does not compete for the core.
-    Loop::Waiter waiter(link_.loop());
-    Time next_tick = link_.loop().now() + kTick;
-    while (!finished()) {
-      if (behind_.empty()) {
-        link_.wait(waiter, any_ready, next_tick);
-      } else if (!any_ready()) {
-        catch_up(kIdlePortionBytes);
-        const Loop::Access take_in_what_came(link_.loop());
-      }
-      for (Session& session : sessions_) advance(session);
-      if (const Time now = link_.loop().now(); now >= next_tick) {
-        next_tick = now + kTick;
-        watch_waiting_workers();
-        link_.check_interrupt();
-      }
-    }
-  } catch (const Error& error) {
-    // A worker that gives up takes back its memory, which may be what this error came from.
-    {
+  // For all of the run, so that the loop's own thread does not compete for the core.
+  Loop::Waiter waiter(link_.loop());
+  Time next_tick = link_.loop().now() + kTick;
+  while (!finished()) {
+    if (!behind_.empty() && !any_ready()) {
+      catch_up(kIdlePortionBytes);
       const Loop::Access take_in_what_came(link_.loop());
     }
-    link_.throw_if_failed();
-    link_.fail(Failure::from(error));
-    throw;
-  } catch (const std::exception& error) {
-    link_.fail(Failure::from(error));
-    throw;
+    if (!behind_.empty() || link_.wait(waiter, any_ready, next_tick)) {
+      silence_.reset();
+      for (Session& session : sessions_) advance(session);
+    }
+    if (const Time now = link_.loop().now(); now >= next_tick) {
+      if (caller_.load() == Caller::is_gone) return;
+      next_tick = now + kTick;
+      check_waits();
+      link_.check_interrupt();
+    }
   }
-  return until_barrier && barrier_ended_;
 }
 
 bool Server::can_advance(const Session& session) const {
@@ -143,9 +152,7 @@ void Server::on_request(Session& session) {
 void Server::on_arguments(Session& session) {
   const Request& request = session.request;
   const Bytes arguments = session.arguments.bytes();
-  if (&session == leader_) {
-    for (Session& follower : sessions_) follower.patience = {};
-  }
+  if (&session == leader_) workers_wait_.reset();  // Its followers wait for as long as it works.
   // Nothing else copes with rows that are behind. A worker that closes takes its memory with it.
   if (request.command != Command::pull && request.command != Command::push &&
       request.command != Command::step && request.command != Command::set_lr) {

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "cluster/patience.h"
+#include "base/blocking_wait.h"
 #include "ps/gradient_sum.h"
 #include "ps/link.h"
 #include "ps/store.h"
@@ -19,8 +20,19 @@ namespace plait::ps {
 // received only once the last is done, so a slow server holds workers back instead of growing.
 class Server {
  public:
+  // What the program's own thread does while the server runs.
+  enum class Caller : uint8_t {
+    serves,   // It is in run().
+    works,    // The server has a thread of its own.
+    closes,   // It waits for that thread to end.
+    is_gone,  // That thread must end at once.
+  };
+
   // In sync mode `staleness` is 0; in async mode there is none.
   Server(const Link& link, const Workshop& workshop, Mode mode, std::optional<uint64_t> staleness);
+
+  // From any thread.
+  void set_caller(Caller caller) { caller_ = caller; }
 
   // Returns true at the end of a barrier if `until_barrier`, and false once all workers have
   // closed. If it throws, the job has failed.
@@ -63,9 +75,9 @@ class Server {
     std::map<uint64_t, double> rates;           // and likewise.
     std::optional<std::string> call;            // That it meets the others for.
     std::optional<Failure> unreported;          // Of a request that has no reply.
-    Patience patience;                          // Runs while it waits for other workers.
   };
 
+  void serve(bool until_barrier);
   bool can_advance(const Session& session) const;
   void advance(Session& session);
   void on_request(Session& session);
@@ -89,7 +101,14 @@ class Server {
   void settle_meeting();
   void part(const Reply& outcome);
   bool blocked_in_step(const Session& session) const;
-  void watch_waiting_workers();
+
+  // Its entries in the registry of pending operations, in waits.cc.
+  void check_waits();
+  bool watch_waiting_workers();
+  void watch_silence();
+  std::vector<Rank> awaited_by(const Session& waiter) const;
+  void end_wait(const Session& session);
+  void end_waits();
 
   const Link& link_;
   const Workshop workshop_;
@@ -102,6 +121,12 @@ class Server {
   uint64_t newest_step_ = 0;       // The most steps that the store's clock has counted.
   Session* leader_ = nullptr;      // Of the meeting that is under way.
   bool barrier_ended_ = false;
+
+  std::atomic<Caller> caller_{Caller::serves};
+  // Workers that wait for others go on together, so the wait of one stands for all.
+  const Session* watched_ = nullptr;
+  std::optional<BlockingWait> workers_wait_;
+  std::optional<BlockingWait> silence_;  // While no worker asks or waits for anything.
 };
 
 }  // namespace plait::ps

@@ -1,5 +1,7 @@
 #include "plait/context.h"
 
+#include <algorithm>
+
 #include "runtime/group_handle.h"
 #include "runtime/joining.h"
 #include "runtime/share.h"
@@ -37,8 +39,20 @@ void Context::rank_sync(std::optional<Seconds> timeout) const {
 }
 
 void Context::cluster_sync(std::optional<Seconds> timeout) const {
-  Share::of(runtime_).require_open();
-  plait::cluster_sync(*runtime_, timeout.value_or(world_.timeout()));
+  const Share& share = Share::of(runtime_);
+  share.require_open();
+  // A rank that closes a shared context stays in the job, and leaves only that context's groups.
+  const auto require_present = [&](const std::vector<Rank>& late) {
+    share.require_open();
+    const Channel& world = GroupHandle::of(world_).channel();
+    if (!share.has_company() || world.failure()) return;
+    std::vector<Rank> left = world.gone();
+    std::erase_if(left, [&](Rank member) {
+      return std::ranges::find(late, world.members()[member]) == late.end();
+    });
+    if (!left.empty()) world.blame("cluster_sync", left).raise();
+  };
+  plait::cluster_sync(*runtime_, timeout.value_or(world_.timeout()), std::ref(require_present));
 }
 
 const std::string& Context::leader_ip() const { return runtime_->leader_ip(); }

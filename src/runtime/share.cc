@@ -44,11 +44,12 @@ std::shared_ptr<Runtime> Share::another() const {
   return nullptr;
 }
 
-void Share::add(const std::shared_ptr<GroupCore>& group) {
-  const Loop::Access access(runtime_->loop());
-  if (closed_) return runtime_->node().close(*group);
-  std::erase_if(groups_, [](const std::weak_ptr<GroupCore>& each) { return each.expired(); });
-  groups_.push_back(group);
+void Share::add(const std::shared_ptr<GroupCore>& group) noexcept {
+  runtime_->loop().locked_noexcept([&] {
+    if (closed_) return runtime_->node().close(*group);
+    std::erase_if(groups_, [](const std::weak_ptr<GroupCore>& each) { return each.expired(); });
+    groups_.push_back(group);
+  });
 }
 
 void Share::require_open() const {
@@ -63,19 +64,23 @@ void Share::close() {
   if (uses_engine_) detail::Scheduler::of(runtime_->node().engine()).drain();
 }
 
-void Share::close_groups() {
+void Share::close_groups() noexcept {
   Loop& loop = runtime_->loop();
   std::vector<std::shared_ptr<GroupCore>> groups;
-  {
-    const Loop::Access access(loop);
+  loop.locked_noexcept([&] {
     for (const std::weak_ptr<GroupCore>& each : std::exchange(groups_, {})) {
       if (auto group = each.lock()) groups.push_back(std::move(group));
     }
+  });
+  try {
+    Loop::Waiter(loop).wait([&] { return std::ranges::all_of(groups, &GroupCore::drained); },
+                            loop.now() + std::chrono::seconds(2));
+  } catch (const Error&) {
+    return;  // The loop has failed, and the groups with it.
   }
-  Loop::Waiter(loop).wait([&] { return std::ranges::all_of(groups, &GroupCore::drained); },
-                          loop.now() + std::chrono::seconds(2));
-  const Loop::Access access(loop);
-  for (const std::shared_ptr<GroupCore>& group : groups) runtime_->node().close(*group);
+  loop.locked_noexcept([&] {
+    for (const std::shared_ptr<GroupCore>& group : groups) runtime_->node().close(*group);
+  });
 }
 
 }  // namespace plait

@@ -12,7 +12,7 @@ namespace plait {
 //
 // A share lives in the control block of a pointer to the runtime. Groups hand that pointer on to
 // the groups that are formed from them, so each group keeps its share alive and can find it.
-// Nothing here may be called with the loop's lock.
+// Its functions take the loop's lock.
 class Share {
  public:
   // The first share of a runtime that has just started.
@@ -28,11 +28,14 @@ class Share {
   std::shared_ptr<Runtime> another() const;
 
   // Takes a new group, which is closed at once if the share is.
-  void add(const std::shared_ptr<GroupCore>& group);
+  void add(const std::shared_ptr<GroupCore>& group) noexcept;
   // From now on close() waits for the engine's instructions.
   void use_engine() { uses_engine_ = true; }
 
+  // These two may be called with the loop's lock.
+  bool has_company() const { return open_shares_->load() > 1; }
   void require_open() const;
+
   // The last share closes the runtime, and any other only its own groups.
   void close();
 
@@ -43,7 +46,7 @@ class Share {
   // Takes over one of `open_shares`.
   Share(std::shared_ptr<Runtime> runtime, Count open_shares);
   static std::shared_ptr<Runtime> carry(std::unique_ptr<Share> share);
-  void close_groups();
+  void close_groups() noexcept;
 
   const std::shared_ptr<Runtime> runtime_;
   const Count open_shares_;  // Of this runtime. Once 0 it stays so.

@@ -6,8 +6,10 @@
 #include <thread>
 #include <utility>
 
+#include "base/blocking_wait.h"
 #include "base/text.h"
 #include "cluster/protocol.h"
+#include "runtime/status.h"
 #include "transport/key.h"
 
 namespace plait {
@@ -19,13 +21,54 @@ std::string key_in(const std::string& round, const std::string& name) {
   return "plait/" + round + '/' + name;
 }
 
-// A few one by one, as PyTorch's messages do; many in ranges.
-std::string name_ranks(const std::vector<Rank>& ranks) {
-  if (ranks.size() == 1 || ranks.size() > 8) return describe_ranks(ranks);
-  std::string text;
-  for (const Rank rank : ranks) text += (text.empty() ? "ranks " : ", ") + std::to_string(rank);
-  return text;
-}
+// A loop for the wait of a process that has no runtime yet, or has one with other ranks.
+class WaitingRoom final : private PendingOperations::Peers {
+ public:
+  WaitingRoom(const Launch& launch, const WarningPolicy& warnings,
+              const std::function<void()>& check_interrupt)
+      : launch_(launch), loop_(clock_, doorbell_, [this] { poller_.wake(); }) {
+    loop_.pending().set_rank(launch.rank);
+    loop_.pending().set_warnings(warnings);
+    loop_.pending().set_interrupt_check(check_interrupt);
+    loop_.pending().set_peers(this);
+  }
+  ~WaitingRoom() override {
+    poller_.stop();
+    const Loop::Access access(loop_);
+    desk_.reset();
+  }
+
+  Loop& loop() { return loop_; }
+
+  // Answers `plait status` from now on, which takes a thread.
+  void open_to_view() {
+    if (desk_) return;
+    poller_.start(loop_);
+    const Loop::Access access(loop_);
+    desk_.emplace(poller_, loop_, launch_);
+  }
+
+ private:
+  // A few one by one, as PyTorch's messages do; many in ranges.
+  std::string describe(std::span<const Rank> ranks) const override {
+    if (ranks.size() == 1 || ranks.size() > 8) return describe_ranks(ranks);
+    std::string text;
+    for (const Rank rank : ranks) text += (text.empty() ? "ranks " : ", ") + std::to_string(rank);
+    return text;
+  }
+  void probe(std::span<const Rank> /*ranks*/) override {}
+  std::optional<PendingOperations::RootCause> root_cause(std::span<const Rank> /*missing*/,
+                                                         Seconds /*waited*/) const override {
+    return std::nullopt;
+  }
+
+  const Launch launch_;
+  SystemClock clock_;
+  Doorbell doorbell_;
+  Poller poller_;
+  Loop loop_;
+  std::optional<StatusDesk> desk_;
+};
 
 }  // namespace
 
@@ -45,22 +88,17 @@ StoreExchange::StoreExchange(const ContextOptions& options, Seconds timeout, War
 // Polls, because the waits of PyTorch's stores are deaf to signals and log every timeout.
 void StoreExchange::poll_until(const std::function<bool()>& done, const Late& late) {
   constexpr Seconds kShortestPause = std::chrono::milliseconds(1);
-  const SystemClock clock;
-  Patience patience;
-  patience.limit(clock.now(), timeout_);
+  WaitingRoom room({rank_, size_}, warnings_, options_.check_interrupt);
+  BlockingWait wait(room.loop(), timeout_);
+  const auto report = [&] {
+    return WaitReport{.subject = "meeting through the store",
+                      .missing = late(),
+                      .detail = " to " + store_.purpose};
+  };
   while (!done()) {
-    const Time now = clock.now();
-    if (const auto verdict = patience.check(now, warnings_);
-        verdict != Patience::Verdict::keep_waiting) {
-      const std::vector<Rank> ranks = late();
-      const std::string text = concat("rank ", rank_, " waited ", describe(patience.waited(now)),
-                                      " for ", name_ranks(ranks), " to ", store_.purpose);
-      if (verdict == Patience::Verdict::give_up) throw TimeoutError(text, ranks);
-      warnings_.print(text);
-    }
-    if (options_.check_interrupt) options_.check_interrupt();
-    std::this_thread::sleep_for(
-        std::clamp<Seconds>(patience.waited(now) / 8, kShortestPause, kTick));
+    if (const std::optional<Failure> failure = wait.check(report)) failure->raise();
+    if (wait.waited() > kTick) room.open_to_view();
+    std::this_thread::sleep_for(std::clamp<Seconds>(wait.waited() / 8, kShortestPause, kTick));
   }
 }
 
@@ -69,10 +107,12 @@ std::vector<std::string> StoreExchange::gather(const std::string& own) {
   store_.set(kRoundKey, round);
   std::vector<Rank> late(size_ - 1);
   std::iota(late.begin(), late.end(), 1);
-  const auto request_of = [&](Rank rank) {
-    return store_.find(key_in(round, std::to_string(rank))).value_or("");
+  std::vector<std::string> requests(size_);
+  const auto has_asked = [&](Rank rank) {
+    std::optional<std::string> request = store_.find(key_in(round, std::to_string(rank)));
+    if (request) requests[rank] = std::move(*request);
+    return !requests[rank].empty();
   };
-  const auto has_asked = [&](Rank rank) { return !request_of(rank).empty(); };
   bool listed = false;
   const auto all_have_asked = [&] {
     const bool changed = std::erase_if(late, has_asked) != 0;
@@ -89,9 +129,10 @@ std::vector<std::string> StoreExchange::gather(const std::string& own) {
   std::vector<std::string> texts = {own};
   for (Rank rank = 1; rank < size_; ++rank) {
     // Read afresh, since a rank may have given up and asked again meanwhile.
-    const std::string request = request_of(rank);
+    has_asked(rank);
+    const std::string& request = requests[rank];
     const size_t space = request.find(' ');
-    if (space == std::string::npos) throw Error(concat("the store has lost rank ", rank, "'s key"));
+    Reader::require(space != std::string::npos);
     answer_keys_.push_back(request.substr(0, space));
     texts.push_back(request.substr(space + 1));
   }

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cluster/patience.h"
+#include "base/pending_operations.h"
 #include "plait/context.h"
 
 namespace plait {

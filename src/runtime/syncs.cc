@@ -26,7 +26,7 @@ class Sync {
     if (const auto failure = scheduler().take_failure()) throw failure->error();
   }
 
-  void meet_all_ranks() {
+  void meet_all_ranks(const CheckLate& check_late) {
     await_own_work();
     ClusterSync& sync = node_.cluster_sync();
     SyncReport own;
@@ -35,7 +35,7 @@ class Sync {
     Loop::Waiter waiter(runtime_.loop());
     locked([&] { sync.begin(std::move(own)); });
     try {
-      await_verdict(waiter, sync);
+      await_verdict(waiter, sync, check_late);
     } catch (...) {
       runtime_.loop().locked_noexcept([&] { sync.abandon(); });
       throw;
@@ -69,7 +69,7 @@ class Sync {
   }
 
   // Only rank 0 knows who is late, so it is asked again and again.
-  void await_verdict(Loop::Waiter& waiter, ClusterSync& sync) {
+  void await_verdict(Loop::Waiter& waiter, ClusterSync& sync, const CheckLate& check_late) {
     Loop& loop = runtime_.loop();
     const auto ended = [&] { return sync.ended(); };
     const auto check_interrupt = [&] { loop.pending().check_interrupt(); };
@@ -86,6 +86,7 @@ class Sync {
     // Only a question wakes an idle rank 0, which may know that a rank is gone.
     if (loop.now() < wait_.deadline() && ask(false)) return;
     const auto report_and_ask_again = [&] {
+      check_late(sync.late());
       sync.ask_again();
       return report();
     };
@@ -125,7 +126,7 @@ void rank_sync(Runtime& runtime, Seconds timeout) {
   sync.raise_own_failure();
 }
 
-void cluster_sync(Runtime& runtime, Seconds timeout) {
+void cluster_sync(Runtime& runtime, Seconds timeout, const CheckLate& check_late) {
   runtime.require_own_process();
   require_timeout(timeout);
   Sync sync(runtime, "cluster_sync", timeout);
@@ -138,7 +139,7 @@ void cluster_sync(Runtime& runtime, Seconds timeout) {
   if (busy.exchange(true)) throw ArgumentError("another thread of this rank is in cluster_sync");
   const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> leave(
       &busy, [](std::atomic<bool>* flag) { flag->store(false, std::memory_order_release); });
-  sync.meet_all_ranks();
+  sync.meet_all_ranks(check_late);
 }
 
 }  // namespace plait

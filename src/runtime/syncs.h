@@ -7,6 +7,9 @@
 namespace plait {
 
 void rank_sync(Runtime& runtime, Seconds timeout);
-void cluster_sync(Runtime& runtime, Seconds timeout);
+// While it waits, `check_late` gets the late ranks now and then, under the loop's lock. What that
+// throws ends the call as an interrupt does.
+using CheckLate = std::function<void(const std::vector<Rank>&)>;
+void cluster_sync(Runtime& runtime, Seconds timeout, const CheckLate& check_late);
 
 }  // namespace plait

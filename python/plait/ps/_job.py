@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from plait import _context, _core
 from plait._errors import ArgumentError, CancelledError, Error
-from plait.ps._arguments import PathLike, choice, integer, optional_integer, path_bytes
+from plait.ps._arguments import PathLike, choice, integer, number, optional_integer, path_bytes
 from plait.ps._options import SGD, Initializer, Normal, Optimizer, flatten
 from plait.ps._progress import ProgressOption, reporter
 from plait.ps._table import Table
@@ -116,6 +116,15 @@ class Job:
     def steps(self) -> int:
         """This worker's steps, counted on from those of the checkpoint that it loaded last."""
         return self._native.steps()
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that this rank waits for a server or worker. At first the group's timeout."""
+        return self._native.timeout()
+
+    @timeout.setter
+    def timeout(self, timeout: float) -> None:
+        self._native.set_timeout(number("timeout", timeout))
 
     def save(self, path: PathLike, *, delta: bool = False, progress: ProgressOption = None) -> None:
         """Writes all tables with their optimiser state. Every open worker calls it.

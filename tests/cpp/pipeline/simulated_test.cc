@@ -31,8 +31,7 @@ class SimulatedRunner final : public Post {
       : rank_(job[rank]),
         random_(job.timeline().random()),
         plan_(plan),
-        actors_(plan,
-                {rank, rank_.world().channel().members(), this, &job.timeline(), fixed_order}) {}
+        actors_(plan, {rank, rank_.world().channel().members(), this, fixed_order}) {}
 
   void spawn(const std::array<int64_t, kSteps>& counts) {
     rank_.spawn(run_steps(counts));

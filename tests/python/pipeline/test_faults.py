@@ -111,15 +111,29 @@ def test_bad_and_unequal_settings_are_refused():
             split_sequential(nn.Sequential(linear()), 2, None)
 
 
-def test_a_dead_rank_ends_the_step_in_all_replicas():
+def test_a_dead_rank_ends_the_step_in_all_replicas_and_each_names_it():
     @on_ranks(4)
     def _(world):
         stage = Function(lambda s, x: die() if world.rank == 3 else s.own(x), own=linear())
         pipe = Pipeline(stage, 4, mse_loss, replicas=2)
         for _ in range(2):
-            with pytest.raises(plait.PeerError):
+            with pytest.raises(plait.PeerError, match=r"^plait: [^\n]*rank 3 \(") as raised:
                 pipe.step(*batch(8))
+            assert raised.value.ranks[0] == 3
         assert stage.own.weight.grad is None
+
+
+def test_a_step_ends_when_the_rank_that_it_waits_for_goes_on_to_shrink():
+    @on_ranks(3)
+    def _(world):
+        if world.rank == 2:
+            world.barrier()
+            die()
+        pipe = Pipeline(linear(), 2, mse_loss, group=world.subgroup([0, 1]))
+        world.barrier()
+        with pytest.raises(plait.PeerError, match="rank 2"):
+            world.barrier() if world.rank == 0 else pipe.step(*batch(4))
+        assert world.shrink().members == [0, 1]
 
 
 def test_a_deadline_ends_the_step():

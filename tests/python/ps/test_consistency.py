@@ -2,6 +2,7 @@ import os
 import re
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -226,6 +227,19 @@ def test_a_late_worker_is_named_in_a_warning_and_then_in_the_error():
             assert re.search(r"rank 1 waited 1.5 s in step 1 for rank 2 \(", message)
             assert late == [2]
         assert re.search(r"warning: .*in step 1 for rank 2 \(", job.processes[0].output())
+
+
+def test_a_colocated_job_outlasts_a_shrink_of_another_group():
+    def main(world):
+        with ps.init(layout="colocated", servers=1) as job:
+            other = world.subgroup([0, 1])
+            other.abort()
+            if world.rank == 0:
+                time.sleep(0.2)  # Time for rank 1's shrink to fail the job, which it must not.
+            other.shrink()
+            job.step()
+
+    ranks.run(2, main)
 
 
 def test_an_exception_aborts_the_job_and_ctrl_c_ends_a_wait():

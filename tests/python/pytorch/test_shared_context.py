@@ -136,6 +136,18 @@ def test_closing_a_shared_context_dismisses_its_workers(launch):
     launch(2, body)
 
 
+def test_a_sync_ends_when_a_rank_closes_its_shared_context(launch):
+    def body(rank, store):
+        start_backend(store)
+        with plait.init() as context:
+            if rank == 0:
+                with pytest.raises(plait.PeerError, match=r"cluster_sync: rank 1 .* left"):
+                    context.cluster_sync()
+        assert_usable()
+
+    launch(2, body)
+
+
 def test_init_keeps_to_the_job_that_its_arguments_describe(launch):
     def body(rank, store):
         start_backend(store)

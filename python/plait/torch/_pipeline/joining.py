@@ -1,7 +1,6 @@
 """Gives a pipeline a Plait group of the ranks that it was told to use."""
 
 import threading
-import time
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
@@ -17,8 +16,7 @@ from plait._errors import ArgumentError, Error
 
 AnyGroup = _core.Group | dist.ProcessGroup | None
 
-# How long past its deadline a rank waits for the store, which can tell who is late.
-_STORE_GRACE_SECONDS = 1.0
+_STORE_PATIENCE_SECONDS = 0.05
 
 
 def join(
@@ -45,7 +43,7 @@ def join(
     if served := _sharing.backend_group(group):
         context = _core.Context.within(served, name, timeout)
     else:
-        with _Store(group.get_group_store(), name, timeout) as store:
+        with _Store(group.get_group_store(), name) as store:
             share = _sharing.open_world() or _sharing.backend_group()
             context = _core.Context.meet(
                 group.rank(), group.size(), timeout, store, f"join the {name}", share
@@ -64,16 +62,18 @@ def _timeouts_of(group: dist.ProcessGroup) -> list[float]:
 
 
 class _Store:
-    """A torch store whose calls end by a deadline, and on Ctrl-C.
+    """A torch store whose calls never block for long.
 
     They run on a thread, since a TCPStore blocks for as long as the process that holds it is
-    stopped. A call that is not answered in time finds nothing.
+    stopped. A key that is not answered soon counts as absent, until a later find() of it.
     """
 
-    def __init__(self, store: dist.Store, name: str, timeout: float) -> None:
+    def __init__(self, store: dist.Store, name: str) -> None:
         self._store = store
         self._name = name
-        self._deadline = time.monotonic() + timeout + _STORE_GRACE_SECONDS
+        self._finds: dict[str, futures.Future[Any]] = {}
+        self._latest: futures.Future[Any] | None = None
+        self._error: Exception | None = None
         self._calls: SimpleQueue[tuple[Callable[[], Any], futures.Future[Any]] | None]
         self._calls = SimpleQueue()
 
@@ -91,7 +91,10 @@ class _Store:
         self._call(lambda: self._store.set(key, value))
 
     def find(self, key: str) -> str | None:
-        value = self._call(lambda: self._holds(key) and self._store.get(key))
+        if key not in self._finds:
+            self._finds[key] = self._call(lambda: self._holds(key) and self._store.get(key))
+        self._raise_if_failed()
+        value = self._finds.pop(key).result() if self._finds[key].done() else None
         return value.decode() if value else None
 
     def _holds(self, key: str) -> bool:
@@ -105,22 +108,25 @@ class _Store:
             return True
         return False
 
-    def _call(self, function: Callable[[], Any]) -> Any:
-        outcome: futures.Future[Any] = futures.Future()
-        self._calls.put((function, outcome))
-        left = min(max(self._deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
-        if not futures.wait([outcome], left).done:
-            return None
-        if (error := outcome.exception()) is None:
-            return outcome.result()
-        raise Error(
-            f"plait: cannot join the {self._name}: the process group's store has failed, as it "
-            f"does when the process that holds it, usually rank 0, has ended: {error}"
-        ) from error
+    def _call(self, function: Callable[[], Any]) -> futures.Future[Any]:
+        is_stalled = self._latest is not None and not self._latest.done()
+        self._latest = futures.Future()
+        self._calls.put((function, self._latest))
+        futures.wait([self._latest], 0 if is_stalled else _STORE_PATIENCE_SECONDS)
+        self._raise_if_failed()
+        return self._latest
+
+    def _raise_if_failed(self) -> None:
+        if self._error is not None:
+            raise Error(
+                f"plait: cannot join the {self._name}: the process group's store has failed, as it "
+                f"does when the process that holds it, usually rank 0, has ended: {self._error}"
+            ) from self._error
 
     def _serve(self) -> None:
         for function, outcome in iter(self._calls.get, None):
             try:
                 outcome.set_result(function())
             except Exception as error:
-                outcome.set_exception(error)
+                self._error = error
+                outcome.set_result(None)

@@ -1,0 +1,201 @@
+"""Every blocking call of plait.ps ends by its deadline, hears Ctrl-C and shows in status."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import plait
+import plait.ps
+import plait.torch
+from blocking_calls import BlockingCall, await_waiting, check_promises, waits_of
+from plait.status._survey import survey
+from ranks import Job, Latch, eventually
+
+
+def started(timeout, **options):
+    """Returns the job and, on a worker, a table."""
+    job = plait.ps.init(**options)
+    table = job.table("t", 4) if job.is_worker else None
+    job.timeout = timeout
+    assert job.timeout == timeout
+    return job, table
+
+
+def with_the_server_frozen(action):
+    """The only worker calls `action(job, table)`."""
+
+    def prepare(_, timeout):
+        job, table = started(timeout)
+        if job.is_worker:
+            return lambda: action(job, table)
+        serving = threading.Thread(target=job.serve, daemon=True)
+        serving.start()
+        return serving.join
+
+    return BlockingCall(prepare, waiter=1, peer=0, timeout=0.02)
+
+
+def with_a_worker_frozen(action, **options):
+    """Both ranks work and serve, and rank 0 calls `action(job, table)`."""
+
+    def prepare(rank, timeout):
+        job, table = started(timeout, layout="colocated", servers=1)
+        return (lambda: action(job, table)) if rank == 0 else lambda: (job, Latch().wait())
+
+    return BlockingCall(prepare, **options)
+
+
+def of_the_server(action):
+    """A worker may compute for any time, so a server has no deadline."""
+
+    def prepare(rank, _timeout):
+        job = plait.ps.init()
+        return (lambda: action(job)) if rank == 0 else lambda: (job, Latch().wait())
+
+    return BlockingCall(prepare, has_deadline=False)
+
+
+def joining(rank, timeout):
+    world = plait.init().world
+    world.barrier()
+    world.timeout = timeout
+    return plait.ps.init if rank == 0 else None
+
+
+def pushing_until_held_back(_, table):
+    while True:
+        table.push([1], np.ones((1, 4), np.float32))
+
+
+def setting_rates_until_held_back(_, table):
+    while True:
+        table.lr = 0.5
+
+
+def looking_up(layer_name):
+    def action(_, table):
+        import torch
+
+        getattr(plait.torch, layer_name)(table)(torch.ones(1, 1, dtype=torch.int64))
+
+    return action
+
+
+def training_until_held_back(_, table):
+    import torch
+
+    from plait.torch._embedding import _Lookup
+
+    anchor, keys = torch.empty(0, requires_grad=True), torch.ones(1, dtype=torch.int64)
+    rows = _Lookup.apply(anchor, table, keys, [torch.ones(1, 4)])
+    while True:
+        rows.sum().backward(retain_graph=True)
+
+
+PATH = "/nonexistent/never-reached"
+MEETINGS = {
+    "step": lambda job, _: job.step(),
+    "barrier": lambda job, _: job.barrier(),
+    "save": lambda job, _: job.save(PATH),
+    "load": lambda job, _: job.load(PATH),
+    "evict": lambda _, table: table.evict(max_age=1),
+    "export_safetensors": lambda _, table: table.export_safetensors(PATH),
+    "import_safetensors": lambda _, table: table.import_safetensors(PATH),
+}
+REQUESTS = {
+    "table": lambda job, _: job.table("other", 4),
+    "pull": lambda _, table: table.pull([1]),
+    "Prefetch.wait": lambda _, table: table.prefetch([1]).wait(),
+    "push": pushing_until_held_back,
+    "lr": setting_rates_until_held_back,
+    "len": lambda _, table: len(table),
+    "close": lambda job, _: job.close(),
+}
+CALLS = {
+    "init": BlockingCall(joining),
+    **{name: with_the_server_frozen(action) for name, action in (REQUESTS | MEETINGS).items()},
+    **{f"{name} among workers": with_a_worker_frozen(MEETINGS[name]) for name in ("step", "save")},
+    "close of a colocated server": with_a_worker_frozen(REQUESTS["close"], has_deadline=False),
+    "serve": of_the_server(plait.ps.Job.serve),
+    "barrier of a server": of_the_server(plait.ps.Job.barrier),
+    "close of a server": of_the_server(plait.ps.Job.close),
+}
+LAYERS = {
+    "Embedding": looking_up("Embedding"),
+    "EmbeddingBag": looking_up("EmbeddingBag"),
+    "backward": training_until_held_back,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_blocking_call_keeps_its_promises(name):
+    check_promises(CALLS[name])
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_keeps_the_promises_of_a_blocking_call(name):
+    pytest.importorskip("torch")
+    pytest.importorskip("plait.torch._embedding")
+    check_promises(with_the_server_frozen(LAYERS[name]))
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "late"),
+    [(3, {}, 2), (2, {"layout": "colocated"}, 0), (2, {"layout": "colocated"}, 1)],
+)
+def test_status_blames_only_the_worker_that_a_step_waits_for(size, options, late):
+    def main(world):
+        job = plait.ps.init(**options)
+        if world.rank == late:
+            Latch().wait()
+        job.step() if job.is_worker else job.serve()
+
+    def is_blamed_alone():
+        jobs = [each for each in survey() if each.ranks[0].pid == processes[0].pid]
+        states = ["running" if rank == late else "waiting" for rank in range(size)]
+        return any([r.state for r in j.ranks] == states and j.stragglers == [late] for j in jobs)
+
+    with Job(size) as job:
+        processes = job.start(main)
+        eventually(is_blamed_alone, "status to blame the late worker")
+
+
+def test_the_close_of_a_colocated_server_warns_of_a_silent_worker():
+    warned = Latch()
+
+    def main(world):
+        with plait.ps.init(layout="colocated", servers=1):
+            if world.rank == 1:
+                warned.wait()
+
+    with Job(2, PLAIT_WARN_AFTER=0.1) as job:
+        closing = job.start(main)[0]
+        eventually(lambda: "in close() for rank 1 (" in closing.output(), "a warning")
+        warned.arrive()
+        job.results()
+
+
+def test_ctrl_c_ends_the_wait_for_another_threads_call():
+    stepping = Latch()
+
+    def main(world):
+        job = plait.ps.init(layout="colocated", servers=1)
+        if world.rank == 1:
+            Latch().wait()
+        threading.Thread(target=job.step, daemon=True).start()
+        stepping.wait()
+        with pytest.raises(KeyboardInterrupt):
+            job.barrier()
+        os._exit(7)  # The other thread is still in its step.
+
+    with Job(2) as job:
+        waiter = job.start(main)[0]
+        await_waiting(waiter, 1)
+        stepping.arrive()
+        eventually(lambda: any(w["call"] == "barrier()" for w in waits_of(waiter)), "the call")
+        waiter.send(signal.SIGINT)
+        eventually(waiter.ended, "the call to end")
+        assert waiter.exit_code == 7, waiter.output()
