@@ -93,6 +93,9 @@ class Messenger final : private Transport::Receiver, private Loop::Client {
   // Sends to all those ranks but this one, after all that was sent to them before, and connects to
   // none for it. Later messages may overtake it. For rare news: it may pass through every rank.
   void tell(std::span<const Rank> ranks, GroupId group, MessageKind kind, Bytes body = {});
+  // Sends a message about no group to all ranks over the grapevine alone, so that it reaches each
+  // before any notice of this rank's end. Needs several sites.
+  void publish(MessageKind kind, Bytes body) { outpost_->publish({kNoGroup, kind}, body); }
   // Tells all that the end of this process is intended.
   void say_goodbye();
   // Whether the goodbye will reach all without this process. Needs no lock.

@@ -198,11 +198,8 @@ bool Outpost::has_dead_neighbour(Rank rank) const {
 
 void Outpost::report(Rank rank, Fate fate, const std::string& detail) {
   if (fate != Fate::died && !is_near(rank)) ping_contacts();
-  if (!leaving_) {
-    grapevine_.publish(
-        {kNoGroup, MessageKind::lost}, {},
-        Writer().put(rank).put(fate).put_text(shorten(detail, kMaxDetailBytes)).bytes());
-  }
+  publish({kNoGroup, MessageKind::lost},
+          Writer().put(rank).put(fate).put_text(shorten(detail, kMaxDetailBytes)).bytes());
   accept(rank, fate, detail);
 }
 

@@ -51,6 +51,9 @@ class Outpost final : private Grapevine::Host, private Loop::Client {
   void on_message(Rank sender, MessageKind kind, Reader& body);
   // See Messenger::tell().
   void tell(std::span<const Rank> ranks, Envelope envelope, Urgency urgency, Bytes body);
+  void publish(Envelope envelope, Bytes body) {
+    if (!leaving_) grapevine_.publish(envelope, {}, body);
+  }
   void on_lost(Rank rank, Loss loss, const std::string& detail);
 
  private:

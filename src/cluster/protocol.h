@@ -47,6 +47,7 @@ enum class MessageKind : uint32_t {
   formed,
   not_formed,
   shrinking,
+  turned_out,
   // Within a group.
   leave,
   failed,

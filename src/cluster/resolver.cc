@@ -149,6 +149,11 @@ void Resolver::on_message(Rank sender, MessageKind kind, Reader& body) {
     auto missing = body.get_list<Rank>();
     messenger_.require_ranks(missing);
     if (waits_.contains(ticket)) waits_.at(ticket).missing = std::move(missing);
+  } else if (kind == MessageKind::turned_out) {
+    const auto shrunk = body.get<GroupId>();
+    if (!contains(body.get_list<Rank>(), messenger_.rank())) return;
+    leave_out(sender, shrunk);
+    on_turned_out(sender, ticket);
   } else if (kind == MessageKind::not_formed) {
     on_turned_out(sender, ticket);
     Failure failure = Failure::read(body);
@@ -181,16 +186,26 @@ void Resolver::turn_out(uint64_t ticket, Rank rank, const Failure& reason) {
                   bytes_of(RequestId{ticket, rank}), body.bytes());
 }
 
-// The group takes it as a view without this rank.
+void Resolver::turn_out_remote(uint64_t ticket, GroupId shrunk, const std::vector<Rank>& ranks) {
+  if (ranks.empty()) return;
+  for (const Rank rank : ranks) messenger_.transport().end_with_reset(messenger_.peer(rank));
+  messenger_.publish(
+      MessageKind::turned_out,
+      Writer().put(RequestId{ticket, kEveryMember}).put(shrunk).put_list(ranks).bytes());
+}
+
 void Resolver::on_turned_out(Rank sender, uint64_t ticket) {
   const auto group = announced_.find(ticket);
-  if (group == announced_.end() || !contains(group->second.members, sender)) return;
-  if (Messenger::Mailbox* const mailbox = messenger_.mailbox(group->second.id)) {
-    const Writer nobody =
-        Writer().put_list(std::vector<uint8_t>(group->second.members.size(), kLeftOut));
-    Reader view(nobody.bytes());
-    mailbox->on_message(sender, MessageKind::survivors, view);
-  }
+  if (group != announced_.end()) leave_out(sender, group->second.id);
+}
+
+// The group takes it as a view without this rank.
+void Resolver::leave_out(Rank sender, GroupId group) {
+  const Channel* const channel = Channel::find(messenger_, group);
+  if (channel == nullptr || !channel->member_of(sender)) return;
+  const Writer nobody = Writer().put_list(std::vector<uint8_t>(channel->size(), kLeftOut));
+  Reader view(nobody.bytes());
+  messenger_.mailbox(group)->on_message(sender, MessageKind::survivors, view);
 }
 
 void Resolver::on_formed(uint64_t ticket, GroupId id, std::vector<Rank> members) {

@@ -49,6 +49,9 @@ class Resolver final : private Messenger::Mailbox,
   // Tells `rank` that this one no longer counts it. If it has formed the group all the same, from
   // older news, it leaves that, and so cannot go on beside the majority.
   void turn_out(uint64_t ticket, Rank rank, const Failure& reason);
+  // The same for members of `shrunk` on other sites, whom a message may never reach. They cannot
+  // learn of this rank's death before they have learnt this, and so never count it as a lost vote.
+  void turn_out_remote(uint64_t ticket, GroupId shrunk, const std::vector<Rank>& ranks);
   ShrinkNotices& shrink_notices() { return shrink_notices_; }
 
  private:
@@ -65,6 +68,7 @@ class Resolver final : private Messenger::Mailbox,
   void on_join(Rank sender, RequestId ticket, Reader& body);
   void on_withdraw(RequestId ticket);
   void on_turned_out(Rank sender, uint64_t ticket);
+  void leave_out(Rank sender, GroupId group);
   void on_formed(uint64_t ticket, GroupId id, std::vector<Rank> members);
   bool poll() override { return false; }
   void tick(Time now) override;

@@ -127,9 +127,7 @@ std::vector<Rank> Shrink::counted(bool agreeing) const {
 std::vector<Rank> Shrink::rivals(const std::vector<Rank>& present) const {
   std::vector<Rank> members;
   for (Rank member = 0; member < channel_.size(); ++member) {
-    const Departure* const departure = channel_.departure(member);
-    const bool may_live = departure == nullptr || departure->kind == Departure::Kind::unreachable;
-    if (may_live && view_[member] != Standing::fenced &&
+    if (may_live(member) && view_[member] != Standing::fenced &&
         !std::ranges::binary_search(present, member)) {
       members.push_back(member);
     }
@@ -150,7 +148,20 @@ bool Shrink::is_near(Rank member) const {
   return sites.of(channel_.members()[member]) == sites.of(channel_.messenger().rank());
 }
 
+bool Shrink::may_live(Rank member) const {
+  const Departure* const departure = channel_.departure(member);
+  return departure == nullptr || departure->kind == Departure::Kind::unreachable;
+}
+
 void Shrink::tell_view() {
+  std::vector<Rank> remote;
+  for (Rank member = 0; member < channel_.size(); ++member) {
+    const bool was_counted = told_view_.empty() || told_view_[member] == Standing::counted;
+    if (was_counted && view_[member] != Standing::counted && !is_near(member) && may_live(member)) {
+      remote.push_back(channel_.members()[member]);
+    }
+  }
+  resolver_.turn_out_remote(ticket(), channel_.id(), remote);
   told_view_ = view_;
   const Writer body = Writer().put_list(view_);
   // Those on this host that it leaves out hear first, so that none of them can fence this member

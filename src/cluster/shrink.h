@@ -56,6 +56,7 @@ class Shrink final : private Loop::Client, private PendingOperation::Owner {
   void tell_view();
   void check_deadline(Time now);
   bool fence();
+  bool may_live(Rank member) const;
   bool is_near(Rank member) const;
   std::vector<Rank> counted(bool agreeing) const;
   // The members that are not among `present`, and may still go on.

@@ -69,6 +69,10 @@ class Transport {
   // queue. After a no, room is announced under kMessageTopic.
   virtual bool has_room(PeerId peer, size_t size_bytes) = 0;
 
+  // From now on that peer of another host gets Loss::reset for the end of this process. For a peer
+  // that must not count this process as dead without having had all its messages.
+  virtual void end_with_reset(PeerId /*peer*/) {}
+
   // Whether all sent messages would survive the end of this process. Needs no lock.
   virtual bool flushed() const = 0;
   // Ends all connections and gives back what they took. Later messages are dropped.

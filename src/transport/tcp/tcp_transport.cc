@@ -90,6 +90,7 @@ void TcpTransport::on_connected(uint64_t id, Fd socket) {
   Link& with = link(peer);
   with.socket = std::move(socket);
   with.state = State::connected;
+  if (with.ends_with_reset) reset_on_close(with.socket);
   if (connected_.empty()) {
     loop_.activate(*this);
     poller_.watch_polled(epoll_.get());
@@ -103,11 +104,16 @@ void TcpTransport::on_connected(uint64_t id, Fd socket) {
 
 void TcpTransport::on_monitor(uint64_t id, Fd socket) {
   const PeerId peer = peer_with_id(id);
-  if (connected(peer) && !link(peer).monitor) {
-    link(peer).monitor = std::move(socket);
-  } else {
-    reset_on_close(socket);
-  }
+  const bool wanted = connected(peer) && !link(peer).monitor;
+  if (!wanted || link(peer).ends_with_reset) reset_on_close(socket);
+  if (wanted) link(peer).monitor = std::move(socket);
+}
+
+void TcpTransport::end_with_reset(PeerId peer) {
+  Link& with = link(peer);
+  with.ends_with_reset = true;
+  reset_on_close(with.socket);
+  reset_on_close(with.monitor);
 }
 
 void TcpTransport::on_not_connected(uint64_t id, Loss loss, const std::string& detail) {
@@ -120,8 +126,7 @@ void TcpTransport::on_not_connected(uint64_t id, Loss loss, const std::string& d
 void TcpTransport::drop(PeerId peer, Loss loss, const std::string& detail) {
   Link& with = link(peer);
   ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, with.socket.get(), nullptr);
-  reset_on_close(with.socket);
-  reset_on_close(with.monitor);
+  end_with_reset(peer);
   if (with.blocked) --blocked_links_;
   with = {.endpoint = {with.endpoint.id}, .state = State::lost};
   std::erase(connected_, peer);
@@ -137,6 +142,7 @@ void TcpTransport::on_reset(PeerId peer) {
   if (!with.monitor) return drop(peer, Loss::reset, kReset);
   ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, with.socket.get(), nullptr);
   if (with.blocked) --blocked_links_;
+  reset_on_close(with.monitor);
   with = {.endpoint = {with.endpoint.id},
           .state = State::reset,
           .socket = std::move(with.monitor),

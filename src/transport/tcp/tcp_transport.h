@@ -38,6 +38,7 @@ class TcpTransport final : public RemoteTransport,
   bool connected(PeerId peer) const override { return link(peer).state == State::connected; }
   void send(PeerId peer, Pieces message, Urgency urgency) override;
   bool has_room(PeerId peer, size_t size_bytes) override;
+  void end_with_reset(PeerId peer) override;
   bool flushed() const override;
   void close() override;
 
@@ -53,6 +54,7 @@ class TcpTransport final : public RemoteTransport,
     DeliveryCheck delivery = {};
     FrameReader reader = {};
     FrameWriter writer = {};
+    bool ends_with_reset = false;
     bool gathering = false;  // It is in gathering_.
     bool blocked = false;    // The kernel has no room for its queue.
   };

@@ -1,6 +1,7 @@
 # The simulator, for any test to link. docs/testing.md describes it.
 add_library(plait_simulator STATIC
-  exercise.cc job.cc network.cc plans.cc process.cc scenario.cc timeline.cc)
+  controller_program.cc exercise.cc faults.cc job.cc network.cc plans.cc process.cc scenario.cc
+  sync_program.cc timeline.cc)
 target_include_directories(plait_simulator PUBLIC "${PROJECT_SOURCE_DIR}/tests/cpp")
 target_link_libraries(plait_simulator PUBLIC plait_runtime PRIVATE plait_warnings)
 

@@ -75,6 +75,7 @@ void SimRank::spawn(Program program) {
 }
 
 void SimRank::run_programs() {
+  loop().raise_if_failed();  // The loop keeps what escapes a protocol.
   for (bool progressed = true; std::exchange(progressed, false);) {
     for (auto program = programs_.begin(); program != programs_.end() && !over();) {
       progressed |= program->poll();
@@ -175,14 +176,14 @@ bool Job::run(Duration limit) {
       limit);
 }
 
-void Job::isolate(const std::vector<Rank>& ranks) {
+void Job::isolate(const std::vector<Rank>& ranks, Cut cut) {
   const auto inside = [&](const SimRank& rank) {
     return std::ranges::find(ranks, rank.rank()) != ranks.end();
   };
   for (SimRank& a : ranks_) {
     if (!inside(a)) continue;
     for (SimRank& b : ranks_) {
-      if (!inside(b)) network_.cut(a.transport(), b.transport());
+      if (!inside(b)) network_.cut(a.transport(), b.transport(), cut);
     }
   }
 }

@@ -71,9 +71,13 @@ class SimRank {
   GroupCore& world() const { return *joining_->group; }
   const std::shared_ptr<Forming>& joining() const { return joining_; }
 
-  auto sleep(Duration duration) {
+  // Wakes its programs after `duration`, and returns when that is.
+  Time alarm(Duration duration) {
     process().timeline().after(duration, [this] { process().wake(); });
-    return Until([this, end = now() + duration] { return now() >= end; });
+    return now() + duration;
+  }
+  auto sleep(Duration duration) {
+    return Until([this, end = alarm(duration)] { return now() >= end; });
   }
 
  private:
@@ -125,7 +129,7 @@ class Job {
   bool run(Duration limit = std::chrono::minutes(1));
 
   // Cuts all links between `ranks` and the rest.
-  void isolate(const std::vector<Rank>& ranks);
+  void isolate(const std::vector<Rank>& ranks, Cut cut = Cut::silent);
 
  private:
   const JobOptions options_;

@@ -14,6 +14,8 @@ namespace {
 
 // For what a descriptor announces, which wakes the loop's thread whatever it waits for.
 constexpr Topics kDescriptor = kAllTopics;
+// Small, like the sizes at which the simulator's collectives change their algorithm.
+constexpr size_t kLargePacketBytes = 128;
 
 class SimWindow final : public Window {
  public:
@@ -82,11 +84,27 @@ SimTransport& Network::start(int id, uint64_t site, const std::string& address) 
   return transport;
 }
 
-void Network::cut(SimTransport& a, SimTransport& b) {
-  if (!cuts_.insert(std::minmax(a.id_, b.id_)).second) return;
-  timeline_.note(a.process().id(), "is cut from", {static_cast<uint64_t>(b.process().id())});
-  if (SimTransport::Link* const link = a.find(b.id_)) a.sever(*link);
-  if (SimTransport::Link* const link = b.find(a.id_)) b.sever(*link);
+void Network::cut(SimTransport& a, SimTransport& b, Cut cut) {
+  timeline_.note(a.process().id(), "is cut from (peer, how)",
+                 {static_cast<uint64_t>(b.process().id()), static_cast<uint64_t>(cut)});
+  if (cut == Cut::large_packets) {
+    cuts_.try_emplace({a.id_, b.id_}, cut);
+    return;
+  }
+  cuts_.insert_or_assign({a.id_, b.id_}, cut);
+  if (cut != Cut::one_way) cuts_.insert_or_assign({b.id_, a.id_}, cut);
+  if (SimTransport::Link* const link = a.find(b.id_)) a.sever(*link, cut);
+  SimTransport::Link* const back = b.find(a.id_);
+  if (back == nullptr) return;
+  if (cut != Cut::one_way) return b.sever(*back, cut);
+  // What the deaf end still sends keeps it from falling silent for a while.
+  b.fail_after(*back, Loss::unreachable,
+               b.time_to_notice() + timeline_.random().up_to(options_.keepalive));
+}
+
+std::optional<Cut> Network::cut_before(PeerId receiver, PeerId sender) const {
+  const auto found = cuts_.find({receiver, sender});
+  return found == cuts_.end() ? std::nullopt : std::optional(found->second);
 }
 
 SimTransport::SimTransport(Network& network, SimProcess& process, std::string address)
@@ -121,7 +139,10 @@ void SimTransport::connect(PeerId peer) {
   SimTransport* const other = network_.at(peer);
   Link& link = add_link(peer, other == nullptr || other->process_.site() != process_.site());
   link.dialled = link.wanted = true;
-  if (network_.cuts_.contains(std::minmax(id_, peer))) return sever(link);
+  for (const std::optional<Cut> cut :
+       {network_.cut_before(peer, id_), network_.cut_before(id_, peer)}) {
+    if (cut && cut != Cut::large_packets) return sever(link, *cut);
+  }
   if (other == nullptr || other->closed_) return post(link, {Packet::Kind::loss}, kDescriptor);
   link.twin = &other->add_link(id_, link.remote);
   link.twin->twin = &link;
@@ -134,6 +155,12 @@ bool SimTransport::connected(PeerId peer) const {
 }
 
 void SimTransport::post(Link& to, Packet packet, Topics topics, Duration extra_delay) {
+  if (to.blocked && packet.kind != Packet::Kind::loss) return;
+  if (packet.bytes.size() > kLargePacketBytes &&
+      network_.cut_before(to.owner.id_, id_) == Cut::large_packets) {
+    to.blocked = to.stalled = true;
+    return fail_after(*to.twin, Loss::unreachable, time_to_notice());
+  }
   Timeline& timeline = network_.timeline();
   const NetworkOptions& options = network_.options();
   Time arrival = timeline.now() + extra_delay;
@@ -193,14 +220,16 @@ bool SimTransport::flushed() const {
                              [](const Link& link) { return link.lost || link.unsent.empty(); });
 }
 
-// Takes links in random order, and now and then lets the other clients in between two packets.
+// Takes links in random order, and now and then lets the other clients in after a message.
 bool SimTransport::poll() {
   Timeline& timeline = network_.timeline();
   bool progressed = false;
-  while (!ready_.empty() && !closed_ && !(progressed && timeline.random().one_in(4))) {
+  bool delivered = false;
+  while (!ready_.empty() && !closed_ && !(delivered && timeline.random().one_in(4))) {
     const size_t index = timeline.random().below(ready_.size());
     Link& link = *ready_[index];
     if (link.readable(timeline.now())) {
+      delivered = !link.lost && link.inbox.front().kind == Packet::Kind::message;
       receive(link);
       progressed = true;
     } else {
@@ -227,7 +256,7 @@ void SimTransport::receive(Link& link) {
       return;
     }
     if (packet.loss == Loss::unreachable) return lose(link, packet.loss, "no answer");
-    return link.connected ? lose(link, Loss::ended, "")
+    return link.connected ? lose(link, packet.loss, "")
                           : lose(link, Loss::never_connected, "connection refused");
   }
   if (!std::exchange(link.connected, true)) {
@@ -258,31 +287,56 @@ void SimTransport::lose(Link& link, Loss loss, const std::string& detail) {
   network_.timeline().note(process_.id(), "loses (peer, how)",
                            {static_cast<uint64_t>(other != nullptr ? other->process_.id() : 0),
                             static_cast<uint64_t>(loss)});
-  hang_up(link);
+  hang_up(link, link.remote ? Loss::reset : Loss::ended);
   receiver_->on_lost(link.peer, loss, detail);
 }
 
-void SimTransport::hang_up(Link& link) {
+void SimTransport::hang_up(Link& link, Loss loss) {
   link.lost = true;
-  if (Link* const twin = std::exchange(link.twin, nullptr)) {
-    twin->twin = nullptr;
-    const Duration delay = network_.timeline().random().up_to(4 * network_.options().wake_delay);
-    post(*twin, {Packet::Kind::loss}, kDescriptor, delay);
-  }
+  Link* const twin = std::exchange(link.twin, nullptr);
+  if (twin == nullptr) return;
+  twin->twin = nullptr;
+  if (twin->blocked && !twin->stalled) return;
+  Duration delay = network_.timeline().random().up_to(4 * network_.options().wake_delay);
+  if (twin->stalled && loss == Loss::ended) delay += time_to_notice();
+  post(*twin, {.kind = Packet::Kind::loss, .loss = loss}, kDescriptor, delay);
 }
 
-void SimTransport::sever(Link& link) {
-  Timeline& timeline = network_.timeline();
-  link.twin = nullptr;
-  while (!link.inbox.empty() && link.inbox.back().arrival > timeline.now()) link.inbox.pop_back();
+void SimTransport::block(Link& link) {
+  link.blocked = true;
+  link.stalled = false;
+  const Time now = network_.timeline().now();
+  while (!link.inbox.empty() && link.inbox.back().arrival > now) link.inbox.pop_back();
+}
+
+void SimTransport::fail_after(Link& link, Loss loss, Duration delay) {
+  network_.timeline().after(delay, [this, &link, loss] {
+    if (link.lost) return;
+    block(link);
+    post(link, {.kind = Packet::Kind::loss, .loss = loss}, kDescriptor);
+  });
+}
+
+Duration SimTransport::time_to_notice() const {
   const Duration keepalive = network_.options().keepalive;
-  post(link, {.kind = Packet::Kind::loss, .loss = Loss::unreachable}, kDescriptor,
-       keepalive - timeline.random().up_to(keepalive / 4));
+  return keepalive - network_.timeline().random().up_to(keepalive / 4);
+}
+
+// A reset comes with the next packet, which on an idle connection is a probe.
+void SimTransport::sever(Link& link, Cut cut) {
+  block(link);
+  if (cut != Cut::resets) return fail_after(link, Loss::unreachable, time_to_notice());
+  Random& random = network_.timeline().random();
+  fail_after(
+      link, Loss::reset,
+      link.connected && random.one_in(2) ? time_to_notice() / 4 : network_.options().latency);
 }
 
 void SimTransport::close() {
   if (std::exchange(closed_, true)) return;
-  for (Link& link : all_links_) hang_up(link);
+  for (Link& link : all_links_) {
+    hang_up(link, reset_at_end_.contains(link.peer) ? Loss::reset : Loss::ended);
+  }
   arrived_windows_.clear();
 }
 

@@ -2,9 +2,9 @@
 
 #include <chrono>
 #include <deque>
+#include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -43,6 +43,14 @@ struct Traffic {
   uint64_t connections = 0;
 };
 
+// How the network between two processes fails.
+enum class Cut : uint8_t {
+  silent,         // Nothing passes.
+  one_way,        // The first receives nothing from the second.
+  resets,         // A firewall answers every packet with a reset.
+  large_packets,  // The first receives no large message, nor what is sent after one.
+};
+
 class Network;
 
 // Behaves as shared memory within a site, and as a RemoteTransport between sites. Connects on
@@ -58,6 +66,7 @@ class SimTransport final : public Transport, private Loop::Client {
   bool connected(PeerId peer) const override;
   void send(PeerId peer, Pieces message, Urgency urgency) override;
   bool has_room(PeerId peer, size_t size_bytes) override;
+  void end_with_reset(PeerId peer) override { reset_at_end_.insert(peer); }
   bool flushed() const override;
   void close() override;
   std::unique_ptr<Window> create_window(uint64_t key, std::span<const PeerId> others,
@@ -97,6 +106,8 @@ class SimTransport final : public Transport, private Loop::Client {
     bool lost = false;
     bool listed = false;   // In ready_.
     bool starved = false;  // Waits for room at its twin.
+    bool blocked = false;  // Nothing more that its twin sends will arrive.
+    bool stalled = false;  // It is blocked behind a large packet, but hears of its twin's end.
     std::deque<Packet> inbox = {};
     size_t inbox_bytes = 0;
     std::vector<Packet> unsent = {};  // Until a link between sites is connected.
@@ -113,8 +124,11 @@ class SimTransport final : public Transport, private Loop::Client {
   void post(Link& to, Packet packet, Topics topics, Duration extra_delay = {});
   void receive(Link& link);
   void lose(Link& link, Loss loss, const std::string& detail);
-  void hang_up(Link& link);
-  void sever(Link& link);
+  void hang_up(Link& link, Loss loss);
+  void block(Link& link);
+  void fail_after(Link& link, Loss loss, Duration delay);
+  Duration time_to_notice() const;
+  void sever(Link& link, Cut cut);
   std::unique_ptr<Window> open_window(std::shared_ptr<std::byte> memory,
                                       std::span<const PeerId> others);
 
@@ -129,6 +143,7 @@ class SimTransport final : public Transport, private Loop::Client {
   std::deque<Link> all_links_;
   std::unordered_map<PeerId, Link*> links_;  // The latest to each peer.
   std::vector<Link*> ready_;
+  std::unordered_set<PeerId> reset_at_end_;
   std::unordered_map<uint64_t, std::shared_ptr<std::byte>> arrived_windows_;
   std::unordered_set<uint64_t> declined_windows_;
   Traffic traffic_;
@@ -145,8 +160,8 @@ class Network {
   // Starts a process that listens at `address`. Traces call it `id`.
   SimTransport& start(int id, uint64_t site, const std::string& address);
 
-  // From now on nothing passes between the two. Both notice after `keepalive`.
-  void cut(SimTransport& a, SimTransport& b);
+  // It lasts. Both notice within about `keepalive` of the first packet that is lost.
+  void cut(SimTransport& a, SimTransport& b, Cut cut = Cut::silent);
 
   // Breaches of the transport's contract by its users, and messages that a receiver refused.
   const std::vector<std::string>& complaints() const { return complaints_; }
@@ -155,6 +170,8 @@ class Network {
   friend class SimTransport;
 
   PeerId id_of(const std::string& address);
+  // What stops packets on their way from `sender` to `receiver`.
+  std::optional<Cut> cut_before(PeerId receiver, PeerId sender) const;
   SimTransport* at(PeerId id) const { return listeners_[static_cast<size_t>(id)]; }
 
   Timeline& timeline_;
@@ -162,8 +179,8 @@ class Network {
   std::deque<SimProcess> processes_;
   std::deque<SimTransport> transports_;
   std::unordered_map<std::string, PeerId> ids_;
-  std::vector<SimTransport*> listeners_;  // By PeerId.
-  std::set<std::pair<PeerId, PeerId>> cuts_;
+  std::vector<SimTransport*> listeners_;           // By PeerId.
+  std::map<std::pair<PeerId, PeerId>, Cut> cuts_;  // By receiver and sender.
   std::vector<std::string> complaints_;
 };
 

@@ -6,27 +6,21 @@
 #include <numeric>
 #include <set>
 
+#include "simulator/controller_program.h"
+#include "simulator/faults.h"
 #include "simulator/plans.h"
+#include "simulator/sync_program.h"
 
 namespace plait::sim {
 namespace {
 
 using namespace std::chrono_literals;
+using Fault = Faults::Fault;
 
 constexpr int kBatches = 4;
 constexpr int kShrinks = 3;
 // How late a deadline may be noticed.
 constexpr Duration kSlack = 2 * kTick;
-
-struct Fault {
-  enum class Kind : uint8_t { pause, stall, crash, crash_in_send, exit, abort, cut, vanish };
-
-  Kind kind;
-  Rank victim;
-  int moment;  // 0 is the victim's start, and each batch and shrink of it is one more.
-  Duration delay;
-  bool when_shrinking = false;  // In place of `moment`.
-};
 
 JobOptions draw_job(Random& random, const ScenarioOptions& wishes) {
   std::vector<int> sizes = wishes.site_sizes;
@@ -45,13 +39,26 @@ JobOptions draw_job(Random& random, const ScenarioOptions& wishes) {
   return options;
 }
 
-class Scenario {
+class Scenario final : private Referee {
  public:
   Scenario(uint64_t seed, const ScenarioOptions& options)
-      : seed_(seed), random_(seed), job_(draw_job(random_, options)), players_(job_.size()) {
+      : seed_(seed),
+        random_(seed),
+        job_(draw_job(random_, options)),
+        players_(job_.size()),
+        faults_(job_, random_, options.faults ? random_.pick({0, 0, 1, 1, 1, 2, 3}) : 0, kBatches,
+                [this](Rank rank) { return players_[rank].group.get(); }),
+        excludes_(random_.one_in(3)) {
     outcome_.setting = "sites";
     for (const uint64_t site : job_.options().sites) outcome_.setting += concat(' ', site);
-    for (int n = options.faults ? random_.pick({0, 0, 1, 1, 1, 2, 3}) : 0; n > 0; --n) draw_fault();
+    outcome_.setting += faults_.describe();
+    Referee& referee = *this;
+    const Seconds timeout = job_.options().timeout;
+    if (random_.one_in(3)) syncs_.emplace(referee, random_.next(), job_.size(), timeout);
+    // A damaged message could leave a worker waiting for ever, as it has no deadline.
+    if (random_.one_in(3) && job_.size() > 1 && !options.damage) {
+      controller_.emplace(referee, random_.next(), timeout);
+    }
   }
 
   Outcome run() {
@@ -67,101 +74,65 @@ class Scenario {
       if (!ended) report_hangs();
       job_.timeline().run_for(1ms);
     } catch (const std::exception& error) {
-      outcome_.problems.push_back(concat("an exception escaped: ", error.what()));
+      outcome_.problems = {concat("an exception escaped: ", error.what())};
     }
     if (!damaged) check_the_end();
     outcome_.refusals = job_.network().complaints().size();
+    outcome_.syncs = syncs_ ? syncs_->passed() : 0;
+    outcome_.orders = controller_ ? controller_->answered() : 0;
     outcome_.digest = job_.timeline().digest();
     return outcome_;
   }
 
  private:
   struct Player {
-    int moment = 0;
     std::string doing;
     std::shared_ptr<GroupCore> group;
+    std::vector<std::shared_ptr<GroupCore>> subgroups;  // Open until its next batch.
+    int other_programs = 0;
     std::list<Exercise> settled;
     bool completed = false;
   };
 
-  void draw_fault() {
-    using enum Fault::Kind;
-    constexpr std::array kNames = {"pause", "stall", "crash", "crash in a send",
-                                   "exit",  "abort", "cut",   "vanishing site"};
-    Fault& fault = faults_.emplace_back(
-        Fault{random_.pick({pause, stall, crash, crash, crash_in_send, exit, abort, cut, vanish}),
-              random_.below(job_.size()), random_.one_in(12) ? 0 : 1 + random_.below(kBatches),
-              random_.up_to(random_.pick({2, 10, 40}) * job_.options().network.wake_delay)});
-    fault.when_shrinking = faults_.size() > 1 && random_.one_in(2);
-    if (fault.when_shrinking && random_.one_in(2)) fault.delay = {};
-    outcome_.setting +=
-        concat("; ", kNames[static_cast<size_t>(fault.kind)], " of rank ", fault.victim,
-               fault.when_shrinking ? " in shrink" : concat(" at moment ", fault.moment));
-  }
-
   void begin(SimRank& rank, std::string doing) {
     Player& player = players_[rank.rank()];
     job_.timeline().note(rank.rank(), player.doing = std::move(doing));
-    for (const Fault& fault : faults_) {
-      const bool due =
-          fault.when_shrinking ? player.doing == "shrinks" : fault.moment == player.moment;
-      if (fault.victim != rank.rank() || !due) continue;
-      job_.timeline().after(fault.delay, [this, &fault, &rank] { inject(fault.kind, rank); });
-    }
-    ++player.moment;
+    faults_.on_moment(rank, player.doing == "shrinks");
   }
 
-  void inject(Fault::Kind kind, SimRank& victim) {
-    using enum Fault::Kind;
-    if (victim.process().ended()) return;
-    std::vector<Rank> site;
-    for (SimRank& rank : job_.ranks()) {
-      if (rank.process().site() == victim.process().site()) site.push_back(rank.rank());
-    }
-    const GroupCore* const group = players_[victim.rank()].group.get();
-    if (kind == pause) return victim.process().stall(random_.up_to(300ms));
-    if (kind == abort && group == nullptr) return;
-    if (kind == cut && std::ssize(site) == job_.size()) return;
-    errors_allowed_ = true;
-    // Nobody knows of a rank that ends before it has applied.
-    const bool starting =
-        std::ranges::any_of(players_, [](const Player& player) { return player.moment <= 1; });
-    timeouts_allowed_ |= starting || kind == stall || kind == cut || kind == vanish;
-    job_.timeline().note(victim.rank(), "meets fault", {static_cast<uint64_t>(kind)});
-    if (kind == stall) {
-      victim.process().stall(1500ms + random_.up_to(4s));
-    } else if (kind == crash) {
-      victim.transport().crash();
-    } else if (kind == crash_in_send) {
-      victim.transport().crash_after_sends(random_.below(random_.pick({1, 4}) * job_.size()));
-    } else if (kind == exit) {
-      victim.exit();
-      exited_early_ = true;
-    } else if (kind == abort) {
-      const Loop::Access access(victim.loop());
-      players_[victim.rank()].group->channel().fail({Failure::Kind::cancelled, "aborted"});
-    } else {
-      job_.isolate(site);
-      if (kind == cut) return;
-      for (const Rank rank : site) job_[rank].transport().crash();
-    }
-  }
-
-  void complain(const SimRank& rank, std::string_view what, std::string_view problem) {
+  void complain(const SimRank& rank, std::string_view what, std::string_view problem) override {
     outcome_.problems.push_back(concat("rank ", rank.rank(), ", ", what, ": ", problem));
   }
 
   // A receive from any source does not miss a rank that chose to leave.
-  bool timeouts_allowed() const { return timeouts_allowed_ || (exited_early_ && any_source_); }
+  bool timeouts_allowed() const {
+    return faults_.timeouts_allowed() || (faults_.exited_early() && any_source_);
+  }
 
-  void judge_error(SimRank& rank, std::string_view what, const Failure& failure) {
+  void judge_error(SimRank& rank, std::string_view what, const Failure& failure) override {
     ++outcome_.errors;
     job_.timeline().note(rank.rank(), failure.text);
-    const bool allowed = failure.kind == Failure::Kind::timeout
-                             ? timeouts_allowed()
-                             : errors_allowed_ && (failure.kind == Failure::Kind::peer ||
-                                                   failure.kind == Failure::Kind::cancelled);
+    const bool allowed =
+        failure.kind == Failure::Kind::timeout
+            ? timeouts_allowed()
+            : faults_.errors_allowed() &&
+                  (failure.kind == Failure::Kind::peer || failure.kind == Failure::Kind::cancelled);
     if (!allowed) complain(rank, what, "no fault explains the error: " + failure.text);
+  }
+
+  // After one crash, every error of a group names the dead rank and no other.
+  void judge_blame(const SimRank& rank, GroupCore& group, const Failure& failure) {
+    const Fault* const fault = faults_.sole_fault();
+    if (fault == nullptr || fault->victim == rank.rank() ||
+        (fault->kind != Fault::Kind::crash && fault->kind != Fault::Kind::crash_in_send)) {
+      return;
+    }
+    const std::vector<Rank> failed = group.channel().ranks_of(group.channel().failed_members());
+    if (failure.ranks != std::vector{fault->victim}) {
+      complain(rank, "after one crash", "another rank is blamed: " + failure.text);
+    } else if (!failed.empty() && failed != failure.ranks) {
+      complain(rank, "after one crash", "failed_ranks() gives " + describe_ranks(failed));
+    }
   }
 
   // Time as a rank feels it.
@@ -209,6 +180,7 @@ class Scenario {
       return true;
     }
     judge_error(rank, what(), *failure);
+    judge_blame(rank, group, *failure);
     return false;
   }
 
@@ -238,23 +210,69 @@ class Scenario {
     co_return usable;
   }
 
-  // All members draw the same from `random`.
-  Routine<bool> run_batch(SimRank& rank, GroupCore& group, Random random) {
-    if (!random.one_in(5)) co_return co_await make_calls(rank, group, random);
+  // This rank's part of a random division of the group in two, or null if it has not formed.
+  Routine<std::shared_ptr<GroupCore>> divide(SimRank& rank, GroupCore& group, Random& random) {
     std::vector<Rank> members(group.channel().size());
     std::iota(members.begin(), members.end(), 0);
     random.shuffle(members);
     const auto middle = members.begin() + random.below(std::ssize(members));
     const bool in_first = std::find(members.begin(), middle, group.channel().self()) != middle;
     members.erase(in_first ? middle : members.begin(), in_first ? members.end() : middle);
-    if (group.error()) co_return false;
-    const auto part =
+    if (group.channel().has_left()) co_return nullptr;
+    auto part =
         co_await await_group(rank, rank.subgroup(group, members), "subgroup", group.timeout());
-    if (!part) co_return false;
-    ++outcome_.subgroups;
-    const bool usable = co_await make_calls(rank, *part, Random(random.next() + members[0]));
-    rank.close(*part);
-    co_return usable;
+    if (part) ++outcome_.subgroups;
+    co_return part;
+  }
+
+  void close_subgroups(SimRank& rank) {
+    for (const auto& part : std::exchange(players_[rank.rank()].subgroups, {})) rank.close(*part);
+  }
+
+  // All members draw the same from `random`. Two divisions overlap like a mesh's rows and columns.
+  Routine<bool> run_batch(SimRank& rank, GroupCore& group, Random random) {
+    close_subgroups(rank);
+    if (!random.one_in(4)) co_return co_await make_calls(rank, group, random);
+    std::vector<std::shared_ptr<GroupCore>>& parts = players_[rank.rank()].subgroups;
+    for (int divisions = 1 + random.below(2); divisions > 0; --divisions) {
+      auto part = co_await divide(rank, group, random);
+      if (!part) co_return false;
+      parts.push_back(std::move(part));
+    }
+    for (const auto& part : parts) {
+      const Random calls(random.next() + part->channel().members()[0]);
+      if (co_await make_calls(rank, *part, calls)) continue;
+      if (random_.one_in(2)) close_subgroups(rank);  // Else its shrink has to wake the others.
+      co_return false;
+    }
+    co_return true;
+  }
+
+  // Each side of a partition may name the other, and a rank may be wrong about who has failed.
+  std::vector<Rank> draw_exclusions(GroupCore& group) {
+    if (!excludes_) return {};
+    const Channel& channel = group.channel();
+    std::vector<Rank> members = channel.failed_members();
+    if (faults_.timeouts_allowed() && faults_.sole_fault() == nullptr && random_.one_in(2)) {
+      members.resize(channel.size());
+      std::iota(members.begin(), members.end(), 0);
+      random_.shuffle(members);
+      members.resize(random_.below(members.size()));
+    }
+    std::erase(members, channel.self());
+    return members;
+  }
+
+  SimRank::Program run_beside(SimRank& rank, SimRank::Program program) {
+    co_await program;
+    --players_[rank.rank()].other_programs;
+    co_return true;
+  }
+
+  void start_other_programs(SimRank& rank) {
+    players_[rank.rank()].other_programs = (syncs_ ? 1 : 0) + (controller_ ? 1 : 0);
+    if (syncs_) rank.spawn(run_beside(rank, syncs_->run(rank)));
+    if (controller_) rank.spawn(run_beside(rank, controller_->run(rank)));
   }
 
   SimRank::Program play(SimRank& rank) {
@@ -262,6 +280,7 @@ class Scenario {
     const Seconds timeout = job_.options().timeout;
     begin(rank, "joins");
     group = co_await await_group(rank, rank.joining(), "joining", timeout + 1s);
+    if (group) start_other_programs(rank);
     for (int shrinks = 0; group; ++shrinks) {
       const GroupId id = group->channel().id();
       bool usable = true;
@@ -274,13 +293,20 @@ class Scenario {
       if (usable || shrinks == kShrinks) break;
       begin(rank, "shrinks");
       // Each timeout may leave out one more member.
-      const auto survivors = co_await await_group(rank, rank.shrink(*group), "shrink",
-                                                  (timeout + 500ms) * group->channel().size());
+      const auto survivors =
+          co_await await_group(rank, rank.shrink(*group, draw_exclusions(*group)), "shrink",
+                               (timeout + 500ms) * group->channel().size());
       rank.close(*group);
       group = survivors;
       if (!group) break;
       ++outcome_.shrinks;
       parents_[group->channel().id()] = id;
+    }
+    if (const int& others = players_[rank.rank()].other_programs; others != 0) {
+      players_[rank.rank()].doing = "syncs or serves";
+      close_subgroups(rank);
+      if (group) rank.close(*group);
+      co_await Until([&] { return others == 0; });
     }
     job_.timeline().note(rank.rank(), "exits");
     players_[rank.rank()].doing.clear();
@@ -299,6 +325,17 @@ class Scenario {
     return group == ancestor;
   }
 
+  // One crash is what shrink() is for. So is one site that is cut off from a majority.
+  bool must_recover(Rank rank) const {
+    const Fault* const fault = faults_.sole_fault();
+    if (fault == nullptr || fault->victim == rank) return false;
+    if (fault->kind != Fault::Kind::cut && fault->kind != Fault::Kind::vanish)
+      return !timeouts_allowed();
+    const std::vector<Rank> site = faults_.site_of(fault->victim);
+    return !fault->other_end && 2 * std::ssize(site) < job_.size() &&
+           !std::ranges::binary_search(site, rank);
+  }
+
   void check_the_end() {
     for (SimRank& rank : job_.ranks()) {
       const Player& player = players_[rank.rank()];
@@ -306,12 +343,10 @@ class Scenario {
         if (exercise.output_hash() == exercise.settled_hash()) continue;
         complain(rank, exercise.plan().describe(), "its output changed after it had ended");
       }
-      if (!errors_allowed_ && (!player.completed || !rank.warnings().empty())) {
+      if (!faults_.errors_allowed() && (!player.completed || !rank.warnings().empty())) {
         complain(rank, "without a fault", player.completed ? rank.warnings()[0] : "it stopped");
       }
-      // One crash is what shrink() is for.
-      if (faults_.size() == 1 && !timeouts_allowed() && !player.completed &&
-          faults_[0].victim != rank.rank()) {
+      if (must_recover(rank.rank()) && !player.completed) {
         complain(rank, "after one fault", "it did not recover");
       }
     }
@@ -330,10 +365,10 @@ class Scenario {
   Random random_;
   Job job_;
   std::vector<Player> players_;
-  std::vector<Fault> faults_;
-  bool errors_allowed_ = false;
-  bool timeouts_allowed_ = false;
-  bool exited_early_ = false;
+  Faults faults_;
+  const bool excludes_;  // Whether ranks name others in their shrinks.
+  std::optional<SyncProgram> syncs_;
+  std::optional<ControllerProgram> controller_;
   bool any_source_ = false;
   std::map<std::pair<GroupId, uint64_t>, uint64_t> sums_;  // By group and salt.
   std::map<GroupId, GroupId> parents_;                     // Of the groups that shrink() made.

@@ -25,11 +25,13 @@ struct Outcome {
   uint64_t errors = 0;
   uint64_t subgroups = 0;
   uint64_t shrinks = 0;
+  uint64_t syncs = 0;
+  uint64_t orders = 0;
   uint64_t refusals = 0;  // Of malformed messages.
 };
 
 // Draws a job, its calls and its faults from `seed`, and runs it. Ranks that meet an error shrink
-// the group and go on.
+// the group and go on. In some seeds they also run cluster_sync or a controller meanwhile.
 Outcome run_scenario(uint64_t seed, const ScenarioOptions& options = {});
 
 }  // namespace plait::sim

@@ -48,13 +48,16 @@ Outcome run_seeds(int count, const ScenarioOptions& options) {
     all.subgroups += outcome.subgroups;
     all.refusals += outcome.refusals;
     all.shrinks += outcome.shrinks;
+    all.syncs += outcome.syncs;
+    all.orders += outcome.orders;
     if (outcome.problems.empty()) continue;
     ++failed;
     ADD_FAILURE() << "PLAIT_SIM_SEEDS=" << seed << " (" << outcome.setting << ")\n  "
                   << outcome.problems[0] << "\n  and " << outcome.problems.size() - 1 << " more";
   }
   std::puts(concat(all.calls, " calls, ", all.mismatches, " mismatches, ", all.errors, " errors, ",
-                   all.subgroups, " subgroups, ", all.shrinks, " shrinks")
+                   all.subgroups, " subgroups, ", all.shrinks, " shrinks, ", all.syncs, " syncs, ",
+                   all.orders, " orders")
                 .c_str());
   return all;
 }
@@ -62,7 +65,8 @@ Outcome run_seeds(int count, const ScenarioOptions& options) {
 TEST(Seeds, KeepEveryPromise) {
   const Outcome all = run_seeds(1000, scenario_options());
   if (!numbers_in("PLAIT_SIM_SEEDS").empty() || !scenario_options().faults) return;
-  for (const uint64_t count : {all.mismatches, all.errors, all.subgroups, all.shrinks}) {
+  for (const uint64_t count :
+       {all.mismatches, all.errors, all.subgroups, all.shrinks, all.syncs, all.orders}) {
     EXPECT_GT(count, 100) << "the seeds no longer reach one kind of event";
   }
 }

@@ -59,9 +59,9 @@ class Stations : public testing::TestWithParam<std::string> {
     return losses.at(0);
   }
 
-  // UCX reports many ends only as timeouts, and a timeout must not pass for a death.
+  // UCX reports many ends only as timeouts or resets, and those must not pass for a death.
   static void expect_gone(Loss loss, Loss exactly) {
-    if (GetParam() != "ucx" || loss != Loss::unreachable) {
+    if (GetParam() != "ucx" || (loss != Loss::unreachable && loss != Loss::reset)) {
       EXPECT_EQ(loss, exactly);
     }
   }
@@ -194,6 +194,9 @@ TEST_P(AnyTransport, TheSenderOfAMalformedMessageIsDropped) {
   });
   EXPECT_EQ(loss_at(b).loss, Loss::unreachable);
   EXPECT_EQ(loss_at(a).peer, peer);
+  if (GetParam() == "tcp") {
+    EXPECT_EQ(loss_at(a).loss, Loss::reset) << "a process that lives must not pass for dead";
+  }
   EXPECT_EQ(b.messages, std::vector<std::string>{"first"});
 }
 
