@@ -9,8 +9,8 @@
 
 namespace plait {
 
-Messenger::Messenger(Loop& loop, Transport& transport, Rank rank, WarningPolicy warnings)
-    : loop_(loop), transport_(transport), rank_(rank), warnings_(std::move(warnings)) {
+Messenger::Messenger(Loop& loop, Transport& transport, Rank rank)
+    : loop_(loop), transport_(transport), rank_(rank) {
   transport_.set_receiver(*this);
 }
 

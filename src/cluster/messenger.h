@@ -10,7 +10,6 @@
 #include "base/loop.h"
 #include "cluster/failure_log.h"
 #include "cluster/outpost.h"
-#include "cluster/patience.h"
 #include "cluster/process.h"
 #include "cluster/protocol.h"
 #include "cluster/sites.h"
@@ -49,12 +48,11 @@ class Messenger final : private Transport::Receiver, private Loop::Client {
     virtual void on_applicant_lost(PeerId peer, Loss loss, const std::string& detail) = 0;
   };
 
-  Messenger(Loop& loop, Transport& transport, Rank rank, WarningPolicy warnings);
+  Messenger(Loop& loop, Transport& transport, Rank rank);
   ~Messenger() override;
 
   Loop& loop() const { return loop_; }
   Transport& transport() const { return transport_; }
-  const WarningPolicy& warnings() const { return warnings_; }
   Rank rank() const { return rank_; }
 
   void set_doorman(Doorman* doorman) { doorman_ = doorman; }
@@ -133,7 +131,6 @@ class Messenger final : private Transport::Receiver, private Loop::Client {
   Loop& loop_;
   Transport& transport_;
   const Rank rank_;
-  const WarningPolicy warnings_;
   Doorman* doorman_ = nullptr;
 
   std::vector<Process> roster_;

@@ -12,7 +12,7 @@ Failure context_closed() { return {Failure::Kind::cancelled, "the context is clo
 Node::Node(Loop& loop, Transport& transport, Rank rank, NodeOptions options)
     : options_(std::move(options)),
       trace_(options_.trace_events),
-      messenger_(loop, transport, rank, options_.warnings),
+      messenger_(loop, transport, rank),
       resolver_(messenger_) {
   loop.pending().set_rank(rank);
   loop.pending().set_warnings(options_.warnings);
