@@ -188,8 +188,10 @@ std::optional<HostPort> HostPort::parse(std::string_view text) {
 }
 
 std::optional<PmiAddress> PmiAddress::from_environment() {
-  PmiAddress address{
-      number_in("PMI_FD"), {}, std::string(variable("PMI_ID")), number_in(kPmi.local_size)};
+  PmiAddress address;
+  address.fd = number_in("PMI_FD");
+  address.id = variable("PMI_ID");
+  address.local_size = number_in(kPmi.local_size);
   if (address.fd) return address;
   if (!is_set("PMI_PORT") || address.id.empty()) return std::nullopt;
   const std::optional<HostPort> port = HostPort::parse(variable("PMI_PORT"));

@@ -142,11 +142,11 @@ void TcpTransport::on_reset(PeerId peer) {
   if (!with.monitor) return drop(peer, Loss::reset, kReset);
   ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, with.socket.get(), nullptr);
   if (with.blocked) --blocked_links_;
-  reset_on_close(with.monitor);
-  with = {.endpoint = {with.endpoint.id},
-          .state = State::reset,
-          .socket = std::move(with.monitor),
-          .reset_at = loop_.now()};
+  Fd monitor = std::move(with.monitor);
+  reset_on_close(monitor);
+  with = {.endpoint = {with.endpoint.id}, .state = State::reset};
+  with.socket = std::move(monitor);
+  with.reset_at = loop_.now();
   probe_soon(with.socket);
   watch(peer, EPOLL_CTL_ADD);
 }
