@@ -11,7 +11,7 @@ Channel::Channel(Messenger& messenger, Membership membership, Listener& listener
     : messenger_(messenger),
       membership_(std::move(membership)),
       listener_(listener),
-      formed_at_(messenger.failures().mark()) {
+      formed_at_(membership_.requested_at.value_or(messenger.failures().mark())) {
   for (Rank member = 0; member < size(); ++member) {
     const Rank rank = members()[member];
     member_of_rank_[rank] = member;
@@ -101,12 +101,13 @@ void Channel::fail(const Failure& own) {
   record(std::move(failure));
 }
 
-void Channel::leave(Failure failure) {
+void Channel::leave(Failure failure, bool with_context) {
   if (std::exchange(left_, true)) return;
   // A member that has yet to hear why the group has failed would otherwise blame this one.
   Writer body;
   if (heard_) heard_->failure.write(body.put(heard_->finished_calls));
-  messenger_.tell(members(), id(), MessageKind::leave, body.bytes());
+  messenger_.tell(members(), id(), with_context ? MessageKind::leave_context : MessageKind::leave,
+                  body.bytes());
   messenger_.detach(id());
   record(std::move(failure));
 }
@@ -135,8 +136,9 @@ void Channel::record(Failure failure) {
 void Channel::on_message(Rank sender, MessageKind kind, Reader& body) {
   const auto member = member_of_rank_.find(sender);
   Reader::require(member != member_of_rank_.end());
-  if (kind == MessageKind::leave) {
+  if (kind == MessageKind::leave || kind == MessageKind::leave_context) {
     if (!body.rest().empty()) hear_failure(body);
+    if (kind == MessageKind::leave_context) closed_contexts_.push_back(sender);
     ranks_that_left_.insert(sender);
     on_departures({&sender, 1});
   } else if (kind == MessageKind::failed) {

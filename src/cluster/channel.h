@@ -16,6 +16,8 @@ struct Membership {
   GroupId id = kNoGroup;
   std::string name;
   std::vector<Rank> members;  // Each member's rank in the world.
+  // When this rank asked for the group. Without it, the moment at which the group formed counts.
+  std::optional<FailureLog::Mark> requested_at = std::nullopt;
 };
 
 // What a member has issued in a group, as far as the other members' calls can depend on it.
@@ -80,7 +82,7 @@ class Channel final : private Messenger::Mailbox {
 
   // See Group::failed_ranks().
   std::vector<Rank> failed_members() const { return messenger_.failures().failed_among(members()); }
-  // When this rank joined. Earlier failures of other groups explain none of this one.
+  // When this rank began to join. Earlier failures of other groups explain none of this one.
   FailureLog::Mark formed_at() const { return formed_at_; }
 
   IssuedCalls issued_calls() const { return listener_.issued_calls(); }
@@ -101,7 +103,10 @@ class Channel final : private Messenger::Mailbox {
   // Takes on a failure that has waited for a call, if that has ended.
   void resume_failure();
   // Tells the others, and breaks the group for this member alone. No messages come after it.
-  void leave(Failure failure);
+  // `with_context` says that the group's context closes. Its process may stay, with other contexts.
+  void leave(Failure failure, bool with_context = false);
+  // The ranks of the world that have left in that way.
+  const std::vector<Rank>& closed_contexts() const { return closed_contexts_; }
   // For a loop that has failed: keeps the failure, unless there is one, and tells nobody.
   void abandon(const Failure& failure) {
     if (!failure_) failure_ = failure;
@@ -130,6 +135,7 @@ class Channel final : private Messenger::Mailbox {
     Failure failure;
   };
   std::optional<Heard> heard_;  // The first that another member told.
+  std::vector<Rank> closed_contexts_;
   bool left_ = false;
   bool served_in_background_ = false;
 };

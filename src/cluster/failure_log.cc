@@ -32,6 +32,8 @@ Failure consequence_of(const Failure& cause, std::string_view consequence) {
   return {Failure::Kind::peer, concat(cause.text, "; after that, ", consequence), cause.ranks};
 }
 
+FailureLog::~FailureLog() { messenger_.loop().remove(*this); }
+
 bool FailureLog::accuses(Rank author, Rank rank) const {
   const auto report = reports_.find(author);
   return report != reports_.end() && std::ranges::binary_search(report->second.accused, rank);
@@ -64,8 +66,9 @@ void FailureLog::note(const Failure& failure) {
 }
 
 void FailureLog::clear(Rank rank) {
+  if (const auto own = reports_.find(rank); own != reports_.end()) own->second.cause.reset();
+  if (accused_.erase(rank) == 0) return;
   for (auto& [author, report] : reports_) {
-    if (author == rank) report.cause.reset();
     const auto [first, last] = std::ranges::equal_range(report.accused, rank);
     report.accused.erase(first, last);
   }
@@ -79,11 +82,27 @@ void FailureLog::note_shrink(std::span<const Rank> survivors, std::span<const Ra
 }
 
 void FailureLog::publish() {
-  ++reports_[messenger_.rank()].number;
+  Report& own = reports_[messenger_.rank()];
+  ++own.number;
+  accused_.insert(own.accused.begin(), own.accused.end());
+  publish_later_ = false;
   std::vector<Rank> all(messenger_.roster().size());
   std::iota(all.begin(), all.end(), 0);
   std::erase_if(all, [&](Rank rank) { return messenger_.departure(rank) != nullptr; });
   tell(all);
+}
+
+// Many accused ranks may answer at once, and each publication goes to the whole job.
+void FailureLog::publish_soon() {
+  publish_later_ = true;
+  messenger_.loop().activate(*this);
+  tick(messenger_.loop().now());
+}
+
+void FailureLog::tick(Time now) {
+  if (!publish_later_ || now < next_publication_) return;
+  next_publication_ = now + kTick;
+  publish();
 }
 
 void FailureLog::tell(std::span<const Rank> ranks) {
@@ -109,6 +128,7 @@ void FailureLog::on_report(Rank author, Reader& body) {
   const bool knew_accusation = accuses(author, self);
   report.number = number;
   report.accused = std::move(accused);
+  accused_.insert(report.accused.begin(), report.accused.end());
   if (!cause) return clear(author);
   set_cause(report, *cause);
 
@@ -116,7 +136,7 @@ void FailureLog::on_report(Rank author, Reader& body) {
   if (accuses(self, author) && !holds(cause->ranks, self)) {
     std::erase(own.accused, author);
     if (own.cause && holds(own.cause->ranks, author)) set_cause(own, *cause);
-    publish();
+    publish_soon();
   } else if (own.cause && !knew_accusation && accuses(author, self)) {
     tell({&author, 1});
   }

@@ -3,11 +3,13 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include "base/failure.h"
+#include "base/loop.h"
 
 namespace plait {
 
@@ -22,12 +24,13 @@ Failure consequence_of(const Failure& cause, std::string_view consequence);
 // Each rank keeps one report and tells the whole job whenever it changes. A rank that is accused of
 // being late answers with its own report, if it has seen a failure, and the accuser then takes the
 // accusation back. A shrink clears its survivors.
-class FailureLog {
+class FailureLog final : private Loop::Client {
  public:
   // A moment on this rank. A group takes one as it forms, since older failures are not its concern.
   enum class Mark : uint64_t {};
 
   explicit FailureLog(Messenger& messenger) : messenger_(messenger) {}
+  ~FailureLog() override;
 
   Mark mark() const { return Mark{reports_taken_}; }
 
@@ -52,15 +55,23 @@ class FailureLog {
     Mark cause_since{};
   };
 
+  bool poll() override { return false; }
+  void tick(Time now) override;
+  Topics topics() const override { return publish_later_ ? kMessageTopic : 0; }
+
   bool accuses(Rank author, Rank rank) const;
   void set_cause(Report& report, Failure cause);
   void clear(Rank rank);
   void publish();
+  void publish_soon();
   void tell(std::span<const Rank> ranks);
 
   Messenger& messenger_;
   std::map<Rank, Report> reports_;  // By author, with this rank's.
+  std::set<Rank> accused_;          // At least those that any report accuses.
   uint64_t reports_taken_ = 0;
+  Time next_publication_;
+  bool publish_later_ = false;
 };
 
 }  // namespace plait

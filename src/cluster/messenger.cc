@@ -33,6 +33,9 @@ void Messenger::set_roster(std::vector<Process> roster) {
   }
   std::erase_if(departures_, [&](const auto& gone) { return !rank_of(gone.first); });
   if (sites_.count() == 1) return;
+  for (const Process& process : roster_) {
+    if (is_on_fabric(process.rank)) ranks_beside_fabric_[tcp_peer(process.rank)] = process.rank;
+  }
   outpost_.emplace(*this);
   for (const auto& [peer, message] : std::exchange(before_roster_, {})) on_message(peer, message);
   for (const auto& [peer, departure] : std::exchange(departures_, {})) {
@@ -42,7 +45,12 @@ void Messenger::set_roster(std::vector<Process> roster) {
 }
 
 void Messenger::on_world_formed() {
-  if (outpost_) outpost_->grapevine().on_world_formed();
+  if (outpost_) outpost_->on_world_formed();
+}
+
+bool Messenger::is_on_fabric(Rank rank) const {
+  const Process& process = roster_[rank];
+  return &process.address_for(roster_[rank_]) == &process.fabric_address;
 }
 
 std::optional<Rank> Messenger::rank_of(PeerId peer) const {
@@ -194,6 +202,9 @@ void Messenger::on_message(PeerId peer, Bytes message) {
 void Messenger::on_lost(PeerId peer, Loss loss, const std::string& detail) {
   const std::optional<Rank> rank = rank_of(peer);
   if (rank && outpost_) return outpost_->on_lost(*rank, loss, detail);
+  if (loss == Loss::ended && outpost_ && ranks_beside_fabric_.contains(peer)) {
+    outpost_->on_process_ended(ranks_beside_fabric_.at(peer));
+  }
   Departure::Kind kind = Departure::Kind::died;
   if (loss == Loss::unreachable || loss == Loss::reset) kind = Departure::Kind::unreachable;
   if (rank) {

@@ -86,6 +86,8 @@ class Messenger final : private Transport::Receiver, private Loop::Client {
             Bytes body = {});
   void send_to_peer(PeerId to, MessageKind kind, Bytes body);
   bool has_room(Rank to, size_t body_bytes);
+  // See Transport::end_with_reset(). Calls nest.
+  void end_with_reset(Rank rank, bool on) { outpost_->end_with_reset(rank, on); }
   // Counts the messages that the transport has delivered.
   uint64_t received() const { return received_; }
   // Sends to all those ranks but this one, after all that was sent to them before, and connects to
@@ -125,6 +127,8 @@ class Messenger final : private Transport::Receiver, private Loop::Client {
   void on_lost(PeerId peer, Loss loss, const std::string& detail) override;
   bool poll() override;
   Topics topics() const override { return to_self_.empty() ? 0 : kLocalTopic; }
+  PeerId tcp_peer(Rank rank) { return transport_.peer(roster_[rank].network_address); }
+  bool is_on_fabric(Rank rank) const;
   void deliver(Rank sender, const Envelope& envelope, Bytes body);
   void record_departures(std::span<const Rank> ranks, const Departure& departure);
 
@@ -138,6 +142,8 @@ class Messenger final : private Transport::Receiver, private Loop::Client {
   std::vector<PeerId> peers_;  // By rank.
   std::vector<Rank> ranks_;    // By PeerId; -1 if not on the roster.
   std::unordered_map<PeerId, Departure> departures_;
+  // The TCP peers of ranks whose messages go over a fabric. They only tell of a process's end.
+  std::unordered_map<PeerId, Rank> ranks_beside_fabric_;
   std::vector<bool> said_goodbye_;  // By rank.
   std::optional<Outpost> outpost_;  // With several sites.
   FailureLog failures_{*this};

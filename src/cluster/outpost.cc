@@ -38,14 +38,62 @@ void Outpost::connect(Rank rank) {
   contact.reached = true;
   if (is_near(rank) || contact.lost) return;
   const PeerId peer = messenger_.peer(rank);
-  if (messenger_.departure(rank) == nullptr || contact.heard) messenger_.transport().connect(peer);
+  contact.muted = messenger_.departure(rank) != nullptr && !contact.heard;
+  if (!contact.muted) messenger_.transport().connect(peer);
+}
+
+void Outpost::on_world_formed() {
+  grapevine_.on_world_formed();
+  choose_witness();
+}
+
+// The rank at the same place from the end of the next site, but for that site's first, which has
+// connections enough.
+void Outpost::choose_witness() {
+  const Sites& sites = messenger_.sites();
+  const Rank self = messenger_.rank();
+  const std::vector<Rank>& own = sites.ranks(sites.of(self));
+  const auto place = static_cast<size_t>(own.end() - std::ranges::find(own, self) - 1);
+  for (int step = 1; step < sites.count(); ++step) {
+    std::vector<Rank> ranks = sites.ranks((sites.of(self) + step) % sites.count());
+    std::erase_if(ranks, [&](Rank rank) { return messenger_.is_out(rank); });
+    if (ranks.empty()) continue;
+    const Rank witness = ranks[ranks.size() - 1 - place % std::max<size_t>(ranks.size() - 1, 1)];
+    if (messenger_.is_on_fabric(witness)) {
+      messenger_.transport().connect(messenger_.tcp_peer(witness));
+    } else if (self != own.front() && self != own.back()) {  // The grapevine connects those two.
+      reach(witness);
+    } else {
+      return;
+    }
+    witness_ = witness;
+    return;
+  }
+}
+
+// The next is chosen at a tick, since at the end of a job all leave together.
+void Outpost::check_witness() {
+  if (!witness_ || messenger_.departure(*witness_) == nullptr) return;
+  witness_.reset();
+  needs_witness_ = true;
+  messenger_.loop().activate(*this);
+}
+
+void Outpost::end_with_reset(Rank rank, bool on) {
+  uint32_t& count = contacts_[rank].resets;
+  Reader::require(on || count > 0);
+  count = on ? count + 1 : count - 1;
+  Transport& transport = messenger_.transport();
+  transport.end_with_reset(messenger_.peer(rank), count > 0);
+  if (messenger_.is_on_fabric(rank)) transport.end_with_reset(messenger_.tcp_peer(rank), count > 0);
 }
 
 bool Outpost::ping(Rank rank) {
   Contact& contact = contacts_[rank];
   if (is_near(rank) || contact.lost) return true;
   if (std::exchange(contact.pinged, verdicts_) != verdicts_) {
-    messenger_.send_to_peer(messenger_.peer(rank), MessageKind::ping, bytes_of(verdicts_));
+    messenger_.send_to_peer(messenger_.peer(rank), MessageKind::ping,
+                            Writer().put(verdicts_).put_list(accusers_).bytes());
   }
   return false;
 }
@@ -54,11 +102,12 @@ bool Outpost::ping(Rank rank) {
 void Outpost::ping_contacts() {
   ++verdicts_;
   for (Rank rank = 0; rank < std::ssize(contacts_); ++rank) {
-    if (contacts_[rank].reached || contacts_[rank].heard) ping(rank);
+    if (contacts_[rank].reached || contacts_[rank].heard) reach(rank);
   }
 }
 
 void Outpost::hold(Rank rank, Pieces message) {
+  if (contacts_[rank].muted) return;
   std::vector<std::byte>& copy = held_[rank].emplace_back();
   for (const Bytes piece : message) copy.insert(copy.end(), piece.begin(), piece.end());
   if (messenger_.departure(rank) == nullptr) holding_ = true;
@@ -67,6 +116,18 @@ void Outpost::hold(Rank rank, Pieces message) {
 void Outpost::note_holding() {
   holding_ = std::ranges::any_of(
       held_, [&](const auto& held) { return messenger_.departure(held.first) == nullptr; });
+}
+
+void Outpost::on_ping(Rank sender, Reader& body) {
+  const auto verdicts = body.get<uint32_t>();
+  const auto accusers = body.get_list<Rank>();
+  messenger_.require_ranks(accusers);
+  for (const Rank accuser : accusers) {
+    if (is_near(sender) || contacts_[sender].shunned) break;
+    on_verdict(accuser, sender, Fate::site_unreachable,
+               concat("rank ", accuser, " cannot reach it"));
+  }
+  messenger_.send_to_peer(messenger_.peer(sender), MessageKind::pong, bytes_of(verdicts));
 }
 
 void Outpost::on_pong(Rank rank, uint32_t verdicts) {
@@ -82,7 +143,7 @@ void Outpost::on_pong(Rank rank, uint32_t verdicts) {
 
 void Outpost::on_message(Rank sender, MessageKind kind, Reader& body) {
   if (kind == MessageKind::ping) {
-    messenger_.send_to_peer(messenger_.peer(sender), MessageKind::pong, body.rest());
+    on_ping(sender, body);
   } else if (kind == MessageKind::pong) {
     on_pong(sender, body.get<uint32_t>());
   } else {
@@ -141,6 +202,10 @@ void Outpost::on_report(Rank author, Reader& body) {
   Contact& contact = contacts_[rank];
   if (is_near(rank)) {
     if (is_near(author)) return;
+    if (fate == Fate::site_unreachable && !contacts_[author].shunned) {
+      accusers_.push_back(author);
+      ping_contacts();
+    }
     if (fate == Fate::site_unreachable) shun_site(author, "it cannot reach this host");
     if (fate == Fate::unreachable && rank == messenger_.rank()) {
       depart(author, {Kind::unreachable, "it cannot reach this rank"});
@@ -150,10 +215,16 @@ void Outpost::on_report(Rank author, Reader& body) {
     grapevine_.count_out(rank);
     const bool linked = contact.reached || messenger_.transport().connected(messenger_.peer(rank));
     if (contact.lost || !linked) depart(rank, {Kind::died, detail});
-  } else if (!contacts_[author].shunned) {  // Of a cut link's two ends, the first to tell stays.
-    if (is_near(author)) ping_contacts();
-    accept(rank, fate, detail);
+  } else {
+    on_verdict(author, rank, fate, detail);
   }
+}
+
+// Of a cut link's two ends, the first to tell stays.
+void Outpost::on_verdict(Rank author, Rank rank, Fate fate, const std::string& detail) {
+  if (contacts_[author].shunned) return;
+  if (is_near(author)) ping_contacts();
+  accept(rank, fate, detail);
 }
 
 void Outpost::on_lost(Rank rank, Loss loss, const std::string& detail) {
@@ -165,6 +236,9 @@ void Outpost::on_lost(Rank rank, Loss loss, const std::string& detail) {
   if (messenger_.departure(rank) != nullptr) return;
   if (messenger_.said_goodbye_[rank]) return depart(rank, {Kind::left_job});
   if (contact.dead) return depart(rank, {Kind::died});
+  // UCX reports some deaths as timeouts, so there a timeout waits for proof too.
+  if (loss == Loss::unreachable && messenger_.is_on_fabric(rank)) loss = Loss::reset;
+  if (contact.ended) loss = Loss::ended;
   if (loss == Loss::unreachable) {
     return report(rank, is_near(rank) ? Fate::unreachable : Fate::site_unreachable, detail);
   }
@@ -179,9 +253,23 @@ void Outpost::on_lost(Rank rank, Loss loss, const std::string& detail) {
   messenger_.loop().activate(*this);
 }
 
+void Outpost::on_process_ended(Rank rank) {
+  if (messenger_.departure(rank) != nullptr) return;
+  contacts_[rank].ended = true;
+  suspects_.erase(rank);
+  if (contacts_[rank].lost) return on_lost(rank, Loss::ended, {});
+  suspects_.try_emplace(rank, Suspect{messenger_.loop().now() + kBenefitOfDoubt, Fate::died, {}});
+  messenger_.loop().activate(*this);
+}
+
 void Outpost::tick(Time now) {
+  if (std::exchange(needs_witness_, false) && !leaving_) choose_witness();
   for (const auto& [rank, suspect] : std::map(suspects_)) {
     if (now < suspect.deadline || !suspects_.contains(rank)) continue;
+    if (messenger_.said_goodbye_[rank]) {
+      depart(rank, {Kind::left_job});
+      continue;
+    }
     const bool likely_dead = suspect.fate != Fate::died && has_dead_neighbour(rank);
     report(rank, suspect.fate,
            likely_dead ? "it has probably died, as another rank of its host has; " + suspect.detail
@@ -215,6 +303,7 @@ void Outpost::depart(Rank rank, const Departure& departure) {
   contacts_[rank].shunned = departure.kind == Kind::unreachable;
   messenger_.record_departures({&rank, 1}, departure);
   note_holding();
+  check_witness();
 }
 
 // Hosts are what falls silent. Its ranks go at once, so that one error names them all.
@@ -230,6 +319,7 @@ void Outpost::shun_site(Rank rank, const std::string& detail) {
   }
   messenger_.record_departures(gone, {Kind::unreachable, detail});
   note_holding();
+  check_witness();
 }
 
 }  // namespace plait

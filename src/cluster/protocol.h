@@ -48,8 +48,10 @@ enum class MessageKind : uint32_t {
   not_formed,
   shrinking,
   turned_out,
+  turned_out_heard,
   // Within a group.
   leave,
+  leave_context,
   failed,
   survivors,
   offer,

@@ -55,6 +55,7 @@ uint64_t Resolver::form(GroupRequest request, Seconds timeout, OnFormed on_forme
   wait.request = std::move(request);
   wait.contact = contact;
   wait.missing = {contact};
+  wait.requested_at = messenger_.failures().mark();
   wait.operation.attach(messenger_.loop().pending(), *this, PendingOperation::Kind::blocking);
   wait.operation.start(messenger_.loop().now(), timeout);
   return ticket;
@@ -135,6 +136,10 @@ void Resolver::on_withdraw(RequestId ticket) {
 
 void Resolver::on_message(Rank sender, MessageKind kind, Reader& body) {
   if (kind == MessageKind::shrinking) return shrink_notices_.on_notice(sender, body);
+  if (kind == MessageKind::turned_out_heard) {
+    Reader::require(messenger_.sites().of(sender) != messenger_.sites().of(messenger_.rank()));
+    return messenger_.end_with_reset(sender, false);
+  }
   const auto head = body.get<RequestId>();
   const uint64_t ticket = head.number;
   if (kind == MessageKind::join) {
@@ -154,6 +159,7 @@ void Resolver::on_message(Rank sender, MessageKind kind, Reader& body) {
     if (!contains(body.get_list<Rank>(), messenger_.rank())) return;
     leave_out(sender, shrunk);
     on_turned_out(sender, ticket);
+    messenger_.send(sender, kNoGroup, MessageKind::turned_out_heard, Urgency::urgent);
   } else if (kind == MessageKind::not_formed) {
     on_turned_out(sender, ticket);
     Failure failure = Failure::read(body);
@@ -188,7 +194,7 @@ void Resolver::turn_out(uint64_t ticket, Rank rank, const Failure& reason) {
 
 void Resolver::turn_out_remote(uint64_t ticket, GroupId shrunk, const std::vector<Rank>& ranks) {
   if (ranks.empty()) return;
-  for (const Rank rank : ranks) messenger_.transport().end_with_reset(messenger_.peer(rank));
+  for (const Rank rank : ranks) messenger_.end_with_reset(rank, true);
   messenger_.publish(
       MessageKind::turned_out,
       Writer().put(RequestId{ticket, kEveryMember}).put(shrunk).put_list(ranks).bytes());
@@ -232,7 +238,8 @@ void Resolver::on_formed(uint64_t ticket, GroupId id, std::vector<Rank> members)
         members, kNoGroup, MessageKind::formed,
         Writer().put(RequestId{ticket, kEveryMember}).put(id).put_list(members).bytes());
   }
-  finish(ticket, Membership{id, request.display_name(), std::move(members)});
+  finish(ticket,
+         Membership{id, request.display_name(), std::move(members), wait->second.requested_at});
 }
 
 Topics Resolver::topics() const {

@@ -60,7 +60,8 @@ class Resolver final : private Messenger::Mailbox,
     OnFormed on_formed;
     Rank contact = 0;  // The leader, or this site's deputy.
     std::vector<Rank> missing = {};
-    PendingOperation operation = {};  // Only with a leader.
+    std::optional<FailureLog::Mark> requested_at = {};  // Only with a leader.
+    PendingOperation operation = {};                    // Only with a leader.
   };
 
   void on_message(Rank sender, MessageKind kind, Reader& body) override;

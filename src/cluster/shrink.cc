@@ -19,6 +19,7 @@ Shrink::Shrink(Channel& channel, Resolver& resolver)
       resolver_(resolver),
       view_(channel.size()),
       heard_(channel.size()),
+      warned_view_(view_),
       wait_(channel.messenger().loop().pending(), *this, PendingOperation::Kind::blocking) {}
 
 uint64_t Shrink::hash_counted(const View& view) {
@@ -163,33 +164,42 @@ void Shrink::tell_view() {
   }
   resolver_.turn_out_remote(ticket(), channel_.id(), remote);
   told_view_ = view_;
-  const Writer body = Writer().put_list(view_);
-  // Those on this host that it leaves out hear first, so that none of them can fence this member
-  // after others have agreed with it.
-  const auto goes_first = [&](Rank member) {
-    return view_[member] != Standing::counted && is_near(member);
-  };
-  for (const bool first : {true, false}) {
-    for (Rank member = 0; member < channel_.size(); ++member) {
-      if (member == channel_.self() || goes_first(member) != first) continue;
-      if (first && view_[member] == Standing::excluded && channel_.departure(member) == nullptr &&
-          channel_.has_room(member, body.bytes().size())) {
-        fencing_.push_back(member);
-      }
-      channel_.send(member, MessageKind::survivors, Urgency::urgent, body.bytes());
-    }
-  }
-  Bell::full_fence();  // Between the writes to their rings and the reads of this rank's.
-  received_ = channel_.messenger().received();
+  channel_.send_to_others(MessageKind::survivors, Urgency::urgent,
+                          Writer().put_list(view_).bytes());
 }
 
-// Returns whether there was anything to do. The transport is polled between two calls.
-bool Shrink::fence() {
-  if (fencing_.empty()) return false;
+// Sends the view to the members on this host whose standing has risen. Says whether there were any.
+bool Shrink::warn_neighbours() {
+  const View before = std::exchange(warned_view_, view_);
+  const Writer body = Writer().put_list(view_);
+  bool warned = false;
+  for (Rank member = 0; member < channel_.size(); ++member) {
+    const Standing standing = view_[member];
+    if (standing == before[member] || standing == Standing::fenced || !is_near(member) ||
+        !may_live(member)) {
+      continue;
+    }
+    if (standing == Standing::excluded && channel_.has_room(member, body.bytes().size())) {
+      fencing_.push_back(member);
+    }
+    channel_.send(member, MessageKind::survivors, Urgency::urgent, body.bytes());
+    warned = true;
+  }
+  Bell::full_fence();  // Between the writes to their rings and the reads of this rank's.
+  // The view of a member with a backlog may be there, and not in the ring.
+  Messenger& messenger = channel_.messenger();
+  std::erase_if(fencing_, [&](Rank member) {
+    return messenger.transport().has_backlog(messenger.peer(channel_.members()[member]));
+  });
+  return warned;
+}
+
+// The transport is polled between two calls, so an unchanged count means that the rings were empty.
+void Shrink::fence() {
   const uint64_t received = channel_.messenger().received();
-  if (std::exchange(received_, received) != received) return true;
+  if (std::exchange(received_, received) != received) return;
+  received_.reset();
   for (const Rank member : std::exchange(fencing_, {})) raise(member, Standing::fenced);
-  return true;
 }
 
 bool Shrink::poll() {
@@ -198,6 +208,14 @@ bool Shrink::poll() {
     return true;
   }
   for (const Rank member : channel_.gone()) raise(member, Standing::left_out);
+  if (view_ != warned_view_ && warn_neighbours()) {
+    received_ = channel_.messenger().received();
+    return true;
+  }
+  if (received_) {
+    fence();
+    return true;
+  }
   if (view_ != told_view_) {
     tell_view();
     const uint64_t view_hash = hash_counted(view_);
@@ -210,7 +228,7 @@ bool Shrink::poll() {
     return true;
   }
   const std::vector<Rank> survivors = counted(true);
-  if (!counted(false).empty() || !is_quorum(survivors)) return fence();
+  if (!counted(false).empty() || !is_quorum(survivors)) return false;
   resolver_.announce(ticket(), GroupId{hash_mix(ticket(), heard_[channel_.self()])},
                      channel_.ranks_of(survivors));
   return true;

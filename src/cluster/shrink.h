@@ -20,9 +20,10 @@ namespace plait {
 // A quorum is a majority of the members that may still go on. An exact half is one too if it has
 // the lowest of them and has excluded the rest by name.
 //
-// A member that is excluded by name is fenced by a survivor on its host. That one writes its view
-// into the member's ring and then finds its own rings empty. So the member has not left it out
-// earlier, and will read the view before it can do so later.
+// Two members of one host may leave each other out at once. So each first writes its view into the
+// other's ring, and tells the rest only once it has then found its own rings empty. At most one of
+// them gets that far. It has thereby fenced the other, which no longer counts if it was excluded by
+// name.
 class Shrink final : private Loop::Client, private PendingOperation::Owner {
  public:
   Shrink(Channel& channel, Resolver& resolver);
@@ -53,9 +54,10 @@ class Shrink final : private Loop::Client, private PendingOperation::Owner {
   void raise(Rank member, Standing standing);
   std::optional<Failure> break_group(const std::vector<Rank>& exclude);
   void on_end(const Formed& outcome);
+  bool warn_neighbours();
   void tell_view();
   void check_deadline(Time now);
-  bool fence();
+  void fence();
   bool may_live(Rank member) const;
   bool is_near(Rank member) const;
   std::vector<Rank> counted(bool agreeing) const;
@@ -71,8 +73,9 @@ class Shrink final : private Loop::Client, private PendingOperation::Owner {
   std::vector<uint64_t> heard_;  // The hash of each member's latest view, this member's too.
   std::optional<Failure> left_out_;
 
-  std::vector<Rank> fencing_;  // They have this member's view in their rings.
-  uint64_t received_ = 0;      // Messenger::received() at the last turn, while there are any.
+  View warned_view_;                  // As of the last warn_neighbours().
+  std::vector<Rank> fencing_;         // They have this member's view in their rings.
+  std::optional<uint64_t> received_;  // Messenger::received(), until a turn has not changed it.
 
   bool running_ = false;
   bool forced_ = false;

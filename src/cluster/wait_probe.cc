@@ -1,13 +1,16 @@
 #include "cluster/wait_probe.h"
 
 #include <algorithm>
+#include <functional>
+#include <utility>
 
 #include "base/text.h"
 
 namespace plait {
 namespace {
 
-// Each question may open a connection, so one probe asks only so many ranks.
+// Each question may open a connection, so one probe asks only so many ranks, and as many more
+// that their answers name. The next probe begins with those that this one has passed over.
 constexpr size_t kMaxAsked = 16;
 constexpr size_t kMaxRanksInAnswer = 64;
 constexpr size_t kMaxTitleBytes = 300;
@@ -38,19 +41,29 @@ void WaitProbe::probe(std::span<const Rank> ranks) {
   if (!world_formed_) return;
   const Time now = messenger_.loop().now();
   std::erase_if(answers_, [&](const auto& at) { return now - at.second.received > kAnswerLife; });
-  asked_.clear();
-  ask(ranks);
+  std::erase_if(asked_at_, [&](const auto& at) { return now - at.second > kAnswerLife; });
+  probed_at_ = now;
+  follow_ups_ = 0;
+  ask({ranks.begin(), ranks.end()}, kMaxAsked);
 }
 
-void WaitProbe::ask(std::span<const Rank> ranks) {
+size_t WaitProbe::ask(std::vector<Rank> ranks, size_t limit) {
+  const auto last_asked = [this](Rank rank) {
+    const auto found = asked_at_.find(rank);
+    return found == asked_at_.end() ? Time::min() : found->second;
+  };
+  std::ranges::sort(ranks, {}, [&](Rank rank) { return std::pair(last_asked(rank), rank); });
+  size_t asked = 0;
   for (const Rank rank : ranks) {
-    if (asked_.size() == kMaxAsked) return;
-    if (rank == messenger_.rank() || is_listed(asked_, rank)) continue;
-    asked_.push_back(rank);
+    if (asked == limit) break;
+    if (rank == messenger_.rank() || last_asked(rank) == probed_at_) continue;
+    asked_at_[rank] = probed_at_;
+    ++asked;
     // A rank that reads nothing must not make this rank's queue grow.
     if (messenger_.departure(rank) != nullptr || !messenger_.has_room(rank, 0)) continue;
     messenger_.send(rank, kProbeGroup, MessageKind::inquiry, Urgency::urgent);
   }
+  return asked;
 }
 
 void WaitProbe::answer(Rank asker) {
@@ -72,7 +85,7 @@ void WaitProbe::on_message(Rank sender, MessageKind kind, Reader& body) {
                      body.get_text()};
   messenger_.require_ranks(heard.missing);
   answers_[sender] = heard;
-  ask(heard.missing);
+  follow_ups_ += ask(heard.missing, kMaxAsked - follow_ups_);
 }
 
 std::optional<PendingOperations::RootCause> WaitProbe::root_cause(std::span<const Rank> missing,
@@ -99,6 +112,10 @@ std::optional<PendingOperations::RootCause> WaitProbe::root_cause(std::span<cons
     }
   }
   if (links == 0) return std::nullopt;
+  // Nothing is known of a rank that was not asked. It is blamed only if no other can be.
+  const auto was_asked = [this](Rank rank) { return asked_at_.contains(rank); };
+  if (std::ranges::any_of(cause.ranks, was_asked))
+    std::erase_if(cause.ranks, std::not_fn(was_asked));
   std::ranges::sort(cause.ranks);
   return cause;
 }

@@ -36,12 +36,15 @@ class WaitProbe final : private Messenger::Mailbox, private PendingOperations::P
   void probe(std::span<const Rank> ranks) override;
   std::optional<PendingOperations::RootCause> root_cause(std::span<const Rank> missing,
                                                          Seconds waited) const override;
-  void ask(std::span<const Rank> ranks);
+  // Returns how many it has asked.
+  size_t ask(std::vector<Rank> ranks, size_t limit);
   void answer(Rank asker);
 
   Messenger& messenger_;
   bool world_formed_ = false;
-  std::vector<Rank> asked_;  // Since the latest probe().
+  std::map<Rank, Time> asked_at_;
+  Time probed_at_;
+  size_t follow_ups_ = 0;  // Questions that answers have led to, since then.
   std::map<Rank, Answer> answers_;
 };
 

@@ -30,7 +30,8 @@ class Router final : public Transport {
   bool has_room(PeerId peer, size_t size_bytes) override {
     return lane(peer).has_room(inner(peer), size_bytes);
   }
-  void end_with_reset(PeerId peer) override { lane(peer).end_with_reset(inner(peer)); }
+  void end_with_reset(PeerId peer, bool on) override { lane(peer).end_with_reset(inner(peer), on); }
+  bool has_backlog(PeerId peer) const override { return lane(peer).has_backlog(inner(peer)); }
   bool flushed() const override;
   void close() override;
   std::unique_ptr<Window> create_window(uint64_t key, std::span<const PeerId> others,

@@ -69,9 +69,11 @@ class Transport {
   // queue. After a no, room is announced under kMessageTopic.
   virtual bool has_room(PeerId peer, size_t size_bytes) = 0;
 
-  // From now on that peer of another host gets Loss::reset for the end of this process. For a peer
+  // While `on`, that peer of another host gets Loss::reset for the end of this process. For a peer
   // that must not count this process as dead without having had all its messages.
-  virtual void end_with_reset(PeerId /*peer*/) {}
+  virtual void end_with_reset(PeerId /*peer*/, bool /*on*/) {}
+  // Whether that peer of this host has queued messages for this process, for want of room.
+  virtual bool has_backlog(PeerId /*peer*/) const { return false; }
 
   // Whether all sent messages would survive the end of this process. Needs no lock.
   virtual bool flushed() const = 0;

@@ -22,6 +22,8 @@ struct RingMemory {
   alignas(kApartBytes) std::atomic<uint64_t> read_position;
   // Set by a writer that wants to hear when there is room.
   alignas(kApartBytes) std::atomic<bool> starved;
+  // The writer has further messages in its own memory. Release: it follows what was written.
+  std::atomic<bool> backlogged;
   alignas(kApartBytes) std::byte records[kCapacityBytes];
 };
 
@@ -33,6 +35,7 @@ class RingWriter {
   bool has_room(size_t size_bytes);
   // Needs has_room(size_bytes).
   void write(Pieces message, size_t size_bytes);
+  void set_backlogged(bool on) { memory_->backlogged.store(on, std::memory_order_release); }
 
  private:
   RingMemory* memory_;
@@ -48,6 +51,7 @@ class RingReader {
   std::optional<Bytes> next();
   // Frees all that next() has returned. Says whether the writer must be told.
   [[nodiscard]] bool release();
+  bool is_backlogged() const { return memory_->backlogged.load(std::memory_order_acquire); }
 
  private:
   RingMemory* memory_;

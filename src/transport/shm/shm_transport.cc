@@ -231,6 +231,7 @@ void ShmTransport::send(PeerId peer, Pieces message, Urgency urgency) {
     to->writer.write(message, size_bytes);
   } else {
     if (to->backlog.empty()) ++backlogged_links_;
+    to->writer.set_backlogged(true);
     auto& copy = to->backlog.emplace_back();
     copy.reserve(size_bytes);
     for (const Bytes piece : message) copy.insert(copy.end(), piece.begin(), piece.end());
@@ -245,6 +246,10 @@ bool ShmTransport::has_room(PeerId peer, size_t size_bytes) {
   return to != nullptr && to->backlog.empty() && to->writer.has_room(size_bytes);
 }
 
+bool ShmTransport::has_backlog(PeerId peer) const {
+  return connected(peer) && link(peer)->reader.is_backlogged();
+}
+
 bool ShmTransport::flush_backlog(Link& link) {
   const size_t before = link.backlog.size();
   while (!link.backlog.empty() && link.writer.has_room(link.backlog.front().size())) {
@@ -254,6 +259,7 @@ bool ShmTransport::flush_backlog(Link& link) {
   }
   if (link.backlog.size() == before) return false;
   if (link.backlog.empty()) --backlogged_links_;
+  link.writer.set_backlogged(!link.backlog.empty());
   link.neighbour->ring(kUrgentTopic | kMessageTopic);
   return true;
 }

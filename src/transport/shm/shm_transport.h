@@ -36,6 +36,7 @@ class ShmTransport final : public Transport, private Loop::Client {
   bool connected(PeerId peer) const override;
   void send(PeerId peer, Pieces message, Urgency urgency) override;
   bool has_room(PeerId peer, size_t size_bytes) override;
+  bool has_backlog(PeerId peer) const override;
   bool flushed() const override { return backlogged_links_ == 0; }
   void close() override;
   std::unique_ptr<Window> create_window(uint64_t key, std::span<const PeerId> others,

@@ -64,8 +64,8 @@ bool DeliveryCheck::is_stuck(const Fd& socket, Time now, Seconds host_timeout) {
 
 void probe_soon(const Fd& socket) { set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 1); }
 
-void reset_on_close(const Fd& socket) {
-  const linger at_once{.l_onoff = 1, .l_linger = 0};
+void reset_on_close(const Fd& socket, bool on) {
+  const linger at_once{.l_onoff = on ? 1 : 0, .l_linger = 0};
   if (socket) ::setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
 }
 

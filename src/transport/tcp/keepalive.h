@@ -37,7 +37,7 @@ class DeliveryCheck {
 void probe_soon(const Fd& socket);
 
 // Makes closing the socket send a reset. A peer takes an orderly end for the end of this process.
-void reset_on_close(const Fd& socket);
+void reset_on_close(const Fd& socket, bool on = true);
 
 // How often to ask host_is_silent(), so that the verdict comes within `host_timeout`.
 Duration silence_check_period(Seconds host_timeout);

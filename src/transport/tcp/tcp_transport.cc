@@ -109,11 +109,11 @@ void TcpTransport::on_monitor(uint64_t id, Fd socket) {
   if (wanted) link(peer).monitor = std::move(socket);
 }
 
-void TcpTransport::end_with_reset(PeerId peer) {
+void TcpTransport::end_with_reset(PeerId peer, bool on) {
   Link& with = link(peer);
-  with.ends_with_reset = true;
-  reset_on_close(with.socket);
-  reset_on_close(with.monitor);
+  with.ends_with_reset = on;
+  reset_on_close(with.socket, on);
+  reset_on_close(with.monitor, on);
 }
 
 void TcpTransport::on_not_connected(uint64_t id, Loss loss, const std::string& detail) {
@@ -126,7 +126,7 @@ void TcpTransport::on_not_connected(uint64_t id, Loss loss, const std::string& d
 void TcpTransport::drop(PeerId peer, Loss loss, const std::string& detail) {
   Link& with = link(peer);
   ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, with.socket.get(), nullptr);
-  end_with_reset(peer);
+  end_with_reset(peer, true);
   if (with.blocked) --blocked_links_;
   with = {.endpoint = {with.endpoint.id}, .state = State::lost};
   std::erase(connected_, peer);

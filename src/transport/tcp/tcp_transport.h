@@ -38,7 +38,7 @@ class TcpTransport final : public RemoteTransport,
   bool connected(PeerId peer) const override { return link(peer).state == State::connected; }
   void send(PeerId peer, Pieces message, Urgency urgency) override;
   bool has_room(PeerId peer, size_t size_bytes) override;
-  void end_with_reset(PeerId peer) override;
+  void end_with_reset(PeerId peer, bool on) override;
   bool flushed() const override;
   void close() override;
 

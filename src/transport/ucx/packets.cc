@@ -25,7 +25,7 @@ std::optional<Head> Head::read(Bytes packet) {
   size_t limit = 0;
   if (head.kind == Kind::hello) limit = sizeof(Digest) + kMaxAddressBytes;
   if (head.kind == Kind::message) limit = kMaxMessageBytes;
-  if (head.kind > Kind::end || packet.size() - sizeof(Head) > limit) return std::nullopt;
+  if (head.kind > Kind::reset || packet.size() - sizeof(Head) > limit) return std::nullopt;
   return head;
 }
 

@@ -17,7 +17,7 @@ inline constexpr size_t kMaxAddressBytes = 16 << 10;
 
 // Starts every packet.
 struct Head {
-  enum class Kind : uint32_t { hello, refusal, message, end };
+  enum class Kind : uint32_t { hello, refusal, message, end, reset };
 
   // A random number that each side picks for the other and tells it in its hello. Later packets
   // carry their receiver's, which is how it knows the sender. A refusal echoes the hello's.

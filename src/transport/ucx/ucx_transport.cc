@@ -2,7 +2,7 @@
 //
 // Each side sends the other one hello: when asked to connect, or when the other's comes. Messages
 // leave only after the other's hello, and are numbered, since UCX keeps no order. The last is an
-// `end`, which the other side echoes.
+// `end`, or a `reset` if that must not pass for the end of the process. The other side answers it.
 
 #include "transport/ucx/ucx_transport.h"
 
@@ -54,6 +54,7 @@ class UcxTransport final : public RemoteTransport, private Loop::Client, private
   bool has_room(PeerId peer, size_t /*size_bytes*/) override {
     return connected(peer) && link(peer).endpoint.pending_bytes < kRoomBytes;
   }
+  void end_with_reset(PeerId peer, bool on) override { link(peer).ends_with_reset = on; }
   bool flushed() const override { return flushed_; }
   void close() override;
 
@@ -67,6 +68,7 @@ class UcxTransport final : public RemoteTransport, private Loop::Client, private
     uint64_t their_pass = 0;
     uint32_t sent = 0;
     uint32_t received = 0;
+    bool ends_with_reset = false;
     std::vector<Packet> unsent = {};                  // Until it is connected.
     std::unordered_map<uint32_t, Packet> early = {};  // By number.
   };
@@ -205,7 +207,9 @@ void UcxTransport::on_hello(uint64_t pass, Bytes address) {
 
 void UcxTransport::deliver(PeerId peer, const Packet& packet) {
   ++link(peer).received;
-  if (Reader(packet).get<Head>().kind == Head::Kind::end) return drop(peer, Loss::ended, "");
+  const Head::Kind kind = Reader(packet).get<Head>().kind;
+  if (kind == Head::Kind::end) return drop(peer, Loss::ended, "");
+  if (kind == Head::Kind::reset) return drop(peer, Loss::reset, "the connection was reset");
   if (receiver_ == nullptr) return;
   try {
     receiver_->on_message(peer, Bytes(packet).subspan(sizeof(Head)));
@@ -229,23 +233,22 @@ void UcxTransport::report_failures() {
     if (status == UCS_OK) continue;
     worker_->close(failed.endpoint);
     if (failed.state == State::lost) continue;
-    // Only an answer from its host shows that a process is gone. A timeout shows nothing.
-    const bool gone = status == UCS_ERR_CONNECTION_RESET || status == UCS_ERR_NOT_CONNECTED ||
-                      status == UCS_ERR_REJECTED;
-    const Loss end = failed.state == State::connected ? Loss::ended : Loss::never_connected;
-    const Loss loss = gone ? end : Loss::unreachable;
-    drop(static_cast<PeerId>(index), loss,
-         loss == Loss::ended ? "" : concat("UCX: ", worker_->describe(status)));
+    // A firewall can cause each of these, so none proves that the process has ended.
+    const bool refused = status == UCS_ERR_CONNECTION_RESET || status == UCS_ERR_NOT_CONNECTED ||
+                         status == UCS_ERR_REJECTED;
+    const Loss refusal = failed.state == State::connected ? Loss::reset : Loss::never_connected;
+    drop(static_cast<PeerId>(index), refused ? refusal : Loss::unreachable,
+         concat("UCX: ", worker_->describe(status)));
   }
 }
 
-// The endpoint of a peer that was connected stays, to carry the end, until it fails in turn.
+// The endpoint of a peer that was connected stays, to carry the reset, until it fails in turn.
 void UcxTransport::drop(PeerId peer, Loss loss, const std::string& detail) {
   Link& dropped = link(peer);
   if (dropped.state != State::connected) {
     worker_->close(dropped.endpoint);
   } else if (receiver_ != nullptr) {
-    transmit(dropped, Head::Kind::end, {});
+    transmit(dropped, Head::Kind::reset, {});
   }
   dropped.state = loss == Loss::never_connected ? State::idle : State::lost;
   passes_.erase(dropped.own_pass);
@@ -257,7 +260,8 @@ void UcxTransport::drop(PeerId peer, Loss loss, const std::string& detail) {
 // UCX lives in this process, so what it has taken may not have arrived yet.
 void UcxTransport::linger() {
   for (Link& to : links_) {
-    if (to.state == State::connected) transmit(to, Head::Kind::end, {});
+    if (to.state != State::connected) continue;
+    transmit(to, to.ends_with_reset ? Head::Kind::reset : Head::Kind::end, {});
   }
   const Time deadline = loop_.now() + kLinger;
   while (std::ranges::count(links_, State::connected, &Link::state) != 0 &&

@@ -335,7 +335,7 @@ void SimTransport::sever(Link& link, Cut cut) {
 void SimTransport::close() {
   if (std::exchange(closed_, true)) return;
   for (Link& link : all_links_) {
-    hang_up(link, reset_at_end_.contains(link.peer) ? Loss::reset : Loss::ended);
+    hang_up(link, reset_at_end_[link.peer] ? Loss::reset : Loss::ended);
   }
   arrived_windows_.clear();
 }

@@ -66,7 +66,7 @@ class SimTransport final : public Transport, private Loop::Client {
   bool connected(PeerId peer) const override;
   void send(PeerId peer, Pieces message, Urgency urgency) override;
   bool has_room(PeerId peer, size_t size_bytes) override;
-  void end_with_reset(PeerId peer) override { reset_at_end_.insert(peer); }
+  void end_with_reset(PeerId peer, bool on) override { reset_at_end_[peer] = on; }
   bool flushed() const override;
   void close() override;
   std::unique_ptr<Window> create_window(uint64_t key, std::span<const PeerId> others,
@@ -143,7 +143,7 @@ class SimTransport final : public Transport, private Loop::Client {
   std::deque<Link> all_links_;
   std::unordered_map<PeerId, Link*> links_;  // The latest to each peer.
   std::vector<Link*> ready_;
-  std::unordered_set<PeerId> reset_at_end_;
+  std::unordered_map<PeerId, bool> reset_at_end_;
   std::unordered_map<uint64_t, std::shared_ptr<std::byte>> arrived_windows_;
   std::unordered_set<uint64_t> declined_windows_;
   Traffic traffic_;

@@ -29,6 +29,7 @@ JobOptions draw_job(Random& random, const ScenarioOptions& wishes) {
     for (int& size : sizes) size = 1 + random.below(sizes.size() == 1 ? 6 : 3);
   }
   JobOptions options{.seed = random.next(), .sites = sites_of_sizes(sizes)};
+  options.timeout = 3s;  // As in a real job, a cut is noticed and judged before a call times out.
   if (random.one_in(3)) random.shuffle(options.sites);
   options.network.wake_delay = random.pick({1us, 10us, 100us});
   options.network.jitter = random.pick({0us, 40us, 400us});
@@ -91,6 +92,7 @@ class Scenario final : private Referee {
     std::vector<std::shared_ptr<GroupCore>> subgroups;  // Open until its next batch.
     int other_programs = 0;
     std::list<Exercise> settled;
+    bool has_shrunk = false;  // Or has tried to.
     bool completed = false;
   };
 
@@ -292,6 +294,7 @@ class Scenario final : private Referee {
       players_[rank.rank()].completed = usable;
       if (usable || shrinks == kShrinks) break;
       begin(rank, "shrinks");
+      players_[rank.rank()].has_shrunk = true;
       // Each timeout may leave out one more member.
       const auto survivors =
           co_await await_group(rank, rank.shrink(*group, draw_exclusions(*group)), "shrink",
@@ -329,11 +332,17 @@ class Scenario final : private Referee {
   bool must_recover(Rank rank) const {
     const Fault* const fault = faults_.sole_fault();
     if (fault == nullptr || fault->victim == rank) return false;
-    if (fault->kind != Fault::Kind::cut && fault->kind != Fault::Kind::vanish)
+    if (fault->kind != Fault::Kind::cut && fault->kind != Fault::Kind::vanish) {
       return !timeouts_allowed();
+    }
     const std::vector<Rank> site = faults_.site_of(fault->victim);
-    return !fault->other_end && 2 * std::ssize(site) < job_.size() &&
-           !std::ranges::binary_search(site, rank);
+    const auto is_healthy = [&](Rank each) { return !std::ranges::binary_search(site, each); };
+    // Ranks that have finished their program without an error have left, and do not vote.
+    size_t voters = 0;
+    for (Rank each = 0; each < job_.size(); ++each) {
+      if (is_healthy(each) && players_[each].has_shrunk) ++voters;
+    }
+    return !fault->other_end && voters > site.size() && is_healthy(rank);
   }
 
   void check_the_end() {

@@ -7,6 +7,7 @@ import pytest
 from plait.cli import main
 from plait.doctor import _host, _self_test
 from plait.doctor._report import Report
+from ranks import Process
 
 
 def verdicts(output):
@@ -39,19 +40,24 @@ def test_an_adapter_that_cannot_be_built_fails_with_its_cure(plait_command, tmp_
     assert result.stdout.endswith("Failed: Adapter.\n")
 
 
-def test_pytorch_is_optional(monkeypatch, capfd):
+def doctor_in_a_fork(**variables):
+    """It loads UCX, which the ranks of later tests would inherit from this process."""
+    process = Process(lambda: main(["doctor"]), os.environ | variables, "the doctor")
+    return process.result(), process.output()
+
+
+def test_pytorch_is_optional(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.setenv("PLAIT_ISA", "baseline")
-    assert main(["doctor"]) == 0
-    output = capfd.readouterr().out
+    status, output = doctor_in_a_fork(PLAIT_ISA="baseline")
+    assert status == 0
     assert (verdicts(output)["PyTorch"], verdicts(output)["Self-test"]) == ("note", "ok")
     assert re.search(r"Instruction set +baseline", output)
 
 
-def test_a_malformed_setting_is_named(monkeypatch, capfd):
-    monkeypatch.setenv("PLAIT_TIMEOUT", "soon")
-    assert main(["doctor"]) == 1
-    assert re.search(r'FAIL +Settings +PLAIT_TIMEOUT is "soon"', capfd.readouterr().out)
+def test_a_malformed_setting_is_named():
+    status, output = doctor_in_a_fork(PLAIT_TIMEOUT="soon")
+    assert status == 1
+    assert re.search(r'FAIL +Settings +PLAIT_TIMEOUT is "soon"', output)
 
 
 def test_the_self_test_reports_its_ranks_error(monkeypatch, capfd):

@@ -54,6 +54,27 @@ def test_a_timeout_and_its_warning_name_the_end_of_a_chain_of_waits(variables):
             assert 'rank 2 waits for rank 3 in barrier(), collective #1 of group "pair 2"' in told
 
 
+def test_the_end_of_the_chain_is_found_behind_more_ranks_than_one_probe_asks():
+    size, go, done = 20, Latch(), Latch()
+
+    def body(world):
+        if world.rank == size - 1:
+            done.wait()
+        elif world.rank > 0:
+            world.recv(np.ones(1), size - 1)
+        go.wait()
+        with pytest.raises(plait.TimeoutError) as raised:
+            world.barrier(timeout=1.5)
+        return raised.value.ranks
+
+    with Job(size) as job:
+        processes = job.start(body)
+        for process in processes[1:-1]:
+            await_waiting(process, size - 1)
+        go.arrive()
+        assert processes[0].result() == [size - 1]
+
+
 def test_a_rank_in_its_own_code_is_blamed_although_its_calls_are_pending():
     issued, done = Latch(), Latch()
 

@@ -48,8 +48,10 @@ def ucx(tmp_path_factory):
         return plait._core.features()[1]
 
     with Job(1, MOCK_UCX_MINOR=13) as job:
-        if "UCX 1.x" not in job.fork(0, libraries).result():
-            pytest.skip("this build has no UCX")
+        found = [name for name in job.fork(0, libraries).result() if name.startswith("UCX")]
+    if not found:
+        pytest.skip("this build has no UCX")
+    assert found == ["UCX 1.x"], "an earlier test has loaded the real UCX into this process"
     return library
 
 

@@ -297,11 +297,12 @@ def test_open_mpi_in_a_batch_script(tmp_path, cpp_program):
     ("library", "steps", "flags"),
     [
         ("libmpi_abi.so.1", [MPI_INIT, PLAIN, MPI_FINALIZE], []),
+        ("libmpich.so", [MPI_INIT, PLAIN, MPI_FINALIZE], []),
         ("libmpi.so.12", [PLAIN, MPI_INIT, MPI_FINALIZE], []),
         ("libmpi.so.12", [MPI_INIT, MPI_FINALIZE, PLAIN], []),
         ("libmpi.so.12", [PLAIN, MPI_INIT, MPI_FINALIZE], ["-pmi-port"]),
     ],
-    ids=["another library name", "MPI afterwards", "MPI before", "MPI afterwards on a port"],
+    ids=["libmpi_abi", "libmpich", "MPI afterwards", "MPI before", "MPI afterwards on a port"],
 )
 def test_mpich_and_plait_share_the_launcher(library, steps, flags, tmp_path):
     path = find_mpi("mpich").parents[1] / "lib" / library

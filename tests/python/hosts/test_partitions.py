@@ -1,16 +1,50 @@
 """Networks that fail in other ways than by falling silent. At most one side goes on."""
 
+import contextlib
+import ctypes
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plait
-from hosts.cluster import FORCED_TCP, cluster
-from ranks import Job, Latch, assert_usable
+from hosts.cluster import FORCED_TCP, cluster, connections
+from ranks import Job, Latch, assert_usable, die, eventually
 
 HOST_TIMEOUT = 3
 RESET = "tcp flags & rst == 0 reject with tcp reset"
+
+
+# Open MPI brings a newer UCX than the system's, which reports resets in another way.
+NEWER_UCX = Path(__file__).parents[3] / "build/bench/openmpi/lib/libucp.so.0"
+OVER_UCX = {"PLAIT_TRANSPORT": "ucx", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "eth0"}
+TRANSPORTS = pytest.mark.parametrize("transport", ["tcp", "ucx", "newer ucx"])
+
+
+@contextlib.contextmanager
+def cluster_over(transport, sizes, body):
+    """A job that runs `body(world)`."""
+
+    def main():
+        if transport == "newer ucx":
+            ctypes.CDLL(str(NEWER_UCX))
+        with plait.init() as context:
+            return body(context.world)
+
+    if transport != "tcp":
+        with Job(1) as job:
+            if "UCX" not in job.fork(0, lambda: str(plait._core.features())).result():
+                pytest.skip("this build has no UCX")
+    if transport == "newer ucx" and not NEWER_UCX.exists():
+        pytest.skip(f"{NEWER_UCX} is missing")
+    variables = {} if transport == "tcp" else OVER_UCX
+    with cluster(sizes, PLAIT_HOST_TIMEOUT=HOST_TIMEOUT, **variables) as job:
+        for index in range(len(sizes) if variables else 0):
+            job.hosts[index].configure("mount", "-t", "sysfs", "none", "/sys")  # UCX reads it.
+        for rank in range(sum(sizes)):
+            job.fork(rank, main)
+        yield job
 
 
 def filter_input(host, rule):
@@ -18,7 +52,7 @@ def filter_input(host, rule):
     host.configure("nft", "-f", "-", script=f"table inet f {{\nchain input {{\n{chain}\n}}\n}}\n")
 
 
-def go_on_after(rule, sizes, *, on, healthy):
+def go_on_after(rule, sizes, *, on, healthy, transport="tcp"):
     """Each rank's error and new members, when host `on` starts to filter during all_reduce."""
     size = sum(sizes)
     running, tried = Latch(size), Latch(size)
@@ -41,15 +75,15 @@ def go_on_after(rule, sizes, *, on, healthy):
         tried.wait()
         return str(caught.value), members
 
-    with cluster(sizes, PLAIT_HOST_TIMEOUT=HOST_TIMEOUT) as job:
-        job.start(body)
+    with cluster_over(transport, sizes, body) as job:
         running.wait()
         filter_input(job.hosts[on], rule)
         return zip(*job.results(), strict=True)
 
 
-def test_a_firewall_that_answers_with_resets_kills_nobody():
-    errors, groups = go_on_after(RESET, [2, 1], on=1, healthy=[0, 1])
+@TRANSPORTS
+def test_a_firewall_that_answers_with_resets_kills_nobody(transport):
+    errors, groups = go_on_after(RESET, [2, 1], on=1, healthy=[0, 1], transport=transport)
     assert groups == ([0, 1], [0, 1], None)
     assert all("is unreachable" in error and "died" not in error for error in errors)
 
@@ -93,3 +127,43 @@ def test_a_rank_that_is_killed_with_unread_data_has_died(victim):
         sent.wait()
         process.kill()
         assert job.results()[1 - victim] == [1 - victim]
+
+
+@TRANSPORTS
+def test_all_ranks_of_a_host_that_are_killed_together_have_died(transport):
+    """No neighbour is left to tell, and the ranks in the middle have talked to no other host."""
+    ready, killed = Latch(6), Latch()
+
+    def body(world):
+        world.barrier()
+        eventually(lambda: connections() >= 1, "a witness")
+        ready.arrive(world.rank)
+        killed.wait()
+        return world.shrink(timeout=30).members
+
+    with cluster_over(transport, [1, 5], body) as job:
+        ready.wait()
+        for process in job.processes[1:]:
+            process.stop()
+        for process in job.processes[1:]:
+            process.kill()
+        killed.arrive()
+        assert job.results()[0] == [0]
+
+
+def test_a_rank_that_has_excluded_another_from_a_subgroup_can_still_die():
+    def body(world):
+        pair = world.subgroup([0, 1])
+        if world.rank == 0:
+            pair.shrink([1])
+        for _ in range(3):  # Rank 1 hears of it, and its answer arrives.
+            world.barrier()
+        if world.rank == 0:
+            die()
+        with pytest.raises(plait.PeerError, match="died"):
+            world.barrier()
+        return world.shrink().members
+
+    with Job(2, **FORCED_TCP) as job:
+        job.start(body)
+        assert job.results()[1] == [1]
