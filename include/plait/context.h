@@ -62,8 +62,8 @@ struct ContextOptions {
 // which closes when the last copy and the last of its groups are gone. Safe to use from any
 // thread. In a forked child calls throw, and destruction leaves the parent's job alone.
 //
-// Contexts can share threads, connections, failure detection, the pool, the engine and the syncs.
-// Each has groups of its own, and may outlive the others.
+// Contexts can share the loop's thread, connections, failure detection, the pool and cluster_sync.
+// Each has groups and an engine of its own, and may outlive the others.
 class PLAIT_API Context {
  public:
   explicit Context(ContextOptions options = {});
@@ -95,8 +95,8 @@ class PLAIT_API Context {
   // interrupt, everything stays usable and the next call takes up the same sync again.
   void cluster_sync(std::optional<Seconds> timeout = std::nullopt) const;
 
-  // Closes its groups. Unless another context shares them, it also releases threads, sockets and
-  // staging. Local and bounded.
+  // Closes its groups and its engine. Unless another context shares them, it also releases threads,
+  // sockets and staging. Local and bounded.
   void close() const;
 
  private:

@@ -16,8 +16,8 @@ class Completion;
 class GroupHandle;
 
 struct CallbackOptions {
-  // For a callback that may block until a later one has run. Once its thread has used no CPU time
-  // for this long, the next callback starts on another thread.
+  // For a callback that may block until a later one has run. Once its thread has been idle for this
+  // long, the next callback starts on another thread. Calls that the next one makes still wait.
   std::optional<Seconds> overtaken_after = std::nullopt;
   // If false, the callback only watches: it does not start the timeout of a send or a receive.
   bool starts_timeout = true;
@@ -50,7 +50,6 @@ class PLAIT_API Work {
 
   // Runs `callback` with error() once the work has ended: at once if it has, else on the context's
   // callback thread, in order of completion. It may block and make calls; it must not throw.
-  // One that has waited 0.2 s for a send, a receive or a keyed call lets the later ones start.
   // If this throws, as when no thread can start, the callback never runs. Otherwise it is sure to.
   void then(std::function<void(std::exception_ptr)> callback) const;
   void then(std::function<void(std::exception_ptr)> callback, const CallbackOptions& options) const;

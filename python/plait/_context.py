@@ -8,17 +8,13 @@ import operator
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from plait import _arrays, _core, _sharing
 from plait._engine import Engine
 from plait._errors import ArgumentError
 from plait._pool import Pool
-
-if TYPE_CHECKING:
-    from plait._controller import Controller
 
 
 class Context:
@@ -34,7 +30,6 @@ class Context:
         self._world = native.world()
         self._pool = Pool._wrap(_core.Pool.of(native))
         self._engine = Engine._wrap(_core.Engine.of(native))
-        self._controllers: weakref.WeakSet[Controller] = weakref.WeakSet()
 
     @property
     def world(self) -> _core.Group:
@@ -109,8 +104,6 @@ class Context:
         if _open is self:
             _open = None
         self._native.close()
-        for controller in list(self._controllers):
-            controller._dismiss_workers()
 
     def __enter__(self) -> Context:
         return self

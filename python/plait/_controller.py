@@ -82,7 +82,6 @@ class Controller:
         self._processes: WorkerProcesses | None = None
         self._closed = False
         _open.add(self)
-        self._context._controllers.add(self)
 
     @classmethod
     def launch(cls, command: Sequence[Any], workers: int, *, timeout: float = 300) -> Controller:
@@ -158,11 +157,6 @@ class Controller:
     def _close_soon(self) -> None:
         with contextlib.suppress(TimeoutError):
             self.close(_GRACE_SECONDS)
-
-    def _dismiss_workers(self) -> None:
-        """The context has closed. If it was shared, the workers have not seen this rank leave."""
-        with contextlib.suppress(Error):
-            self._native.close(0)
 
     def __enter__(self) -> Controller:
         return self

@@ -111,7 +111,7 @@ std::optional<Failure> BlockingCall::await_loop(Loop::Waiter& waiter) {
   }
 }
 
-// A signal handler may keep this thread for long, so the call must be able to end without it.
+// A signal handler may wait on this group, so the loop must be able to leave the stream by itself.
 void BlockingCall::prepare_for_interrupts() {
   give_call_site();
   stream_left_ = std::make_shared<std::atomic<bool>>(false);

@@ -35,7 +35,6 @@ class Completion final : public Loop::Action {
   PendingOperation operation;  // Ends before `done` is set.
   bool has_own_timeout = false;
   bool open_ended = false;  // The group's timeout starts only when somebody waits.
-  bool ordered = false;     // It is a collective without a key.
 
   // For Services.
   std::optional<Done> token;  // Ends its instruction, if it has one.

@@ -1,6 +1,7 @@
 #include "collective/group_core.h"
 
 #include <new>
+#include <stdexcept>
 #include <utility>
 
 #include "base/hash.h"
@@ -56,17 +57,19 @@ bool GroupCore::try_call(Call& call, Timeout timeout, const CallerHooks& hooks) 
 }
 
 void GroupCore::give_up() noexcept {
-  services_.loop().locked_noexcept([this] {
+  const std::exception_ptr cause = std::current_exception();  // Null if pthread_exit() unwinds.
+  services_.loop().locked_noexcept([&] {
     try {
-      throw;
+      if (cause) std::rethrow_exception(cause);
     } catch (const Error& error) {
-      channel_.fail(Failure::from(error));
+      return channel_.fail(Failure::from(error));
     } catch (const std::bad_alloc& error) {
-      channel_.fail(Failure::from(error));
-    } catch (...) {
-      channel_.fail(
-          {Failure::Kind::cancelled, "a call on " + channel_.title() + " was interrupted"});
+      return channel_.fail(Failure::from(error));
+    } catch (const std::logic_error& error) {
+      return channel_.fail(Failure::from(error));
+    } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt, whose what() may need the GIL.
     }
+    channel_.fail({Failure::Kind::cancelled, "a call on " + channel_.title() + " was interrupted"});
   });
 }
 
@@ -97,7 +100,6 @@ std::shared_ptr<Completion> GroupCore::submit(Call call, Timeout timeout) {
   const auto request = std::make_shared<Request>(std::move(call));
   detail::Claim claim = claim_of(services_, *request);
   claim.holds_up_calls = true;
-  request->completion->ordered = true;
   Instruction instruction{.name = name(request->call.operation),
                           .stream = ordered_.stream(),
                           .start = [group = shared_from_this(), request](Done done) {
@@ -160,8 +162,8 @@ std::shared_ptr<Completion> GroupCore::submit_unordered(Kind request, HeldCalls:
   } catch (...) {
     if (accepted) give_up();
     const Loop::Access access(services_.loop());
-    services_.finish(completion,
-                     std::nullopt);  // If it was never accepted, this ends its instruction.
+    // If it was never accepted, this ends its instruction.
+    services_.finish(completion, std::nullopt);
     throw;
   }
   return completion;
@@ -367,11 +369,11 @@ Topics GroupCore::topics() const {
          (keyed_.pending() + transfers_.pending() != 0 || on_wires ? kMessageTopic : 0);
 }
 
-void GroupCore::close() {
+void GroupCore::close(bool with_context) {
   if (std::exchange(closed_, true)) return;
   const Failure closed{Failure::Kind::cancelled, channel_.title() + " is closed"};
   shrink_.cancel(closed);
-  channel_.leave(closed);
+  channel_.leave(closed, with_context);
   services_.loop().remove(*this);
   benches_.decline();
   // A caller's thread may still be on the board, so the stream decides when.

@@ -84,8 +84,8 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
   bool owns(const PendingOperation& operation) const { return operation.owner() == this; }
   void set_tenant(Tenant* tenant) { tenant_ = tenant; }
   Shrink& shrink() { return shrink_; }
-  // Leaves the group, cancels what is pending and gives back the boards.
-  void close();
+  // Leaves the group, cancels what is pending and gives back the boards. See Channel::leave().
+  void close(bool with_context = false);
   // For a loop that has failed: ends all calls and tells nobody. Allocates nothing.
   void abandon(const Failure& failure);
   bool closed() const { return closed_; }

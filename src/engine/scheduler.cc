@@ -157,22 +157,25 @@ std::string Scheduler::stall_report() {
   return graph_.stall_report();
 }
 
-void Scheduler::drain() {
-  if (Scope::find(*this) != nullptr) return;
-  BlockingWait wait(*loop_);
-  await(wait, "close", [this] {
+// No news tells of an overtaken body's end, so this rare wait may last a tick longer.
+std::optional<Failure> Scheduler::await_overtaken(BlockingWait& wait) {
+  return await(wait, "a call of a callback, behind an earlier callback", [this] {
     lock_.assume_held();
-    draining_ = launching_ != 0 || !workers_.quiet();
-    return !draining_;
+    return !workers_.is_overtaking();
   });
+}
+
+void Scheduler::begin_shutdown() {
+  const std::shared_ptr<Scheduler> self = shared_from_this();
+  Lock lock(lock_);
+  closing_ = true;
+  unlock_and_dispatch(lock);
 }
 
 void Scheduler::shutdown(bool interruptible) {
   if (fork_guard_.in_child()) return;
   const std::shared_ptr<Scheduler> self = shared_from_this();
-  Lock lock(lock_);
-  closing_ = true;
-  unlock_and_dispatch(lock);
+  begin_shutdown();
   if (Scope::find(*this) != nullptr) return;
   BlockingWait wait(own_loop_);  // A context's loop may be half destroyed.
   const auto has_closed = [this] {
@@ -180,7 +183,7 @@ void Scheduler::shutdown(bool interruptible) {
     return closed_ && launching_ == 0;
   };
   await(wait, "engine.shutdown", has_closed, interruptible);
-  lock.lock();
+  Lock lock(lock_);
   std::vector<std::thread> threads = workers_.take_threads();
   lock.unlock();
   for (std::thread& thread : threads) thread.join();
@@ -251,9 +254,7 @@ Scheduler::Dispatch Scheduler::prepare_dispatch() {
   const Queue<Node> direct = graph_.take_direct();
   for (const Node* node = direct.front(); node != nullptr; node = node->next) ++launching_;
   const Workers::Wakeups wakeups = workers_.staff();
-  const bool drained = draining_ && launching_ == 0 && workers_.quiet();
-  if (drained) draining_ = false;
-  const bool news = graph_.take_news() || closed_ || drained;
+  const bool news = graph_.take_news() || closed_;
   if (news) news_.fetch_add(1, std::memory_order_relaxed);
   return {direct, wakeups, news};
 }

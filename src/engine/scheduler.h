@@ -73,9 +73,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::optional<Graph::Failure> peek_failure();
   std::optional<Graph::Failure> take_failure();
   std::string stall_report();
-  // Waits until no instruction runs or is ready to. Inside one it returns at once.
-  void drain();
   void shutdown(bool interruptible);
+  // Its first part, which waits for nothing. The threads end by themselves.
+  void begin_shutdown();
 
   // For calls. One that is submitted with a claim has its `start` invoked even if it is skipped,
   // since its peers must be told.
@@ -93,6 +93,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   // An ordered stream whose bodies may be Overtakable.
   Stream make_overtakable_stream(std::string name);
+  // Whether any such body has been overtaken and still runs. Costs one load.
+  PLAIT_NO_THREAD_SAFETY_ANALYSIS bool has_overtaken() const { return workers_.has_overtaken(); }
+  // Waits for those that the calling thread's body has overtaken, or returns the timeout failure.
+  std::optional<Failure> await_overtaken(BlockingWait& wait);
   // Gets the memory and the threads for one submit_reserved(), or throws.
   void reserve();
   // Submits the `run` body that `make_body` returns, which has no reads or writes. After a shutdown
@@ -163,9 +167,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   alignas(kCacheLineBytes) ShortLock lock_;
   alignas(kCacheLineBytes) bool closing_ PLAIT_GUARDED_BY(lock_) = false;
   bool closed_ PLAIT_GUARDED_BY(lock_) = false;
-  size_t launching_ PLAIT_GUARDED_BY(lock_) =
-      0;  // Nodes given to launch() that it has not got through.
-  bool draining_ PLAIT_GUARDED_BY(lock_) = false;  // drain() wants news once all is quiet.
+  // Nodes given to launch() that it has not got through.
+  size_t launching_ PLAIT_GUARDED_BY(lock_) = 0;
   uint64_t outside_submits_ PLAIT_GUARDED_BY(lock_) = 0;
   Graph graph_ PLAIT_GUARDED_BY(lock_);
   Workers workers_ PLAIT_GUARDED_BY(lock_);

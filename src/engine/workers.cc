@@ -27,6 +27,10 @@ constexpr Duration kSmallBody = std::chrono::microseconds(1);
 constexpr uint64_t kStreamingSubmits = 2;
 constexpr Duration kLinger = std::chrono::microseconds(30);
 
+// A thread that waits for a peer or for the GIL wakes now and then, but runs for less than one part
+// in so many of the time.
+constexpr int kIdleShare = 20;
+
 thread_local std::atomic<Duration> overtaken_after{Duration::max()};
 
 void run_traced(Node& node, Trace& trace) {
@@ -110,6 +114,20 @@ Workers::Wakeups Workers::staff() {
     wakeups.watcher = &watcher_bell_;
   }
   return wakeups;
+}
+
+bool Workers::is_overtaking() const {
+  lock_.assume_held();
+  const auto own = std::ranges::find_if(workers_, [](const auto& worker) {
+    return worker->overtaken_after == &overtaken_after && worker->end != 0;
+  });
+  if (own == workers_.end()) return false;
+  const Node& node = *(*own)->nodes[(*own)->first];
+  return std::ranges::any_of(workers_, [&](const auto& other) {
+    const Node* const overtaken = other->overtaken ? other->nodes[other->first] : nullptr;
+    return overtaken != nullptr && overtaken->stream == node.stream &&
+           overtaken->serial < node.serial;
+  });
 }
 
 void Workers::stop() {
@@ -226,6 +244,7 @@ void Workers::end_batch(Worker& self, Outcome& outcome) {
   graph_.retire(last, outcome.error);
   stream.batch_limit = outcome.small ? std::min(2 * stream.batch_limit, kMaxBatch) : 1;
   if (std::exchange(self.overtaken, false)) {
+    --overtaken_;
     graph_.review(stream);
   } else {
     graph_.release(stream);
@@ -291,7 +310,7 @@ void Workers::relieve(Worker& worker) {
   worker.first = begun - 1;
   worker.end = begun;
   worker.stuck = true;
-  worker.cpu_time = Duration::min();
+  worker.asleep_since = kNever;
   --active_;
   stream.batch_limit = 1;
   graph_.review(stream);
@@ -314,12 +333,16 @@ bool Workers::try_overtake(Worker& worker) {
   StreamState& stream = *worker.nodes[worker.first]->stream;
   if (!stream.overtakable || worker.overtaken || stream.queue.empty()) return true;
   const Duration after = worker.overtaken_after->load(std::memory_order_relaxed);
-  if (after == Duration::max()) return false;
+  if (after == Duration::max()) return true;
   const Time now = steady_clock::now();
   const Duration cpu_time = read_clock(worker.cpu_clock);
-  if (std::exchange(worker.cpu_time, cpu_time) != cpu_time) worker.asleep_since = now;
+  if (worker.asleep_since == kNever || cpu_time - worker.cpu_time > after / kIdleShare) {
+    worker.asleep_since = now;
+    worker.cpu_time = cpu_time;
+  }
   if (now - worker.asleep_since < after) return false;
   worker.overtaken = true;
+  ++overtaken_;
   graph_.release(stream);
   return true;
 }

@@ -18,8 +18,8 @@
 namespace plait::detail {
 
 // While one lives in a body on an overtakable stream, the stream's next body may start beside it
-// once this thread has used no CPU time for `asleep`. Zero means at once, and the maximum never.
-// Anywhere else it has no effect.
+// once this thread has used next to no CPU time for `asleep`. The maximum means never. Anywhere
+// else it has no effect.
 class Overtakable {
  public:
   explicit Overtakable(Duration asleep);
@@ -62,6 +62,11 @@ class Workers {
     return batches_ == 0 && graph_.next_runnable() == nullptr;
   }
 
+  // Whether any body that is still running has been overtaken. Needs no lock.
+  bool has_overtaken() const { return overtaken_.load(std::memory_order_relaxed) != 0; }
+  // Whether the calling thread runs a body that has overtaken one which is still running.
+  bool is_overtaking() const;
+
   // Tells all threads to end.
   void stop();
   // For the caller to join after unlocking.
@@ -86,8 +91,8 @@ class Workers {
     bool overtaken = false;  // It no longer holds the stream of the node that it is stuck in.
     const std::atomic<Duration>* overtaken_after = nullptr;  // Its thread's; see Overtakable.
     clockid_t cpu_clock{};
-    Duration cpu_time{};  // When the watcher last looked,
-    Time asleep_since;    // and when it first saw that value.
+    Time asleep_since;    // It has used next to no CPU time since then,
+    Duration cpu_time{};  // when its clock showed this.
 
     alignas(kCacheLineBytes) std::atomic<bool> called{false};
     Bell bell;
@@ -126,10 +131,10 @@ class Workers {
 
   size_t active_ PLAIT_GUARDED_BY(lock_) = 0;   // Workers that are neither idle nor stuck.
   size_t batches_ PLAIT_GUARDED_BY(lock_) = 0;  // Workers that have a batch.
-  bool calling_ PLAIT_GUARDED_BY(lock_) =
-      false;  // A worker was called and has not yet looked for work.
-  bool batched_ PLAIT_GUARDED_BY(lock_) =
-      false;  // A batch of several, or a callback, was taken since the watcher last looked.
+  // A worker was called and has not yet looked for work.
+  bool calling_ PLAIT_GUARDED_BY(lock_) = false;
+  // A batch of several, or a callback, was taken since the watcher last looked.
+  bool batched_ PLAIT_GUARDED_BY(lock_) = false;
   bool started_ = false;
   std::vector<Worker*> idle_ PLAIT_GUARDED_BY(lock_);
 
@@ -140,6 +145,7 @@ class Workers {
   // Changed under the lock, and read without it by threads that wait.
   std::atomic<bool> stopping_{false};
   std::atomic<bool> watching_{false};
+  std::atomic<size_t> overtaken_{0};
   Bell watcher_bell_;
 };
 

@@ -82,6 +82,7 @@ void ClusterSync::ask_again() {
 }
 
 void ClusterSync::abandon() {
+  was_abandoned_ = true;
   if (ended()) {
     // Nobody has seen the outcome, so the next call gets it.
     if (!outcome_.failure) slots_[--number_ % 2].verdict = std::move(outcome_.report);

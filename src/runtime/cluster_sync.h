@@ -52,6 +52,7 @@ class ClusterSync final : private Messenger::Mailbox, private Loop::Client {
   void ask_again();
   // Takes the arrival back without waiting for an answer.
   void abandon();
+  bool was_abandoned() const { return was_abandoned_; }
   // Fails this sync and all later ones, on this rank.
   void cancel(const Failure& failure);
 
@@ -102,6 +103,7 @@ class ClusterSync final : private Messenger::Mailbox, private Loop::Client {
   Outcome outcome_;
   std::vector<Rank> late_;
   Time asked_at_;
+  bool was_abandoned_ = false;
   // Release: the waiting thread acquires them.
   std::atomic<bool> ended_{false};
   std::atomic<bool> answered_{false};

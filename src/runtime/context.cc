@@ -1,7 +1,5 @@
 #include "plait/context.h"
 
-#include <algorithm>
-
 #include "runtime/group_handle.h"
 #include "runtime/joining.h"
 #include "runtime/share.h"
@@ -13,7 +11,9 @@ namespace plait {
 Context::Context(ContextOptions options) : Context(join_job(options)) {}
 
 Context::Context(Group world)
-    : runtime_(GroupHandle::of(world).runtime()), world_(std::move(world)) {}
+    : runtime_(GroupHandle::of(world).runtime()), world_(std::move(world)) {
+  GroupHandle::of(world_).mark_as_world();
+}
 
 Context Context::within(const Group& group, const GroupOptions& options) {
   return Context(join_within(group, options));
@@ -29,30 +29,14 @@ Array Context::empty(const std::vector<int64_t>& shape, DataType type) const {
 
 Pool& Context::pool() const { return runtime_->node().pool(); }
 
-Engine& Context::engine() const {
-  Share::of(runtime_).use_engine();
-  return runtime_->node().engine();
-}
+Engine& Context::engine() const { return GroupHandle::of(world_).engine(); }
 
 void Context::rank_sync(std::optional<Seconds> timeout) const {
-  plait::rank_sync(*runtime_, timeout.value_or(world_.timeout()));
+  plait::rank_sync(world_, timeout.value_or(world_.timeout()));
 }
 
 void Context::cluster_sync(std::optional<Seconds> timeout) const {
-  const Share& share = Share::of(runtime_);
-  share.require_open();
-  // A rank that closes a shared context stays in the job, and leaves only that context's groups.
-  const auto require_present = [&](const std::vector<Rank>& late) {
-    share.require_open();
-    const Channel& world = GroupHandle::of(world_).channel();
-    if (!share.has_company() || world.failure()) return;
-    std::vector<Rank> left = world.gone();
-    std::erase_if(left, [&](Rank member) {
-      return std::ranges::find(late, world.members()[member]) == late.end();
-    });
-    if (!left.empty()) world.blame("cluster_sync", left).raise();
-  };
-  plait::cluster_sync(*runtime_, timeout.value_or(world_.timeout()), std::ref(require_present));
+  plait::cluster_sync(world_, timeout.value_or(world_.timeout()));
 }
 
 const std::string& Context::leader_ip() const { return runtime_->leader_ip(); }

@@ -5,6 +5,7 @@
 #include "base/blocking_wait.h"
 #include "base/text.h"
 #include "runtime/group_handle.h"
+#include "runtime/share.h"
 
 namespace plait {
 namespace {
@@ -17,6 +18,11 @@ Runtime& runtime_of(const Context& context) {
   return runtime;
 }
 
+WaitReport of_present_workers(const Context& context, WaitReport report) {
+  require_open_contexts(context.world(), report.subject, report.missing);
+  return report;
+}
+
 // Throws TimeoutError unless the receipt comes to be `ready`.
 void await(const Context& context, const Receipt& receipt, bool (Receipt::*ready)() const,
            std::optional<Seconds> timeout) {
@@ -26,7 +32,10 @@ void await(const Context& context, const Receipt& receipt, bool (Receipt::*ready
   Runtime& runtime = runtime_of(context);
   const auto failure = BlockingWait(runtime.loop(), limit)
                            .until([&] { return (receipt.*ready)(); },
-                                  [&] { return runtime.node().orders().describe_wait(receipt); });
+                                  [&] {
+                                    return of_present_workers(
+                                        context, runtime.node().orders().describe_wait(receipt));
+                                  });
   if (failure) failure->raise();
 }
 
@@ -105,9 +114,11 @@ Future Controller::submit(const std::string& name, const Values& arguments,
       return orders.issue(std::move(title), parcel, std::move(workers));
     });
     if (receipt) return {context_, std::move(receipt)};
-    const auto failure =
-        wait.until([&] { return orders.room_news() != seen; },
-                   [&] { return orders.describe_wait("submit", orders.full(workers)); });
+    const auto failure = wait.until(
+        [&] { return orders.room_news() != seen; },
+        [&] {
+          return of_present_workers(context_, orders.describe_wait("submit", orders.full(workers)));
+        });
     if (failure) failure->raise();
   }
 }
@@ -124,7 +135,11 @@ void Controller::close(std::optional<Seconds> timeout) {
       orders.set_role(Orders::Role::none);
     }
   });
-  await(context_, *stop_, &Receipt::all_answered, timeout);
+  try {
+    await(context_, *stop_, &Receipt::all_answered, timeout);
+  } catch (const PeerError&) {       // NOLINT(bugprone-empty-catch): a worker's context is closed.
+  } catch (const CancelledError&) {  // NOLINT(bugprone-empty-catch): this rank's is.
+  }
 }
 
 }  // namespace plait

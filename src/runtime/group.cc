@@ -153,7 +153,7 @@ Group Group::subgroup(const std::vector<Rank>& ranks, const GroupOptions& option
   return GroupHandle::wrap(runtime, runtime->form([&] {
     if (parent.has_left()) parent.failure()->raise();
     return runtime->node().form({parent.id(), options.name, parent.ranks_of(ranks)},
-                                options.timeout.value_or(timeout()));
+                                options.timeout.value_or(timeout()), handle_->core().services());
   }));
 }
 

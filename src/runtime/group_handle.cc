@@ -11,8 +11,6 @@ namespace {
 constexpr size_t kMaxRefusalBytes = 2048;
 // How far a program may be ahead of its collectives while they make progress.
 constexpr size_t kCollectivesAhead = 1024;
-// How long a callback that waits for a message or a keyed call holds up later callbacks.
-constexpr Duration kCallbackPatience = 4 * kTick;
 
 bool has_ended(const Completion& completion) {
   return completion.done.load(std::memory_order_acquire);
@@ -58,12 +56,14 @@ Group GroupHandle::wrap(std::shared_ptr<Runtime> runtime, std::shared_ptr<GroupC
 }
 
 GroupHandle::GroupHandle(std::shared_ptr<Runtime> runtime, std::shared_ptr<GroupCore> core)
-    : runtime_(std::move(runtime)), core_(std::move(core)) {
+    : runtime_(std::move(runtime)),
+      core_(std::move(core)),
+      scheduler_(detail::Scheduler::of(core_->services().engine)) {
   Share::of(runtime_).add(core_);
 }
 
 // In a forked child the runtime keeps the core, and is itself never destroyed.
-GroupHandle::~GroupHandle() { runtime_->close(*core_); }
+GroupHandle::~GroupHandle() { runtime_->close(*core_, is_world_); }
 
 void GroupHandle::check(const CallOptions& options) {
   if (!options.refusal.empty()) throw ArgumentError(std::string(options.refusal));
@@ -96,6 +96,16 @@ Work GroupHandle::on_loop(const Call& call, const CallOptions& options, Submit s
   return {shared_from_this(), std::move(completion)};
 }
 
+// Calls pair up by their order. So a callback that has overtaken others makes its calls after
+// theirs, as it does on the ranks where nothing was overtaken.
+void GroupHandle::await_earlier_callbacks() const {
+  BlockingWait wait(runtime_->loop(), core_->timeout());
+  const std::optional<Failure> failure = scheduler_.await_overtaken(wait);
+  if (!failure) return;
+  runtime_->loop().locked([&] { core_->channel().fail(*failure); });
+  failure->raise();
+}
+
 Work GroupHandle::ordered(Call& call, const CallOptions& options) {
   issued_.fetch_add(1, std::memory_order_relaxed);
   if (!options.async_op && call.refusal.empty() &&
@@ -120,7 +130,7 @@ void GroupHandle::await_room() {
       loop.pending().check_interrupt();
     }
     const auto is_below_limit = [&] { return core_->queued_collectives() < kMaxPendingCalls; };
-    // It needs no deadline: the call that holds up the queue has one, and fails all the rest.
+    // No deadline: the call at the head of the queue gets one as it starts, and fails all the rest.
     std::ignore = BlockingWait(loop).until(is_below_limit, [&] {
       return WaitReport{
           .subject = "a collective",
@@ -155,16 +165,8 @@ Work GroupHandle::transfer(Call call, Rank peer, int64_t tag, const CallOptions&
 bool GroupHandle::block_on(Loop::Waiter& waiter, Completion& completion, Time deadline) const {
   Loop& loop = runtime_->loop();
   std::optional<BlockedOn> blocked;  // From the first tick, so that a short wait takes no lock.
-  std::optional<detail::Overtakable> overtakable;
-  Time first_tick = kNever;
   const auto on_tick = [&] {
     if (!blocked) blocked.emplace(loop, completion);
-    // A later callback may be what the peer waits for. But those of collectives without a key keep
-    // their place, since the calls that they go on to make must have one order on all ranks.
-    first_tick = std::min(first_tick, loop.now());
-    if (!overtakable && !completion.ordered && loop.now() - first_tick >= kCallbackPatience) {
-      overtakable.emplace(Duration::zero());
-    }
     loop.pending().check_interrupt();
   };
   return waiter.wait([&] { return has_ended(completion); }, deadline, std::ref(on_tick));

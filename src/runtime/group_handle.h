@@ -6,6 +6,7 @@
 #include <string>
 
 #include "collective/call_builder.h"
+#include "engine/scheduler.h"
 #include "plait/group.h"
 #include "runtime/runtime.h"
 
@@ -25,6 +26,10 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
 
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
   GroupCore& core() const { return *core_; }
+  // Of its context.
+  Engine& engine() const { return core_->services().engine; }
+  // It is a context's world, so its end is the context's. Precedes any use by another thread.
+  void mark_as_world() { is_world_ = true; }
   const Channel& channel() const { return core_->channel(); }
   uint64_t sequence_number() const { return issued_.load(std::memory_order_relaxed); }
 
@@ -32,6 +37,7 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
   template <typename Fill>
   Call build(Operation operation, const CallOptions& options, Fill&& fill) const {
     runtime_->require_own_process();
+    if (scheduler_.has_overtaken()) await_earlier_callbacks();
     Call call(operation);
     try {
       check(options);
@@ -72,6 +78,7 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
   static void check(const CallOptions& options);
   static Call refused(Operation operation, const std::exception& error);
 
+  void await_earlier_callbacks() const;
   Work ordered(Call& call, const CallOptions& options);
   template <typename Submit>
   Work on_loop(const Call& call, const CallOptions& options, Submit submit);
@@ -81,6 +88,8 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
 
   const std::shared_ptr<Runtime> runtime_;
   std::shared_ptr<GroupCore> core_;
+  detail::Scheduler& scheduler_;
+  bool is_world_ = false;
   std::atomic<uint64_t> issued_{0};
   // The number of the running collective when a caller last waited for room.
   std::atomic<uint64_t> stalled_at_{UINT64_MAX};

@@ -34,8 +34,9 @@ std::shared_ptr<Runtime> share_with(const std::optional<Group>& group) {
 
 Group form_group(const std::shared_ptr<Runtime>& runtime, const GroupRequest& request,
                  Seconds timeout) {
-  return GroupHandle::wrap(runtime,
-                           runtime->form([&] { return runtime->node().form(request, timeout); }));
+  return GroupHandle::wrap(runtime, runtime->form([&] {
+    return runtime->node().form(request, timeout, Share::of(runtime).services());
+  }));
 }
 
 Group form_copy(const std::shared_ptr<Runtime>& runtime, const Group& group, std::string name,
@@ -50,6 +51,13 @@ bool any_has_died(Runtime& runtime, const std::vector<Rank>& ranks) {
     const Departure* const departure = runtime.node().messenger().departure(rank);
     return departure != nullptr && !departure->intended();
   });
+}
+
+// The syncs and the controller belong to the runtime. A new context must not take over the orders,
+// or the unfinished sync, of an earlier one.
+bool has_leftovers(Runtime& runtime) {
+  const Loop::Access access(runtime.loop());
+  return runtime.node().orders().has_issued() || runtime.node().cluster_sync().was_abandoned();
 }
 
 // Nothing unless the members of `options.share` are the job that `options` describes. Every rank
@@ -69,7 +77,7 @@ std::optional<Group> join_same_job(const ContextOptions& options, Seconds timeou
     return {};
   }
   try {
-    std::array<int32_t, 1> agreed = {has_its_rank ? 1 : 0};
+    std::array<int32_t, 1> agreed = {has_its_rank && !has_leftovers(*runtime) ? 1 : 0};
     form_copy(runtime, group, "init", timeout).all_reduce(agreed, ReduceOp::min);
     if (agreed[0] == 0) return {};
     return form_copy(runtime, group, kWorldName, timeout);

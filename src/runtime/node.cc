@@ -9,6 +9,14 @@ namespace plait {
 
 Failure context_closed() { return {Failure::Kind::cancelled, "the context is closed"}; }
 
+ContextServices::ContextServices(Messenger& messenger, Resolver& resolver, Pool& pool, Trace& trace,
+                                 const NodeOptions& options)
+    : engine(pool, options.engine),
+      services{messenger, resolver, pool, engine, trace, options.tuning} {
+  detail::Scheduler::of(engine).set_trace(trace);
+  detail::Scheduler::of(engine).set_loop(messenger.loop());
+}
+
 Node::Node(Loop& loop, Transport& transport, Rank rank, NodeOptions options)
     : options_(std::move(options)),
       trace_(options_.trace_events),
@@ -25,16 +33,16 @@ std::shared_ptr<Forming> Node::begin_forming() const {
   return std::make_shared<Forming>();
 }
 
-OnFormed Node::answer(std::shared_ptr<Forming> forming, Seconds group_timeout,
-                      bool timed_from_now) {
+OnFormed Node::answer(std::shared_ptr<Forming> forming, Seconds group_timeout, bool timed_from_now,
+                      const Services* services) {
   const Time asked = messenger_.loop().now();
   return [=, this, forming = std::move(forming)](Formed outcome) {
     if (auto* const membership = std::get_if<Membership>(&outcome)) {
-      if (!services_) start_services();
+      const Services& used = services != nullptr ? *services : start_services();
       const Time ready_by =
           deadline_after(timed_from_now ? asked : messenger_.loop().now(), group_timeout);
       forming->group =
-          std::make_shared<GroupCore>(*services_, std::move(*membership), group_timeout, ready_by);
+          std::make_shared<GroupCore>(used, std::move(*membership), group_timeout, ready_by);
       groups_.push_back(forming->group);
     } else {
       forming->failure = std::get<Failure>(std::move(outcome));
@@ -43,32 +51,52 @@ OnFormed Node::answer(std::shared_ptr<Forming> forming, Seconds group_timeout,
   };
 }
 
-void Node::start_services() {
+const Services& Node::start_services() {
   wait_probe_.on_world_formed();
   const Placement placement(messenger_.roster()[messenger_.rank()], messenger_.roster());
   if (options_.may_spin) messenger_.loop().set_spin_policy(placement.spin_policy);
   pool_.emplace(PoolOptions{.threads = options_.threads > 0 ? options_.threads : placement.threads,
                             .ranks_on_host = placement.sharers,
                             .rank_on_host = placement.sharer_index});
-  engine_.emplace(*pool_, options_.engine);
-  detail::Scheduler::of(*engine_).set_trace(trace_);
-  detail::Scheduler::of(*engine_).set_loop(messenger_.loop());
-  services_.emplace(Services{messenger_, resolver_, *pool_, *engine_, trace_, options_.tuning});
+  return contexts_.emplace_back(make_services())->services;
+}
+
+std::shared_ptr<ContextServices> Node::make_services() {
+  return std::make_shared<ContextServices>(messenger_, resolver_, *pool_, trace_, options_);
+}
+
+std::shared_ptr<ContextServices> Node::world_services() {
+  const Loop::Access access(messenger_.loop());
+  return contexts_.front();
+}
+
+std::shared_ptr<ContextServices> Node::add_services() {
+  std::shared_ptr<ContextServices> added = make_services();
+  const Loop::Access access(messenger_.loop());
+  contexts_.push_back(added);
+  return added;
+}
+
+// A loop that has failed keeps its groups, and so their services too.
+void Node::remove_services(const ContextServices& services) noexcept {
+  messenger_.loop().locked_noexcept(
+      [&] { std::erase_if(contexts_, [&](const auto& each) { return each.get() == &services; }); });
 }
 
 std::shared_ptr<Forming> Node::join(Process self, const std::string& leader_address,
                                     Seconds timeout) {
   auto forming = begin_forming();
   admission_.emplace(messenger_, resolver_, std::move(self), leader_address, timeout,
-                     answer(forming, timeout, true));
+                     answer(forming, timeout, true, nullptr));
   forming->cancel = [this](const Failure& failure) { admission_->cancel(failure); };
   return forming;
 }
 
-std::shared_ptr<Forming> Node::form(GroupRequest request, Seconds timeout) {
+std::shared_ptr<Forming> Node::form(GroupRequest request, Seconds timeout,
+                                    const Services& services) {
   auto forming = begin_forming();
   const uint64_t ticket =
-      resolver_.form(std::move(request), timeout, answer(forming, timeout, true));
+      resolver_.form(std::move(request), timeout, answer(forming, timeout, true, &services));
   forming->cancel = [this, ticket](const Failure& failure) { resolver_.cancel(ticket, failure); };
   return forming;
 }
@@ -79,7 +107,8 @@ std::shared_ptr<Forming> Node::shrink(GroupCore& group, const std::vector<Rank>&
   const std::string title = group.channel().title();
   if (group.closed()) throw CancelledError("shrink: " + title + " is closed");
   if (group.shrink().running()) throw ArgumentError("shrink: another thread shrinks " + title);
-  group.shrink().start(exclude, std::move(name), timeout, answer(forming, group.timeout(), false));
+  group.shrink().start(exclude, std::move(name), timeout,
+                       answer(forming, group.timeout(), false, &group.services()));
   forming->cancel = [&group](const Failure& failure) { group.shrink().cancel(failure); };
   return forming;
 }
@@ -88,9 +117,9 @@ void Node::add_role(const std::string& role) {
   if (role_.find(role) == std::string::npos) role_ += (role_.empty() ? "" : ", ") + role;
 }
 
-void Node::close(GroupCore& group) {
+void Node::close(GroupCore& group, bool with_context) {
   messenger_.loop().assert_held();
-  group.close();
+  group.close(with_context);
   std::erase_if(groups_, [&](const auto& open) { return open.get() == &group; });
 }
 
@@ -110,12 +139,22 @@ void Node::leave() {
 void Node::abandon(const Failure& failure) {
   left_ = true;
   for (const auto& group : groups_) group->abandon(failure);
-  if (services_) services_->finish_all(failure);
+  for (const auto& context : contexts_) context->services.finish_all(failure);
 }
 
 void Node::stop_threads(bool interruptible) {
-  if (!engine_ || !pool_) return;
-  detail::Scheduler::of(*engine_).shutdown(interruptible);
+  if (!pool_) return;
+  // From the last, so that none is passed over if another thread removes one meanwhile.
+  for (size_t index = SIZE_MAX;;) {
+    std::shared_ptr<ContextServices> context;
+    {
+      const Loop::Access access(messenger_.loop());
+      index = std::min(index, contexts_.size());
+      if (index == 0) break;
+      context = contexts_[--index];
+    }
+    detail::Scheduler::of(context->engine).shutdown(interruptible);
+  }
   try {
     pool_->shutdown();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its destructor ends them.

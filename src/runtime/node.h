@@ -39,6 +39,16 @@ struct Forming {
   }
 };
 
+// What a context has for itself, though it may share all else: its engine, and its groups'
+// services.
+struct ContextServices {
+  ContextServices(Messenger& messenger, Resolver& resolver, Pool& pool, Trace& trace,
+                  const NodeOptions& options);
+
+  Engine engine;
+  Services services;
+};
+
 // One rank's protocols, wired together on whatever loop and transport it is given. Never blocks.
 // Everything needs the loop's lock, unless it says otherwise.
 class Node {
@@ -47,7 +57,8 @@ class Node {
 
   // Applies to the leader. Once only, and before anything else.
   std::shared_ptr<Forming> join(Process self, const std::string& leader_address, Seconds timeout);
-  std::shared_ptr<Forming> form(GroupRequest request, Seconds timeout);
+  // The group borrows `services`.
+  std::shared_ptr<Forming> form(GroupRequest request, Seconds timeout, const Services& services);
   std::shared_ptr<Forming> shrink(GroupCore& group, const std::vector<Rank>& exclude,
                                   std::string name, Seconds timeout);
 
@@ -56,7 +67,7 @@ class Node {
   const std::string& role() const { return role_; }
   void add_role(const std::string& role);
 
-  void close(GroupCore& group);
+  void close(GroupCore& group, bool with_context = false);
   const std::vector<std::shared_ptr<GroupCore>>& open_groups() const { return groups_; }
   // Closes all groups, cancels those being formed, and says goodbye.
   void leave();
@@ -68,17 +79,25 @@ class Node {
   ClusterSync& cluster_sync() { return cluster_sync_; }
   Orders& orders() { return orders_; }
   std::atomic<bool>& in_cluster_sync() { return in_cluster_sync_; }
-  // These need no lock, but a world that has formed.
+  // Needs no lock, but a world that has formed.
   Pool& pool() { return *pool_; }
-  Engine& engine() { return *engine_; }
+
+  // These take the lock themselves, and need a world that has formed.
+  std::shared_ptr<ContextServices> world_services();
+  std::shared_ptr<ContextServices> add_services();
+  // Their engine must have been shut down.
+  void remove_services(const ContextServices& services) noexcept;
   // Ends the threads. The loop's lock must not be held. Throws only an interrupt.
   void stop_threads(bool interruptible);
 
  private:
   std::shared_ptr<Forming> begin_forming() const;
   // The timeout also bounds the wait for the group's boards, from now or else from the answer.
-  OnFormed answer(std::shared_ptr<Forming> forming, Seconds group_timeout, bool timed_from_now);
-  void start_services();
+  // The world has no `services` yet.
+  OnFormed answer(std::shared_ptr<Forming> forming, Seconds group_timeout, bool timed_from_now,
+                  const Services* services);
+  const Services& start_services();
+  std::shared_ptr<ContextServices> make_services();
 
   const NodeOptions options_;
   Trace trace_;
@@ -91,8 +110,7 @@ class Node {
   std::optional<Admission> admission_;
   // Made once the roster tells how many ranks share this host.
   std::optional<Pool> pool_;
-  std::optional<Engine> engine_;
-  std::optional<Services> services_;
+  std::vector<std::shared_ptr<ContextServices>> contexts_;  // Oldest first.
   std::vector<std::shared_ptr<GroupCore>> groups_;
   std::string role_;
   bool left_ = false;

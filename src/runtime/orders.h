@@ -60,6 +60,7 @@ class Orders final : private Messenger::Mailbox, private Loop::Client {
   // The controller's side.
 
   std::vector<Rank> all_workers() const;
+  bool has_issued() const { return issued_ != 0; }
   std::shared_ptr<Receipt> issue(std::string name, const Parcel& parcel, std::vector<Rank> ranks);
   // Those of `ranks` that are at their high water mark.
   std::vector<Rank> full(const std::vector<Rank>& ranks) const;

@@ -180,7 +180,7 @@ std::shared_ptr<Mapping> Runtime::map(const Process& owner, const SharedBuffer& 
   return loop_.locked([&] { return network_->shared_memory().map(owner.address, buffer); });
 }
 
-void Runtime::close(GroupCore& group) noexcept {
+void Runtime::close(GroupCore& group, bool with_context) noexcept {
   if (in_forked_child()) return;
   Loop::Waiter waiter(loop_);
   try {
@@ -190,7 +190,7 @@ void Runtime::close(GroupCore& group) noexcept {
   }
   loop_.locked_noexcept([&] {
     had_failure_ |= !group.closed() && group.error() != nullptr;
-    node().close(group);
+    node().close(group, with_context);
   });
 }
 

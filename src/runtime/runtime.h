@@ -47,8 +47,10 @@ class Runtime {
   std::shared_ptr<Mapping> map(const Process& owner, const SharedBuffer& buffer);
 
   // Both give pending work a moment to finish.
-  void close(GroupCore& group) noexcept;
+  void close(GroupCore& group, bool with_context = false) noexcept;
   void close() { shut_down(true); }
+  // The same for a destructor, on a thread that is not Plait's.
+  void end() noexcept;
 
  private:
   explicit Runtime(CallerHooks hooks);
@@ -65,7 +67,6 @@ class Runtime {
   void on_loop_failure(const Failure& failure);
   void leave();
   void shut_down(bool interruptible);
-  void end() noexcept;
 
   const ForkGuard fork_guard_;
   const CallerHooks hooks_;

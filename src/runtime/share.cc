@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/text.h"
+#include "base/thread.h"
 #include "engine/scheduler.h"
+#include "runtime/group_handle.h"
 
 namespace plait {
 
@@ -13,11 +16,24 @@ struct Share::Keeper {
   void operator()(Runtime* /*runtime*/) { share.reset(); }
 };
 
-Share::Share(std::shared_ptr<Runtime> runtime, Count open_shares)
-    : runtime_(std::move(runtime)), open_shares_(std::move(open_shares)) {}
+Share::Share(std::shared_ptr<Runtime> runtime, Count open_shares,
+             std::shared_ptr<ContextServices> services)
+    : runtime_(std::move(runtime)),
+      open_shares_(std::move(open_shares)),
+      services_(std::move(services)) {}
 
 Share::~Share() {
-  if (!closed_) --*open_shares_;
+  if (runtime_->in_forked_child()) return;
+  const bool is_last = !closed_ && --*open_shares_ == 0;
+  detail::Scheduler& scheduler = detail::Scheduler::of(services_->engine);
+  // A thread of Plait's cannot wait for the others to end. The runtime's own end does that.
+  if (on_plait_thread()) {
+    scheduler.begin_shutdown();
+    return;
+  }
+  if (is_last) runtime_->end();
+  scheduler.shutdown(false);
+  runtime_->node().remove_services(*services_);
 }
 
 std::shared_ptr<Runtime> Share::carry(std::unique_ptr<Share> share) {
@@ -27,7 +43,10 @@ std::shared_ptr<Runtime> Share::carry(std::unique_ptr<Share> share) {
 
 std::shared_ptr<Runtime> Share::first(std::shared_ptr<Runtime> runtime) {
   Count one = std::make_shared<std::atomic<int>>(1);
-  return carry(std::unique_ptr<Share>(new Share(std::move(runtime), std::move(one))));
+  std::shared_ptr<ContextServices> services = runtime->node().world_services();
+  std::unique_ptr<Share> share(new Share(std::move(runtime), std::move(one), std::move(services)));
+  share->closed_ = false;
+  return carry(std::move(share));
 }
 
 Share& Share::of(const std::shared_ptr<Runtime>& runtime) {
@@ -35,12 +54,13 @@ Share& Share::of(const std::shared_ptr<Runtime>& runtime) {
 }
 
 std::shared_ptr<Runtime> Share::another() const {
-  if (runtime_->in_forked_child()) return nullptr;
-  std::unique_ptr<Share> share(new Share(runtime_, open_shares_));
+  if (runtime_->in_forked_child() || open_shares_->load() == 0) return nullptr;
+  std::unique_ptr<Share> share(new Share(runtime_, open_shares_, runtime_->node().add_services()));
   for (int count = open_shares_->load(); count > 0;) {
-    if (open_shares_->compare_exchange_weak(count, count + 1)) return carry(std::move(share));
+    if (!open_shares_->compare_exchange_weak(count, count + 1)) continue;
+    share->closed_ = false;
+    return carry(std::move(share));
   }
-  share->closed_ = true;
   return nullptr;
 }
 
@@ -61,7 +81,7 @@ void Share::close() {
   if (runtime_->in_forked_child() || closed_.exchange(true)) return;
   if (--*open_shares_ == 0) return runtime_->close();
   close_groups();
-  if (uses_engine_) detail::Scheduler::of(runtime_->node().engine()).drain();
+  detail::Scheduler::of(services_->engine).shutdown(true);
 }
 
 void Share::close_groups() noexcept {
@@ -79,8 +99,20 @@ void Share::close_groups() noexcept {
     return;  // The loop has failed, and the groups with it.
   }
   loop.locked_noexcept([&] {
-    for (const std::shared_ptr<GroupCore>& group : groups) runtime_->node().close(*group);
+    for (const std::shared_ptr<GroupCore>& group : groups) runtime_->node().close(*group, true);
   });
+}
+
+void require_open_contexts(const Group& world, std::string_view subject,
+                           std::span<const Rank> awaited) {
+  const GroupHandle& handle = GroupHandle::of(world);
+  Share::of(handle.runtime()).require_open();
+  const Channel& channel = handle.channel();
+  for (const Rank rank : channel.closed_contexts()) {
+    if (std::ranges::find(awaited, rank) == awaited.end()) continue;
+    const std::string who = channel.messenger().describe(rank, {Departure::Kind::left_job});
+    throw PeerError(concat(subject, ": ", who), {rank});
+  }
 }
 
 }  // namespace plait

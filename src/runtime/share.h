@@ -2,13 +2,16 @@
 
 #include <atomic>
 #include <memory>
+#include <span>
+#include <string_view>
 #include <vector>
 
 #include "runtime/runtime.h"
 
 namespace plait {
 
-// One Context's share of a Runtime: its groups, and its vote on when the runtime closes.
+// One Context's share of a Runtime: its groups, its engine, and its vote on when the runtime
+// closes.
 //
 // A share lives in the control block of a pointer to the runtime. Groups hand that pointer on to
 // the groups that are formed from them, so each group keeps its share alive and can find it.
@@ -29,30 +32,35 @@ class Share {
 
   // Takes a new group, which is closed at once if the share is.
   void add(const std::shared_ptr<GroupCore>& group) noexcept;
-  // From now on close() waits for the engine's instructions.
-  void use_engine() { uses_engine_ = true; }
+  const Services& services() const { return services_->services; }
 
-  // These two may be called with the loop's lock.
-  bool has_company() const { return open_shares_->load() > 1; }
+  // May be called with the loop's lock.
   void require_open() const;
 
-  // The last share closes the runtime, and any other only its own groups.
+  // The last share closes the runtime, and any other only its own groups and engine.
   void close();
 
  private:
   using Count = std::shared_ptr<std::atomic<int>>;
   struct Keeper;
 
-  // Takes over one of `open_shares`.
-  Share(std::shared_ptr<Runtime> runtime, Count open_shares);
+  // It counts as closed until it is given one of `open_shares`.
+  Share(std::shared_ptr<Runtime> runtime, Count open_shares,
+        std::shared_ptr<ContextServices> services);
   static std::shared_ptr<Runtime> carry(std::unique_ptr<Share> share);
   void close_groups() noexcept;
 
   const std::shared_ptr<Runtime> runtime_;
   const Count open_shares_;  // Of this runtime. Once 0 it stays so.
-  std::atomic<bool> closed_{false};
-  std::atomic<bool> uses_engine_{false};
+  const std::shared_ptr<ContextServices> services_;
+  std::atomic<bool> closed_{true};
   std::vector<std::weak_ptr<GroupCore>> groups_;  // Guarded by the loop's lock.
 };
+
+// A rank that closes a shared context stays in the job, so the syncs and the controller, which use
+// no group, do not miss it. Their waits call this, under the loop's lock. It throws CancelledError
+// if the context of `world` is closed here, and PeerError if it is on one of the `awaited` ranks.
+void require_open_contexts(const Group& world, std::string_view subject,
+                           std::span<const Rank> awaited);
 
 }  // namespace plait

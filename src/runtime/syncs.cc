@@ -6,6 +6,8 @@
 #include "base/blocking_wait.h"
 #include "base/text.h"
 #include "engine/scheduler.h"
+#include "runtime/group_handle.h"
+#include "runtime/share.h"
 
 namespace plait {
 namespace {
@@ -15,8 +17,12 @@ using detail::Scheduler;
 // One call of a sync.
 class Sync {
  public:
-  Sync(Runtime& runtime, const char* name, Seconds timeout)
-      : runtime_(runtime), node_(runtime.node()), name_(name), wait_(runtime.loop(), timeout) {}
+  Sync(const Group& world, const char* name, Seconds timeout)
+      : world_(world),
+        runtime_(*GroupHandle::of(world).runtime()),
+        node_(runtime_.node()),
+        name_(name),
+        wait_(runtime_.loop(), timeout) {}
 
   void await_own_work() {
     if (const auto failure = scheduler().settle(wait_, name_)) failure->raise();
@@ -26,7 +32,7 @@ class Sync {
     if (const auto failure = scheduler().take_failure()) throw failure->error();
   }
 
-  void meet_all_ranks(const CheckLate& check_late) {
+  void meet_all_ranks() {
     await_own_work();
     ClusterSync& sync = node_.cluster_sync();
     SyncReport own;
@@ -35,7 +41,7 @@ class Sync {
     Loop::Waiter waiter(runtime_.loop());
     locked([&] { sync.begin(std::move(own)); });
     try {
-      await_verdict(waiter, sync, check_late);
+      await_verdict(waiter, sync);
     } catch (...) {
       runtime_.loop().locked_noexcept([&] { sync.abandon(); });
       throw;
@@ -52,7 +58,7 @@ class Sync {
     std::shared_ptr<Receipt> receipt;
     locked([&] { receipt = orders.issue(name_, parcel, orders.all_workers()); });
     const auto failure = wait_.until([&] { return receipt->all_answered(); },
-                                     [&] { return orders.describe_wait(*receipt); });
+                                     [&] { return checked(orders.describe_wait(*receipt)); });
     if (failure) failure->raise();
     std::exception_ptr error;
     locked([&] { error = orders.take_failure(); });
@@ -61,7 +67,12 @@ class Sync {
   }
 
  private:
-  Scheduler& scheduler() const { return Scheduler::of(node_.engine()); }
+  Scheduler& scheduler() const { return Scheduler::of(GroupHandle::of(world_).engine()); }
+
+  WaitReport checked(WaitReport report) const {
+    require_open_contexts(world_, name_, report.missing);
+    return report;
+  }
 
   template <typename Action>
   void locked(Action action) const {
@@ -69,7 +80,7 @@ class Sync {
   }
 
   // Only rank 0 knows who is late, so it is asked again and again.
-  void await_verdict(Loop::Waiter& waiter, ClusterSync& sync, const CheckLate& check_late) {
+  void await_verdict(Loop::Waiter& waiter, ClusterSync& sync) {
     Loop& loop = runtime_.loop();
     const auto ended = [&] { return sync.ended(); };
     const auto check_interrupt = [&] { loop.pending().check_interrupt(); };
@@ -86,7 +97,7 @@ class Sync {
     // Only a question wakes an idle rank 0, which may know that a rank is gone.
     if (loop.now() < wait_.deadline() && ask(false)) return;
     const auto report_and_ask_again = [&] {
-      check_late(sync.late());
+      require_open_contexts(world_, name_, sync.late());
       sync.ask_again();
       return report();
     };
@@ -110,6 +121,7 @@ class Sync {
     throw InstructionError(text, shown.instruction, own ? own->cause : nullptr, all.failed);
   }
 
+  const Group& world_;
   Runtime& runtime_;
   Node& node_;
   const char* const name_;
@@ -118,18 +130,19 @@ class Sync {
 
 }  // namespace
 
-void rank_sync(Runtime& runtime, Seconds timeout) {
-  runtime.require_own_process();
+void rank_sync(const Group& world, Seconds timeout) {
+  GroupHandle::of(world).runtime()->require_own_process();
   require_timeout(timeout);
-  Sync sync(runtime, "rank_sync", timeout);
+  Sync sync(world, "rank_sync", timeout);
   sync.await_own_work();
   sync.raise_own_failure();
 }
 
-void cluster_sync(Runtime& runtime, Seconds timeout, const CheckLate& check_late) {
-  runtime.require_own_process();
+void cluster_sync(const Group& world, Seconds timeout) {
+  Runtime& runtime = *GroupHandle::of(world).runtime();
+  Share::of(GroupHandle::of(world).runtime()).require_open();
   require_timeout(timeout);
-  Sync sync(runtime, "cluster_sync", timeout);
+  Sync sync(world, "cluster_sync", timeout);
   const Orders::Role role = runtime.node().orders().role();
   if (role == Orders::Role::worker) {
     throw ArgumentError("cluster_sync is the controller's call alone; a worker has rank_sync");
@@ -139,7 +152,7 @@ void cluster_sync(Runtime& runtime, Seconds timeout, const CheckLate& check_late
   if (busy.exchange(true)) throw ArgumentError("another thread of this rank is in cluster_sync");
   const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> leave(
       &busy, [](std::atomic<bool>* flag) { flag->store(false, std::memory_order_release); });
-  sync.meet_all_ranks(check_late);
+  sync.meet_all_ranks();
 }
 
 }  // namespace plait

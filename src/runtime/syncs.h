@@ -1,15 +1,13 @@
 #pragma once
 
-#include "runtime/runtime.h"
+#include "plait/group.h"
 
 // The waits behind Context::rank_sync() and cluster_sync().
 
 namespace plait {
 
-void rank_sync(Runtime& runtime, Seconds timeout);
-// While it waits, `check_late` gets the late ranks now and then, under the loop's lock. What that
-// throws ends the call as an interrupt does.
-using CheckLate = std::function<void(const std::vector<Rank>&)>;
-void cluster_sync(Runtime& runtime, Seconds timeout, const CheckLate& check_late);
+// `world` is that of the context.
+void rank_sync(const Group& world, Seconds timeout);
+void cluster_sync(const Group& world, Seconds timeout);
 
 }  // namespace plait

@@ -7,6 +7,7 @@
 #include "engine/scheduler.h"
 #include "plait/controller.h"
 #include "runtime/group_handle.h"
+#include "runtime/share.h"
 
 namespace plait {
 namespace {
@@ -77,10 +78,18 @@ class Worker::Session {
   // Nothing once the controller has left.
   std::optional<Parcel::Contents> next_order() {
     if (!orders_.has_news()) {
-      // No deadline: a worker may idle for ever.
-      std::ignore = BlockingWait(runtime_.loop(), Seconds::max(), PendingOperation::Kind::idle)
-                        .until([&] { return orders_.has_news(); },
-                               [] { return awaiting_controller(" to give an instruction"); });
+      const auto report = [this] {
+        WaitReport waiting = awaiting_controller(" to give an instruction");
+        require_open_contexts(worker_.context_.world(), waiting.subject, waiting.missing);
+        return waiting;
+      };
+      try {
+        // No deadline: a worker may idle for ever.
+        std::ignore = BlockingWait(runtime_.loop(), Seconds::max(), PendingOperation::Kind::idle)
+                          .until([&] { return orders_.has_news(); }, report);
+      } catch (const PeerError&) {
+        return std::nullopt;  // The controller has closed a context that it shares.
+      }
     }
     return runtime_.loop().locked([this] {
       std::optional<Parcel::Contents> order = orders_.take_order();
@@ -117,7 +126,7 @@ class Worker::Session {
   }
 
   Parcel sync() {
-    auto& scheduler = detail::Scheduler::of(runtime_.node().engine());
+    auto& scheduler = detail::Scheduler::of(worker_.context_.engine());
     BlockingWait wait(runtime_.loop());  // The controller keeps the time.
     std::ignore = scheduler.settle(wait, "cluster_sync", [this] {
       return runtime_.loop().locked([this] { return orders_.ending().has_value(); });

@@ -94,7 +94,8 @@ void SimRank::run_programs() {
 std::shared_ptr<Forming> SimRank::subgroup(GroupCore& parent, const std::vector<Rank>& members) {
   const Loop::Access access(loop());
   const Channel& channel = parent.channel();
-  return node_.form({channel.id(), "", channel.ranks_of(members)}, parent.timeout());
+  return node_.form({channel.id(), "", channel.ranks_of(members)}, parent.timeout(),
+                    parent.services());
 }
 
 std::shared_ptr<Forming> SimRank::shrink(GroupCore& group, const std::vector<Rank>& exclude) {

@@ -21,18 +21,25 @@ def attach_two(world, attached, first, second):
     works[1].wait()
 
 
-def test_a_callback_that_waits_for_a_message_lets_a_later_one_cause_it():
+def test_a_callback_that_waits_for_a_message_keeps_its_place():
     attached = Latch()
 
     @on_ranks(2)
     def _(world):
-        x = np.zeros(1)
-        attach_two(world, attached, lambda: world.recv(x, 1), lambda: world.send(np.ones(1), 1))
+        a, b = np.array([1]), np.array([100])
+
+        def first():
+            world.recv(np.zeros(1), 1)
+            world.all_reduce(a)
+
+        attach_two(world, attached, first, lambda: world.all_reduce(b))
         if world.rank == 1:
-            world.recv(x, 0)
-            world.send(x + 1, 0)
+            time.sleep(0.5)  # Longer than a future of PyTorch's would hold up the next.
+            world.send(np.ones(1), 0)
+            world.all_reduce(a)
+            world.all_reduce(b)
         init().rank_sync()
-        assert x[0] == 2 - world.rank
+        assert (a[0], b[0]) == (2, 200)
 
 
 def test_callbacks_that_sleep_or_wait_in_a_collective_keep_their_order():

@@ -28,6 +28,14 @@ def address_space(spare_bytes):
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
+def need_new_stacks():
+    """A forked rank inherits glibc's cache of stacks, so later threads ask for larger ones."""
+    attributes = ctypes.create_string_buffer(128)
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 27))
+    assert libc.pthread_setattr_default_np(attributes) == 0
+
+
 @contextlib.contextmanager
 def heap(spare_bytes):
     """Takes all that malloc can give, but for one block."""
@@ -80,6 +88,7 @@ def test_then_raises_if_no_thread_can_start_for_the_callback(timeout):
                 world.send(x, 0)
                 assert_usable(world)
             return
+        need_new_stacks()
         refused, called = [], threading.Event()
         work = world.recv(x, 1, async_op=True)
         with address_space(1 << 20), pytest.raises(plait.Error, match="cannot start thread"):

@@ -69,19 +69,19 @@ def test_a_callback_may_wait_for_a_later_future(second):
 
 
 @on_ranks(3)
-def test_a_callback_that_waits_for_a_late_peer_keeps_its_place():
+def test_the_calls_of_callbacks_keep_their_order_when_one_is_overtaken():
     def reduce_twice(future):
         x = future.value()[0]
         if dist.get_rank() == 1 and x.item() == 2:
-            deadline = time.monotonic() + 0.5  # Long enough for a sleeper to be overtaken.
-            while time.monotonic() < deadline:
-                pass
+            overtaken.wait()
+        elif dist.get_rank() == 1:
+            threading.Timer(0.1, overtaken.set).start()  # By then this callback has made its call.
         for _ in range(2):
             dist.all_reduce(x, group=pair, async_op=True).get_future().wait()
         return x.item()
 
     # A third rank holds both calls back until the others have attached their callbacks.
-    pair = dist.new_group([0, 1])
+    pair, overtaken = dist.new_group([0, 1]), threading.Event()
     if dist.get_rank() == 2:
         meet_outside_plait()
         for _ in range(2):
@@ -91,6 +91,40 @@ def test_a_callback_that_waits_for_a_late_peer_keeps_its_place():
     futures = [work.get_future().then(reduce_twice) for work in works]
     meet_outside_plait()
     assert [future.wait() for future in futures] == [8, 800]
+
+
+@like_gloo(2)
+def test_a_callback_that_waits_in_another_group_holds_up_no_barrier():
+    other = dist.new_group()
+
+    def issue():
+        future = dist.all_reduce(torch.ones(1), group=other, async_op=True).get_future()
+        return future.then(lambda _: assert_usable(other)) if dist.get_rank() == 0 else future
+
+    blocked = issue_before_peer(issue)
+    future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    dist.barrier()
+    assert future.done()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        assert_usable(other)
+    blocked.wait()
+
+
+@pytest.mark.parametrize("ending", ["poll", "future"])
+@like_gloo(2)
+def test_an_asynchronous_barrier_ends_after_earlier_callbacks(ending):
+    def issue():
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        return future.then(lambda _: time.sleep(0.4))  # Long enough to be overtaken.
+
+    chained = issue_before_peer(issue)
+    barrier = dist.barrier(async_op=True)
+    if ending == "future":
+        barrier.get_future().wait()
+    while ending == "poll" and not barrier.is_completed():
+        time.sleep(0.001)
+    assert chained.done()
 
 
 @like_gloo(2)

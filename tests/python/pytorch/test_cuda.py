@@ -123,6 +123,15 @@ def test_calls_keep_stream_order():
 
 
 @on_ranks(2)
+def test_a_barrier_finishes_earlier_calls():
+    for _ in range(10):
+        x = torch.ones(1 << 20, device="cuda")
+        dist.all_reduce(x, async_op=True)
+        dist.barrier()
+        assert x.eq(2).all()
+
+
+@on_ranks(2)
 def test_mistakes_leave_tensors_and_the_group_intact():
     rank = dist.get_rank()
     output = torch.ones(4 + rank, device="cuda")

@@ -111,3 +111,19 @@ def test_a_shrunken_group_takes_the_timeout_of_its_options():
             cpu_backend(plait.torch.recover(smaller, 2 * patient)).options._timeout == 2 * patient
         )
     meet_outside_plait()
+
+
+@on_ranks(3)
+def test_the_timeout_of_its_options_ends_the_calls_of_a_shrunken_group():
+    group = dist.new_group()
+    if dist.get_rank() < 2:
+        options = torch._C._distributed_c10d.Backend.Options("plait", timedelta(seconds=1.5))
+        meet_outside_plait()
+        smaller = dist.shrink_group([2], group, pg_options=options)
+        if dist.get_rank() == 0:
+            with pytest.raises(dist.DistBackendError, match=r"waited 1\.5 s"):
+                dist.barrier(smaller)
+            signal("timed out")
+    else:
+        meet_outside_plait()
+    await_signal("timed out")

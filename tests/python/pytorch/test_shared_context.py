@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from ranks import Job, Latch, assert_released, die, eventually, held_resources
 from ranks import assert_usable as assert_group_usable
 
 from .ranks import TIMEOUT, assert_usable, cpu_backend
+from .test_work import issue_before_peer
 
 
 def runtimes():
@@ -124,6 +126,29 @@ def test_each_part_outlives_the_others_and_the_last_releases_all(launch):
     launch(2, body)
 
 
+def test_a_context_has_an_engine_of_its_own(launch):
+    def body(rank, store):
+        start_backend(store)
+        x, release = torch.zeros(1), threading.Event()
+        receive = dist.irecv(x, 1 - rank)
+
+        def issue():
+            future = dist.barrier(async_op=True).get_future()
+            return future.then(lambda _: release.wait()) if rank == 0 else future
+
+        blocked = issue_before_peer(issue)
+        with plait.init() as context:  # Neither the sync nor the close waits for the backend.
+            context.cluster_sync()
+            context.engine.submit(lambda: 1 / 0)
+        plait.init().rank_sync()  # The failure has gone with its context.
+        release.set()
+        blocked.wait()
+        dist.send(torch.ones(1), 1 - rank)
+        receive.wait()
+
+    launch(2, body)
+
+
 def test_closing_a_shared_context_dismisses_its_workers(launch):
     def body(rank, store):
         start_backend(store)
@@ -136,14 +161,62 @@ def test_closing_a_shared_context_dismisses_its_workers(launch):
     launch(2, body)
 
 
-def test_a_sync_ends_when_a_rank_closes_its_shared_context(launch):
+def test_closing_a_shared_context_ends_its_serving_on_another_thread(launch):
+    def body(rank, store):
+        start_backend(store)
+        if rank == 1:
+            with ThreadPoolExecutor() as pool:
+                with plait.init():
+                    serving = pool.submit(plait.Worker().serve)
+                    dist.barrier()
+                assert isinstance(serving.exception(), plait.CancelledError)
+        else:
+            plait.init()
+            controller = plait.Controller()
+            controller.cluster_sync()
+            dist.barrier()
+        assert_usable()
+
+    launch(2, body)
+
+
+def test_orders_that_a_closed_context_never_served_reach_no_later_one(launch):
+    def echo(value):
+        return value
+
+    def body(rank, store):
+        start_backend(store)
+        with plait.init():
+            if rank == 0:
+                controller = plait.Controller()
+                with pytest.raises(plait.PeerError, match=r"rank 1 .* left the job"):
+                    controller.submit("echo", 1).result()
+        with plait.init():
+            if rank == 0:
+                with plait.Controller() as controller:
+                    assert controller.submit("echo", 2).result() == [2]
+            else:
+                worker = plait.Worker()
+                worker.define(echo)
+                worker.serve()
+
+    launch(2, body)
+
+
+@pytest.mark.parametrize("alone", [False, True], ids=["shared", "no longer shared on rank 0"])
+def test_a_sync_ends_when_a_rank_closes_its_shared_context(launch, alone):
+    done = Latch()
+
     def body(rank, store):
         start_backend(store)
         with plait.init() as context:
             if rank == 0:
+                if alone:
+                    dist.destroy_process_group()
                 with pytest.raises(plait.PeerError, match=r"cluster_sync: rank 1 .* left"):
                     context.cluster_sync()
-        assert_usable()
+                done.arrive()
+        done.wait()
 
     launch(2, body)
 

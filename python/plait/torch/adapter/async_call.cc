@@ -1,5 +1,7 @@
 #include "async_call.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <iterator>
 #include <utility>
@@ -46,25 +48,33 @@ FuturePtr AsyncCall::future(FutureKind kind, const std::shared_ptr<Promise>& fre
   const std::shared_ptr<Promise> promise = slot;
   lock.unlock();
 
-  // A callback may go on to block on this future, as PowerSGD's does. Later callbacks would then
-  // overtake it, and ranks could issue their collectives in different orders. Here it keeps its
-  // place.
+  // A callback may go on to block on this future, as PowerSGD's does. The future could then only be
+  // completed once that callback had been overtaken, so it is completed here.
   if (kind == FutureKind::value && Promise::in_callback()) {
     const WithoutGil unlocked;  // PyTorch holds it in get_future().
     translating(timeout(), [&] { wait(); });
   }
   if (poll()) {
-    promise->fulfil(*this);
+    fulfil(*promise);
   } else if (interest == Interest::observes || promise->needs_callback()) {
-    then([this, promise] { promise->fulfil(*this); }, interest);
+    then([this, promise] { fulfil(*promise); }, interest);
   }
   return promise->future();
 }
 
+void AsyncCall::fulfil(Promise& promise) {
+  // Even if an earlier callback is stuck, the future must not stay open.
+  const auto in_any_case = c10::make_scope_exit([&] { promise.fulfil(*this); });
+  if (followed_ && !error()) followed_->finish_before(followed_mark_);
+}
+
 bool AsyncCall::has_finished() {
-  return poll() && std::ranges::all_of(promises(), [](const std::shared_ptr<Promise>& promise) {
-           return !promise || promise->is_fulfilled();
-         });
+  if (!poll() || (followed_ && !error() && !followed_->have_finished_before(followed_mark_))) {
+    return false;
+  }
+  return std::ranges::all_of(promises(), [](const std::shared_ptr<Promise>& promise) {
+    return !promise || promise->is_fulfilled();
+  });
 }
 
 void AsyncCall::finish(Milliseconds timeout) {
@@ -134,6 +144,12 @@ void AsyncCalls::finish_before(uint64_t mark) {
     if (call->is_collective_) call->await_in_order();
     if (call->is_collective_ || call->has_finished()) remove(call->number_);
   }
+}
+
+bool AsyncCalls::have_finished_before(uint64_t mark) const {
+  return std::ranges::all_of(before(mark), [](const std::shared_ptr<AsyncCall>& call) {
+    return !call->is_collective_ || call->has_finished();
+  });
 }
 
 void AsyncCalls::drain() const {

@@ -26,7 +26,7 @@ class AsyncCall final : public Call {
   AsyncCall(const AsyncCall&) = delete;
   AsyncCall& operator=(const AsyncCall&) = delete;
 
-  // Makes finish() finish the collectives of `calls` before `mark` first. For barriers.
+  // Makes it finish only after the collectives of `calls` before `mark`. For barriers.
   void follow(std::shared_ptr<AsyncCalls> calls, uint64_t mark);
 
   // The call's future of that kind, which is that of `fresh` if it has none yet.
@@ -42,6 +42,7 @@ class AsyncCall final : public Call {
   using Promises = std::array<std::shared_ptr<Promise>, 2>;
 
   Promises promises() const;
+  void fulfil(Promise& promise);
   void await_futures(Milliseconds timeout) const;
   // Like finish(), but leaves the callbacks to Plait's thread, which runs them in order.
   void await_in_order();
@@ -71,6 +72,7 @@ class AsyncCalls : public std::enable_shared_from_this<AsyncCalls> {
   void settle_before(uint64_t mark) const;
   // The same, and waits for their futures and callbacks.
   void finish_before(uint64_t mark);
+  bool have_finished_before(uint64_t mark) const;
 
   // Waits for the collectives, each within its timeout, as far as the first that is overdue.
   void drain() const;

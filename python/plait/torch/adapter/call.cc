@@ -15,8 +15,9 @@
 namespace plait::adapter {
 namespace {
 
-// A callback that sleeps this long may be waiting for a later future, in PyTorch, out of Plait's
-// sight. Waits for the GIL or for a collective wake more often, so such callbacks stay in order.
+// A callback that is idle for this long may be waiting for a later future, in PyTorch, out of
+// Plait's sight. Or the program may be waiting for such a future, which Gloo would complete beside
+// it.
 constexpr Seconds kBlockedCallback(0.2);
 
 bool has_lazy_bits(const at::Tensor& tensor) { return tensor.is_conj() || tensor.is_neg(); }
