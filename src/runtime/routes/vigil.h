@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/blocking_wait.h"
@@ -55,7 +56,8 @@ class Vigil {
   // which is left behind if the wait ends early, so `function` must own all that it uses.
   template <typename Function>
   auto call(const std::string& detail, Function function) {
-    const auto task = std::make_shared<std::packaged_task<decltype(function())()>>(function);
+    const auto task =
+        std::make_shared<std::packaged_task<decltype(function())()>>(std::move(function));
     auto result = task->get_future();
     run([task] { (*task)(); }, [&] { return result.wait_for(kTick) == std::future_status::ready; },
         detail);

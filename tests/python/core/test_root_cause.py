@@ -1,6 +1,5 @@
 """A failure in one group, as the other groups of the job see it."""
 
-import signal
 import threading
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 import plait
 from hosts.cluster import FORCED_TCP
-from ranks import Job, Latch, assert_usable, die, eventually, init, on_ranks
+from ranks import Latch, assert_usable, die, eventually, init, on_ranks
 
 TRANSPORTS = pytest.mark.parametrize("variables", [{}, FORCED_TCP], ids=["shared memory", "tcp"])
 
@@ -231,59 +230,3 @@ def test_an_abort_ends_the_forming_of_a_subgroup_on_another_thread():
         ended.set()
         aborter.join()
         done.arrive()
-
-
-def shrink_without(frozen, variables, **options):
-    """Each of 4 ranks' new members, or its error. Each half excludes the other, the frozen last."""
-    ready, go, tried, all_tried = Latch(4), Latch(), Latch(4), Latch(4)
-    running = [rank for rank in range(4) if rank not in frozen]
-
-    def body(world):
-        ready.arrive(world.rank)
-        go.wait()
-        try:
-            if world.rank in frozen:
-                group = world.shrink(running, timeout=1)
-            else:
-                group = world.shrink(frozen, **options)
-            assert_usable(group)
-            return group.members
-        except plait.Error as error:
-            return error
-        finally:
-            tried.arrive(world.rank)
-            all_tried.arrive(world.rank)
-            all_tried.wait()
-
-    with Job(4, **variables) as job:
-        processes = job.start(body)
-        ready.wait()
-        for rank in frozen:
-            processes[rank].stop()
-            tried.arrive(rank)
-        go.arrive()
-        tried.wait()
-        for rank in frozen:
-            processes[rank].send(signal.SIGCONT)
-        return job.results()
-
-
-@pytest.mark.parametrize("frozen", [[0, 1], [2, 3], [0, 1, 2]], ids=str)
-def test_frozen_ranks_on_a_survivors_host_are_fenced(frozen):
-    results = shrink_without(frozen, {})
-    running = [rank for rank in range(4) if rank not in frozen]
-    assert [results[rank] for rank in running] == [running] * len(running)
-    assert all(isinstance(results[rank], plait.Error) for rank in frozen)
-
-
-def test_between_hosts_the_half_with_the_lowest_member_goes_on():
-    results = shrink_without([1, 3], FORCED_TCP)
-    assert results[0] == results[2] == [0, 2]
-    assert all(isinstance(results[rank], plait.Error) for rank in (1, 3))
-
-
-def test_the_other_half_needs_force():
-    for error in shrink_without([0, 2], FORCED_TCP, timeout=0.1)[1::2]:
-        assert isinstance(error, plait.TimeoutError)
-        assert "force" in str(error)
-    assert shrink_without([0, 2], FORCED_TCP, force=True)[1::2] == [[1, 3]] * 2

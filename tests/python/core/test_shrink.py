@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import plait
+from hosts.cluster import FORCED_TCP
 from ranks import Job, Latch, assert_usable, die, on_ranks
 
 
@@ -86,15 +87,22 @@ def test_an_excluded_rank_is_not_waited_for(excluded):
         shrunk.arrive()
 
 
-def shrink_with_stopped_ranks(size, stopped):
-    """Each rank's new members, or its error. The stopped ranks try once the others are done."""
+def shrink_with_stopped_ranks(size, stopped, variables=None, *, by_name=False, **options):
+    """Each rank's new members, or its error. The stopped ranks try once the others are done.
+
+    With `by_name` each part excludes the other. `options` are for the running part's shrink.
+    """
+    running = [rank for rank in range(size) if rank not in stopped]
     ready, go, tried, all_tried = Latch(size), Latch(), Latch(size), Latch(size)
 
     def body(world):
         ready.arrive(world.rank)
         go.wait()
         try:
-            group = world.shrink(timeout=3)  # Longer than a busy machine holds up the others.
+            if world.rank in stopped:
+                group = world.shrink(running if by_name else [], timeout=1)
+            else:  # By default for longer than a busy machine holds up the others.
+                group = world.shrink(stopped if by_name else [], **{"timeout": 3} | options)
             assert_usable(group)
             return group.members
         except plait.Error as error:
@@ -104,7 +112,7 @@ def shrink_with_stopped_ranks(size, stopped):
             all_tried.arrive(world.rank)
             all_tried.wait()
 
-    with Job(size) as job:
+    with Job(size, **variables or {}) as job:
         processes = job.start(body)
         ready.wait()
         for rank in stopped:
@@ -131,3 +139,25 @@ def test_half_of_the_living_may_not_shrink(stopped):
         assert isinstance(results[rank], plait.TimeoutError)
         assert "majority" in str(results[rank])
         assert results[rank].ranks == stopped
+
+
+@pytest.mark.parametrize("frozen", [[0, 1], [2, 3], [0, 1, 2]], ids=str)
+def test_frozen_ranks_on_a_survivors_host_are_fenced(frozen):
+    results = shrink_with_stopped_ranks(4, frozen, by_name=True)
+    running = [rank for rank in range(4) if rank not in frozen]
+    assert [results[rank] for rank in running] == [running] * len(running)
+    assert all(isinstance(results[rank], plait.Error) for rank in frozen)
+
+
+def test_between_hosts_the_half_with_the_lowest_member_goes_on():
+    results = shrink_with_stopped_ranks(4, [1, 3], FORCED_TCP, by_name=True)
+    assert results[0] == results[2] == [0, 2]
+    assert all(isinstance(results[rank], plait.Error) for rank in (1, 3))
+
+
+def test_the_other_half_needs_force():
+    for error in shrink_with_stopped_ranks(4, [0, 2], FORCED_TCP, by_name=True, timeout=0.1)[1::2]:
+        assert isinstance(error, plait.TimeoutError)
+        assert "force" in str(error)
+    results = shrink_with_stopped_ranks(4, [0, 2], FORCED_TCP, by_name=True, force=True)
+    assert results[1::2] == [[1, 3]] * 2

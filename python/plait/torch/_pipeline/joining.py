@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from plait import _core, _sharing
 from plait._context import init
@@ -68,7 +69,7 @@ class _Store:
     stopped. A key that is not answered soon counts as absent, until a later find() of it.
     """
 
-    def __init__(self, store: dist.Store, name: str) -> None:
+    def __init__(self, store: Store, name: str) -> None:
         self._store = store
         self._name = name
         self._finds: dict[str, futures.Future[Any]] = {}

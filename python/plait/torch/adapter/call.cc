@@ -82,9 +82,8 @@ Array Call::stage(const at::Tensor& tensor, Access access) {
   }
 }
 
-const at::Tensor& Call::hold(const at::Tensor& tensor) {
+void Call::hold(const at::Tensor& tensor) {
   if (tensor.has_storage()) held_.push_back(tensor.storage());
-  return tensor;
 }
 
 // A plain copy, which is written back on success to the memory that `output` has now.
@@ -95,7 +94,8 @@ at::Tensor Call::stand_in(const at::Tensor& output) {
 }
 
 Array Call::write_in_place(const at::Tensor& tensor) {
-  Array array = writable_view(hold(tensor));  // First: this may move copy-on-write data.
+  hold(tensor);
+  Array array = writable_view(tensor);  // First: this may move copy-on-write data.
   written_.emplace_back(tensor);
   return array;
 }
@@ -147,7 +147,11 @@ Array Call::reads(const at::Tensor& tensor, bool in_place) {
   const Extent extent(tensor);
   const auto overlaps = [&](const Extent& output) { return output.overlaps(extent); };
   const bool copy = has_lazy_bits(tensor) || (!in_place && std::ranges::any_of(written_, overlaps));
-  return copy ? readable_view(hold(plain_copy(tensor))) : readable_view(hold(tensor));
+  const auto view_of = [this](const at::Tensor& source) {
+    hold(source);
+    return readable_view(source);
+  };
+  return copy ? view_of(plain_copy(tensor)) : view_of(tensor);
 }
 
 Parts Call::writes_each(at::TensorList tensors) {

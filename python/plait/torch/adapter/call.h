@@ -91,7 +91,7 @@ class Call : public std::enable_shared_from_this<Call> {
   enum class Access { read, write, update };
 
   bool accept(const at::Tensor& tensor);
-  const at::Tensor& hold(const at::Tensor& tensor);
+  void hold(const at::Tensor& tensor);
   at::Tensor stand_in(const at::Tensor& output);
   Array write_in_place(const at::Tensor& tensor);
   Array stage(const at::Tensor& tensor, Access access);
