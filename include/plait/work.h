@@ -21,6 +21,9 @@ struct CallbackOptions {
   std::optional<Seconds> overtaken_after = std::nullopt;
   // If false, the callback only watches: it does not start the timeout of a send or a receive.
   bool starts_timeout = true;
+  // The program waits for the callback out of Plait's sight, as for a future. Ranks that wait for
+  // this one meanwhile then blame those that the work waits for.
+  bool is_awaited = false;
 };
 
 // A call that runs, or has run, on a group. It progresses whether or not anyone waits, also when

@@ -30,6 +30,7 @@ class Context:
         self._world = native.world()
         self._pool = Pool._wrap(_core.Pool.of(native))
         self._engine = Engine._wrap(_core.Engine.of(native))
+        self._is_implicit = False  # The program has never asked for it.
 
     @property
     def world(self) -> _core.Group:
@@ -154,6 +155,7 @@ def init(
             native = _core.Context.open(rank, size, timeout, broadcast, _sharing.backend_group())
             context = _open = Context(native)
             return context
+        context._is_implicit = False
     for name, wanted in (("rank", rank), ("size", size), ("timeout", timeout)):
         actual = getattr(context.world, name)
         if wanted is not None and wanted != actual:
@@ -162,6 +164,23 @@ def init(
                 f"{actual}; close that first"
             )
     return context
+
+
+def default_world() -> _core.Group:
+    """The world of init(), for a part of Plait that was given no group.
+
+    A context that only such parts have used gives way once torch's default group has been shrunk.
+    """
+    context = _open
+    if context is not None and context._is_implicit:
+        survivors = _sharing.backend_group()
+        if survivors and survivors.size < context.world.size and context.world.failed_ranks():
+            context.close()
+            context = None
+    if context is None:
+        context = init()
+        context._is_implicit = True
+    return context.world
 
 
 def _extents(shape: Any) -> tuple[int, ...]:

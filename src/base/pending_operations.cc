@@ -104,10 +104,11 @@ std::vector<PendingOperations::Entry> PendingOperations::list(size_t limit) cons
 }
 
 std::optional<PendingOperations::Entry> PendingOperations::oldest_awaiting_peers(
-    OperationKind kind) const {
+    OperationKind kind, bool if_awaited_elsewhere) const {
   std::unordered_map<const PendingOperation::Owner*, size_t> asked;
   for (const auto* at = oldest_; at != nullptr; at = at->newer_) {
-    if (at->kind_ != kind || asked[at->owner_]++ >= kReportsPerOwner) continue;
+    if (at->kind_ != kind || (if_awaited_elsewhere && !at->awaited_elsewhere_)) continue;
+    if (asked[at->owner_]++ >= kReportsPerOwner) continue;
     WaitReport report = at->report();
     if (!report.missing.empty()) return Entry{at, std::move(report)};
   }
@@ -121,7 +122,7 @@ std::optional<PendingOperations::Entry> PendingOperations::blocked_on() const {
       return oldest_awaiting_peers(OperationKind::background);
     }
   }
-  return std::nullopt;
+  return oldest_awaiting_peers(OperationKind::background, true);
 }
 
 void PendingOperations::tick(Time now) {

@@ -80,6 +80,8 @@ class PendingOperation {
   Seconds waited(Time now) const { return std::min(now, deadline_) - start_; }
   Kind kind() const { return kind_; }
   void set_kind(Kind kind) { kind_ = kind; }
+  // A thread of the program may wait for it where Plait cannot see, as in a future of PyTorch's.
+  void set_awaited_elsewhere() { awaited_elsewhere_ = true; }
   const Owner* owner() const { return owner_; }
   WaitReport report() const { return owner_->describe(*this); }
 
@@ -99,6 +101,7 @@ class PendingOperation {
   Time start_ = kNever;
   Time deadline_ = kNever;
   Kind kind_ = Kind::background;
+  bool awaited_elsewhere_ = false;
   bool warned_ = false;
   bool expired_ = false;
   // The name and detail of its span in the trace, as of the latest tick.
@@ -158,14 +161,15 @@ class PendingOperations {
 
   // At most `limit` operations: the blocking ones first, then a few of each owner, oldest first.
   std::vector<Entry> list(size_t limit) const;
-  // The oldest wait for other ranks that keeps a thread of the program from going on.
+  // The oldest wait for other ranks that keeps a thread of the program from going on, or else may.
   std::optional<Entry> blocked_on() const;
 
  private:
   friend class PendingOperation;
 
   Failure explain(WaitReport report, Seconds waited) const;
-  std::optional<Entry> oldest_awaiting_peers(PendingOperation::Kind kind) const;
+  std::optional<Entry> oldest_awaiting_peers(PendingOperation::Kind kind,
+                                             bool if_awaited_elsewhere = false) const;
   bool is_warning_due(const PendingOperation& operation, Time now) const;
   void probe_ahead(Time now);
   void warn_of_long_waits(Time now);

@@ -46,6 +46,8 @@ class Channel final : private Messenger::Mailbox {
     virtual uint64_t finished_calls() const = 0;
     virtual bool is_finishing(uint64_t calls) const = 0;
     virtual IssuedCalls issued_calls() const = 0;
+    // The number of the latest collective without a key that has succeeded.
+    virtual uint64_t latest_success() const = 0;
     // Whether a call here cannot end unless `member` issues more than `calls`.
     virtual bool waits_beyond(Rank member, const IssuedCalls& calls) const = 0;
   };
@@ -86,6 +88,7 @@ class Channel final : private Messenger::Mailbox {
   FailureLog::Mark formed_at() const { return formed_at_; }
 
   IssuedCalls issued_calls() const { return listener_.issued_calls(); }
+  uint64_t latest_success() const { return listener_.latest_success(); }
   bool waits_beyond(Rank member, const IssuedCalls& calls) const {
     return listener_.waits_beyond(member, calls);
   }

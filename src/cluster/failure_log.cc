@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "cluster/channel.h"
 #include "cluster/messenger.h"
 
 namespace plait {
@@ -53,6 +54,7 @@ void FailureLog::note(const Failure& failure) {
   const bool late = failure.kind == Failure::Kind::timeout;
   if ((!late && failure.kind != Failure::Kind::peer) || holds(failure.ranks, self)) return;
   Report& own = reports_[self];
+  const bool withdrew = withdraw_stale_accusations();
   bool changed = false;
   for (const Rank rank : failure.ranks) {
     // A rank that comes back after a pause finds those absent who have given up on it.
@@ -60,9 +62,42 @@ void FailureLog::note(const Failure& failure) {
     if (late || messenger_.is_out(rank)) changed |= insert_sorted(own.accused, rank);
     changed |= !own.cause;
   }
-  if (!changed) return;
-  set_cause(own, failure);
-  publish();
+  if (changed) set_cause(own, failure);
+  if (changed && late) watch_groups_of_accused();
+  if (changed || withdrew) publish();
+}
+
+void FailureLog::watch_groups_of_accused() {
+  std::vector<Rank> living = reports_[messenger_.rank()].accused;
+  std::erase_if(living, [&](Rank rank) { return messenger_.is_out(rank); });
+  issued_before_.clear();
+  for (const GroupId group : messenger_.groups()) {
+    const Channel* const channel = Channel::find(messenger_, group);
+    if (channel == nullptr || channel->failure()) continue;
+    if (std::ranges::any_of(living,
+                            [&](Rank rank) { return channel->member_of(rank).has_value(); })) {
+      issued_before_[group] = channel->issued_calls().collectives;
+    }
+  }
+  messenger_.loop().activate(*this);
+}
+
+// Returns whether the report has changed.
+bool FailureLog::withdraw_stale_accusations() {
+  if (issued_before_.empty()) return false;
+  Report& own = reports_[messenger_.rank()];
+  const size_t before = own.accused.size();
+  std::erase_if(issued_before_, [&](const auto& watched) {
+    const Channel* const channel = Channel::find(messenger_, watched.first);
+    if (channel == nullptr) return true;
+    if (channel->latest_success() <= watched.second) return channel->failure().has_value();
+    std::erase_if(own.accused, [&](Rank rank) { return channel->member_of(rank).has_value(); });
+    return true;
+  });
+  if (own.accused.size() == before) return false;
+  const auto is_accused = [&](Rank rank) { return holds(own.accused, rank); };
+  if (own.cause && std::ranges::none_of(own.cause->ranks, is_accused)) own.cause.reset();
+  return true;
 }
 
 void FailureLog::clear(Rank rank) {
@@ -100,6 +135,7 @@ void FailureLog::publish_soon() {
 }
 
 void FailureLog::tick(Time now) {
+  publish_later_ |= withdraw_stale_accusations();
   if (!publish_later_ || now < next_publication_) return;
   next_publication_ = now + kTick;
   publish();
@@ -149,6 +185,11 @@ const Failure* FailureLog::cause(Rank rank, Mark since) const {
   return report.cause && report.cause_since > since ? &*report.cause : nullptr;
 }
 
+bool FailureLog::is_root_cause(const Failure& failure) const {
+  return std::ranges::any_of(
+      failure.ranks, [&](Rank rank) { return messenger_.is_out(rank) || accused_.contains(rank); });
+}
+
 Failure FailureLog::explain(Failure failure, Mark since) const {
   if (failure.kind != Failure::Kind::peer) return failure;
   const Failure* first = nullptr;
@@ -158,7 +199,8 @@ Failure FailureLog::explain(Failure failure, Mark since) const {
   };
   for (const Rank rank : failure.ranks) {
     const Failure* const seen = cause(rank, since);
-    if (seen == nullptr) continue;
+    // An abort that a rank has heard of does not explain its death.
+    if (seen == nullptr || (messenger_.is_lost(rank) && !is_root_cause(*seen))) continue;
     if (first == nullptr) first = seen;
     std::ranges::for_each(seen->ranks, add);
   }

@@ -10,6 +10,7 @@
 
 #include "base/failure.h"
 #include "base/loop.h"
+#include "cluster/protocol.h"
 
 namespace plait {
 
@@ -23,7 +24,8 @@ Failure consequence_of(const Failure& cause, std::string_view consequence);
 //
 // Each rank keeps one report and tells the whole job whenever it changes. A rank that is accused of
 // being late answers with its own report, if it has seen a failure, and the accuser then takes the
-// accusation back. A shrink clears its survivors.
+// accusation back. So it does once a later collective with that rank has succeeded. A shrink clears
+// its survivors.
 class FailureLog final : private Loop::Client {
  public:
   // A moment on this rank. A group takes one as it forms, since older failures are not its concern.
@@ -57,11 +59,16 @@ class FailureLog final : private Loop::Client {
 
   bool poll() override { return false; }
   void tick(Time now) override;
-  Topics topics() const override { return publish_later_ ? kMessageTopic : 0; }
+  Topics topics() const override {
+    return publish_later_ || !issued_before_.empty() ? kMessageTopic : 0;
+  }
 
   bool accuses(Rank author, Rank rank) const;
   void set_cause(Report& report, Failure cause);
   void clear(Rank rank);
+  void watch_groups_of_accused();
+  bool withdraw_stale_accusations();
+  bool is_root_cause(const Failure& failure) const;
   void publish();
   void publish_soon();
   void tell(std::span<const Rank> ranks);
@@ -69,6 +76,8 @@ class FailureLog final : private Loop::Client {
   Messenger& messenger_;
   std::map<Rank, Report> reports_;  // By author, with this rank's.
   std::set<Rank> accused_;          // At least those that any report accuses.
+  // For the working groups with a rank that this one accuses: the collectives issued before that.
+  std::map<GroupId, uint64_t> issued_before_;
   uint64_t reports_taken_ = 0;
   Time next_publication_;
   bool publish_later_ = false;

@@ -13,8 +13,8 @@ namespace plait {
 // at its end. Runs under the loop's lock.
 //
 // A rank that is asked answers from its registry of pending operations, and only if a thread of its
-// program is blocked on other ranks. The asker then asks those. A rank that gives no answer is in
-// its own code, stopped or gone, and so is a root cause.
+// program is blocked on other ranks, or has a future that is. The asker then asks those. A rank
+// that gives no answer is in its own code, stopped or gone, and so is a root cause.
 class WaitProbe final : private Messenger::Mailbox, private PendingOperations::Peers {
  public:
   explicit WaitProbe(Messenger& messenger);

@@ -98,6 +98,7 @@ class GroupCore final : public std::enable_shared_from_this<GroupCore>,
   uint64_t finished_calls() const override;
   bool is_finishing(uint64_t calls) const override;
   IssuedCalls issued_calls() const override;
+  uint64_t latest_success() const override { return ordered_.succeeded(); }
   bool waits_beyond(Rank member, const IssuedCalls& calls) const override;
   bool poll() override;
   void tick(Time now) override;

@@ -25,6 +25,7 @@ Run OrderedCalls::run(Workbench& bench, const Call& call) {
   const bool agreed = co_await attempt(bench, call, sequence);
   if (agreed) {
     call.unpack_outputs();
+    succeeded_.store(begun(), std::memory_order_relaxed);
     co_return std::nullopt;
   }
   std::string site;

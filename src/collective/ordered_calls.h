@@ -56,7 +56,8 @@ class OrderedCalls {
   std::optional<WaitReport> describe(const Workbench& bench,
                                      const PendingOperation& operation) const;
 
-  // These three need no lock.
+  // These four need no lock.
+  uint64_t succeeded() const { return succeeded_.load(std::memory_order_relaxed); }
   bool wants_call_site() const { return wants_call_site_.load(std::memory_order_relaxed); }
   size_t queued() const { return queued_count_.load(std::memory_order_relaxed); }
   uint64_t begun() const { return sequence_.load(std::memory_order_relaxed); }
@@ -78,6 +79,7 @@ class OrderedCalls {
   const Stream stream_;
   // Of the latest call to start. Stored by the stream's holder.
   std::atomic<uint64_t> sequence_{0};
+  std::atomic<uint64_t> succeeded_{0};  // Likewise, of the latest to succeed.
   // Set while the call runs on its caller's thread. Used by the stream's holder.
   const std::function<std::string()>* ask_call_site_ = nullptr;
 

@@ -231,10 +231,12 @@ Stall PointToPoint::stall(const Transfer& transfer) const {
               concat(name(call.operation), '(', describe_end(call), ')'),
               {channel_.self()},
               {}};
-  if (transfer.peer == kAnySource) {
-    stall.detail = " for any rank";
-  } else {
+  if (transfer.peer != kAnySource) {
     stall.missing = {transfer.peer};
+  } else if (channel_.size() == 2) {
+    stall.missing = {1 - channel_.self()};
+  } else {
+    stall.detail = " for any rank";
   }
   return stall;
 }

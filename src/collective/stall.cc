@@ -22,7 +22,8 @@ std::vector<Straggler> find_stragglers(const Workbench& bench) {
 }
 
 std::string describe_last_call(const Straggler& straggler) {
-  if (straggler.state == Straggler::State::before_first_call) return " has made no call yet";
+  if (straggler.state == Straggler::State::before_first_call)
+    return " has made no call yet in this group";
   if (straggler.state != Straggler::State::after_call) return " has not answered";
   return concat("'s last call was #", straggler.last_call.sequence, ", ",
                 describe(straggler.last_call, straggler.last_count));

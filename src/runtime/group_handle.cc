@@ -225,6 +225,7 @@ void GroupHandle::then(Completion& completion, std::function<void(std::exception
       const Time never_or_after =
           deadline_after(Time(), options.overtaken_after.value_or(Seconds::max()));
       core_->services().then(completion, {std::move(callback), never_or_after.time_since_epoch()});
+      if (options.is_awaited) completion.operation.set_awaited_elsewhere();
       if (completion.open_ended && options.starts_timeout) {
         completion.start_waiting(runtime_->loop().now(), core_->timeout());
       }

@@ -210,7 +210,7 @@ def init(
         optional_integer("staleness", staleness, 32),
     )
     if group is None:
-        group = _context.init().world
+        group = _context.default_world()
     if not isinstance(group, _core.Group):
         raise ArgumentError(f"plait: group must be a plait.Group, not {type(group).__name__}")
     job = Job(_core.PsJob.open(group, *options), mode)

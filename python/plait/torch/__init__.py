@@ -66,14 +66,19 @@ def failed_ranks(group: "ProcessGroup | None" = None) -> list[int]:
 
 
 def recover(
-    group: "ProcessGroup | None" = None, timeout: "timedelta | None" = None
+    group: "ProcessGroup | None" = None, timeout: "timedelta | None" = None, *, force: bool = False
 ) -> "ProcessGroup":
     """Replaces `group` by a working group of its survivors, who all call this.
 
     Unlike with `dist.shrink_group`, no rank need have failed, and one that only aborted or heard
-    Ctrl-C may stay. `timeout` bounds the wait for the others; the new group keeps it.
+    Ctrl-C may stay. `timeout` bounds the wait for the others; the new group keeps it. With `force`
+    the callers go on without a majority, and you vouch that no other ranks do.
     """
     from plait.torch import _backend
 
     backend = _backend.required_backend(group, "recover")
-    return _backend.shrink(group, sorted(backend._failed_ranks()), timeout)
+    backend._force_shrink(force)
+    try:
+        return _backend.shrink(group, sorted(backend._failed_ranks()), timeout)
+    finally:
+        backend._force_shrink(False)

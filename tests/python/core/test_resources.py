@@ -155,7 +155,7 @@ def test_a_waiting_rank_sleeps(async_op):
             time.sleep(1)  # The wait to be measured.
         start = time.process_time()
         world.barrier(async_op=True).wait() if async_op else world.barrier()
-        assert time.process_time() - start < 0.01
+        assert time.process_time() - start < 0.1  # A rank that spins takes about 1 s.
 
 
 def test_ranks_that_outnumber_the_cores_do_not_spin():

@@ -230,3 +230,36 @@ def test_an_abort_ends_the_forming_of_a_subgroup_on_another_thread():
         ended.set()
         aborter.join()
         done.arrive()
+
+
+@TRANSPORTS
+def test_a_late_rank_is_no_longer_listed_once_it_has_caught_up(variables):
+    timed_out, listed = Latch(), Latch(3)
+
+    @on_ranks(3, **variables)
+    def _(world):
+        pair = world.split(world.rank // 2)
+        if world.rank == 0:
+            with pytest.raises(plait.TimeoutError):
+                pair.barrier(timeout=0.1)
+            timed_out.arrive()
+        timed_out.wait()
+        eventually(lambda: world.failed_ranks() == [1], "the accusation")
+        listed.arrive(world.rank)
+        listed.wait()
+        world.barrier()
+        eventually(lambda: world.failed_ranks() == [], "its withdrawal")
+        world.barrier()
+
+
+def test_a_receive_from_any_source_in_a_pair_names_the_other():
+    done = Latch()
+
+    @on_ranks(2)
+    def _(world):
+        if world.rank == 0:
+            with pytest.raises(plait.TimeoutError) as raised:
+                world.recv(np.ones(1), timeout=0.1)
+            assert raised.value.ranks == [1]
+            done.arrive()
+        done.wait()

@@ -123,6 +123,35 @@ def test_a_dead_rank_ends_the_step_in_all_replicas_and_each_names_it():
         assert stage.own.weight.grad is None
 
 
+def test_the_timeout_bounds_the_wait_for_a_replica():
+    timed_out = Latch()
+
+    @on_ranks(2)
+    def _(world):
+        pipe = Pipeline(linear(), 2, mse_loss, replicas=2, timeout=0.5)
+        if world.rank == 0:
+            with pytest.raises(plait.TimeoutError, match=r"waited 0\.5 s .* for rank 1"):
+                pipe.step(*batch(4))
+            timed_out.arrive()
+        timed_out.wait()
+
+
+def test_replicas_must_all_train_or_all_evaluate():
+    @on_ranks(2)
+    def _(world):
+        pipe = Pipeline(linear(), 2, mse_loss, replicas=2)
+        with pytest.raises(plait.MismatchError, match="1 of 2 called step"):
+            (pipe.step if world.rank else pipe.evaluate)(*batch(4))
+
+
+def test_replicas_must_have_the_same_shapes():
+    @on_ranks(2)
+    def _(world):
+        stage = nn.Linear(*[(2, 3), (3, 2)][world.rank], bias=False)
+        with pytest.raises(plait.MismatchError, match="shapes of their parameters: rank 1 differs"):
+            Pipeline(stage, 2, mse_loss, replicas=2)
+
+
 def test_a_step_ends_when_the_rank_that_it_waits_for_goes_on_to_shrink():
     @on_ranks(3)
     def _(world):

@@ -7,13 +7,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 
 import plait.torch
-from ranks import die
+from hosts.cluster import FORCED_TCP
+from ranks import Job, Latch, die
 
 from .ranks import TIMEOUT, assert_usable, cpu_backend, on_ranks
 from .test_completion import await_signal, signal
 from .test_faults import SHORT, meet_outside_plait
+from .test_shared_context import start_backend
 
 
 @on_ranks(3, killed=[2])
@@ -127,3 +130,44 @@ def test_the_timeout_of_its_options_ends_the_calls_of_a_shrunken_group():
     else:
         meet_outside_plait()
     await_signal("timed out")
+
+
+@on_ranks(3)
+def test_a_rank_that_waits_in_a_backward_pass_is_not_blamed():
+    data = dist.new_group([1, 2])
+    other = dist.new_group([0, 1])
+    if dist.get_rank() > 0:
+        model = DistributedDataParallel(torch.nn.Linear(2, 2), process_group=data)
+    meet_outside_plait()
+    if dist.get_rank() == 0:
+        cpu_backend(other).options._timeout = timedelta(seconds=2)
+        with pytest.raises(dist.DistBackendError, match="held up by rank 2"):
+            dist.barrier(other)
+        assert plait.torch.failed_ranks() == [2]
+        signal("blamed")
+        return
+    if dist.get_rank() == 2:
+        await_signal("blamed")
+    model(torch.ones(2)).sum().backward()
+
+
+def test_a_minority_recovers_only_by_force(tmp_path):
+    started, frozen = Latch(2), Latch()
+
+    def main(rank):
+        start_backend(tmp_path / "store")
+        started.arrive(rank)
+        frozen.wait()
+        cpu_backend().options._timeout = SHORT
+        with pytest.raises(dist.DistBackendError, match="rank 0"):
+            dist.barrier()
+        with pytest.raises(dist.DistBackendError, match="force"):
+            plait.torch.recover(timeout=SHORT)
+        return plait.torch.recover(force=True).size()
+
+    with Job(2, **FORCED_TCP) as job:
+        lowest, other = (job.fork(rank, lambda rank=rank: main(rank)) for rank in range(2))
+        started.wait()
+        lowest.stop()
+        frozen.arrive()
+        assert other.result() == 1

@@ -319,6 +319,25 @@ def test_the_survivors_share_the_shrunk_backend(launch):
     launch(3, body)
 
 
+def test_tables_start_anew_after_a_recovery(launch):
+    def train(victim):
+        with plait.ps.init(layout="colocated") as job:
+            job.step()
+            if victim:
+                die()
+            job.step()
+            return job.num_workers
+
+    def body(rank, store):
+        start_backend(store)
+        with pytest.raises(plait.PeerError, match="rank 2"):
+            train(rank == 2)
+        plait.torch.recover()
+        return train(False)
+
+    assert launch(3, body) == [2, 2, None]
+
+
 @pytest.mark.parametrize("first", ["backend", "init"])
 def test_ctrl_c_and_call_sites_reach_whichever_part_was_called(launch, first):
     interrupted = Latch()

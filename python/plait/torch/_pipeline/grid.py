@@ -1,6 +1,8 @@
 """Lays the ranks of a pipeline out as replicas of stages."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,18 @@ class Grid:
     def subgroup(self, positions: list[int], name: str) -> _core.Group:
         self._groups.append(self.stages.subgroup(positions, name=name))
         return self._groups[-1]
+
+    @contextmanager
+    def bounded_by(self, timeout: float | None) -> Iterator[None]:
+        """Gives the calls on all its groups that timeout, if any."""
+        usual = self.stages.timeout
+        try:
+            for group in self._groups:
+                group.timeout = usual if timeout is None else timeout
+            yield
+        finally:
+            for group in self._groups:
+                group.timeout = usual
 
     def abort(self) -> None:
         for group in self._groups:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from plait._errors import ArgumentError, CancelledError, Error
+from plait._errors import ArgumentError, CancelledError, Error, MismatchError
 from plait.pipeline import NodeError, Runner
 from plait.torch._pipeline import tables
 from plait.torch._pipeline.batches import map_tensors, split_inputs
@@ -44,8 +44,9 @@ class Pipeline:
             its own batch. All start from the first one's weights.
         group: A plait.Group or a ProcessGroup. By default torch's default group if there is one,
             and else the world of plait.init().
-        timeout: Seconds for a step's micro-batches. By default a plait.Group's, or PLAIT_TIMEOUT.
-            With a ProcessGroup it also bounds this constructor's wait for the other ranks.
+        timeout: Seconds for a step's micro-batches, and for each exchange after them. By default a
+            plait.Group's, or PLAIT_TIMEOUT. With a ProcessGroup it also bounds this constructor's
+            wait for the other ranks.
 
     Example:
         >>> pipe = plait.torch.Pipeline(stages[rank], microbatches=8, loss_fn=mse_loss)
@@ -130,7 +131,7 @@ class Pipeline:
                 rank raises it, the gradients are as before, and the next step can run.
         """
         step = Step(self._replicas, targets=targets, loss_fn=self._loss_fn or _no_loss_fn)
-        with self._breaking_on_errors(), torch.enable_grad():
+        with self._breaking_on_errors(), self._grid.bounded_by(self._timeout), torch.enable_grad():
             self._gradients.set_aside()
             try:
                 with tables.holding_pushes(self._modules) as pushes:
@@ -201,7 +202,7 @@ class Pipeline:
         modes = [(module, module.training) for module in self._modules.modules()]
         self._modules.eval()
         try:
-            with torch.no_grad():
+            with self._grid.bounded_by(self._timeout), torch.no_grad():
                 yield
         finally:
             for module, mode in modes:
@@ -228,30 +229,36 @@ class Pipeline:
         except NodeError as error:
             if self._grid.replicas is None:
                 raise
-            self._sum_over_replicas(0.0, 0.0, 0.0, error)
+            self._sum_over_replicas([0.0, 0.0, 0.0], training, error)
         finally:
             for stage in self._stages.values():
                 stage.leave()
 
         totals = np.array([step.loss_sum, step.weight, step.is_double, step.estimate], np.float64)
         self._grid.stages.all_reduce(totals)
-        loss_sum, weight, is_double, estimate = totals.tolist()
-        loss_sum, weight, is_double = self._sum_over_replicas(loss_sum, weight, is_double, None)
+        *sums, estimate = totals.tolist()
+        loss_sum, weight, is_double = self._sum_over_replicas(sums, training, None)
         dtype = torch.float64 if is_double else torch.float32
         loss = torch.tensor(loss_sum / weight if weight else math.nan, dtype=dtype, device="cpu")
         return loss, estimate / weight if weight else 0.0
 
     def _sum_over_replicas(
-        self, loss_sum: float, weight: float, is_double: float, error: NodeError | None
+        self, sums: list[float], training: bool, error: NodeError | None
     ) -> list[float]:
         """Raises the error of the first replica that has one."""
         group = self._grid.replicas
         if group is None:
-            return [loss_sum, weight, is_double]
-        totals = np.array([loss_sum, weight, is_double, error is not None], np.float64)
+            return sums
+        totals = np.array([*sums, training, error is not None], np.float64)
         group.all_reduce(totals)
-        if not totals[3]:
-            return [float(total) for total in totals[:3]]
+        *sums, trainers, failures = (float(total) for total in totals)
+        if 0 < trainers < group.size:
+            raise MismatchError(
+                f"plait: the replicas of a Pipeline disagree: {trainers:.0f} of {group.size} "
+                "called step(), and the rest evaluate() or predict()"
+            )
+        if not failures:
+            return sums
         own = error and [str(error), error.ranks, error.node]
         first = next(filter(None, gather_json(group, own)))
         raise error if error and first == own else NodeError(*first)

@@ -1,5 +1,6 @@
 """Checks a Pipeline's arguments, on each rank and between ranks."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -81,23 +82,30 @@ def _read_ties(tied: Any, modules: Sequence[nn.Module]) -> dict[str, nn.Paramete
 def agree(group: _core.Group, own: Settings | ArgumentError) -> dict[str, list[int]]:
     """Raises unless all ranks' settings fit. Returns who holds each tied weight, in a replica."""
     if isinstance(own, ArgumentError):
-        gather_json(group, [f"refused: {str(own).removeprefix('plait: ')}", []])
+        gather_json(group, [f"refused: {str(own).removeprefix('plait: ')}", [], ""])
         raise own
     layout = own.layout
     summary = (
         f"{len(own.modules)} stages a rank, schedule={layout.schedule!r}, "
         f"replicas={own.replicas}, skips={layout.skips}"
     )
-    answers = gather_json(group, [summary, sorted(own.tied)])
+    shapes = str([list(p.shape) for module in own.modules for p in module.parameters()])
+    answers = gather_json(group, [summary, sorted(own.tied), zlib.crc32(shapes.encode())])
     opinions: dict[str, list[int]] = {}
-    for rank, (theirs, _) in zip(group.members, answers, strict=True):
+    for rank, (theirs, *_) in zip(group.members, answers, strict=True):
         opinions.setdefault(theirs, []).append(rank)
     if len(opinions) > 1:
         lines = [f"\n  rank {', '.join(map(str, who))}: {what}" for what, who in opinions.items()]
         raise MismatchError(f"plait: ranks disagree on a Pipeline{''.join(lines)}")
 
     holders: dict[str, list[int]] = {}
-    for rank, (_, names) in enumerate(answers):
+    for rank, (_, names, checksum) in enumerate(answers):
+        if checksum != answers[rank % layout.ranks][2]:
+            first, other = group.members[rank % layout.ranks], group.members[rank]
+            raise MismatchError(
+                f"plait: the replicas of a Pipeline disagree on the shapes of their parameters: "
+                f"rank {other} differs from rank {first}"
+            )
         if names != answers[rank % layout.ranks][1]:
             raise MismatchError("plait: the replicas of a Pipeline disagree on its tied weights")
         for name in names if rank < layout.ranks else ():

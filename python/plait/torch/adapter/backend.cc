@@ -126,7 +126,8 @@ BackendPtr Backend::shrink(const std::vector<int64_t>& exclude, int /*flags*/,
   std::shared_ptr<Job> shared = job();
   const Milliseconds timeout = opts ? opts->timeout : this->timeout();
   Group survivors = translating(timeout, [&] {
-    Group formed = group().shrink({exclude.begin(), exclude.end()}, {.timeout = timeout});
+    Group formed = group().shrink({exclude.begin(), exclude.end()},
+                                  {.timeout = timeout, .force = force_shrink_});
     formed.set_timeout(timeout);
     return formed;
   });

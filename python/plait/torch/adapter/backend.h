@@ -48,6 +48,8 @@ class Backend final : public c10d::Backend {
   // The members that have failed, or that an expired work.wait() waited for, as ranks of this
   // group.
   std::set<Rank> failed_ranks() const;
+  // Whether shrink() goes on without a majority. PyTorch passes on no flag for that.
+  void force_shrink(bool force) { force_shrink_ = force; }
   // The members that the group's error blames, who may only have aborted or left this group.
   std::vector<Rank> blamed_ranks() const;
   const std::vector<uint64_t>& global_ranks() const { return identity_.global_ranks; }
@@ -182,6 +184,7 @@ class Backend final : public c10d::Backend {
   bool recorded_ = false;
   std::set<int64_t> used_uuids_;  // Of reconfigure().
 
+  std::atomic<bool> force_shrink_ = false;
   mutable Mutex mutex_;
   std::shared_ptr<Job> job_ PLAIT_GUARDED_BY(mutex_);  // Null after shutdown().
   // Written under mutex_, which abort() takes. Calls read it without: see reconfigure().

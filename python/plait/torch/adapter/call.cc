@@ -287,7 +287,8 @@ void Call::then(std::function<void()> callback, Interest interest) {
     }
   };
   const CallbackOptions options = {.overtaken_after = kBlockedCallback,
-                                   .starts_timeout = interest == Interest::waits};
+                                   .starts_timeout = interest == Interest::waits,
+                                   .is_awaited = interest == Interest::waits};
   for (const plait::Work& work : steps_) work.then(arrive, options);
   arrive(nullptr);
 }

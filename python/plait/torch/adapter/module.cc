@@ -47,6 +47,7 @@ pybind11::object group_to_share(const Backend& backend) {
 
 PYBIND11_MODULE(plait_torch_adapter, module) {
   pybind11::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "PlaitBackend")
+      .def("_force_shrink", &Backend::force_shrink)
       .def("_failed_ranks", &Backend::failed_ranks)
       .def("_blamed_ranks", &Backend::blamed_ranks)
       .def("_global_ranks", &Backend::global_ranks)
