@@ -79,6 +79,7 @@ class Board {
    public:
     void store(const Value& value) {
       const auto words = std::bit_cast<std::array<Word, kCount>>(value);
+#pragma GCC unroll 4
       for (size_t i = 0; i < kCount; ++i) words_[i].store(words[i], std::memory_order_relaxed);
     }
     Value load() const {
@@ -90,6 +91,7 @@ class Board {
     bool equals(const Value& value) const {
       static_assert(std::has_unique_object_representations_v<Value>);
       const auto words = std::bit_cast<std::array<Word, kCount>>(value);
+#pragma GCC unroll 4
       for (size_t i = 0; i < kCount; ++i) {
         if (words_[i].load(std::memory_order_relaxed) != words[i]) return false;
       }
