@@ -90,7 +90,7 @@ def test_all_parts_share_one_context_and_keep_their_own_order(launch, first):
 
         (early or dist.all_reduce(x, async_op=True)).wait()
         assert x.item() == 2
-        assert dist.group.WORLD._get_sequence_number_for_group() == 1
+        assert cpu_backend()._get_sequence_number_for_group() == 1
         assert cpu_backend().options._timeout == TIMEOUT
         plait.init().cluster_sync()
 
