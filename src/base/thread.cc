@@ -1,6 +1,7 @@
 #include "base/thread.h"
 
 #include <pthread.h>
+#include <semaphore.h>
 
 #include <csignal>
 #include <exception>
@@ -44,11 +45,16 @@ bool on_plait_thread() { return is_plait_thread; }
 std::thread start_thread(const char* name, std::function<void()> body) {
   const SignalsBlocked blocked;
   try {
-    std::thread thread([body = std::move(body)] {
+    sem_t started;  // Unlike a promise, it never allocates.
+    ::sem_init(&started, 0, 0);
+    std::thread thread([body = std::move(body), &started] {
       allocate_thread_locals();
       is_plait_thread = true;
+      ::sem_post(&started);
       body();
     });
+    // Else the caller could use up the memory before the thread has its own.
+    while (::sem_wait(&started) != 0) continue;
     ::pthread_setname_np(thread.native_handle(), name);
     return thread;
   } catch (const std::system_error& error) {

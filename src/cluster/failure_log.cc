@@ -217,10 +217,11 @@ std::vector<Rank> FailureLog::failed_among(std::span<const Rank> ranks) const {
   std::vector<bool> accused(messenger_.roster().size());
   for (const auto& [author, report] : reports_) {
     if (messenger_.is_unreachable(author)) continue;
-    // One that has gone cannot take an accusation back.
+    // One that has gone cannot take an accusation back, and this rank's own answer is on its way.
     const bool gone = messenger_.departure(author) != nullptr;
     for (const Rank rank : report.accused) {
-      const Failure* const excuse = gone ? cause(rank, Mark{}) : nullptr;
+      const bool is_self = rank == messenger_.rank();
+      const Failure* const excuse = gone || is_self ? cause(rank, Mark{}) : nullptr;
       if (excuse == nullptr || holds(excuse->ranks, author)) accused[rank] = true;
     }
   }

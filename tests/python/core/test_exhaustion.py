@@ -12,6 +12,8 @@ import pytest
 import plait
 from ranks import PATIENCE, Job, Latch, assert_usable, init, on_ranks
 
+STACK_BYTES = 1 << 27
+
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 libc.free.argtypes = [ctypes.c_void_p]
@@ -32,7 +34,7 @@ def need_new_stacks():
     """A forked rank inherits glibc's cache of stacks, so later threads ask for larger ones."""
     attributes = ctypes.create_string_buffer(128)
     libc.pthread_attr_init(attributes)
-    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 27))
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(STACK_BYTES))
     assert libc.pthread_setattr_default_np(attributes) == 0
 
 
@@ -91,11 +93,14 @@ def test_then_raises_if_no_thread_can_start_for_the_callback(timeout):
         need_new_stacks()
         refused, called = [], threading.Event()
         work = world.recv(x, 1, async_op=True)
-        with address_space(1 << 20), pytest.raises(plait.Error, match="cannot start thread"):
+        with (
+            address_space(STACK_BYTES // 2),
+            pytest.raises(plait.Error, match="cannot start thread"),
+        ):
             work.then(refused.append)
         work.then(lambda _: called.set())
         if timeout is not None:
-            with address_space(1 << 20), pytest.raises(plait.TimeoutError):
+            with address_space(STACK_BYTES // 2), pytest.raises(plait.TimeoutError):
                 work.wait(timeout)
         attached.arrive()
         assert called.wait(PATIENCE)

@@ -257,9 +257,9 @@ def test_spans_that_overlap_get_tracks_of_their_own(tmp_path):
         engine = plait.init().engine
         stream = engine.make_stream("loads", ordered=False)
         tokens = []
-        for _ in range(3):
+        for count in (1, 2, 3):  # They start and end in one order, so none lies within another.
             engine.submit(start=tokens.append, stream=stream, name="load")
-        eventually(lambda: len(tokens) == 3, "the instructions to start")
+            eventually(lambda count=count: len(tokens) == count, "the instruction to start")
         for done in tokens:
             done()
         engine.wait()
