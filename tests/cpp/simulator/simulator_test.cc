@@ -166,5 +166,30 @@ TEST(Shrink, NeitherHalfGoesOn) {
   }
 }
 
+// Rank 1 fences the stalled rank 0. Rank 2 cannot hear rank 1, and would go on with rank 0 if that
+// told its view before it had read its own rings.
+TEST(Shrink, AFencedRankWinsNoOtherHostOver) {
+  int fenced = 0;
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    Job job({.seed = seed, .sites = {0, 0, 1}});
+    job.form_world();
+    job.network().cut(job[1].transport(), job[2].transport());
+    const auto shrink = [&](Rank rank, const std::vector<Rank>& exclude) {
+      const auto attempt = job[rank].shrink(job[rank].world(), exclude);
+      job[rank].spawn(await(attempt));
+      return attempt;
+    };
+    job[0].process().stall(1ms + job.timeline().random().up_to(1ms));
+    const auto remote = shrink(2, {1});
+    job.timeline().run_for(1ms);
+    const auto alone = shrink(1, {0, 2});
+    shrink(0, {1});
+    ASSERT_TRUE(job.run(10s));
+    EXPECT_FALSE(alone->group && remote->group) << "seed " << seed;
+    fenced += alone->group ? 1 : 0;
+  }
+  EXPECT_GT(fenced, 20);
+}
+
 }  // namespace
 }  // namespace plait::sim

@@ -263,3 +263,28 @@ def test_a_receive_from_any_source_in_a_pair_names_the_other():
             assert raised.value.ranks == [1]
             done.arrive()
         done.wait()
+
+
+@TRANSPORTS
+def test_a_death_is_not_put_down_to_an_abort_that_the_dead_rank_had_seen(variables):
+    formed, seen, named = Latch(3), Latch(), Latch()
+
+    @on_ranks(3, **variables)
+    def _(world):
+        pair = world.split(min(world.rank, 1))
+        formed.arrive(world.rank)
+        formed.wait()
+        if world.rank == 2:
+            pair.abort()
+            named.wait()
+        elif world.rank == 1:
+            assert error_of(pair.barrier).ranks == [2]
+            world.send(np.ones(1), 0)  # Behind its report of the abort.
+            seen.wait()
+            die()
+        else:
+            world.recv(np.ones(1), 1)
+            seen.arrive()
+            error = error_of(world.recv, np.ones(1), 1)
+            named.arrive()
+            assert_names_first(error, 1)

@@ -161,3 +161,35 @@ def test_the_other_half_needs_force():
         assert "force" in str(error)
     results = shrink_with_stopped_ranks(4, [0, 2], FORCED_TCP, by_name=True, force=True)
     assert results[1::2] == [[1, 3]] * 2
+
+
+def test_a_rank_whose_messages_have_overflowed_the_ring_is_not_fenced():
+    ready, flood, shrunk, retry, refused = Latch(2), Latch(), Latch(), Latch(), Latch()
+
+    def body(world):
+        ready.arrive(world.rank)
+        if world.rank == 1:
+            retry.wait()
+            with pytest.raises(plait.TimeoutError, match="majority"):
+                world.shrink([0], timeout=0.5)
+            return refused.arrive()
+        flood.wait()
+        x = np.zeros(1)
+        for tag in range(10_000):  # A ring holds 8,192 messages.
+            world.send(x, 1, tag=tag, async_op=True)
+        assert world.shrink([1]).members == [0]
+        shrunk.arrive()
+        refused.wait()
+
+    with Job(2) as job:
+        first, second = job.start(body)
+        ready.wait()
+        second.stop()
+        flood.arrive()
+        shrunk.wait()
+        first.stop()
+        second.send(signal.SIGCONT)
+        retry.arrive()
+        second.result()
+        first.send(signal.SIGCONT)
+        job.results()
