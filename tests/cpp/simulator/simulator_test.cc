@@ -166,8 +166,9 @@ TEST(Shrink, NeitherHalfGoesOn) {
   }
 }
 
-// Rank 1 fences the stalled rank 0. Rank 2 cannot hear rank 1, and would go on with rank 0 if that
-// told its view before it had read its own rings.
+// Rank 1 fences its stalled neighbour, rank 0, and goes on alone (see cluster/shrink.h). Rank 2 is
+// cut off from rank 1. If rank 0 sent rank 2 its view before it read rank 1's, those two would form
+// a second group.
 TEST(Shrink, AFencedRankWinsNoOtherHostOver) {
   int fenced = 0;
   for (uint64_t seed = 0; seed < 200; ++seed) {

@@ -279,7 +279,8 @@ def test_a_death_is_not_put_down_to_an_abort_that_the_dead_rank_had_seen(variabl
             named.wait()
         elif world.rank == 1:
             assert error_of(pair.barrier).ranks == [2]
-            world.send(np.ones(1), 0)  # Behind its report of the abort.
+            # Messages arrive in order, so rank 0 hears of the abort before it receives this.
+            world.send(np.ones(1), 0)
             seen.wait()
             die()
         else:

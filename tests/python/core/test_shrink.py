@@ -164,6 +164,8 @@ def test_the_other_half_needs_force():
 
 
 def test_a_rank_whose_messages_have_overflowed_the_ring_is_not_fenced():
+    # Rank 0 goes on alone, but its word of that is still queued behind a full ring. Rank 1 has not
+    # read it, and must not form a second group.
     ready, flood, shrunk, retry, refused = Latch(2), Latch(), Latch(), Latch(), Latch()
 
     def body(world):
