@@ -7,6 +7,9 @@ option(PLAIT_BUILD_PYTHON "Build the Python extension, as pip always does" OFF)
 option(PLAIT_WERROR "Treat warnings as errors" OFF)
 option(CMAKE_UNITY_BUILD "Compile each target as one unit, which takes a third of the time" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+if(CMAKE_CXX_COMPILER_LAUNCHER)
+  option(CMAKE_UNITY_BUILD_RELOCATABLE "Use relative paths, so that checkouts share a cache" ON)
+endif()
 set(PLAIT_SANITIZE "" CACHE STRING "Sanitizers, such as thread or address,undefined")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -49,11 +52,12 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   target_compile_options(plait_warnings INTERFACE -Wno-restrict)
 endif()
 
-find_package(Threads REQUIRED)
+include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
 
 # From the bottom up.
-set(layers base kernels pool engine transport cluster collective runtime ps pipeline)
+set(layers base kernels pool engine shm transport rendezvous cluster collective group
+           controller/rpc runtime controller ps pipeline)
 foreach(layer IN LISTS layers)
   add_subdirectory(src/${layer})
 endforeach()

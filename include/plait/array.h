@@ -13,11 +13,11 @@
 
 namespace plait {
 
-// A view of typed elements in this process's memory. Calls take its elements in row-major order,
-// so arrays of equal count agree whatever their shapes.
+// A view of typed elements in this process's memory. Calls take its elements in row-major order, so
+// arrays of equal count agree whatever their shapes.
 //
-// An array borrows its memory until the work that uses it has ended, even on failure, unless it
-// is given an owner.
+// An array does not own its memory unless it is given an owner. Without one, the caller must keep
+// the memory valid until the work that uses it has ended, even if that work fails.
 class PLAIT_API Array {
  public:
   Array() = default;

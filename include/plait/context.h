@@ -28,15 +28,16 @@ struct KeyValueStore {
 };
 
 struct ContextOptions {
-  // Both or neither. By default from the launcher's variables; without those, a world of one.
+  // Set both or neither. By default they come from the launcher's variables; without those, the
+  // world has one rank.
   std::optional<Rank> rank = std::nullopt;
   std::optional<int> size = std::nullopt;
 
   // Bounds the start, and becomes the world's timeout. By default PLAIT_TIMEOUT, or 30 minutes.
   std::optional<Seconds> timeout = std::nullopt;
 
-  // How ranks find rank 0. By default the launcher's variables tell. Otherwise every rank calls
-  // this once, and gets back the text of at most 1,000 bytes that rank 0 passed in.
+  // How ranks find rank 0, in place of the launcher's variables. Every rank calls this once, and
+  // must get back the text of at most 1,000 bytes that rank 0 passed in.
   std::function<std::string(const std::string&)> broadcast = nullptr;
 
   // Called about every 50 ms on a thread that waits in Plait. If it throws, the awaited work is
@@ -50,11 +51,13 @@ struct ContextOptions {
   // How ranks find rank 0 if there is no `broadcast`. Needs `rank` and `size`.
   KeyValueStore store = {};
 
-  // A group of an open context. The new context shares with that one if all ranks are there:
-  // - with a `store`, if each passes any group of that context;
-  // - else, if each passes this group, and its members are the job's ranks in their order. A shrunk
-  //   world stands for the launcher's job.
-  // The hooks above are then those of the open context. With a `broadcast` nothing is shared.
+  // A group of an open context. The new context shares that context's threads and connections if
+  // all its ranks are in that context. That is so:
+  // - with a `store`, if each rank passes any group of that context;
+  // - without one, if each rank passes this group, and its members are the job's ranks in their
+  //   order. A shrunk world counts as the launcher's job.
+  // The open context's `check_interrupt` and `call_site` then apply. With a `broadcast` nothing is
+  // shared.
   std::optional<Group> share = std::nullopt;
 };
 
@@ -67,8 +70,8 @@ struct ContextOptions {
 class PLAIT_API Context {
  public:
   explicit Context(ContextOptions options = {});
-  // A context that shares with that of `group`, and whose world is a new group of the same members.
-  // They all call it. It takes no place among the calls of `group`.
+  // A context that shares threads and connections with the context of `group`. Its world is a new
+  // group of the same members, who all call this. It does not count as a collective on `group`.
   static Context within(const Group& group, const GroupOptions& options = {});
 
   const Group& world() const { return world_; }

@@ -15,11 +15,11 @@
 #include "plait/group.h"
 #include "plait/types.h"
 
-// One process that drives all: rank 0 makes a Controller, and every other rank a Worker.
+// Lets one process drive the others: rank 0 makes a Controller, and every other rank a Worker.
 
 namespace plait {
 
-struct Receipt;
+struct PendingRpc;
 
 // What travels between a controller and its workers. An array arrives as a contiguous copy of the
 // same shape, which has an owner.
@@ -40,15 +40,17 @@ class PLAIT_API Future {
 
  private:
   friend class Controller;
-  Future(Context context, std::shared_ptr<Receipt> receipt);
+  Future(Context context, std::shared_ptr<PendingRpc> pending);
 
   Context context_;
-  std::shared_ptr<Receipt> receipt_;
+  std::shared_ptr<PendingRpc> pending_;
 };
 
-// While one is open, Context::cluster_sync() is its call alone: that waits for everything submitted
-// so far and for each worker's rank_sync(), and throws a failure that no Future has thrown.
-// Safe to use from any thread.
+// Sends instructions to the workers. Safe to use from any thread.
+//
+// While a controller is open, only its rank calls Context::cluster_sync(). That call waits for
+// everything submitted so far and for each worker's rank_sync(), and throws any failure that no
+// Future has thrown.
 class PLAIT_API Controller {
  public:
   explicit Controller(Context context);
@@ -57,9 +59,9 @@ class PLAIT_API Controller {
   // As close(), but waits at most two seconds and never throws.
   ~Controller();
 
-  // Has `ranks`, or else all workers, run the instruction `name` after all that they were given
-  // before. Copies the arguments and returns, unless a worker is 1,024 instructions or 256 MiB
-  // behind; then it first waits, for at most the world's timeout, until that has halved.
+  // Has `ranks`, or else all workers, run the instruction `name` after those submitted before.
+  // Copies the arguments and returns at once, unless a worker is 1,024 instructions or 256 MiB
+  // behind. Then it first waits, for at most the world's timeout, until that backlog has halved.
   Future submit(const std::string& name, const Values& arguments = {},
                 const std::optional<std::vector<Rank>>& ranks = std::nullopt);
 
@@ -69,7 +71,7 @@ class PLAIT_API Controller {
 
  private:
   Context context_;
-  std::shared_ptr<Receipt> stop_;  // Set by close(), under the loop's lock.
+  std::shared_ptr<PendingRpc> stop_;  // Set by close(), under the loop's lock.
 };
 
 // Runs the controller's instructions. For one thread.

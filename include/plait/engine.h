@@ -52,18 +52,20 @@ class PLAIT_API InstructionError : public Error {
   std::exception_ptr cause_;
 };
 
-// Runs instructions in the background, with the results of running them in the order of
-// submission. All methods may be called from any thread.
+// Runs instructions in the background. The results are the same as if they ran one by one in the
+// order of submission. All methods may be called from any thread.
 //
-// A failure skips the instructions that read or write what the failed one writes, and so on from
-// those, until wait() has thrown it. All others run, also later ones on the same stream.
+// A failure skips the instructions that read or write what the failed one writes, and in turn those
+// that depend on the skipped ones, until wait() has thrown the failure. All others run, also later
+// ones on the same stream.
 //
-// Threads start with the first `run` body. As many are busy as the pool has, not counting those
-// that have been in one body for a millisecond or two: so a body that blocks delays other streams
-// by no more than that. In a forked child an engine can only be destroyed; submit and wait throw.
+// Threads start with the first `run` body. At most as many run bodies at once as the pool has
+// threads, not counting those that have been in one body for a millisecond or two. So a body that
+// blocks delays other streams by no more than that. In a forked child an engine can only be
+// destroyed; submit and wait throw.
 class PLAIT_API Engine {
  public:
-  // Borrows `pool`, and follows the size that it has now.
+  // Borrows `pool`. The engine's number of threads is the pool's size at this moment.
   explicit Engine(Pool& pool, EngineOptions options = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -75,8 +77,8 @@ class PLAIT_API Engine {
   // Returns at once, unless the stream is at its high water mark and the caller is outside any
   // instruction. If it throws, nothing was submitted; after shutdown() it throws CancelledError.
   void submit(Instruction instruction);
-  // Moves from all of `instructions`, or from none. Once their streams have room they are
-  // submitted together, however many they are.
+  // Submits all of `instructions` and moves from them, or throws and leaves them untouched. Once
+  // their streams have room they are submitted together, however many they are.
   void submit(std::span<Instruction> instructions);
   // Submits an instruction that also waits until all earlier ones, on all streams, have ended.
   void submit_after_all(Instruction instruction);
@@ -92,7 +94,8 @@ class PLAIT_API Engine {
   std::string stall_report() const;
 
   // Runs what can run without a further Done call or leave(), skips the rest and ends the threads.
-  // Inside an instruction it returns at once, and all this follows. May be called again.
+  // Inside an instruction it returns at once, and the shutdown completes in the background. May be
+  // called again.
   void shutdown();
 
  private:

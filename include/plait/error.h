@@ -10,9 +10,8 @@
 
 namespace plait {
 
-// The base of every error that Plait throws. Thrown as it is when the system refuses a resource.
-// Out of memory, a call may also throw std::bad_alloc.
-// what() starts with "plait: ".
+// The base of every error that Plait throws. A plain Error means that the system refused a
+// resource. Out of memory, a call may also throw std::bad_alloc. what() starts with "plait: ".
 class PLAIT_API Error : public std::runtime_error {
  public:
   explicit Error(const std::string& message, std::vector<Rank> ranks = {});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,5 +18,13 @@ struct Features {
 
 // Throws ArgumentError if a PLAIT_ variable is malformed.
 PLAIT_API Features features();
+
+namespace detail {
+
+// The tightest cgroup limit on this process's CPU time, in cores. Nothing if there is none or it
+// cannot be read. For `plait run` and `plait doctor`.
+PLAIT_API std::optional<double> cpu_quota_cores();
+
+}  // namespace detail
 
 }  // namespace plait

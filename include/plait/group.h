@@ -34,7 +34,8 @@ struct GroupOptions {
   std::string name = {};
   // Bounds the forming, and becomes the new group's timeout. By default the parent's.
   std::optional<Seconds> timeout = std::nullopt;
-  // For shrink() alone: go on without a majority. The caller vouches that no other part will.
+  // For shrink() only: go on without a majority. The caller guarantees that no other subset of the
+  // members will go on too.
   bool force = false;
 };
 
@@ -57,14 +58,15 @@ class PLAIT_API Group {
   void set_timeout(Seconds timeout) const;
   // How many collectives without a key this rank has issued.
   uint64_t sequence_number() const;
-  // How often a key was resolved because it was new, had changed or had left the cache.
+  // How often a key had to be resolved because it was new, had changed or had left the cache.
   uint64_t key_resolutions() const;
   // The error that broke the group, or null.
   std::exception_ptr error() const;
   // The members, as ranks of this group, that have died, are unreachable, or have caused a failure
   // in any group of the context: by being late, by leaving the job, or by being excluded from a
-  // shrink. Never those that only gave up. All survivors get the same list once the news has
-  // reached them; this call does not wait for that. A rank that survives a shrink is taken off.
+  // shrink. Members that only gave up on a call are not listed. All survivors get the same list
+  // once they have been notified; this call does not wait for that. A rank that survives a shrink
+  // is taken off the list.
   std::vector<Rank> failed_ranks() const;
 
   Work barrier(const CallOptions& options = {}) const;
@@ -88,7 +90,7 @@ class PLAIT_API Group {
   Work all_to_all(const Parts& output, const Parts& input, const CallOptions& options = {}) const;
 
   // A send pairs with the peer's oldest receive of its tag, and must equal it in type and count.
-  // They are ordered among themselves only, not against collectives.
+  // Sends and receives are ordered among themselves only, not against collectives.
   Work send(const Array& data, Rank peer, int64_t tag = 0, const CallOptions& options = {}) const;
   Work recv(const Array& data, Rank peer = kAnySource, int64_t tag = 0,
             const CallOptions& options = {}) const;
@@ -102,12 +104,12 @@ class PLAIT_API Group {
   std::optional<Group> split(std::optional<int64_t> color, int64_t order = 0,
                              const GroupOptions& options = {}) const;
 
-  // Ends this group and forms one of the survivors, who all call it, in their old order. Members
-  // that are dead, have left or are in `exclude` are left out. So are those that have not called
-  // it within `options.timeout`. The new group keeps this group's timeout.
+  // Ends this group and forms a new one of the survivors, in their old order. All survivors call
+  // it. Members that are dead, have left or are in `exclude` are left out. So are those that have
+  // not called it within `options.timeout`. The new group keeps this group's timeout.
   //
-  // The callers must be a majority of the living, not counting excluded members on a caller's host.
-  // An exact half will do if it has the lowest member and excludes the rest.
+  // The callers must be a majority of the living members, not counting excluded members on a
+  // caller's host. Exactly half will do if that half has the lowest member and excludes the rest.
   //
   // After a failure, a member that still waits for a caller in another group gets PeerError there.
   Group shrink(const std::vector<Rank>& exclude = {}, const GroupOptions& options = {}) const;
@@ -125,5 +127,15 @@ class PLAIT_API Group {
 
   std::shared_ptr<GroupHandle> handle_;
 };
+
+namespace detail {
+
+// Two collectives. Throws MismatchError, "ranks disagree on `subject`" with a list of who said
+// what, unless all members give the same `opinion`. Returns every member's `attachment`.
+PLAIT_API std::vector<std::string> require_agreement(const Group& group, std::string_view subject,
+                                                     std::string_view opinion,
+                                                     std::string_view attachment = {});
+
+}  // namespace detail
 
 }  // namespace plait

@@ -39,8 +39,9 @@ class PLAIT_API Stream {
   // Whether nothing is queued or running, and no thread has entered.
   bool idle() const;
 
-  // Takes an idle, ordered stream for work on the calling thread, with one atomic operation.
-  // Instructions that are submitted meanwhile wait for leave(). The engine's waits do not.
+  // Reserves an idle, ordered stream for work on the calling thread, with one atomic operation.
+  // Instructions that are submitted to it meanwhile wait for leave(). Engine::wait() does not wait
+  // for the thread that has entered.
   bool try_enter() const;
   // Gives the stream back after a try_enter() that returned true, and starts what was queued.
   void leave() const;

@@ -15,8 +15,10 @@
 #include "plait/group.h"
 #include "plait/types.h"
 
-// Actors that pass micro-batches under credits. A node fires when each of its inputs has a message
-// and each of its outputs has a credit. The credit goes back when the consumer's firing has ended.
+// A dataflow graph whose nodes pass micro-batches under credit-based flow control. A credit is a
+// free place in an edge's buffer. A node fires (runs its action) when each of its inputs has a
+// message and each of its outputs has a credit. The credit returns when the consumer's firing has
+// ended.
 
 namespace plait::pipeline {
 
@@ -33,10 +35,11 @@ struct Message {
 // One call of a node's action.
 struct Firing {
   uint64_t step = 0;
-  // Behind an amplifier these two count its groups.
+  // Downstream of an amplifier, these two count the amplifier's firings instead of micro-batches.
   int64_t microbatch = 0;
   int64_t microbatches = 0;
-  // At a loop: how often the micro-batch has been round. In its body: how often before this time.
+  // At a loop node: how many passes through the body the micro-batch has completed. In the loop's
+  // body: how many it completed before this one.
   int64_t iteration = 0;
 
   // One for each edge, in the order of connect(). The action may move from the inputs, and finds
@@ -57,7 +60,8 @@ struct Placement {
   Rank rank = 0;
   // Thread 0 is the one that calls step(). A thread runs one action at a time.
   int thread = 0;
-  // Of a thread's nodes that can fire, the highest does; of equal ones, the one added last.
+  // Among a thread's nodes that can fire, the highest priority goes first; among equals, the node
+  // added last.
   int priority = 0;
 };
 
@@ -72,9 +76,10 @@ class PLAIT_API Graph {
   NodeId compute(std::string name, Action action, Placement placement = {});
   // Fires once for `every` messages of each input, and once for those left at the step's end.
   NodeId amplifier(std::string name, int64_t every, Action action, Placement placement = {});
-  // Its body is the nodes on the way from it back to it. It has two inputs, the entry and the way
-  // back, and each firing gets one message from either. Of its outputs only those into the body
-  // are sent, or with `leave_loop` only the others. Micro-batches leave in order.
+  // A loop's body is the nodes on the paths that lead from it back to it. The loop node has two
+  // inputs, the entry and the back edge, and each firing gets one message from either. Of its
+  // outputs only those into the body are sent, or with `leave_loop` only the others. Micro-batches
+  // leave in order.
   NodeId loop(std::string name, Action action, Placement placement = {});
   // Has no outputs. The step ends when all sinks have had all their messages.
   NodeId sink(std::string name, Action action, Placement placement = {});
@@ -123,9 +128,9 @@ class PLAIT_API NodeError : public Error {
 };
 
 struct RunnerOptions {
-  // Each thread keeps to the order that priorities give when all firings take equally long,
-  // whatever they really take. For actions that draw random numbers or call collectives. Not for
-  // graphs with loops.
+  // Each thread fires its nodes in the order that the priorities would give if all firings took
+  // equally long, whatever they really take. For actions that draw random numbers or call
+  // collectives. Not for graphs with loops.
   bool fixed_order = false;
 };
 

@@ -101,7 +101,8 @@ class PLAIT_API Pool {
       const auto call = [](void* erased, size_t begin, size_t end) {
         (*static_cast<std::remove_reference_t<Body>*>(erased))(begin, end);
       };
-      share(count, grain, call, const_cast<void*>(static_cast<const void*>(std::addressof(body))));
+      run_parallel(count, grain, call,
+                   const_cast<void*>(static_cast<const void*>(std::addressof(body))));
     } else if (count > 0) {
       try {
         body(size_t{0}, count);
@@ -123,16 +124,16 @@ class PLAIT_API Pool {
 
  private:
   friend class detail::Scheduler;
-  class Crew;
+  class Threads;
 
   // How threads that share cores with this pool should wait.
   SpinPolicy spin_policy();
-  void share(size_t count, size_t grain, void (*call)(void*, size_t, size_t), void* body);
-  Crew& crew();
+  void run_parallel(size_t count, size_t grain, void (*call)(void*, size_t, size_t), void* body);
+  Threads& own_threads();
 
   PoolOptions options_;
   std::atomic<int> size_;
-  std::atomic<Crew*> crew_{nullptr};  // Made on first need, and again after a fork.
+  std::atomic<Threads*> threads_{nullptr};  // Made on first need, and again after a fork.
 };
 
 }  // namespace plait

@@ -86,13 +86,14 @@ struct TableOptions {
   std::optional<int64_t> max_bytes = std::nullopt;
 };
 
-// A row goes if it fails either test.
+// A row is evicted if it is older than `max_age` or was pulled fewer than `min_count` times.
 struct Eviction {
   std::optional<int64_t> max_age = std::nullopt;    // In steps since it was pulled or pushed.
   std::optional<int64_t> min_count = std::nullopt;  // Of pulls that held its key.
 };
 
-// Called on the first open worker as bytes are written or read. If it throws, the call fails.
+// Called as bytes are written or read, on the first worker that has not closed. If it throws, the
+// call fails.
 using Progress = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;
 
 struct SaveOptions {
@@ -101,11 +102,11 @@ struct SaveOptions {
   Progress progress = nullptr;
 };
 
-class Member;
+class JobCore;
 struct Pull;
 struct TableState;
 
-// Rows that are on their way.
+// Rows that have been requested from the servers.
 class PLAIT_API Prefetch {
  public:
   // As Table::pull(). In sync mode they are those of the last step completed before this call.
@@ -113,9 +114,9 @@ class PLAIT_API Prefetch {
 
  private:
   friend class Table;
-  Prefetch(std::shared_ptr<Member> member, std::shared_ptr<Pull> pull);
+  Prefetch(std::shared_ptr<JobCore> core, std::shared_ptr<Pull> pull);
 
-  std::shared_ptr<Member> member_;
+  std::shared_ptr<JobCore> core_;
   std::shared_ptr<Pull> pull_;
 };
 
@@ -136,10 +137,10 @@ class PLAIT_API Table {
 
   // The rate that this worker declared or set last.
   double lr() const;
-  // For all workers' gradients: from the open step on in sync mode, else from now on.
+  // Applies to all workers' gradients: from the current step on in sync mode, else from now on.
   void set_lr(double lr) const;
 
-  // Every open worker calls these three. evict() returns how many rows went.
+  // Every worker that has not closed calls these three. evict() returns how many rows it removed.
   size_t evict(const Eviction& eviction) const;
   // The tensors "keys" and "weights" of a safetensors file.
   void export_safetensors(const std::filesystem::path& path, const Progress& progress = {}) const;
@@ -148,9 +149,9 @@ class PLAIT_API Table {
 
  private:
   friend class Job;
-  Table(std::shared_ptr<Member> member, std::shared_ptr<TableState> state);
+  Table(std::shared_ptr<JobCore> core, std::shared_ptr<TableState> state);
 
-  std::shared_ptr<Member> member_;
+  std::shared_ptr<JobCore> core_;
   std::shared_ptr<TableState> state_;
 };
 
@@ -194,11 +195,13 @@ class PLAIT_API Job {
   Seconds timeout() const;
   void set_timeout(Seconds timeout) const;
 
-  // Every open worker calls these two. `path` is a folder that all servers and workers reach.
+  // Every worker that has not closed calls these two. `path` is a folder that all servers and
+  // workers reach.
   void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
   void load(const std::filesystem::path& path, const Progress& progress = {}) const;
 
-  // Waits for all servers and open workers. A server that is in serve() counts as having come.
+  // Waits for all servers, and for the workers that have not closed. A server that is in serve()
+  // counts as having arrived.
   void barrier() const;
   // A worker leaves; in sync mode its pushes since the last step() are dropped. A server first
   // serves until all workers have closed.
@@ -207,7 +210,7 @@ class PLAIT_API Job {
   void abort() const;
 
  private:
-  std::shared_ptr<Member> member_;
+  std::shared_ptr<JobCore> core_;
 };
 
 }  // namespace plait::ps

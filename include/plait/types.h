@@ -12,7 +12,7 @@
 
 namespace plait {
 
-// A member's index in a group, from 0.
+// A process's position, from 0: in a group or in the world, as each function says.
 using Rank = int;
 
 using Seconds = std::chrono::duration<double>;

@@ -16,13 +16,14 @@ class Completion;
 class GroupHandle;
 
 struct CallbackOptions {
-  // For a callback that may block until a later one has run. Once its thread has been idle for this
-  // long, the next callback starts on another thread. Calls that the next one makes still wait.
+  // For a callback that may block until a later callback has run. Once its thread has been idle for
+  // this long, the next callback starts on another thread. Calls that the next callback makes on a
+  // group still wait for this one to return.
   std::optional<Seconds> overtaken_after = std::nullopt;
   // If false, the callback only watches: it does not start the timeout of a send or a receive.
   bool starts_timeout = true;
-  // The program waits for the callback out of Plait's sight, as for a future. Ranks that wait for
-  // this one meanwhile then blame those that the work waits for.
+  // The program waits for the callback where Plait cannot see, as in a future. Ranks that wait for
+  // this rank meanwhile then blame the ranks that the work waits for.
   bool is_awaited = false;
 };
 
@@ -42,7 +43,8 @@ class PLAIT_API Work {
 
   bool is_completed() const;
 
-  // The ranks of the world that running work, or the collective before it, waits for right now.
+  // The ranks of the world that this work waits for right now. If it is queued behind a collective,
+  // the ranks which that collective waits for.
   std::vector<Rank> awaited_ranks() const;
 
   // Null while running and after success.

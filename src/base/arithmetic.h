@@ -3,11 +3,13 @@
 #include <cstddef>
 #include <cstdint>
 
+// Cache-line sizes, and rounding of sizes and addresses. No state.
+
 namespace plait {
 
 inline constexpr size_t kCacheLineBytes = 64;
-// What different cores write lies this far apart, since processors fetch lines in pairs.
-inline constexpr size_t kApartBytes = 2 * kCacheLineBytes;
+// Keep data that different cores write this far apart, since processors fetch cache lines in pairs.
+inline constexpr size_t kFalseSharingBytes = 2 * kCacheLineBytes;
 
 constexpr size_t divide_up(size_t value, size_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr size_t round_up(size_t value, size_t unit) { return divide_up(value, unit) * unit; }

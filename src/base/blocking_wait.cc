@@ -1,3 +1,8 @@
+// Waits with a timeout. A long wait is registered as a pending operation, and its report is
+// refreshed about every 100 ms. All of this runs on the waiting thread. The event loop's lock
+// guards `report_` and `operation_`, which other threads read; the other fields are the waiting
+// thread's alone.
+
 #include "base/blocking_wait.h"
 
 #include <utility>
@@ -18,7 +23,7 @@ BlockingWait::~BlockingWait() { unregister(); }
 
 void BlockingWait::unregister() {
   if (!std::exchange(registered_, false)) return;
-  const Loop::Access access(loop_);
+  const Loop::Lock lock(loop_);
   operation_.end();
 }
 
@@ -26,16 +31,17 @@ void BlockingWait::restart() {
   unregister();
   start_ = loop_.now();
   deadline_ = deadline_after(start_, timeout_);
-  next_report_ = start_ + kTick / 2;
+  next_report_ = start_ + kTick / 2;  // A shorter wait takes no lock to register.
 }
 
-// Needs the loop's lock.
+// Registers the wait or updates its report. Returns the timeout failure once the deadline has
+// passed. Needs the loop's lock.
 std::optional<Failure> BlockingWait::publish(WaitReport report, Time now) {
   report_ = std::move(report);
   next_report_ = now + kReportPeriod;
   registered_ = true;
   operation_.start(start_, timeout_);
-  loop_.tick_if_due();  // No other thread need be turning the loop.
+  loop_.tick_if_due();  // Perhaps no other thread is polling the loop.
   if (now < deadline_) return std::nullopt;
   return operation_.timeout_failure();
 }
@@ -60,12 +66,14 @@ std::optional<Failure> BlockingWait::until(const std::function<bool()>& done,
   return done() ? std::nullopt : failure;
 }
 
+// For a thread that sleeps on something other than the loop: checks for an interrupt and for the
+// deadline. Unlike until(), it calls `describe` without the loop's lock.
 std::optional<Failure> BlockingWait::check(const Describe& describe, bool interruptible) {
   if (interruptible) loop_.pending().check_interrupt();
   const Time now = loop_.now();
   if (!is_report_due(now)) return std::nullopt;
   WaitReport report = describe();
-  const Loop::Access access(loop_);
+  const Loop::Lock lock(loop_);
   return publish(std::move(report), now);
 }
 

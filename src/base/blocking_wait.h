@@ -8,36 +8,38 @@
 
 namespace plait {
 
-// The calling thread's wait, as an entry in the registry of pending operations. It gets a deadline,
-// a warning and Ctrl-C from there, and shows in `plait status` and the trace. It registers only
-// once it has lasted half a tick, so a short wait takes no lock.
+// Makes one thread's wait an entry in the registry of pending operations. The registry words the
+// wait's timeout and warning, checks for interrupts such as Ctrl-C, and shows the wait in
+// `plait status` and the trace. A wait registers only once it has lasted half a tick (kTick) or
+// reached its deadline, so a short one takes no lock to register.
 //
-// For one thread, which must not hold the loop's lock. Its `describe` runs on that thread, a few
-// times a second and at the deadline.
+// A BlockingWait belongs to the waiting thread, which must not hold the event loop's lock. The
+// `describe` arguments say what is awaited. They run on that thread, about every other tick and at
+// the deadline.
 class BlockingWait final : private PendingOperation::Owner {
  public:
   using Describe = std::function<WaitReport()>;
 
-  // The clock starts now.
+  // The timeout starts now. Borrows `loop`.
   explicit BlockingWait(Loop& loop, Seconds timeout = Seconds::max(),
                         PendingOperation::Kind kind = PendingOperation::Kind::blocking);
   BlockingWait(const BlockingWait&) = delete;
   BlockingWait& operator=(const BlockingWait&) = delete;
   ~BlockingWait() override;
 
-  // Turns the loop until `done`, which must only read atomics, holds. Returns the timeout failure
-  // if the deadline comes first, and throws an interrupt. `describe` runs under the loop's lock,
-  // and only while `done` is false.
+  // Turns (polls) the loop until `done` holds. `done` must only read atomics. Returns the timeout
+  // failure if the deadline comes first. Throws what the interrupt check throws, or the failure of
+  // a failed loop. `describe` runs under the loop's lock, and only while `done` is false.
   [[nodiscard]] std::optional<Failure> until(const std::function<bool()>& done,
                                              const Describe& describe);
 
-  // For a thread that sleeps somewhere else, and wakes by wake_at() to call this. Returns the
-  // timeout failure once the deadline has passed, and throws an interrupt if `interruptible`.
-  // `describe` runs without the loop's lock.
+  // For a thread that sleeps on something other than the loop. The thread must wake by wake_at()
+  // and call check(). Returns the timeout failure once the deadline has passed. If `interruptible`,
+  // throws what the interrupt check throws. `describe` runs without the loop's lock.
   [[nodiscard]] std::optional<Failure> check(const Describe& describe, bool interruptible = true);
   Time wake_at() const { return std::min(deadline_, loop_.now() + kTick); }
 
-  // Starts the clock afresh, after progress.
+  // Restarts the timeout, after the wait has made progress.
   void restart();
   Seconds waited() const { return loop_.now() - start_; }
   const Loop& loop() const { return loop_; }
@@ -45,7 +47,8 @@ class BlockingWait final : private PendingOperation::Owner {
 
  private:
   WaitReport describe(const PendingOperation& /*operation*/) const override { return report_; }
-  void on_timeout(PendingOperation& /*operation*/) override {}  // The thread reads the clock too.
+  // Nothing to do: the waiting thread checks the deadline itself.
+  void on_timeout(PendingOperation& /*operation*/) override {}
 
   bool is_report_due(Time now) const { return now >= std::min(next_report_, deadline_); }
   std::optional<Failure> publish(WaitReport report, Time now);
@@ -58,7 +61,7 @@ class BlockingWait final : private PendingOperation::Owner {
   Time next_report_;
   bool registered_ = false;
 
-  // Guarded by the loop's lock.
+  // Other threads read these two through the registry, so the loop's lock guards them.
   WaitReport report_;
   PendingOperation operation_;
 };

@@ -7,6 +7,8 @@
 #include "plait/error.h"
 #include "plait/types.h"
 
+// Time types, deadlines, and the Clock interface that lets a simulator replace real time. No state.
+
 namespace plait {
 
 using Duration = std::chrono::steady_clock::duration;
@@ -14,7 +16,7 @@ using Time = std::chrono::steady_clock::time_point;
 
 inline constexpr Time kNever = Time::max();
 
-// How often waits look at their deadlines and for interrupts.
+// The period of a tick: how often waits check their deadlines and look for interrupts.
 inline constexpr Duration kTick = std::chrono::milliseconds(50);
 
 // Protocols read time only through this, so that a simulator can supply its own.
@@ -29,7 +31,7 @@ class SystemClock final : public Clock {
   Time now() const override { return std::chrono::steady_clock::now(); }
 };
 
-// Throws ArgumentError if it is negative or not a number.
+// Throws ArgumentError if `timeout` is negative or not a number.
 inline void require_timeout(Seconds timeout) {
   if (timeout.count() >= 0) return;
   throw ArgumentError("timeout is " + describe(timeout) + ", but must be 0 s or more");

@@ -1,3 +1,6 @@
+// Finds the CPUs that this process may use: its affinity mask, and its cgroup (v1 or v2) CPU quota
+// from /proc and the cgroup file system. No state: every call asks the system again.
+
 #include "base/cores.h"
 
 #include <sched.h>
@@ -5,10 +8,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
-#include <locale>
 #include <numeric>
 #include <sstream>
 #include <thread>
+
+#include "base/environment.h"
 
 namespace plait {
 namespace {
@@ -60,31 +64,28 @@ std::optional<Mount> parse_cpu_mount(const std::string& line) {
   return Mount{type == "cgroup2" ? Cgroup::v2 : Cgroup::v1, unescape(top), unescape(folder)};
 }
 
-// `path` as seen from the mount. Empty for its top, which also stands in for a cgroup outside it.
+// The cgroup `path` relative to the mount's folder. Empty for the mount's top cgroup, which is also
+// used for a cgroup that lies outside the mount.
 std::string below_mount(const Mount& mount, const std::string& path) {
   const std::string top = mount.top == "/" ? "" : mount.top;
   if (!path.starts_with(top + "/") || path.starts_with(top + "/../")) return "";
   return path.substr(top.size());
 }
 
-std::ifstream open_numbers(const std::string& path) {
-  std::ifstream file;
-  file.imbue(std::locale::classic());  // The program's locale may group digits with spaces.
-  file.open(path);
-  return file;
-}
-
+// The limit that the cgroup at `folder` sets itself, in cores. No limit is written as "max" or -1.
 std::optional<double> quota_in(const std::string& folder, Cgroup version) {
-  double quota = 0;  // No limit is written as "max" or -1.
-  double period = 0;
+  // Read as words, because the program's locale may group digits with spaces.
+  std::string quota_text, period_text;
   if (version == Cgroup::v2) {
-    open_numbers(folder + "/cpu.max") >> quota >> period;
+    std::ifstream(folder + "/cpu.max") >> quota_text >> period_text;
   } else {
-    open_numbers(folder + "/cpu.cfs_quota_us") >> quota;
-    open_numbers(folder + "/cpu.cfs_period_us") >> period;
+    std::ifstream(folder + "/cpu.cfs_quota_us") >> quota_text;
+    std::ifstream(folder + "/cpu.cfs_period_us") >> period_text;
   }
+  const int64_t quota = environment::parse<int64_t>(quota_text).value_or(0);
+  const int64_t period = environment::parse<int64_t>(period_text).value_or(0);
   if (quota <= 0 || period <= 0) return std::nullopt;
-  return quota / period;
+  return static_cast<double>(quota) / static_cast<double>(period);
 }
 
 }  // namespace
@@ -117,6 +118,7 @@ std::optional<double> cpu_quota(const std::string& root) {
     const std::optional<std::string> own = own_cgroup(root, mount->version);
     if (!own) continue;
     const std::string folder = root + mount->folder;
+    // The limits of all ancestors apply too.
     for (std::string path = below_mount(*mount, *own);; path.resize(path.rfind('/'))) {
       const std::optional<double> quota = quota_in(folder + path, mount->version);
       if (quota && (!tightest || *quota < *tightest)) tightest = quota;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-// How much of the machine this process may use.
+// How many CPUs this process may use, by its affinity mask and its cgroup quota. No state.
 
 namespace plait {
 
@@ -12,7 +12,7 @@ namespace plait {
 std::vector<int> allowed_cores();
 
 // The tightest cgroup (v1 or v2) CPU limit on this process, in cores. Nothing if there is none or
-// it cannot be read. `root` is the folder that holds proc/ and the mount points.
+// it cannot be read. `root` is put before /proc and the mount points, for tests.
 std::optional<double> cpu_quota(const std::string& root = "");
 
 // Confines the calling thread to `core`, and says whether the system allowed it.

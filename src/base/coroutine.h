@@ -5,21 +5,23 @@
 #include <optional>
 #include <utility>
 
-// Coroutines that describe what they wait for and leave the waiting to whoever polls them: the
-// caller's thread, the progress loop or a simulator. Destroying a routine ends it where it stands.
+// Coroutines that say what they wait for and never block. Whoever polls them does the waiting: the
+// caller's thread, the event loop or a simulator. Destroying a coroutine cancels it at its current
+// suspension point. There is no lock: only one thread at a time may use a coroutine.
 
 namespace plait {
 
-// Where the innermost coroutine of a routine stands, and what it waits for.
+// The innermost suspended coroutine of a chain of co_awaits, and the condition that it waits for.
 struct Suspension {
   std::coroutine_handle<> coroutine;
-  bool (*ready)(void* condition) = nullptr;  // Null: at once.
+  bool (*ready)(void* condition) = nullptr;  // Null if it may resume at once.
   void* condition = nullptr;
 };
 
-// Starts when first polled or awaited. Routines may await other routines.
+// A coroutine that returns T. It starts when first polled or awaited, and may await other
+// Coroutines.
 template <typename T>
-class [[nodiscard]] Routine {
+class [[nodiscard]] Coroutine {
  public:
   struct promise_type {  // NOLINT(readability-identifier-naming): the language's name.
     struct ReturnToParent : std::suspend_always {
@@ -28,10 +30,10 @@ class [[nodiscard]] Routine {
       }
     };
 
-    Routine get_return_object() {
+    Coroutine get_return_object() {
       const auto handle = std::coroutine_handle<promise_type>::from_promise(*this);
       own_suspension.coroutine = handle;
-      return Routine(handle);
+      return Coroutine(handle);
     }
     std::suspend_always initial_suspend() { return {}; }
     ReturnToParent final_suspend() noexcept { return {}; }
@@ -39,19 +41,20 @@ class [[nodiscard]] Routine {
     void unhandled_exception() { error = std::current_exception(); }
 
     Suspension own_suspension;
-    Suspension* suspension = &own_suspension;  // The outermost routine's.
+    Suspension* suspension = &own_suspension;  // Points to the outermost coroutine's.
     std::coroutine_handle<> parent = std::noop_coroutine();
     std::optional<T> value;
     std::exception_ptr error;
   };
 
-  Routine(Routine&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
-  Routine& operator=(Routine&&) = delete;
-  ~Routine() {
+  Coroutine(Coroutine&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
+  Coroutine& operator=(Coroutine&&) = delete;
+  ~Coroutine() {
     if (handle_) handle_.destroy();
   }
 
-  // Runs to the next wait if the current one is over, and says whether it did.
+  // If the awaited condition holds, runs to the next suspension or the end, and returns true. Only
+  // for the outermost coroutine, and only until done().
   bool poll() {
     const Suspension& at = handle_.promise().own_suspension;
     if (at.ready != nullptr && !at.ready(at.condition)) return false;
@@ -61,7 +64,7 @@ class [[nodiscard]] Routine {
 
   bool done() const { return handle_.done(); }
 
-  // Once done: what it returned, or threw.
+  // Once done(): returns what the coroutine returned, or throws what it threw.
   T result() {
     if (handle_.promise().error) std::rethrow_exception(handle_.promise().error);
     return std::move(*handle_.promise().value);
@@ -77,12 +80,13 @@ class [[nodiscard]] Routine {
   T await_resume() { return result(); }
 
  private:
-  explicit Routine(std::coroutine_handle<promise_type> handle) : handle_(handle) {}
+  explicit Coroutine(std::coroutine_handle<promise_type> handle) : handle_(handle) {}
 
   std::coroutine_handle<promise_type> handle_;
 };
 
-// `co_await Until(condition)`. It always suspends, so that a long routine lets others run.
+// `co_await Until(condition)` resumes once `condition()` holds. It always suspends first, so that a
+// long coroutine lets other work run.
 template <typename Condition>
 class [[nodiscard]] Until : public std::suspend_always {
  public:

@@ -8,6 +8,9 @@
 #include "base/text.h"
 #include "plait/error.h"
 
+// Reads settings from environment variables, and words the ArgumentError for a bad one. No state;
+// Plait only reads the environment.
+
 namespace plait::environment {
 
 // An empty variable counts as unset.
@@ -17,9 +20,11 @@ inline std::string_view variable(const char* name) {
 }
 
 [[noreturn]] inline void refuse(const char* name, std::string_view expected) {
-  throw ArgumentError(concat(name, " is ", quote(variable(name)), ", but must be ", expected));
+  throw ArgumentError(
+      str_format("{} is {}, but must be {}", name, quote(variable(name)), expected));
 }
 
+// Nothing unless the whole text is one number. Ignores the locale.
 template <typename Number>
 std::optional<Number> parse(std::string_view text) {
   Number number{};
@@ -28,11 +33,12 @@ std::optional<Number> parse(std::string_view text) {
   return number;
 }
 
+// Nothing if the variable is unset. Throws ArgumentError unless it is from `least` to `most`.
 inline std::optional<int> integer(const char* name, int least, int most) {
   if (variable(name).empty()) return std::nullopt;
   const std::optional<int> number = parse<int>(variable(name));
   if (!number || *number < least || *number > most) {
-    refuse(name, concat("an integer from ", least, " to ", most));
+    refuse(name, str_format("an integer from {} to {}", least, most));
   }
   return number;
 }

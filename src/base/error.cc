@@ -1,3 +1,5 @@
+// The constructor of Error, the base of all exceptions that Plait throws. An Error is immutable.
+
 #include "plait/error.h"
 
 #include <utility>

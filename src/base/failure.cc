@@ -1,3 +1,6 @@
+// Converts a Failure (an error as a value) to and from exceptions and the wire format. The only
+// state is a constant, preallocated out-of-memory error.
+
 #include "base/failure.h"
 
 #include <new>
@@ -18,7 +21,7 @@ Failure::Kind kind_of(const Error& error) {
   return Failure::Kind::system;
 }
 
-// Made while there is memory. Never destroyed, since threads may outlive main().
+// Made at start-up, while there is memory. Never destroyed, since threads may outlive main().
 const auto& out_of_memory_error =
     *new std::exception_ptr(std::make_exception_ptr(Error("out of memory")));
 
@@ -37,11 +40,8 @@ Failure Failure::from(const std::exception& error) {
 }
 
 Failure Failure::read(Reader& reader) {
-  Failure failure;
-  failure.kind = reader.get<Kind>();
-  failure.text = reader.get_text();
-  failure.ranks = reader.get_list<Rank>();
-  return failure;
+  // The elements of a braced list are evaluated from left to right.
+  return {reader.get<Kind>(), reader.get_text(), reader.get_list<Rank>()};
 }
 
 void Failure::write(Writer& writer) const {

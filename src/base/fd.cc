@@ -1,3 +1,6 @@
+// Owns file descriptors, hides them from forked children, and turns errno into an Error. The only
+// shared state is an atomic flag that limits the out-of-descriptors warning to one.
+
 #include "base/fd.h"
 
 #include <poll.h>
@@ -9,7 +12,7 @@
 #include <string>
 #include <system_error>
 
-#include "base/fork.h"
+#include "base/fork_guard.h"
 #include "base/text.h"
 #include "plait/error.h"
 
@@ -17,9 +20,9 @@ namespace plait {
 namespace {
 
 std::string describe_system_error(std::string_view what, int code) {
-  const char* cure =
+  const char* advice =
       code == EMFILE || code == ETOOMANYREFS ? "; raise the limit with `ulimit -n`" : "";
-  return concat(what, ": ", std::generic_category().message(code), cure);
+  return str_format("{}: {}{}", what, std::generic_category().message(code), advice);
 }
 
 }  // namespace
@@ -38,12 +41,12 @@ void throw_system_error(std::string_view what) {
 }
 
 Fd::Fd(int fd) : fd_(fd < 0 ? -1 : fd) {
-  if (fd_ >= 0) withhold_from_children(fd_, true);
+  if (fd_ >= 0) withhold_from_children(fd_, /*withhold=*/true);
 }
 
 Fd::~Fd() {
   if (fd_ < 0) return;
-  withhold_from_children(fd_, false);
+  withhold_from_children(fd_, /*withhold=*/false);
   ::close(fd_);
 }
 

@@ -3,20 +3,24 @@
 #include <string_view>
 #include <utility>
 
+// Ownership of file descriptors, and errors from system calls. An Fd has no lock: its holder guards
+// it.
+
 namespace plait {
 
 // Throws Error with `what` and the text of errno.
 [[noreturn]] void throw_system_error(std::string_view what);
-// Prints a warning, once, if errno says so. Connecting is retried in silence, and its peers would
-// see only a rank that is late. throw_system_error() calls this too.
+// If errno says that descriptors have run out, prints a warning, once in the process. Failed
+// connections are retried in silence, so otherwise the peers would see only a rank that is late.
+// throw_system_error() calls this too.
 void warn_if_out_of_descriptors();
 
-// Owns a file descriptor. Forked children lose it, so that they can neither hold a dead parent's
-// sockets open nor keep its memory.
+// Owns a file descriptor. A forked child finds /dev/null in its place (see fork_guard.h), so that
+// the child can neither hold a dead parent's sockets open nor keep the parent's shared memory.
 class Fd {
  public:
   Fd() = default;
-  // Takes a system call's result; a negative one gives an empty Fd.
+  // Takes ownership of a system call's result; a negative one gives an empty Fd.
   explicit Fd(int fd);
   Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Fd& operator=(Fd other) noexcept {
@@ -35,9 +39,10 @@ class Fd {
   int fd_ = -1;
 };
 
+// Whether a read would not block. Does not wait.
 bool is_readable(const Fd& fd);
 
-// Sets a socket's option, where the kernel has it.
+// Sets a socket option. Errors are ignored, since older kernels lack some options.
 void set_option(const Fd& socket, int level, int name, int value);
 
 }  // namespace plait

@@ -1,4 +1,8 @@
-#include "base/fork.h"
+// A pthread_atfork() handler that counts forks, and replaces Plait's file descriptors with
+// /dev/null in the child. Its state is process-wide and all atomics, since the child can take no
+// lock.
+
+#include "base/fork_guard.h"
 
 #include <fcntl.h>
 #include <pthread.h>

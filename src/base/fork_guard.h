@@ -4,8 +4,9 @@
 
 namespace plait {
 
-// Tells whether this is still the process that made it, without a system call. Threads and locks
-// do not survive fork(), so whatever owns some checks this before it uses or releases them.
+// Tells, without a system call, whether the process has become a forked child since this object was
+// made. Threads and locks do not survive fork(), so their owners check this before they use or
+// release them. Immutable, and safe on any thread.
 class ForkGuard {
  public:
   ForkGuard();
@@ -15,8 +16,9 @@ class ForkGuard {
   uint64_t generation_;
 };
 
-// While set, a forked child finds /dev/null at `fd`. The number stays taken there, so that closing
-// it later cannot hit another file.
+// While `withhold` is set, a forked child finds /dev/null at `fd`. The number stays taken in the
+// child, so that closing it later cannot hit another file. Has no effect on descriptors from 65,536
+// up. Safe on any thread.
 void withhold_from_children(int fd, bool withhold);
 
 }  // namespace plait

@@ -4,9 +4,11 @@
 #include <string>
 #include <string_view>
 
+#include "base/text.h"
+
 namespace plait {
 
-// Hashes that are equal on every rank and platform. Not for secrets.
+// Hashes that are equal on every rank and platform. Not cryptographic. No state.
 
 constexpr uint64_t hash_mix(uint64_t seed, uint64_t value) {
   uint64_t bits = (seed + 0x9e3779b97f4a7c15) * 0xd1342543de82ef95 + value;
@@ -28,12 +30,6 @@ constexpr uint64_t hash_text(std::string_view text) {
 }
 
 // 16 hexadecimal digits.
-inline std::string to_hex(uint64_t value) {
-  std::string digits(16, '0');
-  for (size_t i = 0; i < digits.size(); ++i) {
-    digits[i] = "0123456789abcdef"[value >> (60 - 4 * i) & 15];
-  }
-  return digits;
-}
+inline std::string to_hex(uint64_t value) { return str_format("{:016x}", value); }
 
 }  // namespace plait

@@ -2,12 +2,13 @@
 
 namespace plait {
 
-// A first-in, first-out list, linked through T::next. It never allocates.
+// A first-in, first-out list, linked through T::next. It neither allocates nor owns its items. It
+// has no lock: its holder guards it.
 template <typename T>
-class Queue {
+class IntrusiveQueue {
  public:
   bool empty() const { return front_ == nullptr; }
-  T* front() const { return front_; }
+  T* front() const { return front_; }  // Null if empty.
 
   void push_back(T& item) {
     item.next = nullptr;
@@ -19,6 +20,7 @@ class Queue {
     item.next = front_;
     front_ = &item;
   }
+  // The queue must not be empty.
   T& pop_front() {
     T& item = *front_;
     front_ = item.next;

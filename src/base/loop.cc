@@ -1,3 +1,8 @@
+// The event loop that polls a rank's protocols and transports (its clients). A "turn" polls each
+// client once, and a "tick" checks deadlines. Waiting threads and the loop's own thread take turns
+// under `mutex_`, which guards the clients too. Atomics tell them, without the lock, who is waiting
+// and for which events (Topics).
+
 #include "base/loop.h"
 
 #include <algorithm>
@@ -9,11 +14,12 @@
 namespace plait {
 namespace {
 
-// A transport always listens for urgent messages; that alone is no reason to spin or tick.
+// Whether any client awaits something. Transports always listen for urgent messages, and that alone
+// is no reason to spin or tick.
 bool has_work(Topics topics) { return (topics & ~kUrgentTopic) != 0; }
 
-// Owns itself until it runs.
-class DeferredFunction final : public Loop::Action {
+// Deletes itself when it has run.
+class DeferredFunction final : public Loop::DeferredAction {
  public:
   explicit DeferredFunction(std::function<void()> function) : function_(std::move(function)) {}
 
@@ -28,7 +34,7 @@ class DeferredFunction final : public Loop::Action {
 
 std::exception_ptr context_failed(std::string_view cause) {
   return std::make_exception_ptr(
-      Error(concat(cause, ": this rank's context has failed and left the job")));
+      Error(str_format("{}: this rank's context has failed and left the job", cause)));
 }
 
 }  // namespace
@@ -51,33 +57,33 @@ void Loop::set_owner([[maybe_unused]] std::thread::id owner) {
 #endif
 }
 
-void Loop::activate(Client& client) {
+void Loop::activate(Pollable& client) {
   assert_held();
   if (client.active_) return;
   clients_.push_back(&client);
   client.active_ = true;
 }
 
-// Destructors call it without the lock, once the threads have ended.
-PLAIT_NO_THREAD_SAFETY_ANALYSIS void Loop::remove(Client& client) {
+// Destructors call this without the lock, once the loop's threads have ended.
+PLAIT_NO_THREAD_SAFETY_ANALYSIS void Loop::remove(Pollable& client) {
   // The slot stays until the end of the turn, which may be walking the list.
   if (std::exchange(client.active_, false)) *std::ranges::find(clients_, &client) = nullptr;
   std::erase(unflushed_, &client);
 }
 
-void Loop::flush_later(Client& client) {
+void Loop::flush_later(Pollable& client) {
   assert_held();
   unflushed_.push_back(&client);
 }
 
-void Loop::set_lookout(Lookout* lookout) {
+void Loop::set_io_watcher(IoWatcher* watcher) {
   assert_held();
-  lookout_ = lookout;
+  io_watcher_ = watcher;
 }
 
 void Loop::defer(std::function<void()> action) { defer(*new DeferredFunction(std::move(action))); }
 
-void Loop::defer(Action& action) noexcept {
+void Loop::defer(DeferredAction& action) noexcept {
   assert_held();
   deferred_.push_back(action);
 }
@@ -89,7 +95,7 @@ void Loop::on_failure(std::function<void(const Failure&)> handler) {
 
 void Loop::fail() noexcept {
   if (failure_) return;
-  // Both texts fit a std::string's own buffer.
+  // Both `text`s fit std::string's inline buffer, so they need no allocation.
   failure_ = {Failure::Kind::system, "out of memory", {}, out_of_memory_};
   try {
     try {
@@ -100,29 +106,31 @@ void Loop::fail() noexcept {
       failure_->prepared = context_failed(describe_cause(std::current_exception()));
       failure_->text = "context failed";
     }
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the failure says that.
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): failure_ reports it.
   }
   if (on_failure_) on_failure_(*failure_);
   topics_.store(0);
   failed_.store(true, std::memory_order_release);
-  doorbell_.bell.ring();
+  doorbell_.wakeup.notify();
   wake_thread_();
 }
 
 void Loop::flush() {
-  for (Client* const client : unflushed_) client->flush();
+  for (Pollable* const client : unflushed_) client->flush();
   unflushed_.clear();
 }
 
+// Returns whether any client made progress. Drops the clients that wait for nothing.
 bool Loop::poll_clients() {
-  flush();  // A peer may be waiting for it, and polls take system calls.
+  // Flush first: a peer may be waiting for the data, and the polls take system calls.
+  flush();
   bool progressed = false;
   for (size_t i = 0; i < clients_.size(); ++i) {  // Polls may add clients.
     if (clients_[i] != nullptr) progressed |= clients_[i]->poll();
   }
   flush();
   Topics topics = 0;
-  std::erase_if(clients_, [&](Client* client) {
+  std::erase_if(clients_, [&](Pollable* client) {
     if (client == nullptr) return true;
     const Topics wanted = client->topics();
     topics |= wanted;
@@ -147,7 +155,7 @@ void Loop::tick_if_due() noexcept {
   const Time now = clock_.now();
   if (now < next_tick_.load()) return;
   next_tick_ = now + kTick;
-  turn();  // What has arrived counts before any deadline does.
+  turn();  // Handle what has arrived before any deadline can expire.
   guarded([&] {
     mutex_.assume_held();
     for (size_t i = 0; i < clients_.size(); ++i) {
@@ -155,21 +163,21 @@ void Loop::tick_if_due() noexcept {
     }
     pending_.tick(now);  // After the clients, so that a lost peer is named rather than timed out.
   });
-  doorbell_.bell.ring(kLocalTopic);
+  doorbell_.wakeup.notify(kLocalTopic);
 }
 
-void Loop::post_lookout(bool awaits) noexcept {
-  if (Lookout* const lookout = lookout_) guarded([&] { lookout->post(awaits); });
+void Loop::resume_io_watcher(bool has_pending_work) noexcept {
+  if (IoWatcher* const watcher = io_watcher_) guarded([&] { watcher->resume(has_pending_work); });
 }
 
-// Asks peers to wake the loop's thread, then looks for what came before they could know.
-// Returns whether there was something.
-bool Loop::arm() noexcept {
+// Asks peers to wake the loop's thread, then turns once for what they sent before they could see
+// that request. Returns whether the turn made progress.
+bool Loop::arm_doorbell() noexcept {
   const Topics topics = waiters_.load() == 0 ? topics_.load() : 0;
   doorbell_.thread_topics.store(topics | kUrgentTopic);
-  Bell::full_fence();
+  EventCount::full_fence();
   if (turn()) return true;
-  post_lookout(has_work(topics));
+  resume_io_watcher(has_work(topics));
   return false;
 }
 
@@ -182,9 +190,10 @@ void Loop::lock() {
   set_owner(std::this_thread::get_id());
 }
 
+// Also runs the deferred actions, after unlocking.
 void Loop::unlock() noexcept {
   set_owner({});
-  Queue<Action> actions = std::exchange(deferred_, {});
+  IntrusiveQueue<DeferredAction> actions = std::exchange(deferred_, {});
   mutex_.unlock();
   while (!actions.empty()) {
     try {
@@ -197,14 +206,15 @@ void Loop::unlock() noexcept {
   }
 }
 
+// Turns once, unless another thread holds or wants the lock. Returns whether there was progress.
 bool Loop::try_turn(bool as_waiter) {
   if (contenders_.load(std::memory_order_relaxed) != 0 || !mutex_.try_lock()) return false;
   set_owner(std::this_thread::get_id());
-  if (lookout_ != nullptr && as_waiter && sleepers_.load(std::memory_order_relaxed) == 0) {
-    lookout_->relieve();
+  if (io_watcher_ != nullptr && as_waiter && sleepers_.load(std::memory_order_relaxed) == 0) {
+    io_watcher_->pause();
   }
   const bool progressed = turn();
-  if (progressed) doorbell_.bell.ring(kLocalTopic);
+  if (progressed) doorbell_.wakeup.notify(kLocalTopic);
   unlock();
   return progressed;
 }
@@ -216,14 +226,15 @@ Time Loop::serve(const std::function<void()>& handle_events) {
   if (handle_events) guarded(handle_events);
   tick_if_due();
   while (true) {
-    const bool progressed = turn() || arm();
-    if (progressed || handle_events) doorbell_.bell.ring(kLocalTopic);
+    const bool progressed = turn() || arm_doorbell();
+    if (progressed || handle_events) doorbell_.wakeup.notify(kLocalTopic);
     if (!progressed) break;
     doorbell_.thread_topics.store(0, std::memory_order_relaxed);
     unlock();
+    // More may follow soon, so spin for it, unless a Waiter takes over.
     Spinner spinner(spin_policy());
     while (waiters_.load(std::memory_order_relaxed) == 0 && has_work(topics_.load())) {
-      if (try_turn(false)) {
+      if (try_turn(/*as_waiter=*/false)) {
         spinner.reset();
         if (clock_.now() >= next_tick_.load()) break;
       } else if (!spinner.pause()) {
@@ -240,17 +251,18 @@ Time Loop::serve(const std::function<void()>& handle_events) {
   return next;
 }
 
-// The analysis cannot tell that two references name one loop, so callers use assert_held().
-PLAIT_NO_THREAD_SAFETY_ANALYSIS Loop::Access::Access(Loop& loop) : loop_(loop) { loop_.lock(); }
+// Clang's thread-safety analysis cannot tell that two references name one loop, so callers use
+// assert_held().
+PLAIT_NO_THREAD_SAFETY_ANALYSIS Loop::Lock::Lock(Loop& loop) : loop_(loop) { loop_.lock(); }
 
-Loop::Access::~Access() {
+Loop::Lock::~Lock() {
   loop_.assert_held();
   loop_.turn();
   bool wake = false;
   if (has_work(loop_.topics_.load()) && loop_.waiters_.load() == 0 && !loop_.thread_awake_) {
-    wake = loop_.arm() || !loop_.thread_ticks_;
+    wake = loop_.arm_doorbell() || !loop_.thread_ticks_;
   }
-  loop_.doorbell_.bell.ring(kLocalTopic);
+  loop_.doorbell_.wakeup.notify(kLocalTopic);
   if (wake) loop_.wake_thread_();
   loop_.unlock();
 }
@@ -263,8 +275,28 @@ Loop::Waiter::Waiter(Loop& loop) : loop_(loop) {
 
 Loop::Waiter::~Waiter() {
   if (loop_.waiters_.fetch_sub(1) == 1 && has_work(loop_.topics_.load())) {
-    const Access hand_over(loop_);
+    const Lock hand_over(loop_);
   }
+}
+
+// Turns once, and sleeps if that made no progress. Returns whether it made progress. The turn
+// follows listen(), because a peer that notified before listen() would not wake this thread.
+bool Loop::Waiter::turn_or_sleep(const std::function<bool()>& done, Time deadline) {
+  loop_.lock();
+  const uint32_t epoch = loop_.wakeup().listen(loop_.topics_.load() | kLocalTopic);
+  if (loop_.turn()) {
+    loop_.wakeup().notify(kLocalTopic);
+    loop_.unlock();
+    return true;
+  }
+  loop_.sleepers_.fetch_add(1, std::memory_order_relaxed);
+  loop_.resume_io_watcher(/*has_pending_work=*/true);
+  loop_.unlock();
+  if (!done() && !loop_.failed()) {
+    loop_.wakeup().sleep(epoch, std::min(deadline, loop_.next_tick_.load()));
+  }
+  loop_.sleepers_.fetch_sub(1, std::memory_order_relaxed);
+  return false;
 }
 
 bool Loop::Waiter::wait(const std::function<bool()>& done, Time deadline,
@@ -273,29 +305,13 @@ bool Loop::Waiter::wait(const std::function<bool()>& done, Time deadline,
   Spinner spinner(loop_.spin_policy());
   Time next_on_tick = kNever;
   for (int turns = 0; !done();) {
-    if (loop_.try_turn(true)) {
+    if (loop_.try_turn(/*as_waiter=*/true)) {
       spinner.reset();
       if (++turns % kTurnsPerClockRead != 0) continue;
     } else if (spinner.pause()) {
       continue;
-    } else {
-      // Peers that rang before listen() are seen by this turn, which is why it cannot be skipped.
-      loop_.lock();
-      const uint32_t ticket = loop_.bell().listen(loop_.topics_.load() | kLocalTopic);
-      const bool progressed = loop_.turn();
-      if (progressed) loop_.bell().ring(kLocalTopic);
-      if (!progressed) {
-        loop_.sleepers_.fetch_add(1, std::memory_order_relaxed);
-        loop_.post_lookout(true);
-      }
-      loop_.unlock();
-      if (progressed) {
-        spinner.reset();
-      } else {
-        if (!done() && !loop_.failed())
-          loop_.bell().sleep(ticket, std::min(deadline, loop_.next_tick_.load()));
-        loop_.sleepers_.fetch_sub(1, std::memory_order_relaxed);
-      }
+    } else if (turn_or_sleep(done, deadline)) {
+      spinner.reset();
     }
     if (loop_.failed() && !done()) loop_.raise_if_failed();
     const Time now = loop_.now();

@@ -9,32 +9,37 @@
 #include "base/clock.h"
 #include "base/doorbell.h"
 #include "base/failure.h"
+#include "base/intrusive_queue.h"
 #include "base/pending_operations.h"
-#include "base/queue.h"
 #include "base/wait.h"
 #include "plait/mutex.h"
 
 namespace plait {
 
-// Moves a rank's protocols, which all run under its one lock and never block.
+// A rank's event loop. It polls its clients, which are the protocols and transports. They never
+// block, and all run under the loop's one mutex, "the loop's lock".
 //
-// Any thread may turn it. A thread that waits for a result turns it itself, which saves two
-// hand-offs. While none does, the loop's own thread (or a simulator) calls serve().
+// A "turn" polls each active client once. A "tick" comes about every kTick and checks deadlines.
+// Any thread may turn the loop. A thread that waits for a result (a Waiter) turns it itself, which
+// saves two hand-offs between threads. While there is no Waiter, the loop's own thread (or a
+// simulator) calls serve().
 //
 // An exception may leave a protocol half changed. So one that escapes a client, an event handler or
 // a deferred action fails the loop for good: no client runs again, and every wait throws.
 class Loop {
  public:
-  class Client {
+  // A client of the loop. The loop calls these methods under its lock.
+  class Pollable {
    public:
-    virtual ~Client() = default;
-    // Does a bounded piece of whatever can be done, and says whether there was any.
+    virtual ~Pollable() = default;
+    // Does a bounded amount of the work that is ready, and returns whether there was any.
     virtual bool poll() = 0;
-    // Called about every kTick while any client waits.
+    // Called on each active client about every kTick, while any client waits.
     virtual void tick(Time /*now*/) {}
-    // What it waits for. A client that waits for nothing is dropped until the next activate().
+    // The kinds of event that the client waits for (see doorbell.h). If none, it becomes inactive,
+    // and is not polled again until the next activate().
     virtual Topics topics() const = 0;
-    // Called after flush_later(), as a turn starts or ends: sends what was gathered.
+    // Sends what the client has batched. Called after flush_later(), as a turn starts or ends.
     virtual void flush() {}
 
    private:
@@ -42,39 +47,43 @@ class Loop {
     bool active_ = false;
   };
 
-  // Wakes the loop's own thread for what the network brings. Used under the loop's lock.
-  class Lookout {
+  // Watches the network's descriptors, and wakes the loop's own thread when they are readable.
+  // Called under the loop's lock.
+  class IoWatcher {
    public:
-    virtual ~Lookout() = default;
-    // A waiter is polling, so the thread may sleep through. It posts itself soon after the last.
-    virtual void relieve() = 0;
-    // A thread is about to sleep. Unless it `awaits` something, a relieved lookout may stay so.
-    virtual void post(bool awaits) = 0;
+    virtual ~IoWatcher() = default;
+    // A Waiter is polling the descriptors itself, so watching may stop. It resumes by itself soon
+    // after the last call.
+    virtual void pause() = 0;
+    // A thread is about to sleep. A paused watcher must resume now if `has_pending_work`, and may
+    // stay paused otherwise.
+    virtual void resume(bool has_pending_work) = 0;
   };
 
-  // Something for defer() that needs no allocation. It must live until run() is called.
-  class Action {
+  // An action for defer() that needs no allocation. It must live until run() is called.
+  class DeferredAction {
    public:
-    virtual ~Action() = default;
+    virtual ~DeferredAction() = default;
     virtual void run() = 0;
 
-    Action* next = nullptr;  // For the queue.
+    DeferredAction* next = nullptr;  // For the queue.
   };
 
-  // Holds the loop's lock. At its end the loop turns once, and whatever was left to do is handed
-  // to a waiting thread or to the loop's own. Code that changes a protocol uses locked() instead.
-  class Access {
+  // Holds the loop's lock. Its destructor turns the loop once, and hands any remaining work to a
+  // Waiter or to the loop's own thread. Code that changes a protocol uses locked() instead, which
+  // also handles exceptions.
+  class Lock {
    public:
-    explicit Access(Loop& loop);
-    Access(const Access&) = delete;
-    Access& operator=(const Access&) = delete;
-    ~Access();
+    explicit Lock(Loop& loop);
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
+    ~Lock();
 
    private:
     Loop& loop_;
   };
 
-  // While one lives, its thread will turn the loop, so the loop's own thread is left asleep.
+  // Announces that the calling thread will turn the loop, so the loop's own thread is left asleep.
   class Waiter {
    public:
     explicit Waiter(Loop& loop);
@@ -82,20 +91,24 @@ class Loop {
     Waiter& operator=(const Waiter&) = delete;
     ~Waiter();
 
-    // Turns the loop until `done`, which must only read atomics, holds; false at `deadline`.
-    // Calls `on_tick`, if any, about every kTick and outside the lock.
-    // Throws the loop's failure, unless `done` holds.
+    // Turns the loop until `done` holds or `deadline` passes, and returns whether `done` holds.
+    // `done` must only read atomics. Calls `on_tick`, if any, once or twice a tick and outside the
+    // lock. If the loop has failed, throws its failure, unless `done` holds.
     bool wait(const std::function<bool()>& done, Time deadline = kNever,
               const std::function<void()>& on_tick = nullptr);
 
    private:
+    bool turn_or_sleep(const std::function<bool()>& done, Time deadline);
+
     Loop& loop_;
   };
 
+  // Borrows `clock` and `doorbell`. `wake_thread` makes the loop's own thread call serve(), and
+  // must be safe on any thread.
   Loop(const Clock& clock, Doorbell& doorbell, std::function<void()> wake_thread);
 
   Time now() const { return clock_.now(); }
-  Bell& bell() { return doorbell_.bell; }
+  EventCount& wakeup() { return doorbell_.wakeup; }
   SpinPolicy spin_policy() const { return spin_policy_.load(std::memory_order_relaxed)(); }
   void set_spin_policy(SpinPolicy (*policy)()) { spin_policy_ = policy; }
 
@@ -107,11 +120,12 @@ class Loop {
 #endif
   }
 
-  // Calls `action` under an Access, or throws the failure of a loop that has failed. An Error from
-  // `action` is a refusal, which must leave the protocols usable. Anything else fails the loop.
+  // Calls `action` under the lock, or throws the failure of a loop that has failed. An Error from
+  // `action` reports bad arguments and is passed on, so `action` must then leave the protocols
+  // usable. Any other exception fails the loop.
   template <typename Body>
   decltype(auto) locked(Body&& action) {
-    const Access access(*this);
+    const Lock lock(*this);
     assert_held();
     raise_if_failed();
     try {
@@ -126,7 +140,7 @@ class Loop {
   // For destructors and catch blocks. Does nothing if the loop has failed; any exception fails it.
   template <typename Body>
   void locked_noexcept(Body&& action) noexcept {
-    const Access access(*this);
+    const Lock lock(*this);
     assert_held();
     guarded(action);
   }
@@ -136,20 +150,21 @@ class Loop {
     if (failed()) failure_->raise();
   }
 
-  // What this rank waits for. Using it needs the lock, unless it says otherwise.
+  // The registry of what this rank waits for. Its methods need the lock, unless they say otherwise.
   PendingOperations& pending() { return pending_; }
 
-  // These need the lock.
+  // Callers of the methods from here to on_failure() hold the lock.
   void tick_if_due() noexcept;
-  void activate(Client& client);
-  void remove(Client& client);  // Or else that no other thread can reach the loop.
-  void flush_later(Client& client);
-  void set_lookout(Lookout* lookout);
+  // Has `client` polled from the next turn on. The loop borrows it until it is inactive or removed.
+  void activate(Pollable& client);
+  void remove(Pollable& client);  // Needs no lock once no other thread can reach the loop.
+  void flush_later(Pollable& client);
+  void set_io_watcher(IoWatcher* watcher);
   // Runs `action` once the lock is released. For anything that may run a user's code.
   void defer(std::function<void()> action);
-  void defer(Action& action) noexcept;
-  // `handler` runs under the lock when the loop fails, and ends what is pending. It must neither
-  // throw nor allocate. It can copy and raise the failure without doing so.
+  void defer(DeferredAction& action) noexcept;
+  // `handler` runs under the lock when the loop fails, and must end all pending work. It must
+  // neither throw nor allocate; copying and raising the failure that it gets needs no allocation.
   void on_failure(std::function<void(const Failure&)> handler);
 
   // For the loop's own thread, each time it wakes: runs `handle_events` under the lock, then turns
@@ -159,7 +174,7 @@ class Loop {
  private:
   void check_owner() const;
   void set_owner(std::thread::id owner);
-  // Inside a catch block.
+  // Fails the loop with the current exception. Call it inside a catch block.
   void fail() noexcept PLAIT_REQUIRES(mutex_);
   template <typename Body>
   void guarded(Body&& action) noexcept PLAIT_REQUIRES(mutex_) {
@@ -173,8 +188,8 @@ class Loop {
   void flush() PLAIT_REQUIRES(mutex_);
   bool poll_clients() PLAIT_REQUIRES(mutex_);
   bool turn() noexcept PLAIT_REQUIRES(mutex_);
-  void post_lookout(bool awaits) noexcept PLAIT_REQUIRES(mutex_);
-  bool arm() noexcept PLAIT_REQUIRES(mutex_);
+  void resume_io_watcher(bool has_pending_work) noexcept PLAIT_REQUIRES(mutex_);
+  bool arm_doorbell() noexcept PLAIT_REQUIRES(mutex_);
   void lock() PLAIT_ACQUIRE(mutex_);
   void unlock() noexcept PLAIT_RELEASE(mutex_);
   bool try_turn(bool as_waiter);
@@ -185,9 +200,11 @@ class Loop {
   std::atomic<SpinPolicy (*)()> spin_policy_{SpinPolicy::none};
 
   std::atomic<int> waiters_{0};
-  std::atomic<int> sleepers_{0};    // Those of them that rely on the lookout. Raised under mutex_.
-  std::atomic<int> contenders_{0};  // Threads blocked on mutex_, which pollers let go first.
-  // The clients' topics. Stored before waiters_ is read; ~Waiter does the reverse.
+  // Waiters that sleep, and so rely on the IoWatcher. Incremented under mutex_.
+  std::atomic<int> sleepers_{0};
+  std::atomic<int> contenders_{0};  // Threads blocked on mutex_. try_turn() lets them go first.
+  // The union of the clients' topics. ~Lock stores it and then reads waiters_, while ~Waiter
+  // changes waiters_ and then reads it. So one of the two sees that work needs a hand-over.
   std::atomic<Topics> topics_{0};
   std::atomic<Time> next_tick_{};  // Stored under mutex_.
 
@@ -199,12 +216,14 @@ class Loop {
 
   Mutex mutex_;  // Also guards all clients, and the pending operations.
   PendingOperations pending_;
-  std::vector<Client*> clients_ PLAIT_GUARDED_BY(mutex_);
-  std::vector<Client*> unflushed_ PLAIT_GUARDED_BY(mutex_);
-  Queue<Action> deferred_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<Pollable*> clients_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<Pollable*> unflushed_ PLAIT_GUARDED_BY(mutex_);
+  IntrusiveQueue<DeferredAction> deferred_ PLAIT_GUARDED_BY(mutex_);
   std::function<void(const Failure&)> on_failure_ PLAIT_GUARDED_BY(mutex_);
-  Lookout* lookout_ PLAIT_GUARDED_BY(mutex_) = nullptr;
+  IoWatcher* io_watcher_ PLAIT_GUARDED_BY(mutex_) = nullptr;
+  // The loop's own thread is inside serve().
   bool thread_awake_ PLAIT_GUARDED_BY(mutex_) = false;
+  // The loop's own thread will wake by itself for the next tick.
   bool thread_ticks_ PLAIT_GUARDED_BY(mutex_) = false;
 };
 

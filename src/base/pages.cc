@@ -1,3 +1,6 @@
+// Allocates private memory with mmap(), aligned for transparent huge pages. No shared state:
+// whoever holds a Pages guards it.
+
 #include "base/pages.h"
 
 #include <sys/mman.h>
@@ -14,38 +17,28 @@ size_t page_bytes() {
   return size_bytes;
 }
 
-Pages::Pages(size_t size_bytes, size_t small_bytes)
-    : size_bytes_(round_up(size_bytes, page_bytes())) {
-  // Only whole, aligned huge pages can be had, so it maps more and trims both ends.
-  const size_t slack = size_bytes_ >= kHugePageBytes ? kHugePageBytes : 0;
-  void* const mapped = ::mmap(nullptr, size_bytes_ + slack, PROT_READ | PROT_WRITE,
-                              MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED)
-    throw_system_error(concat("cannot get ", size_bytes, " bytes of memory"));
-  data_ = static_cast<std::byte*>(mapped);
+void Unmap::operator()(std::byte* data) const { ::munmap(data, size_bytes); }
+
+Pages::Pages(size_t size_bytes, size_t small_bytes) {
+  const size_t length = round_up(size_bytes, page_bytes());
+  // The kernel gives only whole, aligned huge pages. So map more than needed, and trim both ends.
+  const size_t slack = length >= kHugePageBytes ? kHugePageBytes : 0;
+  void* const raw =
+      ::mmap(nullptr, length + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (raw == MAP_FAILED)
+    throw_system_error(str_format("cannot get {} bytes of memory", size_bytes));
+  const size_t lead = slack == 0 ? 0 : round_up(address_of(raw), slack) - address_of(raw);
+  memory_ = MappedMemory(static_cast<std::byte*>(raw) + lead, Unmap{length});
   if (slack == 0) return;
-  const size_t lead = round_up(address_of(data_), kHugePageBytes) - address_of(data_);
-  if (lead != 0) ::munmap(data_, lead);
-  data_ += lead;
-  ::munmap(data_ + size_bytes_, slack - lead);
-  if (small_bytes < size_bytes_) {
-    ::madvise(data_ + small_bytes, size_bytes_ - small_bytes, MADV_HUGEPAGE);
-  }
-}
-
-Pages& Pages::operator=(Pages&& other) noexcept {
-  std::swap(data_, other.data_);
-  std::swap(size_bytes_, other.size_bytes_);
-  return *this;
-}
-
-Pages::~Pages() {
-  if (data_ != nullptr) ::munmap(data_, size_bytes_);
+  if (lead != 0) ::munmap(raw, lead);
+  ::munmap(data() + length, slack - lead);
+  if (small_bytes < length) ::madvise(data() + small_bytes, length - small_bytes, MADV_HUGEPAGE);
 }
 
 void Pages::keep(size_t size_bytes) {
+  const size_t length = memory_.get_deleter().size_bytes;
   const size_t kept = round_up(size_bytes, kHugePageBytes);
-  if (kept < size_bytes_) ::madvise(data_ + kept, size_bytes_ - kept, MADV_DONTNEED);
+  if (kept < length) ::madvise(data() + kept, length - kept, MADV_DONTNEED);
 }
 
 }  // namespace plait

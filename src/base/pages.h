@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
-#include <utility>
+#include <memory>
+
+// Memory straight from mmap(). No locks: whoever holds an object guards it.
 
 namespace plait {
 
@@ -9,23 +11,27 @@ inline constexpr size_t kHugePageBytes = 2 << 20;
 
 size_t page_bytes();
 
-// Zeroed memory from the kernel, which takes room only where it is touched.
+// Calls munmap().
+struct Unmap {
+  size_t size_bytes;
+  void operator()(std::byte* data) const;
+};
+// Owns the result of an mmap(). Its deleter holds the size.
+using MappedMemory = std::unique_ptr<std::byte, Unmap>;
+
+// Private, zeroed memory, which takes up RAM only where it is touched.
 class Pages {
  public:
   Pages() = default;
   // All but the first `small_bytes` ask for huge pages.
   Pages(size_t size_bytes, size_t small_bytes);
-  Pages(Pages&& other) noexcept { *this = std::move(other); }
-  Pages& operator=(Pages&& other) noexcept;
-  ~Pages();
 
-  std::byte* data() const { return data_; }
-  // Gives back what lies beyond the first `size_bytes`, which then reads as zeros.
+  std::byte* data() const { return memory_.get(); }
+  // Returns to the kernel the huge pages beyond the first `size_bytes`. They then read as zeros.
   void keep(size_t size_bytes);
 
  private:
-  std::byte* data_ = nullptr;
-  size_t size_bytes_ = 0;
+  MappedMemory memory_;
 };
 
 }  // namespace plait

@@ -1,3 +1,7 @@
+// The registry of what a rank waits for: a linked list of operations, oldest first. On each tick of
+// the loop it warns about long waits, expires deadlines, and words both messages, blaming the ranks
+// at the end of the chain of waits. Callers hold the event loop's lock, which guards all of it.
+
 #include "base/pending_operations.h"
 
 #include <algorithm>
@@ -14,12 +18,13 @@ using OperationKind = PendingOperation::Kind;
 
 // Peers are asked whom they wait for this long before a warning or a deadline needs the answer.
 constexpr Duration kProbeLead = 6 * kTick;
-// A report can take time in proportion to its owner's operations, so only this many of one owner's
-// are asked for at a time.
+// One report can take time in proportion to its owner's number of operations. So a pass over the
+// list asks each owner for at most this many.
 constexpr size_t kReportsPerOwner = 8;
 
 std::string full_subject(const WaitReport& report) {
-  return report.group ? concat(report.subject, " of group ", quote(*report.group)) : report.subject;
+  return report.group ? str_format("{} of group {}", report.subject, quote(*report.group))
+                      : report.subject;
 }
 
 }  // namespace
@@ -65,6 +70,7 @@ PendingOperations::~PendingOperations() {
   while (oldest_ != nullptr) oldest_->end();
 }
 
+// Words a warning or a timeout, and decides which ranks to blame.
 Failure PendingOperations::explain(WaitReport report, Seconds waited) const {
   const auto named = [&](std::span<const Rank> ranks) {
     return peers_ != nullptr ? peers_->describe(ranks) : describe_ranks(ranks);
@@ -79,15 +85,16 @@ Failure PendingOperations::explain(WaitReport report, Seconds waited) const {
     if (!cause->ranks.empty()) blamed = cause->ranks;
     chain = cause->chain;
   }
-  const std::string role = report.role.empty() ? "" : report.role + ", ";
   std::string text = full_subject(report) + ": ";
   if (blamed != report.missing && blamed != std::vector{rank_}) {
-    text += concat("held up by ", named(blamed), ", ");
+    text += str_format("held up by {}, ", named(blamed));
   }
-  text += concat(report.who.empty() ? concat("rank ", rank_) : report.who, " waited ",
-                 describe(waited), report.call.empty() ? "" : " in ", report.call,
-                 report.missing.empty() ? "" : " for " + role + named(report.missing),
-                 report.detail, chain);
+  text += report.who.empty() ? str_format("rank {}", rank_) : report.who;
+  text += " waited " + describe(waited);
+  if (!report.call.empty()) text += " in " + report.call;
+  const std::string role = report.role.empty() ? "" : report.role + ", ";
+  if (!report.missing.empty()) text += " for " + role + named(report.missing);
+  text += report.detail + chain;
   return {Failure::Kind::timeout, std::move(text), std::move(blamed)};
 }
 
@@ -95,34 +102,35 @@ std::vector<PendingOperations::Entry> PendingOperations::list(size_t limit) cons
   std::vector<Entry> entries;
   std::unordered_map<const PendingOperation::Owner*, size_t> listed;
   for (const bool blocking : {true, false}) {
-    for (const auto* at = oldest_; at != nullptr && entries.size() < limit; at = at->newer_) {
-      if ((at->kind_ == OperationKind::blocking) != blocking) continue;
-      if (listed[at->owner_]++ < kReportsPerOwner) entries.push_back({at, at->report()});
+    for (const auto* op = oldest_; op != nullptr && entries.size() < limit; op = op->newer_) {
+      if ((op->kind_ == OperationKind::blocking) != blocking) continue;
+      if (listed[op->owner_]++ < kReportsPerOwner) entries.push_back({op, op->report()});
     }
   }
   return entries;
 }
 
+// The oldest operation of `kind` that waits for other ranks.
 std::optional<PendingOperations::Entry> PendingOperations::oldest_awaiting_peers(
     OperationKind kind, bool if_awaited_elsewhere) const {
   std::unordered_map<const PendingOperation::Owner*, size_t> asked;
-  for (const auto* at = oldest_; at != nullptr; at = at->newer_) {
-    if (at->kind_ != kind || (if_awaited_elsewhere && !at->awaited_elsewhere_)) continue;
-    if (asked[at->owner_]++ >= kReportsPerOwner) continue;
-    WaitReport report = at->report();
-    if (!report.missing.empty()) return Entry{at, std::move(report)};
+  for (const auto* op = oldest_; op != nullptr; op = op->newer_) {
+    if (op->kind_ != kind || (if_awaited_elsewhere && !op->awaited_elsewhere_)) continue;
+    if (asked[op->owner_]++ >= kReportsPerOwner) continue;
+    WaitReport report = op->report();
+    if (!report.missing.empty()) return Entry{op, std::move(report)};
   }
   return std::nullopt;
 }
 
 std::optional<PendingOperations::Entry> PendingOperations::blocked_on() const {
   if (auto entry = oldest_awaiting_peers(OperationKind::blocking)) return entry;
-  for (const auto* at = oldest_; at != nullptr; at = at->newer_) {
-    if (at->kind_ == OperationKind::blocking && at->report().local) {
+  for (const auto* op = oldest_; op != nullptr; op = op->newer_) {
+    if (op->kind_ == OperationKind::blocking && op->report().local) {
       return oldest_awaiting_peers(OperationKind::background);
     }
   }
-  return oldest_awaiting_peers(OperationKind::background, true);
+  return oldest_awaiting_peers(OperationKind::background, /*if_awaited_elsewhere=*/true);
 }
 
 void PendingOperations::tick(Time now) {
@@ -133,20 +141,20 @@ void PendingOperations::tick(Time now) {
   expire(now);
 }
 
-bool PendingOperations::is_warning_due(const PendingOperation& operation, Time now) const {
-  const Time due = deadline_after(operation.start_, warnings_.after);
-  return !operation.warned_ && operation.kind_ != OperationKind::idle && now >= due &&
-         due < operation.deadline_;
+bool PendingOperations::is_warning_due(const PendingOperation& op, Time now) const {
+  const Time due = deadline_after(op.start_, warnings_.after);
+  return !op.warned_ && op.kind_ != OperationKind::idle && now >= due && due < op.deadline_;
 }
 
+// Asks the awaited ranks whom they wait for, if a warning or a deadline will soon need the answer.
 void PendingOperations::probe_ahead(Time now) {
   const Time soon = now + kProbeLead;
   std::unordered_set<const PendingOperation::Owner*> owners;
   std::vector<Rank> ranks;
-  for (const auto* at = oldest_; at != nullptr; at = at->newer_) {
-    const bool expires = !at->expired_ && soon >= at->deadline_;
-    if (!(expires || is_warning_due(*at, soon)) || !owners.insert(at->owner_).second) continue;
-    WaitReport report = at->report();
+  for (const auto* op = oldest_; op != nullptr; op = op->newer_) {
+    const bool expires = !op->expired_ && soon >= op->deadline_;
+    if (!(expires || is_warning_due(*op, soon)) || !owners.insert(op->owner_).second) continue;
+    WaitReport report = op->report();
     if (!expires && !report.warns) continue;
     if (report.local) {
       auto call = oldest_awaiting_peers(OperationKind::background);
@@ -160,33 +168,35 @@ void PendingOperations::probe_ahead(Time now) {
 // Of one owner's operations that come due together, only the oldest is named.
 void PendingOperations::warn_of_long_waits(Time now) {
   std::unordered_set<const PendingOperation::Owner*> owners;
-  for (auto* at = oldest_; at != nullptr; at = at->newer_) {
-    if (!is_warning_due(*at, now)) continue;
-    at->warned_ = true;
-    if (!owners.insert(at->owner_).second) continue;
-    WaitReport report = at->report();
+  for (auto* op = oldest_; op != nullptr; op = op->newer_) {
+    if (!is_warning_due(*op, now)) continue;
+    op->warned_ = true;
+    if (!owners.insert(op->owner_).second) continue;
+    WaitReport report = op->report();
     if (report.warns) warnings_.print(explain(std::move(report), warnings_.after).text);
   }
 }
 
+// Notes whom each blocking operation waits for. The span is recorded when the operation ends.
 void PendingOperations::sample_for_trace() {
-  for (auto* at = oldest_; at != nullptr; at = at->newer_) {
-    if (at->kind_ != OperationKind::blocking) continue;
-    const WaitReport report = at->report();
-    if (report.missing.empty() && at->span_) continue;
-    at->span_ = std::make_unique<std::pair<std::string, std::string>>(
+  for (auto* op = oldest_; op != nullptr; op = op->newer_) {
+    if (op->kind_ != OperationKind::blocking) continue;
+    const WaitReport report = op->report();
+    if (report.missing.empty() && op->span_) continue;
+    op->span_ = std::make_unique<std::pair<std::string, std::string>>(
         report.missing.empty() ? "wait" : "wait for " + describe_ranks(report.missing),
         report.title());
   }
 }
 
-// An owner may end any operations, so the search starts afresh after each.
+// Expires operations in the order of their deadlines. on_timeout() may end any operations, so the
+// search starts afresh after each.
 void PendingOperations::expire(Time now) {
   while (true) {
     PendingOperation* first = nullptr;
-    for (auto* at = oldest_; at != nullptr; at = at->newer_) {
-      if (at->expired_ || now < at->deadline_) continue;
-      if (first == nullptr || at->deadline_ < first->deadline_) first = at;
+    for (auto* op = oldest_; op != nullptr; op = op->newer_) {
+      if (op->expired_ || now < op->deadline_) continue;
+      if (first == nullptr || op->deadline_ < first->deadline_) first = op;
     }
     if (first == nullptr) return;
     first->expired_ = true;

@@ -12,26 +12,28 @@
 #include "base/failure.h"
 #include "base/text.h"
 
-// The registry of everything that a rank waits for. Timeouts, warnings, blame, `plait status` and
-// the trace all read it. It belongs to the loop, and all of it needs the loop's lock.
+// The registry of everything that a rank waits for. Timeouts, warnings about long waits, the choice
+// of ranks to blame, `plait status` and the trace all read it. It belongs to the event loop
+// (loop.h). Callers hold that loop's lock, which guards the registry and its entries.
 
 namespace plait {
 
 class PendingOperations;
 class Trace;
 
-// What an operation is and whom it waits for, at one moment. Ranks are those of the world.
-// It reads: <subject> of group "<group>": <who> waited 60 s in <call> for <missing><detail>
+// What an operation is and whom it waits for, at one moment. Ranks are those of the world. A
+// message reads: <subject> of group "<group>": <who> waited 60 s in <call> for <missing><detail>
 struct WaitReport {
   std::string subject;                              // "collective #41", or "cluster_sync".
   std::optional<std::string> group = std::nullopt;  // The group's name.
   std::string call = {};                            // "barrier()".
-  std::vector<Rank> missing = {};
-  std::string role = {};  // Of the missing, such as "server 0".
+  std::vector<Rank> missing = {};                   // The ranks that it waits for.
+  std::string role = {};                            // Of the missing ranks, such as "server 0".
   std::string detail = {};
   std::string who = {};  // "ranks 0-2". Empty means this rank.
   bool warns = true;     // False if another rank prints the warning for all.
-  // It waits for this rank's own instructions or calls, so whoever holds those up is to blame.
+  // The operation waits for this rank's own engine instructions or calls on groups. The blame then
+  // goes to the ranks that those wait for.
   bool local = false;
 
   // 'barrier(), collective #41 of group "world"'.
@@ -47,6 +49,7 @@ class PendingOperation {
     idle,        // Waiting is its normal state, as for a server: it is shown, but never warns.
   };
 
+  // The protocol that the operation belongs to.
   class Owner {
    public:
     virtual ~Owner() = default;
@@ -64,19 +67,20 @@ class PendingOperation {
   PendingOperation& operator=(const PendingOperation&) = delete;
   ~PendingOperation() { end(); }
 
-  // Says where it will register. Precedes start().
+  // Borrows the registry and the owner. Call it before start().
   void attach(PendingOperations& registry, Owner& owner, Kind kind);
-  // Registers it as waiting since `now`, unless it is registered. Then brings its deadline forward
-  // to `timeout` after `now`.
+  // Registers the operation as waiting since `now`, unless it is registered already. Then sets its
+  // deadline to `timeout` after `now`, if that is earlier than the current deadline.
   void start(Time now, Seconds timeout = Seconds::max());
-  // Unregisters it, and forgets its deadline and its warning.
+  // Unregisters the operation, and resets its deadline and its warning.
   void end() noexcept {
     if (started()) unregister();
   }
 
   bool started() const { return start_ != kNever; }
   Time deadline() const { return deadline_; }
-  // Stops at the deadline, so that messages give the timeout that the user set.
+  // The time since start(). It stops at the deadline, so that messages give the timeout that the
+  // user set.
   Seconds waited(Time now) const { return std::min(now, deadline_) - start_; }
   Kind kind() const { return kind_; }
   void set_kind(Kind kind) { kind_ = kind; }
@@ -85,8 +89,9 @@ class PendingOperation {
   const Owner* owner() const { return owner_; }
   WaitReport report() const { return owner_->describe(*this); }
 
-  // The TimeoutError for a deadline that has passed. It names the root cause first, and blames only
-  // that. A `subject` replaces the report's.
+  // The timeout failure for a deadline that has passed. If the missing ranks wait for others in
+  // turn, it names and blames the ranks at the end of that chain. A `subject` that is not empty
+  // replaces the report's subject.
   Failure timeout_failure(std::string_view subject = {}) const;
 
  private:
@@ -108,18 +113,21 @@ class PendingOperation {
   std::unique_ptr<std::pair<std::string, std::string>> span_;
 };
 
+// When and how to warn about a long wait.
 struct WarningPolicy {
   Seconds after{60};
   std::function<void(std::string_view)> print = warn;
 };
 
+// The started operations, as a doubly linked list in the order of their start.
 class PendingOperations {
  public:
-  // What the other ranks have said of their own waits.
+  // The end of a chain of ranks that wait for each other, as they have reported it.
   struct RootCause {
     std::vector<Rank> ranks;  // They wait for nobody. Empty if all wait for one another.
     std::string chain;        // '; rank 1 waits for rank 2 in ...', for each rank in between.
   };
+  // The registry's view of the other ranks.
   class Peers {
    public:
     virtual ~Peers() = default;
@@ -127,7 +135,8 @@ class PendingOperations {
     virtual std::string describe(std::span<const Rank> ranks) const = 0;
     // Asks those ranks whom they wait for in turn.
     virtual void probe(std::span<const Rank> ranks) = 0;
-    // Nothing unless one of `missing` is known to have waited for a good part of `waited`.
+    // Follows the chain of waits from the `missing` ranks. Nothing unless one of them is known to
+    // have been waiting for others during much of `waited`.
     virtual std::optional<RootCause> root_cause(std::span<const Rank> missing,
                                                 Seconds waited) const = 0;
   };
@@ -142,11 +151,11 @@ class PendingOperations {
   PendingOperations& operator=(const PendingOperations&) = delete;
   ~PendingOperations();
 
-  // These three precede the first wait.
+  // Call these three before the first wait.
   void set_rank(Rank rank) { rank_ = rank; }
   void set_warnings(WarningPolicy warnings) { warnings_ = std::move(warnings); }
   void set_interrupt_check(std::function<void()> check) { check_interrupt_ = std::move(check); }
-  // Either may be null.
+  // Both are borrowed, and may be null.
   void set_peers(Peers* peers) { peers_ = peers; }
   void set_trace(Trace* trace) { trace_ = trace; }
 
@@ -156,12 +165,14 @@ class PendingOperations {
     if (check_interrupt_) check_interrupt_();
   }
 
-  // Warns of the operations that have waited long, and ends those whose deadline has passed.
+  // Warns of the operations that have waited long, and calls Owner::on_timeout() for those whose
+  // deadline has passed.
   void tick(Time now);
 
-  // At most `limit` operations: the blocking ones first, then a few of each owner, oldest first.
+  // At most `limit` operations: blocking ones first, oldest first, and only a few of each owner.
   std::vector<Entry> list(size_t limit) const;
-  // The oldest wait for other ranks that keeps a thread of the program from going on, or else may.
+  // The oldest wait for other ranks that blocks a thread of the program. If there is none, the
+  // oldest that may do so unseen; see set_awaited_elsewhere().
   std::optional<Entry> blocked_on() const;
 
  private:
@@ -170,7 +181,7 @@ class PendingOperations {
   Failure explain(WaitReport report, Seconds waited) const;
   std::optional<Entry> oldest_awaiting_peers(PendingOperation::Kind kind,
                                              bool if_awaited_elsewhere = false) const;
-  bool is_warning_due(const PendingOperation& operation, Time now) const;
+  bool is_warning_due(const PendingOperation& op, Time now) const;
   void probe_ahead(Time now);
   void warn_of_long_waits(Time now);
   void sample_for_trace();

@@ -1,3 +1,8 @@
+// The loop's own thread: it sleeps in epoll, runs the handlers of readable descriptors, and serves
+// the loop. It stops watching the network's descriptors while a waiting thread polls them itself.
+// The event loop's lock guards the handlers and flags; `stopping_` is atomic, and only this thread
+// uses the paused listeners.
+
 #include "base/poller.h"
 
 #include <sys/epoll.h>
@@ -15,13 +20,15 @@
 namespace plait {
 namespace {
 
-// How long after a waiter's last poll the network may go unwatched, at most twice over. Calls that
-// follow one another closely then cost no system call and no wake-up for the change of guard.
-constexpr Duration kRelief = std::chrono::milliseconds(2);
+// After a waiting thread's last poll, the network stays unwatched for one to two of these periods.
+// Calls that follow one another closely then need no epoll_ctl() and no wake-up.
+constexpr Duration kResumeDelay = std::chrono::milliseconds(2);
 
-// A listener that cannot accept stays readable, and would keep this thread spinning.
-constexpr Duration kRest = std::chrono::milliseconds(100);
+// A listener that cannot accept stays readable, and would keep this thread spinning. So it is left
+// unwatched for this long.
+constexpr Duration kAcceptRetryDelay = std::chrono::milliseconds(100);
 
+// A timeout for epoll_wait(), where -1 means none.
 int milliseconds_until(Time deadline, Time now) {
   if (deadline == kNever) return -1;
   const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - now);
@@ -62,10 +69,11 @@ bool take_timer(const Fd& timer) {
 Poller::Poller()
     : epoll_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll instance")),
       wake_fd_(Fd::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "cannot create an eventfd")) {
-  // Every write is an edge, so the counter never has to be read.
+  // Edge-triggered: every write wakes epoll, so the eventfd's counter never has to be read.
   add(epoll_, wake_fd_.get(), EPOLLIN | EPOLLET);
-  watch(relief_timer_, [this] {
-    if (take_timer(relief_timer_) && !std::exchange(waiter_polled_, false)) post(true);
+  watch(resume_timer_, [this] {
+    if (take_timer(resume_timer_) && !std::exchange(waiter_polled_, false))
+      resume(/*has_pending_work=*/true);
   });
 }
 
@@ -84,7 +92,7 @@ void Poller::stop() {
 void Poller::close() {
   epoll_ = {};
   wake_fd_ = {};
-  relief_timer_ = {};
+  resume_timer_ = {};
 }
 
 void Poller::signal(const Fd& event_fd) { ::eventfd_write(event_fd.get(), 1); }
@@ -100,22 +108,22 @@ void Poller::watch_listener(const Fd& listener, std::function<void()> accept) {
     try {
       accept();
     } catch (const Error&) {
-      rest(fd);
+      pause_listener(fd);
     }
   });
 }
 
-void Poller::rest(int listener) {
-  set_watched(epoll_, listener, false);
-  resting_.push_back(listener);
-  rest_end_ = loop_->now() + kRest;
+void Poller::pause_listener(int listener) {
+  set_watched(epoll_, listener, /*watched=*/false);
+  paused_listeners_.push_back(listener);
+  accept_retry_at_ = loop_->now() + kAcceptRetryDelay;
 }
 
-void Poller::end_rest() {
-  for (const int listener : std::exchange(resting_, {})) {
-    if (handlers_.contains(listener)) set_watched(epoll_, listener, true);
+void Poller::resume_listeners() {
+  for (const int listener : std::exchange(paused_listeners_, {})) {
+    if (handlers_.contains(listener)) set_watched(epoll_, listener, /*watched=*/true);
   }
-  rest_end_ = kNever;
+  accept_retry_at_ = kNever;
 }
 
 void Poller::unwatch(const Fd& fd) {
@@ -124,8 +132,8 @@ void Poller::unwatch(const Fd& fd) {
 
 void Poller::watch_polled(int fd, std::function<void()> before_sleep) {
   loop_->assert_held();
-  if (polled_.empty()) loop_->set_lookout(this);
-  add(epoll_, fd, posted_ ? uint32_t{EPOLLIN} : 0);
+  if (polled_.empty()) loop_->set_io_watcher(this);
+  add(epoll_, fd, watching_ ? uint32_t{EPOLLIN} : 0);
   polled_[fd] = std::move(before_sleep);
   wake();
 }
@@ -134,34 +142,34 @@ void Poller::unwatch_polled(int fd) {
   if (polled_.erase(fd) == 0) return;
   ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
   if (!polled_.empty()) return;
-  loop_->set_lookout(nullptr);
-  set_posted(true);
+  loop_->set_io_watcher(nullptr);
+  set_watching(true);
 }
 
-void Poller::relieve() {
+void Poller::pause() {
   waiter_polled_ = true;
-  if (posted_) set_posted(false);
+  if (watching_) set_watching(false);
 }
 
-void Poller::post(bool awaits) {
-  if (!posted_ && !awaits) return;
-  if (!posted_) set_posted(true);
+void Poller::resume(bool has_pending_work) {
+  if (!watching_ && !has_pending_work) return;
+  if (!watching_) set_watching(true);
   for (const auto& [fd, before_sleep] : polled_) {
     if (before_sleep) before_sleep();
   }
 }
 
-void Poller::set_posted(bool posted) {
-  posted_ = posted;
-  for (const auto& [fd, before_sleep] : polled_) set_watched(epoll_, fd, posted);
-  set_timer(relief_timer_, posted ? Duration::zero() : kRelief);
+void Poller::set_watching(bool watching) {
+  watching_ = watching;
+  for (const auto& [fd, before_sleep] : polled_) set_watched(epoll_, fd, watching);
+  set_timer(resume_timer_, watching ? Duration::zero() : kResumeDelay);
 }
 
 void Poller::run(Loop& loop) {
   std::array<epoll_event, 64> events{};
   int count = 0;
   const auto handle_events = [&] {
-    if (!resting_.empty() && loop.now() >= rest_end_) end_rest();
+    if (!paused_listeners_.empty() && loop.now() >= accept_retry_at_) resume_listeners();
     for (int i = 0; i < count; ++i) {
       const auto found = handlers_.find(events[i].data.fd);
       // A copy, since the handler may unwatch itself.
@@ -172,7 +180,7 @@ void Poller::run(Loop& loop) {
     const Time next = loop.serve(std::cref(handle_events));  // Allocates nothing.
     if (loop.failed()) return;  // Nobody would read the descriptors that are ready.
     count = ::epoll_wait(epoll_.get(), events.data(), events.size(),
-                         milliseconds_until(std::min(next, rest_end_), loop.now()));
+                         milliseconds_until(std::min(next, accept_retry_at_), loop.now()));
   }
 }
 

@@ -7,7 +7,8 @@
 
 namespace plait {
 
-// A lock for sections that are much shorter than a sleep and a wake-up.
+// A mutex for sections that are much shorter than a sleep and a wake-up. A contender spins for a
+// few microseconds before it sleeps. Its state is an atomic flag and an EventCount.
 class PLAIT_CAPABILITY("mutex") ShortLock {
  public:
   void lock() PLAIT_ACQUIRE() {
@@ -15,23 +16,23 @@ class PLAIT_CAPABILITY("mutex") ShortLock {
   }
   void unlock() PLAIT_RELEASE() {
     held_.store(false, std::memory_order_release);
-    bell_.ring();
+    wakeup_.notify();
   }
 
-  // As Mutex::assume_held().
+  // Tells clang's thread-safety analysis that the lock is held. Checks nothing at run time.
   void assume_held() const PLAIT_ASSERT_CAPABILITY() {}
 
  private:
   [[gnu::noinline]] void lock_contended() {
     constexpr SpinPolicy kPolicy{std::chrono::microseconds(5), std::chrono::microseconds(20)};
-    wait_until(bell_, kPolicy, [this] {
+    wait_until(wakeup_, kPolicy, [this] {
       return !held_.load(std::memory_order_relaxed) &&
              !held_.exchange(true, std::memory_order_acquire);
     });
   }
 
   std::atomic<bool> held_{false};
-  Bell bell_;
+  EventCount wakeup_;
 };
 
 }  // namespace plait

@@ -1,24 +1,43 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <exception>
-#include <locale>
 #include <span>
-#include <sstream>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
+#include "base/ids.h"
 #include "plait/types.h"
+
+// Formatting for error messages and warnings. No state.
 
 namespace plait {
 
-// Numbers are written alike in every locale, since other processes and tools parse them.
-template <typename... Pieces>
-[[gnu::cold, gnu::noinline]] std::string concat(const Pieces&... pieces) {
-  std::ostringstream text;
-  text.exceptions(std::ios::badbit);  // Or bad_alloc would only cut the text short.
-  text.imbue(std::locale::classic());
-  (text << ... << pieces);
-  return text.str();
+// The part of str_format() that is not a template.
+std::string str_vformat(fmt::string_view format, fmt::format_args arguments);
+
+// The type that {fmt} gets for an argument: an Id is passed as its number.
+template <typename T>
+struct FormattedAs : std::type_identity<T> {};
+template <typename Kind>
+struct FormattedAs<Id<Kind>> : std::type_identity<Rank> {};
+template <typename T>
+// NOLINTNEXTLINE(readability-redundant-typename): clang 14, which the fuzzer may use, needs it.
+using FormatArgument = const typename FormattedAs<T>::type&;
+
+// fmt::format(), with {fmt}'s implementation compiled once instead of in every caller's file.
+template <typename... Arguments>
+[[gnu::cold]] std::string str_format(fmt::format_string<FormatArgument<Arguments>...> format,
+                                     const Arguments&... arguments) {
+#if FMT_VERSION >= 100000
+  const fmt::string_view text = format.get();
+#else
+  const fmt::string_view text = format;
+#endif
+  return str_vformat(text,
+                     fmt::make_format_args(static_cast<FormatArgument<Arguments>>(arguments)...));
 }
 
 // "rank 3", or "ranks 0-2, 5".
@@ -30,11 +49,16 @@ std::string describe(Seconds duration);
 // A user's text in double quotes, with quotes and control characters escaped.
 std::string quote(std::string_view text);
 
-// A JSON string. Bytes that are not UTF-8 become U+FFFD.
-std::string json_text(std::string_view text);
-
-// At most `max_bytes` of a text, never cut inside a UTF-8 character.
+// A view of at most the first `max_bytes` of a text, never cut inside a UTF-8 character.
 std::string_view shorten(std::string_view text, size_t max_bytes);
+
+// Returns the text before the first `separator`, or all of it if there is none, and removes that
+// and the separator from `text`.
+inline std::string_view take_until(std::string_view& text, char separator) {
+  const std::string_view taken = text.substr(0, text.find(separator));
+  text.remove_prefix(taken.size() < text.size() ? taken.size() + 1 : taken.size());
+  return taken;
+}
 
 // The message of whatever was thrown, without a leading "plait: ".
 std::string describe_cause(const std::exception_ptr& cause);

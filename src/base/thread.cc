@@ -1,3 +1,6 @@
+// Starts named threads that block all signals but faults, and have their thread-local storage
+// allocated in advance. The only state is a thread-local flag.
+
 #include "base/thread.h"
 
 #include <pthread.h>
@@ -8,34 +11,19 @@
 #include <system_error>
 #include <utility>
 
+#include "base/scope_exit.h"
 #include "base/text.h"
 #include "plait/error.h"
 
 namespace plait {
 namespace {
 
-// A new thread inherits the signal mask of the one that starts it.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t blocked;
-    sigfillset(&blocked);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
-    ::pthread_sigmask(SIG_BLOCK, &blocked, &previous_);
-  }
-  SignalsBlocked(const SignalsBlocked&) = delete;
-  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
-  ~SignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
- private:
-  sigset_t previous_{};
-};
-
 thread_local bool is_plait_thread = false;
 
 }  // namespace
 
 void allocate_thread_locals() {
+  // Each library has its own block of storage, so touch Plait's and the C++ runtime's.
   [[maybe_unused]] const volatile bool of_plait = is_plait_thread;
   [[maybe_unused]] const volatile int of_the_runtime = std::uncaught_exceptions();
 }
@@ -43,7 +31,13 @@ void allocate_thread_locals() {
 bool on_plait_thread() { return is_plait_thread; }
 
 std::thread start_thread(const char* name, std::function<void()> body) {
-  const SignalsBlocked blocked;
+  // A new thread inherits the signal mask of the one that starts it.
+  sigset_t blocked;
+  sigset_t previous;
+  sigfillset(&blocked);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
+  ::pthread_sigmask(SIG_BLOCK, &blocked, &previous);
+  const ScopeExit unblock([&] { ::pthread_sigmask(SIG_SETMASK, &previous, nullptr); });
   try {
     sem_t started;  // Unlike a promise, it never allocates.
     ::sem_init(&started, 0, 0);
@@ -53,12 +47,12 @@ std::thread start_thread(const char* name, std::function<void()> body) {
       ::sem_post(&started);
       body();
     });
-    // Else the caller could use up the memory before the thread has its own.
+    // Wait, or the caller could use up all memory before the thread has its thread-local storage.
     while (::sem_wait(&started) != 0) continue;
     ::pthread_setname_np(thread.native_handle(), name);
     return thread;
   } catch (const std::system_error& error) {
-    throw Error(concat("cannot start thread ", name, ": ", error.what()));
+    throw Error(str_format("cannot start thread {}: {}", name, error.what()));
   }
 }
 

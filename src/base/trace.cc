@@ -1,3 +1,6 @@
+// Records a rank's spans in a ring buffer under `mutex_`, and writes them as JSON in Chrome's trace
+// format. A track is a row in the viewer. A Layout owns the events that it took, and needs no lock.
+
 #include "base/trace.h"
 
 #include <pthread.h>
@@ -9,6 +12,7 @@
 #include <new>
 #include <utility>
 
+#include "base/json.h"
 #include "base/text.h"
 
 namespace plait {
@@ -18,20 +22,24 @@ const std::string& thread_track() {
   thread_local const std::string track = [] {
     std::array<char, 16> name{};
     ::pthread_getname_np(::pthread_self(), name.data(), name.size());
-    return concat(name.data(), ' ', ::gettid());
+    return str_format("{} {}", name.data(), ::gettid());
   }();
   return track;
 }
 
-std::string to_microseconds(Duration duration) {
-  const int64_t nanoseconds = std::chrono::nanoseconds(duration).count();
-  return std::to_string(nanoseconds / 1000) + '.' +
-         std::to_string(1000 + nanoseconds % 1000).substr(1);
+// Whole microseconds and the fraction are converted apart, so that a wall-clock time is rounded
+// only once.
+double to_microseconds(Duration duration) {
+  const auto whole = std::chrono::floor<std::chrono::microseconds>(duration);
+  return static_cast<double>(whole.count()) +
+         std::chrono::duration<double, std::micro>(duration - whole).count();
 }
 
-std::string metadata(std::string_view kind, Rank rank, size_t track, std::string_view name) {
-  return concat(R"({"ph":"M","name":")", kind, R"(","pid":)", rank, R"(,"tid":)", track,
-                R"(,"args":{"name":)", json_text(name), "}},\n");
+// The event that names a process or a track.
+std::string name_event(std::string_view kind, Rank rank, size_t track, std::string_view name) {
+  return str_format(R"({{"ph":"M","name":"{}","pid":{},"tid":{},"args":{{"name":{}}}}})", kind,
+                    rank, track, json_string(name)) +
+         ",\n";
 }
 
 }  // namespace
@@ -75,6 +83,7 @@ Trace::Layout::Layout(std::vector<Event> events, uint64_t dropped)
     std::vector<Time> open_until;  // The ends of the spans that are open, innermost last.
   };
   std::map<std::pair<std::string_view, uint64_t>, std::vector<Track>> tracks;
+  // Put each span on the first track of its name where it nests in, or follows, the others.
   for (const Event& event : events_) {
     std::vector<Track>& candidates = tracks[{event.track, event.owner}];
     auto track = candidates.begin();
@@ -94,28 +103,30 @@ Trace::Layout::Layout(std::vector<Event> events, uint64_t dropped)
 
 std::string Trace::Layout::names_json(Rank rank, std::string_view process_name,
                                       uint64_t first_track) const {
+  const std::string note =
+      dropped_ == 0 ? "" : str_format(", without its first {} events", dropped_);
   std::string json =
-      metadata("process_name", rank, 0,
-               concat(process_name,
-                      dropped_ == 0 ? "" : concat(", without its first ", dropped_, " events")));
+      name_event("process_name", rank, /*track=*/0, std::string(process_name) + note);
   for (size_t track = 0; track < track_names_.size(); ++track) {
-    json += metadata("thread_name", rank, first_track + track, track_names_[track]);
+    json += name_event("thread_name", rank, first_track + track, track_names_[track]);
   }
   return json;
 }
 
 std::string Trace::Layout::spans_json(Rank rank, uint64_t first_track) const {
-  // Hosts share only the wall clock.
+  // Spans are timed by the steady clock, but only the wall clock is comparable between hosts.
   const Duration to_wall = std::chrono::system_clock::now().time_since_epoch() -
                            std::chrono::steady_clock::now().time_since_epoch();
   std::string json;
   for (size_t index = 0; index < events_.size(); ++index) {
     const Event& event = events_[index];
-    json += concat(R"({"ph":"X","cat":")", event.category, R"(","name":)", json_text(event.name),
-                   R"(,"pid":)", rank, R"(,"tid":)", first_track + track_of_event_[index],
-                   R"(,"ts":)", to_microseconds(event.start.time_since_epoch() + to_wall),
-                   R"(,"dur":)", to_microseconds(event.end - event.start), R"(,"args":{"detail":)",
-                   json_text(event.detail), "}},\n");
+    json += str_format(R"({{"ph":"X","cat":"{}","name":{},"pid":{},"tid":{},"ts":{},"dur":{},)"
+                       R"("args":{{"detail":{}}}}})"
+                       ",\n",
+                       event.category, json_string(event.name), rank,
+                       first_track + track_of_event_[index],
+                       to_microseconds(event.start.time_since_epoch() + to_wall),
+                       to_microseconds(event.end - event.start), json_string(event.detail));
   }
   return json;
 }

@@ -10,7 +10,8 @@
 
 namespace plait {
 
-// One rank's timeline. It keeps the latest events in a fixed ring. Safe on any thread.
+// Records one rank's timeline for PLAIT_TRACE. It keeps the latest events in a ring buffer of fixed
+// capacity. Safe on any thread: `mutex_` guards the events.
 class Trace {
  public:
   static constexpr size_t kMaxTextBytes = 96;
@@ -20,9 +21,9 @@ class Trace {
 
   bool on() const { return capacity_ != 0; }
 
-  // A span on the calling thread, or else on the named `track`. Tracks of one name are kept apart
-  // by their `owner`, such as a group's id. `category` must be a literal. Texts are cut to
-  // kMaxTextBytes. Without memory the span is dropped.
+  // Records a span on the named `track` (a row in the viewer), or by default on the calling
+  // thread's. Tracks of one name are kept apart by their `owner`, such as a group's id. `category`
+  // must be a literal. Texts are cut to kMaxTextBytes. Without memory the span is dropped.
   void record(const char* category, std::string_view name, Time start, Time end,
               std::string_view detail = {}, std::string_view track = {},
               uint64_t owner = 0) noexcept;
@@ -30,7 +31,7 @@ class Trace {
   // The events, laid out on tracks for Chrome's trace format. Viewers need the spans of a track to
   // nest, so one that would overlap another goes to a further track of the same name.
   class Layout;
-  // Takes the events out.
+  // Removes the events from the trace and returns them.
   Layout take();
 
  private:
@@ -50,7 +51,9 @@ class Trace {
   uint64_t recorded_ PLAIT_GUARDED_BY(mutex_) = 0;
 };
 
-// Both texts are JSON objects that each end with ",\n". They number the tracks from `first_track`.
+// Immutable. names_json() names the process and its tracks, and spans_json() lists the events. Both
+// return a sequence of JSON objects, each followed by ",\n", and number the tracks from
+// `first_track`.
 class Trace::Layout {
  public:
   std::string names_json(Rank rank, std::string_view process_name, uint64_t first_track) const;
@@ -61,12 +64,13 @@ class Trace::Layout {
   Layout(std::vector<Event> events, uint64_t dropped);
 
   std::vector<Event> events_;
-  uint64_t dropped_;
+  uint64_t dropped_;  // How many older events the ring buffer overwrote.
   std::vector<size_t> track_of_event_;
   std::vector<std::string> track_names_;
 };
 
-// Records its own lifetime on the calling thread. Costs one branch while the trace is off.
+// Records its own lifetime as a span on the calling thread's track. Costs one branch while the
+// trace is off.
 class TraceSpan {
  public:
   // Borrows `name`. `trace` may be null.
@@ -83,7 +87,7 @@ class TraceSpan {
     }
   }
 
-  // `if (span) span.set_detail(concat(rows, " rows"));`
+  // `if (span) span.set_detail(str_format("{} rows", rows));`
   explicit operator bool() const { return trace_ != nullptr; }
   void set_detail(std::string detail) { detail_ = std::move(detail); }
 

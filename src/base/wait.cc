@@ -1,17 +1,12 @@
+// Paces the polls of a thread that waits, until it is time to sleep. A Spinner belongs to one
+// thread.
+
 #include "base/wait.h"
 
-#include <linux/futex.h>
 #include <sched.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <climits>
-#include <ctime>
 
 namespace plait {
 namespace {
-
-using std::chrono::microseconds;
 
 // Reading the clock costs more than a poll, so the first polls and most later ones skip it.
 constexpr uint32_t kPollsPerClockRead = 32;
@@ -25,10 +20,6 @@ void relax_cpu() {
 }
 
 }  // namespace
-
-SpinPolicy SpinPolicy::dedicated() { return {microseconds(10), microseconds(190)}; }
-
-SpinPolicy SpinPolicy::crowded() { return {microseconds(0), microseconds(100)}; }
 
 bool Spinner::pause() {
   if (polls_++ == 0) {
@@ -45,27 +36,6 @@ bool Spinner::pause() {
   if (now - start_ >= policy_.busy + policy_.yielding) return false;
   if (yielding_) ::sched_yield();
   return true;
-}
-
-uint32_t Bell::listen(Topics topics) {
-  // The ticket comes first: a wake() that clears these topics counts its ring after this load.
-  const uint32_t ticket = rings_.load();
-  listening_.fetch_or(topics);
-  full_fence();
-  return ticket;
-}
-
-void Bell::sleep(uint32_t ticket, Time deadline) {
-  const auto nanoseconds = std::chrono::nanoseconds(deadline.time_since_epoch()).count();
-  const timespec until{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
-  ::syscall(SYS_futex, &rings_, FUTEX_WAIT_BITSET, ticket, deadline == kNever ? nullptr : &until,
-            nullptr, FUTEX_BITSET_MATCH_ANY);
-}
-
-void Bell::wake() {
-  if (listening_.exchange(0) == 0) return;
-  rings_.fetch_add(1);
-  ::syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 }  // namespace plait

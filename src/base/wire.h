@@ -11,7 +11,9 @@
 
 #include "plait/error.h"
 
-// Messages are little-endian values without padding. Texts and lists start with a 32-bit length.
+// Serialises the messages between ranks. A message is a sequence of little-endian values, with
+// nothing between them. Texts and lists start with a 32-bit count of their bytes or elements. A
+// Writer or Reader belongs to one thread.
 
 namespace plait {
 
@@ -19,6 +21,7 @@ static_assert(std::endian::native == std::endian::little);
 
 using Bytes = std::span<const std::byte>;
 
+// A type that travels as its bytes in memory. A struct's own padding, if any, travels too.
 template <typename T>
 concept Plain = std::is_trivially_copyable_v<T>;
 
@@ -41,6 +44,7 @@ class Writer {
     return put(static_cast<uint32_t>(values.size())).append(std::as_bytes(std::span(values)));
   }
 
+  // Valid until the next put, or until the Writer is moved or destroyed.
   Bytes bytes() const { return std::as_bytes(std::span(buffer_)); }
 
  private:
@@ -52,9 +56,11 @@ class Writer {
   std::string buffer_;
 };
 
-// Throws Error rather than read, or allocate, beyond the message.
+// Reads values in the order that a Writer put them. If the message is too short for a value, it
+// throws Error before it reads or allocates anything for that value.
 class Reader {
  public:
+  // Borrows `message`. The get methods return copies.
   explicit Reader(Bytes message) : rest_(message) {}
 
   template <Plain T>
@@ -75,9 +81,11 @@ class Reader {
     return values;
   }
 
+  // The unread part, as a view of the borrowed message.
   Bytes rest() const { return rest_; }
 
-  // For a decoder's own checks.
+  // Throws Error("malformed message") unless `well_formed`. Code that decodes a message also calls
+  // this to check the values that it has read.
   static void require(bool well_formed) {
     if (!well_formed) throw Error("malformed message");
   }

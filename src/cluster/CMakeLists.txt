@@ -1,3 +1,5 @@
 plait_layer(cluster USES transport SOURCES
-  admission.cc channel.cc failure_log.cc gateway.cc grapevine.cc messenger.cc outpost.cc process.cc
-  registrar.cc resolver.cc shrink.cc shrink_notices.cc sites.cc wait_probe.cc)
+  mailboxes.cc messenger.cc process.cc roster.cc topology.cc
+  admission/admission.cc admission/gateway.cc groups/channel.cc
+  groups/group_leader.cc groups/group_resolver.cc groups/shrink.cc groups/shrink_alerts.cc
+  liveness/failure_detector.cc liveness/failure_log.cc liveness/gossip.cc liveness/wait_probe.cc)

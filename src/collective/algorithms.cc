@@ -1,3 +1,11 @@
+// Chooses a collective's algorithm. A group that spans hosts leaves the choice to its Hierarchy; on
+// one host the call's operation decides. A run is an "attempt" because it returns false, with no
+// output touched, if the members have not all made the same call. They find that out by comparing
+// fingerprints (operation, type, root and so on) and extents (sizes); see call.h.
+//
+// These functions change the context's workspace, the memory that a host's members share, and take
+// no lock. Only the thread that runs the context's one current call may use it; see algorithms.h.
+
 #include "collective/algorithms.h"
 
 #include "collective/hosts/hierarchy.h"
@@ -5,31 +13,28 @@
 namespace plait {
 namespace {
 
-Routine<bool> check_only(Board& board) {
-  co_await board.step();
-  co_return board.agreed();
+// Takes one step, in which each member publishes its fingerprint and waits for all the others', and
+// returns whether they agree. That is all of a barrier. A refused call (one that this member cannot
+// run, as with invalid arguments) takes the step too, so that the others get a mismatch instead of
+// waiting.
+Coroutine<bool> check_only(Workspace& workspace) {
+  co_await workspace.step();
+  co_return workspace.agreed();
 }
 
 }  // namespace
 
-Routine<bool> attempt(Workbench& bench, const Call& call, uint32_t sequence) {
-  if (bench.hierarchy != nullptr) return bench.hierarchy->attempt(bench, call, sequence);
-  return attempt_on_board(bench, call, sequence);
+Coroutine<bool> attempt(CollectiveContext& context, const Call& call, uint32_t sequence) {
+  if (context.hierarchy != nullptr) return context.hierarchy->attempt(context, call, sequence);
+  return attempt_on_host(context, call, sequence);
 }
 
-Routine<bool> attempt_on_board(Workbench& bench, const Call& call, uint32_t sequence) {
-  bench.board.begin(call.fingerprint(sequence), call.extent(bench.board.self()));
-  if (!call.refusal.empty()) return check_only(bench.board);
-  switch (call.operation) {
-    case Operation::barrier:
-      return check_only(bench.board);
-    case Operation::all_reduce:
-    case Operation::reduce:
-    case Operation::reduce_scatter:
-      return run_reduction(bench, call);
-    default:
-      return run_movement(bench, call);
+Coroutine<bool> attempt_on_host(CollectiveContext& context, const Call& call, uint32_t sequence) {
+  context.workspace.begin(call.fingerprint(sequence), call.extent(context.workspace.self()));
+  if (!call.refusal.empty() || call.operation == Operation::barrier) {
+    return check_only(context.workspace);
   }
+  return reduces(call.operation) ? run_reduction(context, call) : run_movement(context, call);
 }
 
 }  // namespace plait

@@ -1,18 +1,23 @@
 #pragma once
 
-#include <cstddef>
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/ids.h"
 #include "plait/array.h"
 #include "plait/types.h"
 
+// The descriptor of a collective, send or receive, and the summary of it that members compare.
+// These are plain values without a lock: a Call belongs to the thread that builds it, and then to
+// whoever runs it.
+
 namespace plait {
 
-// The values travel between ranks.
+// The values travel between ranks. has_parts() relies on their order.
 enum class Operation : uint8_t {
   barrier,
   all_reduce,
@@ -31,43 +36,61 @@ inline constexpr size_t kOperationCount = static_cast<size_t>(Operation::recv) +
 
 std::string_view name(Operation operation);
 
+inline bool reduces(Operation operation) {
+  return operation == Operation::all_reduce || operation == Operation::reduce ||
+         operation == Operation::reduce_scatter;
+}
+
+// Whether a call has a part (a region of its own) for each member, in Call::sends and
+// Call::receives.
+inline bool has_parts(Operation operation) {
+  return operation >= Operation::all_gather && operation <= Operation::split;
+}
+
 inline constexpr Rank kNoRoot = -1;
 
-// Adjacent elements.
+// Contiguous elements of the call's type.
 struct Region {
   std::byte* data = nullptr;
   size_t count = 0;
 };
+
+// `parts` must not be empty.
+inline size_t largest_count(const std::vector<Region>& parts) {
+  return std::ranges::max(parts, {}, &Region::count).count;
+}
 
 // What members compare before a collective touches any output.
 struct Fingerprint {
   Operation operation = Operation::barrier;
   DataType type = DataType::uint8;
   ReduceOp reduce_op = ReduceOp::sum;
-  uint8_t refused = 0;    // 1 never agrees with anything.
+  uint8_t refused = 0;    // 1 if it has a Call::refusal. Then no call agrees with it.
   uint32_t sequence = 0;  // The call's number, or a hash of its key.
   Rank root = kNoRoot;
 
   bool operator==(const Fingerprint&) const = default;
 };
 
-// What members compare of the sizes.
+// What members compare of a call's sizes.
 struct Extent {
-  // Must be equal on all members; but for calls with parts it is the largest part sent.
+  // For a call on one array, its count, which must be equal on all members. For a call with parts,
+  // the largest part that this member sends, which may differ.
   uint64_t count = 0;
-  // Hashes of the parts sent, less those of the parts expected. Over all members it sums to zero.
+  // The sum of hash_part() over the parts that this member sends, minus that over the parts it
+  // expects. It sums to zero over all members if every part has the size that its receiver expects.
   uint64_t balance = 0;
 
   bool operator==(const Extent&) const = default;
 };
 
-// What a part of `count` elements adds to Extent::balance.
+// What a part of `count` elements, sent from member `from` to member `to`, adds to Extent::balance.
 uint64_t hash_part(size_t from, size_t to, size_t count);
 
-// A call whose arguments have been checked and laid out as adjacent elements.
+// A call whose arguments have been checked and laid out as contiguous regions. See CallBuilder.
 struct Call {
-  // A strided array and the adjacent copy that stands in for it.
-  struct StandIn {
+  // A strided array of the user's, and the contiguous copy that the algorithms use instead.
+  struct PackedCopy {
     Array array;
     std::unique_ptr<std::byte[]> copy;
     bool read;
@@ -81,24 +104,27 @@ struct Call {
   Reduction reduction;
   Rank root = kNoRoot;
 
-  // Calls on one array have `data`. Calls with parts have what goes to and comes from each member.
+  // A call on one array has `data`. A call with parts has, by member, what goes to it and what
+  // comes from it.
   Region data;
   bool writes_data = false;
   std::vector<Region> sends;
   std::vector<Region> receives;
 
-  std::vector<StandIn> stand_ins;
-  std::vector<std::shared_ptr<void>> owners;
-  std::string refusal;  // Why its arguments were refused, if they were.
+  std::vector<PackedCopy> packed_copies;
+  std::vector<std::shared_ptr<void>> owners;  // They keep the user's arrays alive.
+  // If not empty, the call is "refused": this member cannot run it, for this reason, such as an
+  // invalid argument. It is still submitted, so that the peers get an error instead of waiting.
+  std::string refusal;
 
   Fingerprint fingerprint(uint32_t sequence) const {
     return {operation, type, reduction.op, static_cast<uint8_t>(!refusal.empty()), sequence, root};
   }
-  Extent extent(Rank self) const;
-  // Of its input or its output, whichever is larger.
+  Extent extent(MemberIndex self) const;
+  // The size of the call's input or of its output, whichever is larger.
   size_t size_bytes() const;
 
-  // When the call starts, and after it has succeeded.
+  // Fill the packed copies as the call starts, and copy them back once it has succeeded.
   void pack_inputs() const;
   void unpack_outputs() const;
 
@@ -106,10 +132,7 @@ struct Call {
   std::string describe() const;
 };
 
-bool reduces(Operation operation);
-bool has_parts(Operation operation);
-
-// The same text for a call that is known only from a board.
+// As Call::describe(), for another member's call, of which only this much is known.
 std::string describe(const Fingerprint& fingerprint, uint64_t count);
 
 // "float32[1024]".

@@ -1,3 +1,7 @@
+// Turns the arrays that a user passes to a collective into a Call: contiguous regions, with one
+// "part" for each member where the operation has parts. Bad arguments throw ArgumentError. A
+// builder lives on its caller's stack, and shares no state.
+
 #include "collective/call_builder.h"
 
 #include <algorithm>
@@ -13,12 +17,9 @@
 namespace plait {
 namespace {
 
-template <typename... Pieces>
-[[noreturn]] void refuse(const Pieces&... pieces) {
-  throw ArgumentError(concat(pieces...));
-}
+[[noreturn]] void refuse(const std::string& reason) { throw ArgumentError(reason); }
 
-// Where element `index`, in row-major order, lies.
+// The address of element `index`, counted in row-major order.
 const void* element_at(const Array& array, size_t index) {
   const auto* element = static_cast<const std::byte*>(array.data());
   if (array.contiguous()) return element + index * size_bytes(array.type());
@@ -33,12 +34,12 @@ const void* element_at(const Array& array, size_t index) {
 }  // namespace
 
 std::string CallBuilder::Argument::describe() const {
-  return index < 0 ? std::string(name) : concat(name, '[', index, ']');
+  return index < 0 ? std::string(name) : str_format("{}[{}]", name, index);
 }
 
 void CallBuilder::check_rank(std::string_view argument, Rank rank) const {
   if (rank < 0 || rank >= size_) {
-    refuse(argument, " is ", rank, ", but the group has ranks 0 to ", size_ - 1);
+    refuse(str_format("{} is {}, but the group has ranks 0 to {}", argument, rank, size_ - 1));
   }
 }
 
@@ -50,7 +51,7 @@ void CallBuilder::set_root(Rank root) {
 void CallBuilder::set_reduction(Reduction reduction) {
   if (static_cast<size_t>(reduction.op) >= kReduceOpCount) refuse("op is not a ReduceOp");
   if (find_reduce_kernel(call_.type, reduction.op, Isa::baseline) == nullptr) {
-    refuse("op ", name(reduction.op), " is not defined for ", name(call_.type));
+    refuse(str_format("op {} is not defined for {}", name(reduction.op), name(call_.type)));
   }
   call_.reduction = reduction;
 }
@@ -58,30 +59,32 @@ void CallBuilder::set_reduction(Reduction reduction) {
 Region CallBuilder::lay_out(const Argument& argument) {
   const Array& array = *argument.array;
   if (static_cast<size_t>(array.type()) >= kDataTypeCount) {
-    refuse("the type of ", argument.describe(), " is not a DataType");
+    refuse(str_format("the type of {} is not a DataType", argument.describe()));
   }
+  // So that the size in bytes fits in an int64_t for every type.
   constexpr size_t kMaxCount = std::numeric_limits<int64_t>::max() / 16;
-  if (array.count() > kMaxCount) refuse(argument.describe(), " has ", array.count(), " elements");
+  if (array.count() > kMaxCount)
+    refuse(str_format("{} has {} elements", argument.describe(), array.count()));
   if (array.count() == 0) return {};
-  if (array.data() == nullptr) refuse(argument.describe(), " is a null pointer");
+  if (array.data() == nullptr) refuse(str_format("{} is a null pointer", argument.describe()));
   const bool written = argument.use != Use::read;
-  if (written && array.read_only()) refuse(argument.describe(), " is read-only");
+  if (written && array.read_only()) refuse(str_format("{} is read-only", argument.describe()));
   if (array.owner()) call_.owners.push_back(array.owner());
   if (array.contiguous()) return {static_cast<std::byte*>(array.data()), array.count()};
 
   if (written && overlaps_itself(array)) {
-    refuse(argument.describe(), " is written, but its elements overlap one another");
+    refuse(str_format("{} is written, but its elements overlap one another", argument.describe()));
   }
   auto copy = std::make_unique_for_overwrite<std::byte[]>(array.size_bytes());
   const Region region{copy.get(), array.count()};
-  call_.stand_ins.push_back({array, std::move(copy), argument.use != Use::write, written});
+  call_.packed_copies.push_back({array, std::move(copy), argument.use != Use::write, written});
   return region;
 }
 
 Region CallBuilder::one_array(const Array& data, Use use) {
   call_.type = data.type();
   call_.writes_data = use != Use::read;
-  return lay_out({&data, "data", -1, use, nullptr, 0});
+  return lay_out({&data, "data", /*index=*/-1, use, /*own_part=*/nullptr, /*own_count=*/0});
 }
 
 Region CallBuilder::add(const Array& array, std::string_view name, Use use) {
@@ -92,10 +95,11 @@ Region CallBuilder::add(const Array& array, std::string_view name, Use use) {
 std::vector<Region> CallBuilder::add(const Parts& parts, std::string_view name, Use use) {
   if (parts.is_whole()) return cut(parts, name, use);
   if (std::ssize(parts.arrays()) != size_) {
-    refuse(name, " has ", parts.arrays().size(), " parts, but the group has ", size_, " ranks");
+    refuse(str_format("{} has {} parts, but the group has {} ranks", name, parts.arrays().size(),
+                      size_));
   }
   std::vector<Region> regions(size_);
-  for (Rank member = 0; member < size_; ++member) {
+  for (MemberIndex member = 0; member < size_; ++member) {
     const Array& array = parts.arrays()[member];
     const void* const own_part = member == self_ ? array.data() : nullptr;
     regions[member] = lay_out(
@@ -104,22 +108,24 @@ std::vector<Region> CallBuilder::add(const Parts& parts, std::string_view name, 
   return regions;
 }
 
+// Cuts one array into a part for each member: by the given counts, or else equally.
 std::vector<Region> CallBuilder::cut(const Parts& parts, std::string_view name, Use use) {
   const Array& whole = parts.arrays()[0];
   const std::span<const size_t> counts = parts.counts();
   if (counts.empty() && whole.count() % size_ != 0) {
-    refuse(name, " has ", whole.count(), " elements, which do not divide among ", size_, " ranks");
+    refuse(str_format("{} has {} elements, which do not divide among {} ranks", name, whole.count(),
+                      size_));
   }
   if (!counts.empty() && std::ssize(counts) != size_) {
-    refuse(name, " has ", counts.size(), " counts, but the group has ", size_, " ranks");
+    refuse(str_format("{} has {} counts, but the group has {} ranks", name, counts.size(), size_));
   }
   std::byte* const data = add(whole, name, use).data;
   std::vector<Region> regions(size_);
   size_t start = 0;
-  for (Rank member = 0; member < size_; ++member) {
+  for (MemberIndex member = 0; member < size_; ++member) {
     const size_t count = counts.empty() ? whole.count() / size_ : counts[member];
     if (count > whole.count() - start || (member + 1 == size_ && start + count < whole.count())) {
-      refuse("the counts of ", name, " do not add up to its ", whole.count(), " elements");
+      refuse(str_format("the counts of {} do not add up to its {} elements", name, whole.count()));
     }
     regions[member] = {data + start * size_bytes(whole.type()), count};
     if (member == self_) {
@@ -136,26 +142,30 @@ void CallBuilder::check_own_part_and_overlaps() {
   call_.type = first.array->type();
   for (const Argument& argument : arguments_) {
     if (argument.array->type() == call_.type) continue;
-    refuse(argument.describe(), " is ", name(argument.array->type()), ", but ", first.describe(),
-           " is ", name(call_.type));
+    refuse(str_format("{} is {}, but {} is {}", argument.describe(), name(argument.array->type()),
+                      first.describe(), name(call_.type)));
   }
   if (call_.sends[self_].count != call_.receives[self_].count) {
-    refuse("this rank's own part has ", call_.sends[self_].count, " elements in input, but ",
-           call_.receives[self_].count, " in output");
+    refuse(str_format("this rank's own part has {} elements in input, but {} in output",
+                      call_.sends[self_].count, call_.receives[self_].count));
   }
 
+  // Sort the arrays by address, and compare each with those that start before its end.
   std::erase_if(arguments_, [](const Argument& argument) { return argument.array->count() == 0; });
   std::ranges::sort(arguments_, {}, [](const Argument& a) { return MemoryRange(*a.array).begin; });
   for (auto a = arguments_.begin(); a != arguments_.end(); ++a) {
     const uintptr_t end = MemoryRange(*a->array).end;
     for (auto b = a + 1; b != arguments_.end() && MemoryRange(*b->array).begin < end; ++b) {
       if (a->use == Use::read && b->use == Use::read) continue;
+      // An input and an output may coincide if one of them is exactly this member's own part of the
+      // other.
       const bool in_place =
           a->use != b->use && a->own_part != nullptr && a->own_part == b->own_part &&
           (a->own_count == a->array->count() || b->own_count == b->array->count());
       if (in_place || !overlap(*a->array, *b->array)) continue;
       const bool a_first = a->use != Use::read;
-      refuse((a_first ? a : b)->describe(), " overlaps ", (a_first ? b : a)->describe());
+      refuse(str_format("{} overlaps {}", (a_first ? a : b)->describe(),
+                        (a_first ? b : a)->describe()));
     }
   }
 }
@@ -173,7 +183,7 @@ void CallBuilder::reduce(const Array& data, Rank root, Reduction reduction) {
 
 void CallBuilder::broadcast(const Array& data, Rank root) {
   set_root(root);
-  transfer(data, root == self_);
+  transfer(data, /*sending=*/root == self_);
 }
 
 void CallBuilder::transfer(const Array& data, bool sending) {

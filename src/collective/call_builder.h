@@ -8,10 +8,13 @@
 
 namespace plait {
 
-// Checks a user's arguments and fills in a Call. Throws ArgumentError, naming the argument.
+// Checks a user's arguments and fills in a Call. Each method throws ArgumentError, naming the
+// argument, to refuse them. A builder makes one call, on its caller's thread, and shares nothing. A
+// "part" is the piece of an input or output that goes to, or comes from, one member.
 class CallBuilder {
  public:
-  CallBuilder(Call& call, Rank self, int size) : call_(call), self_(self), size_(size) {}
+  // Borrows `call`. `size` is the number of members.
+  CallBuilder(Call& call, MemberIndex self, int size) : call_(call), self_(self), size_(size) {}
 
   void all_reduce(const Array& data, Reduction reduction);
   void reduce(const Array& data, Rank root, Reduction reduction);
@@ -34,25 +37,28 @@ class CallBuilder {
   struct Argument {
     const Array* array;
     std::string_view name;
-    int index;  // In a list, or -1.
+    int index;  // In a list of parts, or -1.
     Use use;
     const void* own_part;  // Where this member's own part begins; null if it is not in this array.
-    size_t own_count;
+    size_t own_count;      // The elements in that part, if own_part is set.
 
     std::string describe() const;
   };
 
   void set_root(Rank root);
   void set_reduction(Reduction reduction);
+  // Checks one array. Returns its elements, or a packed copy's if it is strided.
   Region lay_out(const Argument& argument);
+  // For the only array of a call, which has nothing to overlap.
   Region one_array(const Array& data, Use use);
+  // These three also record the argument for check_own_part_and_overlaps().
   Region add(const Array& array, std::string_view name, Use use);
   std::vector<Region> add(const Parts& parts, std::string_view name, Use use);
   std::vector<Region> cut(const Parts& parts, std::string_view name, Use use);
   void check_own_part_and_overlaps();
 
   Call& call_;
-  const Rank self_;
+  const MemberIndex self_;
   const int size_;
   std::vector<Argument> arguments_;
 };

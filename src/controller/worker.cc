@@ -1,3 +1,7 @@
+// The public Worker: takes the controller's requests one by one, runs the instruction that each
+// names, and responds with its result or error. A Worker is for one thread and has no lock. The
+// requests and responses are queued in ControllerRpc, under the event loop's lock.
+
 #include <map>
 #include <numeric>
 #include <utility>
@@ -7,7 +11,6 @@
 #include "engine/scheduler.h"
 #include "plait/controller.h"
 #include "runtime/group_handle.h"
-#include "runtime/share.h"
 
 namespace plait {
 namespace {
@@ -17,26 +20,27 @@ constexpr size_t kNamesInMessage = 32;
 constexpr Duration kFlushGrace = std::chrono::seconds(2);
 
 Group form_workers(const Group& world) {
-  if (world.rank() == Orders::kController) {
+  if (world.rank() == ControllerRpc::kController) {
     throw ArgumentError("rank 0 is the controller, and cannot be a worker");
   }
   std::vector<Rank> ranks(world.size() - 1);
-  std::iota(ranks.begin(), ranks.end(), Orders::kController + 1);
+  std::iota(ranks.begin(), ranks.end(), ControllerRpc::kController + 1);
   return world.subgroup(ranks, {.name = "workers"});
 }
 
 WaitReport awaiting_controller(const char* detail) {
-  return {.subject = "serve", .missing = {Orders::kController}, .detail = detail};
+  return {.subject = "serve", .missing = {ControllerRpc::kController}, .detail = detail};
 }
 
-Parcel error_parcel(std::string_view instruction, std::string_view text) {
-  return Parcel::make(Parcel::Kind::error, shorten(text, kMaxErrorBytes),
-                      {std::string(instruction)});
+RpcMessage error_response(std::string_view instruction, std::string_view text) {
+  return RpcMessage::encode(RpcMessage::Kind::error, shorten(text, kMaxErrorBytes),
+                            {std::string(instruction)});
 }
 
 }  // namespace
 
-// A body is shared, so that it may replace itself while it runs.
+// The instructions' functions, by name. Each is held by a shared pointer, so that it may replace
+// itself through define() while it runs.
 struct Worker::Bodies : std::map<std::string, std::shared_ptr<Body>> {};
 
 // One call of serve().
@@ -45,73 +49,77 @@ class Worker::Session {
   explicit Session(const Worker& worker)
       : worker_(worker),
         runtime_(*GroupHandle::of(worker.group_).runtime()),
-        orders_(runtime_.node().orders()) {
+        rpc_(runtime_.stack().controller_rpc()) {
     runtime_.require_own_process();
-    const Loop::Access access(runtime_.loop());
-    if (orders_.role() != Orders::Role::none) throw ArgumentError("this rank is already serving");
-    orders_.set_role(Orders::Role::worker);
+    const Loop::Lock access(runtime_.loop());
+    if (rpc_.role() != ControllerRpc::Role::none)
+      throw ArgumentError("this rank is already serving");
+    rpc_.set_role(ControllerRpc::Role::worker);
   }
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() {
     if (runtime_.in_forked_child()) return;
-    runtime_.loop().locked_noexcept([this] { orders_.set_role(Orders::Role::none); });
+    runtime_.loop().locked_noexcept([this] { rpc_.set_role(ControllerRpc::Role::none); });
   }
 
   void serve() {
-    while (const std::optional<Parcel::Contents> order = next_order()) {
+    while (const std::optional<RpcMessage::Contents> request = next_request()) {
       try {
-        answer(carry_out(*order));
+        answer(execute(*request));
       } catch (...) {
+        // An interrupt ends serve(). The controller still gets a response, if that can be sent
+        // within kFlushGrace.
         runtime_.require_own_process();
-        answer(error_parcel(order->text, "the worker was interrupted in " + quote(order->text)));
+        answer(
+            error_response(request->text, "the worker was interrupted in " + quote(request->text)));
         Loop::Waiter(runtime_.loop())
-            .wait([&] { return orders_.flushed(); }, runtime_.loop().now() + kFlushGrace);
+            .wait([&] { return rpc_.flushed(); }, runtime_.loop().now() + kFlushGrace);
         throw;
       }
-      if (order->kind == Parcel::Kind::run_on_all) realign();
-      if (order->kind == Parcel::Kind::stop) return flush();
+      if (request->kind == RpcMessage::Kind::run_on_all) check_collectives_match();
+      if (request->kind == RpcMessage::Kind::stop) return flush();
     }
   }
 
  private:
-  // Nothing once the controller has left.
-  std::optional<Parcel::Contents> next_order() {
-    if (!orders_.has_news()) {
-      const auto report = [this] {
-        WaitReport waiting = awaiting_controller(" to give an instruction");
-        require_open_contexts(worker_.context_.world(), waiting.subject, waiting.missing);
-        return waiting;
+  // Blocks for the next request. Nothing once the controller has left on purpose; throws if it was
+  // lost.
+  std::optional<RpcMessage::Contents> next_request() {
+    if (!rpc_.has_request_or_end()) {
+      const GroupHandle& world = GroupHandle::of(worker_.context_.world());
+      const auto report = [&] {
+        return world.require_open_contexts(awaiting_controller(" to give an instruction"));
       };
       try {
         // No deadline: a worker may idle for ever.
         std::ignore = BlockingWait(runtime_.loop(), Seconds::max(), PendingOperation::Kind::idle)
-                          .until([&] { return orders_.has_news(); }, report);
+                          .until([&] { return rpc_.has_request_or_end(); }, report);
       } catch (const PeerError&) {
-        return std::nullopt;  // The controller has closed a context that it shares.
+        return std::nullopt;  // The controller has closed its context, but stays in the job.
       }
     }
     return runtime_.loop().locked([this] {
-      std::optional<Parcel::Contents> order = orders_.take_order();
-      const std::optional<Orders::Ending>& ending = orders_.ending();
-      if (!order && ending && !ending->intended) ending->failure.raise();
-      return order;
+      std::optional<RpcMessage::Contents> request = rpc_.take_request();
+      const std::optional<ControllerRpc::Ending>& ending = rpc_.ending();
+      if (!request && ending && !ending->intended) ending->failure.raise();
+      return request;
     });
   }
 
-  Parcel carry_out(const Parcel::Contents& order) {
-    if (order.kind == Parcel::Kind::stop) return Parcel::make(Parcel::Kind::result, {}, {});
-    if (order.kind == Parcel::Kind::sync) return sync();
-    const std::string& name = order.text;
+  RpcMessage execute(const RpcMessage::Contents& request) {
+    if (request.kind == RpcMessage::Kind::stop) return RpcMessage::encode(RpcMessage::Kind::result);
+    if (request.kind == RpcMessage::Kind::sync) return sync();
+    const std::string& name = request.text;
     const auto found = worker_.bodies_->find(name);
-    if (found == worker_.bodies_->end()) return error_parcel(name, describe_unknown(name));
+    if (found == worker_.bodies_->end()) return error_response(name, describe_unknown(name));
     const std::shared_ptr<Body> body = found->second;
-    const TraceSpan span(&runtime_.node().trace(), "controller", name);
+    const TraceSpan span(&runtime_.stack().trace(), "controller", name);
     try {
-      return Parcel::make(Parcel::Kind::result, {}, (*body)(order.values));
+      return RpcMessage::encode(RpcMessage::Kind::result, {}, (*body)(request.values));
     } catch (const std::exception&) {
-      return error_parcel(name, concat("instruction ", quote(name),
-                                       " failed: ", describe_cause(std::current_exception())));
+      return error_response(name, str_format("instruction {} failed: {}", quote(name),
+                                             describe_cause(std::current_exception())));
     }
   }
 
@@ -125,24 +133,27 @@ class Worker::Session {
     return text;
   }
 
-  Parcel sync() {
+  // The worker's part of the controller's cluster_sync().
+  RpcMessage sync() {
     auto& scheduler = detail::Scheduler::of(worker_.context_.engine());
-    BlockingWait wait(runtime_.loop());  // The controller keeps the time.
-    std::ignore = scheduler.settle(wait, "cluster_sync", [this] {
-      return runtime_.loop().locked([this] { return orders_.ending().has_value(); });
+    BlockingWait wait(runtime_.loop());  // No deadline: the controller has one.
+    std::ignore = scheduler.await_submitted(wait, "cluster_sync", [this] {
+      return runtime_.loop().locked([this] { return rpc_.ending().has_value(); });
     });
     const auto failure = scheduler.take_failure();
-    if (!failure) return Parcel::make(Parcel::Kind::result, {}, {});
-    return error_parcel(failure->name.view(), Failure::from(failure->error()).text);
+    if (!failure) return RpcMessage::encode(RpcMessage::Kind::result);
+    return error_response(failure->name.view(), Failure::from(failure->error()).text);
   }
 
-  // A call that only this makes. It disagrees with each collective that another worker has left to
-  // make in the instruction, which so neither hangs nor pairs with a later instruction's.
-  void realign() const {
+  // Ends an instruction with a broadcast that no user's call can match. If another worker still has
+  // collectives to make in this instruction, each of those meets this call and throws
+  // MismatchError, and this call is repeated. So those collectives neither hang nor pair with the
+  // collectives of a later instruction.
+  void check_collectives_match() const {
     const Array nothing(static_cast<void*>(nullptr), 0, DataType::bits32);
     while (true) {
       try {
-        worker_.group_.broadcast(nothing, 0, {.timeout = Seconds::max()});
+        worker_.group_.broadcast(nothing, /*root=*/0, {.timeout = Seconds::max()});
         return;
       } catch (const MismatchError&) {
         continue;
@@ -152,21 +163,21 @@ class Worker::Session {
     }
   }
 
-  void answer(const Parcel& parcel) {
-    runtime_.loop().locked([&] { orders_.answer(parcel); });
+  void answer(const RpcMessage& message) {
+    runtime_.loop().locked([&] { rpc_.answer(message); });
   }
 
   void flush() {
     const auto failure =
         BlockingWait(runtime_.loop(), worker_.context_.world().timeout())
-            .until([&] { return orders_.flushed(); },
+            .until([&] { return rpc_.flushed(); },
                    [] { return awaiting_controller(" to take the last answers"); });
     if (failure) failure->raise();
   }
 
   const Worker& worker_;
   Runtime& runtime_;
-  Orders& orders_;
+  ControllerRpc& rpc_;
 };
 
 Worker::Worker(Context context)

@@ -1,2 +1,2 @@
 plait_layer(engine USES kernels pool SOURCES
-  copy.cc engine.cc graph.cc hazards.cc scheduler.cc workers.cc)
+  copy.cc dependency_graph.cc engine.cc hazards.cc scheduler.cc workers.cc)

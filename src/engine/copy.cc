@@ -1,3 +1,6 @@
+// Engine::copy(): checks two arrays, and submits an instruction that copies one to the other. Large
+// contiguous copies are spread over the pool. No state of its own.
+
 #include <cstring>
 #include <memory>
 #include <utility>
@@ -14,8 +17,8 @@ constexpr size_t kGrainBytes = 256 << 10;
 
 void check_copy(const Array& to, const Array& from) {
   if (to.type() != from.type() || to.count() != from.count()) {
-    throw ArgumentError(concat("copy: to is ", name(to.type()), '[', to.count(), "], but from is ",
-                               name(from.type()), '[', from.count(), ']'));
+    throw ArgumentError(str_format("copy: to is {}[{}], but from is {}[{}]", name(to.type()),
+                                   to.count(), name(from.type()), from.count()));
   }
   if (to.count() == 0) return;
   if (to.data() == nullptr || from.data() == nullptr) {
@@ -32,9 +35,9 @@ void copy_now(Pool& pool, const Array& to, const Array& from) {
   auto* const target = static_cast<std::byte*>(to.data());
   const auto* const source = static_cast<const std::byte*>(from.data());
   if (overlap(to, from) || (!to.contiguous() && !from.contiguous())) {
-    const auto between = std::make_unique_for_overwrite<std::byte[]>(to.size_bytes());
-    pack(from, between.get());
-    unpack(between.get(), to);
+    const auto temporary = std::make_unique_for_overwrite<std::byte[]>(to.size_bytes());
+    pack(from, temporary.get());
+    unpack(temporary.get(), to);
   } else if (!from.contiguous()) {
     pack(from, target);
   } else if (!to.contiguous()) {

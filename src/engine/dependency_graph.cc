@@ -1,4 +1,11 @@
-#include "engine/graph.h"
+// The engine's graph of unfinished instructions: it adds nodes, hands out those that are ready,
+// retires them, and records failures. Callers hold the scheduler's lock, which guards all of it. No
+// body runs here.
+//
+// A `run` node goes to a worker thread, in batches of one stream. A `start` node is invoked by the
+// thread that makes it ready. A "call" is the node of a call on a group, such as a collective.
+
+#include "engine/dependency_graph.h"
 
 #include <algorithm>
 #include <new>
@@ -15,7 +22,7 @@ constexpr size_t kReportLinesPerStream = 4;
 // A node keeps its list of dependants for reuse, unless that has grown beyond this.
 constexpr size_t kKeptDependants = 64;
 
-// How far ahead free nodes are fetched from the core that retired them.
+// How many allocations ahead a free node is prefetched, since another core usually retired it.
 constexpr size_t kPrefetchedNodes = 4;
 
 void prefetch_to_write(const void* address) {
@@ -32,13 +39,14 @@ void prefetch_to_write(const void* address) {
 Node* successor(const Node& node) {
   Node* next = node.first_dependant.node;
   if (next == nullptr || node.skip) return nullptr;
-  return next->blockers == 1 && next->stream == node.stream && !next->direct ? next : nullptr;
+  return next->blockers == 1 && next->stream == node.stream && !next->has_start ? next : nullptr;
 }
 
-// A node that was not submitted after all stays in the graph, since the hazards may name it.
+// Makes a node a no-op after its submission has failed. It must stay in the graph, since Hazards
+// may point to it.
 void give_empty_body(Node& node) {
   node.skipped.reset();
-  if (node.direct) {
+  if (node.has_start) {
     node.start = [](const Done& done) { done(); };
   } else {
     node.run = [] {};
@@ -47,14 +55,14 @@ void give_empty_body(Node& node) {
 
 std::string identify(const Node& node) {
   const std::string_view name = node.name.view();
-  return concat("instruction #", node.serial, name.empty() ? "" : " " + quote(name), " on stream ",
-                quote(node.stream->name));
+  return str_format("instruction #{}{} on stream {}", node.serial,
+                    name.empty() ? "" : " " + quote(name), quote(node.stream->name));
 }
 
-// `blocker` is an older node that it shares memory with, and `previous` the one before it in its
-// stream. Either may be null.
+// `blocker` is an older node that `node` waits for because both use the same memory. `previous` is
+// the node before `node` in its stream. Either may be null.
 std::string describe_state(const Node& node, const Node* blocker, const Node* previous) {
-  if (node.dispatched) return node.direct ? "has started and not ended" : "is running";
+  if (node.dispatched) return node.has_start ? "has started and not ended" : "is running";
   if (blocker != nullptr) return "waits for memory used by " + identify(*blocker);
   if (node.after_all) return "waits for all earlier instructions";
   if (node.stream->ordered && previous != nullptr) return "is queued behind " + identify(*previous);
@@ -66,7 +74,8 @@ std::string describe_state(const Node& node, const Node* blocker, const Node* pr
 
 }  // namespace
 
-inline Node& Graph::append(const Label& name, const std::shared_ptr<StreamState>& stream) {
+inline Node& DependencyGraph::append(const Label& name,
+                                     const std::shared_ptr<StreamState>& stream) {
   Node& node = allocate();
   node.serial = ++last_serial_;
   node.stream = stream.get();
@@ -89,19 +98,19 @@ inline Node& Graph::append(const Label& name, const std::shared_ptr<StreamState>
   return node;
 }
 
-void Graph::add(Instruction& instruction, const std::shared_ptr<StreamState>& stream,
-                bool after_all, const Claim* claim) {
+void DependencyGraph::add(Instruction& instruction, const std::shared_ptr<StreamState>& stream,
+                          bool after_all, const CallAccesses* accesses) {
   Node& node = append(instruction.name, stream);
-  node.direct = static_cast<bool>(instruction.start);
+  node.has_start = static_cast<bool>(instruction.start);
   node.after_all = after_all && node.older != nullptr;
   node.blockers = node.after_all ? 1 : 0;
   try {
-    if (claim != nullptr) {
-      node.skip = all_spoiled_;
-      node.reported = claim->reported;
-      hazards_.add(node, *claim);
+    if (accesses != nullptr) {
+      node.skip = all_poisoned_;
+      node.reported = accesses->reported;
+      hazards_.add(node, *accesses);
     } else if (!instruction.reads.view().empty() || !instruction.writes.view().empty()) {
-      node.skip = all_spoiled_;
+      node.skip = all_poisoned_;
       hazards_.add(node, instruction.reads, instruction.writes);
     }
   } catch (const std::bad_alloc&) {
@@ -115,12 +124,12 @@ void Graph::add(Instruction& instruction, const std::shared_ptr<StreamState>& st
   enqueue(node);
 }
 
-inline void Graph::enqueue(Node& node) {
+inline void DependencyGraph::enqueue(Node& node) {
   if (node.stream->ordered) node.stream->queue.push_back(node);
   if (node.blockers == 0) make_ready(node);
 }
 
-void Graph::withdraw(std::span<Instruction> instructions, uint64_t last_serial) noexcept {
+void DependencyGraph::withdraw(std::span<Instruction> instructions, uint64_t last_serial) noexcept {
   Node* node = newest_;
   while (node != nullptr && node->serial > last_serial) node = node->older;
   for (size_t i = instructions.size(); i-- > 0; node = node->older) {
@@ -131,29 +140,29 @@ void Graph::withdraw(std::span<Instruction> instructions, uint64_t last_serial) 
   }
 }
 
-void Graph::reserve() {
+void DependencyGraph::reserve() {
   if (free_.size() <= reserved_) add_free_node();
   ++reserved_;
 }
 
-Node& Graph::begin(const Label& name, const std::shared_ptr<StreamState>& stream,
-                   const Claim& claim) {
+Node& DependencyGraph::begin(const Label& name, const std::shared_ptr<StreamState>& stream,
+                             const CallAccesses& accesses) {
   Node& node = append(name, stream);
-  node.direct = true;
+  node.has_start = true;
   node.dispatched = true;
-  node.reported = claim.reported;
+  node.reported = accesses.reported;
   try {
-    hazards_.add(node, claim);
+    hazards_.add(node, accesses);
   } catch (const std::bad_alloc&) {
     std::exception_ptr no_error;
     retire(node, no_error);
-    review(*stream);
+    update_stream(*stream);
     throw;
   }
   return node;
 }
 
-size_t Graph::take_batch(std::span<Node*> batch) {
+size_t DependencyGraph::take_batch(std::span<Node*> batch) {
   StreamState& stream = runnable_.pop_front();
   stream.runnable = false;
   ++stream.holders;
@@ -168,18 +177,19 @@ size_t Graph::take_batch(std::span<Node*> batch) {
   while (size < limit && !stream.queue.empty()) {
     const Node* node = stream.queue.front();
     const bool follows = size > 0 && node == successor(*batch[size - 1]);
-    if (node->direct || (node->blockers > 0 && !follows)) break;
+    if (node->has_start || (node->blockers > 0 && !follows)) break;
     take(stream.queue.pop_front());
   }
-  // A concurrent stream queues only what is ready.
+  // A concurrent stream queues only ready nodes, so follow the edges to those that become ready
+  // next.
   for (size_t i = 0; !stream.ordered && i < size && size < limit; ++i) {
     if (Node* node = successor(*batch[i])) take(*node);
   }
-  review(stream);
+  update_stream(stream);
   return size;
 }
 
-void Graph::put_back(std::span<Node* const> nodes) {
+void DependencyGraph::put_back(std::span<Node* const> nodes) {
   for (size_t i = nodes.size(); i-- > 0;) {
     Node& node = *nodes[i];
     node.dispatched = false;
@@ -187,7 +197,7 @@ void Graph::put_back(std::span<Node* const> nodes) {
   }
 }
 
-void Graph::retire(Node& node, std::exception_ptr& error) noexcept {
+void DependencyGraph::retire(Node& node, std::exception_ptr& error) noexcept {
   const bool failed = error || node.skip;
   const bool failed_call = failed && node.is_call() && !node.skip;
   if (failed_call) {
@@ -214,10 +224,10 @@ void Graph::retire(Node& node, std::exception_ptr& error) noexcept {
   free_.push_back(&node);
 }
 
-void Graph::review(StreamState& stream) {
+void DependencyGraph::update_stream(StreamState& stream) {
   if (stream.full && stream.unfinished <= limits_.low_water) {
     stream.full = false;
-    news_ = true;
+    progressed_ = true;
   }
   if (stream.unfinished == 0) {
     stream.status.fetch_and(~StreamState::kInUse);
@@ -225,43 +235,43 @@ void Graph::review(StreamState& stream) {
     return;
   }
   if (stream.runnable || stream.holders >= (stream.ordered ? 1 : limits_.width)) {
-    held_up_ |= stream.overtakable && stream.holders != 0;
+    callback_activity_ |= stream.overtakable && stream.holders != 0;
     return;
   }
   const Node* front = stream.queue.front();
   if (front == nullptr || front->blockers > 0 || (stream.status & StreamState::kEntered) != 0) {
     return;
   }
-  if (front->direct) {
+  if (front->has_start) {
     ++stream.holders;
-    dispatch_direct(stream.queue.pop_front());
+    dispatch_start(stream.queue.pop_front());
   } else {
     stream.runnable = true;
     runnable_.push_back(stream);
   }
 }
 
-void Graph::abandon_all() {
+void DependencyGraph::abandon_all() {
   for (Node* node = oldest_; node != nullptr; node = node->newer) {
     node->skip = true;
     std::exception_ptr no_cause;
     record_failure(*node, no_cause);
     node->serial = 0;
-    if (!node->dispatched) dispatch_direct(*node);
-    if (--node->stream->unfinished == 0) review(*node->stream);
+    if (!node->dispatched) dispatch_start(*node);
+    if (--node->stream->unfinished == 0) update_stream(*node->stream);
   }
   oldest_ = newest_ = nullptr;
-  news_ = true;
+  progressed_ = true;
 }
 
-bool Graph::watch(uint64_t serial) {
+bool DependencyGraph::check_ended(uint64_t serial) {
   if (oldest_ == nullptr || oldest_->serial > serial) return true;
-  watched_ = std::min(watched_, serial);
+  awaited_serial_ = std::min(awaited_serial_, serial);
   return false;
 }
 
-std::optional<Graph::Failure> Graph::failure() const {
-  const Failure* first = failure_ ? &*failure_ : nullptr;
+std::optional<DependencyGraph::FailureSummary> DependencyGraph::failure() const {
+  const FailureSummary* first = failure_ ? &*failure_ : nullptr;
   size_t failed_count = failure_ ? failure_->failed_count : 0;
   for (const auto& [reported, call] : failed_calls_) {
     if (*reported) continue;
@@ -269,30 +279,30 @@ std::optional<Graph::Failure> Graph::failure() const {
     if (first == nullptr || !first->cause || call.serial < first->serial) first = &call;
   }
   if (first == nullptr) return std::nullopt;
-  Failure failure = *first;
+  FailureSummary failure = *first;
   failure.failed_count = failed_count;
   failure.skipped_count = failure_ ? failure_->skipped_count : 0;
   return failure;
 }
 
-std::optional<Graph::Failure> Graph::forget_failures() {
+std::optional<DependencyGraph::FailureSummary> DependencyGraph::forget_failures() {
   if (failure_ || !failed_calls_.empty()) hazards_.forget_failures();
-  all_spoiled_ = false;
+  all_poisoned_ = false;
   failed_calls_.clear();  // Their causes are Plait's own errors.
   return std::exchange(failure_, std::nullopt);
 }
 
-InstructionError Graph::Failure::error() const {
+InstructionError DependencyGraph::FailureSummary::error() const {
   std::string text = description;
   text += cause ? " failed" : " was skipped, after an earlier failure or a shutdown";
   if (failed_count + skipped_count > 1) {
-    text += concat(" (", failed_count, " failed and ", skipped_count, " skipped in all)");
+    text += str_format(" ({} failed and {} skipped in all)", failed_count, skipped_count);
   }
   if (cause) text += ": " + describe_cause(cause);
   return {text, name, cause};
 }
 
-std::string Graph::stall_report() const {
+std::string DependencyGraph::stall_report() const {
   struct Seen {
     const Node* last = nullptr;
     size_t count = 0;
@@ -306,23 +316,23 @@ std::string Graph::stall_report() const {
     node->for_each_dependant([&](const Dependant& later) { blockers.emplace(later.node, node); });
     Seen& seen = streams[node->stream];
     if (lines < kReportLines && seen.count < kReportLinesPerStream) {
-      text += concat(lines++ == 0 ? "  " : "\n  ", identify(*node), " ",
-                     describe_state(*node, blockers[node], seen.last));
+      text += str_format("{}{} {}", lines++ == 0 ? "  " : "\n  ", identify(*node),
+                         describe_state(*node, blockers[node], seen.last));
     } else {
       ++omitted;
     }
     seen = {node, seen.count + 1};
   }
-  if (omitted > 0) text += concat("\n  and ", omitted, " more");
+  if (omitted > 0) text += str_format("\n  and {} more", omitted);
   return text;
 }
 
-void Graph::add_free_node() {
+void DependencyGraph::add_free_node() {
   if (free_.capacity() <= nodes_.size()) free_.reserve(2 * nodes_.size() + 1);
   free_.push_back(nodes_.emplace_back(std::make_unique<Node>()).get());
 }
 
-Node& Graph::allocate() {
+Node& DependencyGraph::allocate() {
   if (free_.size() <= reserved_) add_free_node();
   Node& node = *free_.back();
   free_.pop_back();
@@ -334,16 +344,17 @@ Node& Graph::allocate() {
   return node;
 }
 
-void Graph::unlink(Node& node) {
+// Takes the node out of the list of unfinished ones, and acts on a change of the oldest.
+void DependencyGraph::unlink(Node& node) {
   (node.newer == nullptr ? newest_ : node.newer->older) = node.older;
   if (node.older != nullptr) {
     node.older->newer = node.newer;
     return;
   }
   oldest_ = node.newer;
-  if (watched_ != UINT64_MAX && (oldest_ == nullptr || oldest_->serial > watched_)) {
-    watched_ = UINT64_MAX;
-    news_ = true;
+  if (awaited_serial_ != UINT64_MAX && (oldest_ == nullptr || oldest_->serial > awaited_serial_)) {
+    awaited_serial_ = UINT64_MAX;
+    progressed_ = true;
   }
   if (oldest_ != nullptr && oldest_->after_all) {
     oldest_->after_all = false;
@@ -351,34 +362,35 @@ void Graph::unlink(Node& node) {
   }
 }
 
-void Graph::unblock(Node& node) {
+void DependencyGraph::unblock(Node& node) {
   if (--node.blockers == 0 && !node.dispatched) make_ready(node);
 }
 
-void Graph::make_ready(Node& node) {
+void DependencyGraph::make_ready(Node& node) {
   StreamState& stream = *node.stream;
   if (!stream.ordered) {
-    if (node.direct) return dispatch_direct(node);
+    if (node.has_start) return dispatch_start(node);
     stream.queue.push_back(node);
   }
-  review(stream);
+  update_stream(stream);
 }
 
-void Graph::dispatch_direct(Node& node) {
+void DependencyGraph::dispatch_start(Node& node) {
   node.dispatched = true;
-  direct_.push_back(node);
+  ready_starts_.push_back(node);
 }
 
-void Graph::record_failure(const Node& node, std::exception_ptr& error) {
+// A null `error` means that the node was skipped. May swap `error` with the cause kept so far.
+void DependencyGraph::record_failure(const Node& node, std::exception_ptr& error) {
   try {
     hazards_.note_failure(node);
   } catch (const std::bad_alloc&) {
-    all_spoiled_ = true;
+    all_poisoned_ = true;
   }
-  // A failure with a cause says more than any skip, and an older one more than a newer.
+  // Report a failure with a cause rather than a skip, and otherwise the older of the two.
   const bool reported =
       !failure_ || std::pair(!error, node.serial) < std::pair(!failure_->cause, failure_->serial);
-  if (!failure_) failure_ = Failure{};
+  if (!failure_) failure_ = FailureSummary{};
   ++(error ? failure_->failed_count : failure_->skipped_count);
   if (!reported) return;
   failure_->serial = node.serial;
@@ -391,16 +403,17 @@ void Graph::record_failure(const Node& node, std::exception_ptr& error) {
   }
 }
 
-void Graph::record_failed_call(const Node& node, std::exception_ptr& error) try {
+void DependencyGraph::record_failed_call(const Node& node, std::exception_ptr& error) try {
   if (*node.reported) return;
   hazards_.note_failure(node);
   if (failed_calls_.size() == failed_calls_.capacity()) {
     std::erase_if(failed_calls_, [](const auto& call) { return call.first->load(); });
     failed_calls_.reserve(2 * failed_calls_.size());
   }
-  failed_calls_.emplace_back(node.reported, Failure{node.serial, node.name, identify(node), error});
+  failed_calls_.emplace_back(node.reported,
+                             FailureSummary{node.serial, node.name, identify(node), error});
 } catch (const std::bad_alloc&) {
-  all_spoiled_ = true;
+  all_poisoned_ = true;
   record_failure(node, error);
 }
 

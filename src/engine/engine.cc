@@ -1,3 +1,7 @@
+// The engine's public handles: Engine, Stream, Done and MemoryRange. They forward to the Scheduler,
+// whose lock guards the state. Only a stream's atomic `status` is used here without that lock, so
+// that entering and leaving an idle stream is cheap.
+
 #include "plait/engine.h"
 
 #include <utility>
@@ -25,8 +29,10 @@ void Stream::leave() const {
   uint32_t status = StreamState::kEntered;
   if (stream.status.compare_exchange_strong(status, 0)) return;
   if ((status & StreamState::kEntered) == 0) {
-    throw ArgumentError(concat("cannot leave stream ", quote(stream.name), ": it was not entered"));
+    throw ArgumentError(
+        str_format("cannot leave stream {}: it was not entered", quote(stream.name)));
   }
+  // Instructions were queued while this thread was in the stream.
   stream.scheduler->leave(stream);
 }
 
@@ -53,7 +59,7 @@ Engine::Engine(Pool& pool, EngineOptions options)
     : scheduler_(detail::Scheduler::create(pool, std::move(options))),
       own_stream_(make_stream("default", StreamOrder::concurrent)) {}
 
-Engine::~Engine() { scheduler_->shutdown(false); }
+Engine::~Engine() { scheduler_->shutdown(/*interruptible=*/false); }
 
 Stream Engine::make_stream(std::string name, StreamOrder order) {
   return scheduler_->make_stream(std::move(name), order);
@@ -62,17 +68,17 @@ Stream Engine::make_stream(std::string name, StreamOrder order) {
 void Engine::submit(Instruction instruction) { submit(std::span(&instruction, 1)); }
 
 void Engine::submit(std::span<Instruction> instructions) {
-  scheduler_->submit(instructions, own_stream_, false);
+  scheduler_->submit(instructions, own_stream_, /*after_all=*/false);
 }
 
 void Engine::submit_after_all(Instruction instruction) {
-  scheduler_->submit({&instruction, 1}, own_stream_, true);
+  scheduler_->submit({&instruction, 1}, own_stream_, /*after_all=*/true);
 }
 
 void Engine::wait(Seconds timeout) { scheduler_->wait(timeout); }
 
 std::string Engine::stall_report() const { return scheduler_->stall_report(); }
 
-void Engine::shutdown() { scheduler_->shutdown(true); }
+void Engine::shutdown() { scheduler_->shutdown(/*interruptible=*/true); }
 
 }  // namespace plait

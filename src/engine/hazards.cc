@@ -1,3 +1,10 @@
+// Tracks which instructions last wrote and read each range of memory, and adds a graph edge for
+// each conflict with a new instruction. Callers hold the scheduler's lock, which guards all of it.
+//
+// A "call" is a call on a group, such as a collective. A "weak" access is one by a call that other
+// calls do not wait for. "Poisoned" bytes were written by an instruction that failed or was
+// skipped. A "region" is a run of bytes with the same last writer and the same readers.
+
 #include "engine/hazards.h"
 
 #include <algorithm>
@@ -8,6 +15,7 @@
 namespace plait::detail {
 namespace {
 
+// Adds the edge from `earlier` to `later`, unless it is there already.
 void add_dependant(Node& earlier, Node& later, bool uses_result) {
   if (&earlier == &later) return;
   if (earlier.is_call() && !earlier.skip && *earlier.reported) uses_result = false;
@@ -25,7 +33,7 @@ void add_dependant(Node& earlier, Node& later, bool uses_result) {
   ++later.blockers;
 }
 
-// Before a push_back.
+// Drops the stale accesses if the next push_back() would reallocate.
 template <typename Access, typename Stale>
 void prune_if_full(std::vector<Access>& accesses, Stale stale) {
   if (accesses.size() < accesses.capacity()) return;
@@ -44,7 +52,7 @@ auto first_region(Regions& regions, uintptr_t address) {
   return before->second.end > address ? before : region;
 }
 
-// The regions that overlap `range`, as they are.
+// The regions that overlap `range`, without splitting any.
 template <typename Regions>
 auto overlapping(const Regions& regions, MemoryRange range) {
   return std::ranges::subrange(first_region(regions, range.begin), regions.lower_bound(range.end));
@@ -58,23 +66,28 @@ void Hazards::add(Node& node, const MemoryRanges& reads, const MemoryRanges& wri
   for (const MemoryRange range : writes.view()) add_writer(node, range);
 }
 
-void Hazards::add(Node& call, const Claim& claim) {
-  if (claim.holds_up_calls) {
-    add(call, claim.reads, claim.writes);
+void Hazards::add(Node& call, const CallAccesses& accesses) {
+  if (accesses.holds_up_calls) {
+    add(call, accesses.reads, accesses.writes);
   } else {
     if (entries() >= sweep_at_) sweep();
-    for (const MemoryRange range : claim.reads.view()) add_loose(call, range, false, false);
-    for (const MemoryRange range : claim.writes.view()) add_loose(call, range, true, false);
+    for (const MemoryRange range : accesses.reads.view())
+      add_weak(call, range, /*writes=*/false, /*strided=*/false);
+    for (const MemoryRange range : accesses.writes.view())
+      add_weak(call, range, /*writes=*/true, /*strided=*/false);
   }
-  for (const MemoryRange range : claim.strided_reads.view()) add_loose(call, range, false, true);
-  for (const MemoryRange range : claim.strided_writes.view()) add_loose(call, range, true, true);
+  for (const MemoryRange range : accesses.strided_reads.view())
+    add_weak(call, range, /*writes=*/false, /*strided=*/true);
+  for (const MemoryRange range : accesses.strided_writes.view())
+    add_weak(call, range, /*writes=*/true, /*strided=*/true);
 }
 
 void Hazards::add_reader(Node& node, MemoryRange range) {
   if (range.begin >= range.end) return;
-  if (!loose_.empty() && !node.is_call()) {
-    loose_.filter(range,
-                  [&](const LooseAccess& access) { return follow_loose(node, access, false); });
+  if (!weak_accesses_.empty() && !node.is_call()) {
+    weak_accesses_.filter(range, [&](const WeakAccess& access) {
+      return follow_weak(node, access, /*writes=*/false);
+    });
   }
   const auto first = first_region(regions_, range.begin);
   if (!fits_regions(first, range)) {
@@ -91,12 +104,14 @@ void Hazards::add_reader(Node& node, MemoryRange range) {
 void Hazards::add_writer(Node& node, MemoryRange range) {
   if (range.begin >= range.end) return;
   const auto follow_reader = [&](const Access& reader) {
-    if (reader.unfinished()) add_dependant(*reader.node, node, false);
+    if (reader.unfinished()) add_dependant(*reader.node, node, /*uses_result=*/false);
     return reader.unfinished();
   };
   if (!overlapping_readers_.empty()) overlapping_readers_.cut(range, follow_reader);
-  if (!loose_.empty() && !node.is_call()) {
-    loose_.cut(range, [&](const LooseAccess& access) { return follow_loose(node, access, true); });
+  if (!weak_accesses_.empty() && !node.is_call()) {
+    weak_accesses_.cut(range, [&](const WeakAccess& access) {
+      return follow_weak(node, access, /*writes=*/true);
+    });
   }
   size_t count = 0;
   const auto last =
@@ -107,47 +122,46 @@ void Hazards::add_writer(Node& node, MemoryRange range) {
         region.writer = {&node, node.serial};
         ++count;
       });
-  if (count <= kFew) return;
-  // Joins the regions. If one of them was spoiled, `node` is skipped and so spoils them all.
+  if (count <= kMaxFanOut) return;
+  // Merge the regions into one. If one of them was poisoned, `node` is skipped and so poisons them
+  // all.
   const auto first = regions_.find(range.begin);
   first->second.end = range.end;
   regions_.erase(std::next(first), std::next(last));
 }
 
-void Hazards::add_loose(Node& call, MemoryRange range, bool writes, bool strided) {
+void Hazards::add_weak(Node& call, MemoryRange range, bool writes, bool strided) {
   if (range.begin >= range.end) return;
-  const auto counts = [&](const Access& earlier) {
-    return earlier.unfinished() && !(strided && earlier.node->is_call());
-  };
   const auto follow_reader = [&](const Access& reader) {
-    if (counts(reader)) add_dependant(*reader.node, call, false);
+    if (reader.delays_call(strided)) add_dependant(*reader.node, call, /*uses_result=*/false);
     return reader.unfinished();
   };
   for (const auto& [begin, region] : overlapping(regions_, range)) {
-    if (!region.writer.unfinished() || counts(region.writer)) follow_writer(call, region);
+    if (!region.writer.unfinished() || region.writer.delays_call(strided))
+      follow_writer(call, region);
     if (writes) std::ranges::for_each(region.readers, follow_reader);
   }
   if (writes) overlapping_readers_.filter(range, follow_reader);
-  loose_.add(range, {{&call, call.serial}, writes},
-             [&](const LooseAccess& earlier) { return matters(earlier); });
+  weak_accesses_.add(range, {{&call, call.serial}, writes},
+                     [&](const WeakAccess& earlier) { return is_live(earlier); });
 }
 
-bool Hazards::is_clear(const Claim& claim) const {
-  return is_clear(claim.reads, false, false) && is_clear(claim.writes, true, false) &&
-         is_clear(claim.strided_reads, false, true) && is_clear(claim.strided_writes, true, true);
+bool Hazards::is_clear(const CallAccesses& accesses) const {
+  return is_clear(accesses.reads, /*writes=*/false, /*strided=*/false) &&
+         is_clear(accesses.writes, /*writes=*/true, /*strided=*/false) &&
+         is_clear(accesses.strided_reads, /*writes=*/false, /*strided=*/true) &&
+         is_clear(accesses.strided_writes, /*writes=*/true, /*strided=*/true);
 }
 
 bool Hazards::is_clear(const MemoryRanges& ranges, bool writes, bool strided) const {
-  const auto counts = [&](const Access& earlier) {
-    return earlier.unfinished() && !(strided && earlier.node->is_call());
-  };
+  const auto delays = [&](const Access& earlier) { return earlier.delays_call(strided); };
   for (const MemoryRange range : ranges.view()) {
     if (range.begin >= range.end) continue;
     for (const auto& [begin, region] : overlapping(regions_, range)) {
-      if (region.spoiled || has_failed(region.writer) || counts(region.writer)) return false;
-      if (writes && std::ranges::any_of(region.readers, counts)) return false;
+      if (region.poisoned || has_failed(region.writer) || delays(region.writer)) return false;
+      if (writes && std::ranges::any_of(region.readers, delays)) return false;
     }
-    if (writes && overlapping_readers_.any_of(range, counts)) return false;
+    if (writes && overlapping_readers_.any_of(range, delays)) return false;
   }
   return true;
 }
@@ -164,20 +178,22 @@ void Hazards::note_failure(const Node& node) {
 void Hazards::forget_failures() {
   failed_.clear();
   failed_calls_.clear();
-  for (auto& [begin, region] : regions_) region.spoiled = false;
+  for (auto& [begin, region] : regions_) region.poisoned = false;
 }
 
 bool Hazards::has_failed(const Access& access) const {
   return !failed_.empty() && failed_.contains(access.serial);
 }
 
+// Whether the access is by a call that failed, and whose error the program has not yet seen.
 bool Hazards::is_failed_call(const Access& access) const {
   if (failed_calls_.empty()) return false;
   const auto call = failed_calls_.find(access.serial);
   return call != failed_calls_.end() && !*call->second;
 }
 
-bool Hazards::matters(const LooseAccess& access) const {
+// Whether the access can still delay or skip a later instruction.
+bool Hazards::is_live(const WeakAccess& access) const {
   return access.unfinished() || (access.writes && (has_failed(access) || is_failed_call(access)));
 }
 
@@ -187,7 +203,7 @@ bool Hazards::fits_regions(Regions::const_iterator first, MemoryRange range) con
   for (auto entry = first; entry != regions_.end() && entry->first < range.end; ++entry) {
     const Region& region = entry->second;
     const bool splits = entry->first < range.begin || region.end > range.end;
-    if (++count > kFew || (splits && region.readers.size() > kFew)) return false;
+    if (++count > kMaxFanOut || (splits && region.readers.size() > kMaxFanOut)) return false;
     if (region.end >= range.end) break;
   }
   return true;
@@ -224,7 +240,7 @@ Hazards::Regions::iterator Hazards::insert(Regions::iterator before, uintptr_t b
   return regions_.insert(before, std::move(entry));
 }
 
-// Returns the upper part.
+// Splits a region at the address `at`, and returns the upper part.
 Hazards::Regions::iterator Hazards::split(Regions::iterator region, uintptr_t at) {
   std::erase_if(region->second.readers, [](const Access& reader) { return !reader.unfinished(); });
   const auto upper = insert(std::next(region), at, region->second);
@@ -232,18 +248,20 @@ Hazards::Regions::iterator Hazards::split(Regions::iterator region, uintptr_t at
   return upper;
 }
 
+// Makes `node` wait for the region's writer, or skips `node` if that writer failed.
 void Hazards::follow_writer(Node& node, const Region& region) const {
   if (region.writer.unfinished()) {
-    add_dependant(*region.writer.node, node, true);
-  } else if (region.spoiled || has_failed(region.writer) ||
+    add_dependant(*region.writer.node, node, /*uses_result=*/true);
+  } else if (region.poisoned || has_failed(region.writer) ||
              (is_failed_call(region.writer) && !node.is_call())) {
     node.skip = true;
   }
 }
 
-// Returns whether `access` still matters.
-bool Hazards::follow_loose(Node& node, const LooseAccess& access, bool writes) const {
-  if (!matters(access)) return false;
+// Makes `node` wait for a weak access that it conflicts with, or skips `node` if that access was a
+// write that failed. `writes` is whether `node` writes. Returns whether `access` is still live.
+bool Hazards::follow_weak(Node& node, const WeakAccess& access, bool writes) const {
+  if (!is_live(access)) return false;
   if (!access.unfinished()) {
     node.skip = true;
   } else if (writes || access.writes) {
@@ -252,20 +270,21 @@ bool Hazards::follow_loose(Node& node, const LooseAccess& access, bool writes) c
   return true;
 }
 
+// Drops the entries of finished instructions, and turns recorded failures into poisoned regions.
 void Hazards::sweep() {
   std::erase_if(failed_calls_, [](const auto& call) { return call.second->load(); });
   overlapping_readers_.filter_all(
       [](MemoryRange, const Access& reader) { return reader.unfinished(); });
-  loose_.filter_all([&](MemoryRange range, const LooseAccess& access) {
-    if (!access.writes || !has_failed(access)) return matters(access);
+  weak_accesses_.filter_all([&](MemoryRange range, const WeakAccess& access) {
+    if (!access.writes || !has_failed(access)) return is_live(access);
     for_each_region(first_region(regions_, range.begin), range,
-                    [](Region& region) { region.spoiled = true; });
+                    [](Region& region) { region.poisoned = true; });
     return false;
   });
   for (auto entry = regions_.begin(); entry != regions_.end();) {
     Region& region = entry->second;
-    region.spoiled |= has_failed(region.writer);
-    if (region.spoiled || region.writer.unfinished() || is_failed_call(region.writer) ||
+    region.poisoned |= has_failed(region.writer);
+    if (region.poisoned || region.writer.unfinished() || is_failed_call(region.writer) ||
         std::ranges::any_of(region.readers, &Access::unfinished)) {
       ++entry;
     } else {

@@ -10,7 +10,9 @@
 
 namespace plait::detail {
 
-// Values by ranges of memory that may overlap. Each takes one entry, whatever it overlaps.
+// A multimap from address ranges, which may overlap, to values. It finds the entries that overlap a
+// given range. Each value takes one entry, whatever it overlaps. It has no lock: its holder guards
+// it.
 //
 // Entries are sorted by the bit width of their length, and then by their first address. Within one
 // width, those that overlap a range begin less than 2^width bytes before it. No range may be empty.
@@ -21,18 +23,19 @@ class RangeIndex {
   size_t size() const { return entries_.size(); }
 
   void add(MemoryRange range, const Value& value) {
-    entries_.emplace(key_of(range), Entry{range, value});
+    entries_.emplace(position_of(range), Entry{range, value});
   }
 
-  // The same, but it may replace an entry at the same place for which `keep(value)` is false.
+  // Like add(), but it may replace an entry of the same Position for which `keep(value)` is false.
   // Programs use the same arrays again and again, so this seldom allocates.
   template <typename Keep>
   void add(MemoryRange range, const Value& value, Keep keep) {
-    const auto entry = entries_.lower_bound(key_of(range));
-    if (entry != entries_.end() && entry->first == key_of(range) && !keep(entry->second.value)) {
+    const auto entry = entries_.lower_bound(position_of(range));
+    if (entry != entries_.end() && entry->first == position_of(range) &&
+        !keep(entry->second.value)) {
       entry->second = {range, value};
     } else {
-      entries_.emplace_hint(entry, key_of(range), Entry{range, value});
+      entries_.emplace_hint(entry, position_of(range), Entry{range, value});
     }
   }
 
@@ -52,7 +55,7 @@ class RangeIndex {
     erase_overlaps_if(range, [&](const Entry& entry) { return !keep(entry.value); });
   }
 
-  // The same, but an entry that is kept loses its bytes within `range`.
+  // Like filter(), but an entry that is kept loses its bytes within `range`.
   template <typename Keep>
   void cut(MemoryRange range, Keep keep) {
     erase_overlaps_if(range, [&](const Entry& entry) {
@@ -75,13 +78,13 @@ class RangeIndex {
   }
 
  private:
-  using Key = std::pair<int, uintptr_t>;
+  using Position = std::pair<int, uintptr_t>;  // The length's bit width, and the first address.
   struct Entry {
     MemoryRange range;
     Value value;
   };
 
-  static Key key_of(MemoryRange range) {
+  static Position position_of(MemoryRange range) {
     return {static_cast<int>(std::bit_width(range.end - range.begin)), range.begin};
   }
 
@@ -114,7 +117,7 @@ class RangeIndex {
     }
   }
 
-  std::multimap<Key, Entry> entries_;
+  std::multimap<Position, Entry> entries_;
 };
 
 }  // namespace plait::detail

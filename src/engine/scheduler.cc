@@ -1,6 +1,10 @@
+// The core of the engine: submits instructions to the dependency graph, invokes their `start`
+// bodies, waits for them, and shuts down. `lock_` guards the graph and the workers. Changes under
+// it end with unlock_and_dispatch(), which wakes threads and runs the user's code only after
+// unlocking.
+
 #include "engine/scheduler.h"
 
-#include <algorithm>
 #include <chrono>
 #include <new>
 #include <utility>
@@ -16,15 +20,15 @@ thread_local const Scheduler::Scope* innermost_scope = nullptr;
 
 EngineOptions checked(EngineOptions options) {
   if (options.low_water >= options.high_water) {
-    throw ArgumentError(concat("low_water (", options.low_water, ") must be less than high_water (",
-                               options.high_water, ")"));
+    throw ArgumentError(str_format("low_water ({}) must be less than high_water ({})",
+                                   options.low_water, options.high_water));
   }
   return options;
 }
 
 }  // namespace
 
-Scheduler::Scope::Scope(const Scheduler& scheduler, Queue<Node>* backlog)
+Scheduler::Scope::Scope(const Scheduler& scheduler, IntrusiveQueue<Node>* backlog)
     : scheduler_(scheduler), backlog_(backlog), outer_(std::exchange(innermost_scope, this)) {}
 
 Scheduler::Scope::~Scope() { innermost_scope = outer_; }
@@ -38,7 +42,7 @@ const Scheduler::Scope* Scheduler::Scope::find(const Scheduler& scheduler) {
 }
 
 std::shared_ptr<Scheduler> Scheduler::create(Pool& pool, EngineOptions options) {
-  // A forked child leaves it as it is: another thread may have been in the middle of a change.
+  // A forked child leaks the scheduler: another thread may have been in the middle of a change.
   return {new Scheduler(pool, std::move(options)), [](const Scheduler* scheduler) {
             if (!scheduler->fork_guard_.in_child()) delete scheduler;
           }};
@@ -69,7 +73,7 @@ Stream Scheduler::make_overtakable_stream(std::string name) {
 }
 
 void Scheduler::submit(std::span<Instruction> instructions, const Stream& fallback, bool after_all,
-                       const Claim* claim) {
+                       const CallAccesses* accesses) {
   const auto stream_of = [&](const Instruction& instruction) -> const auto& {
     return (instruction.stream ? instruction.stream : fallback).state_;
   };
@@ -93,7 +97,7 @@ void Scheduler::submit(std::span<Instruction> instructions, const Stream& fallba
   size_t added = 0;
   try {
     for (; added < instructions.size(); ++added) {
-      graph_.add(instructions[added], stream_of(instructions[added]), after_all, claim);
+      graph_.add(instructions[added], stream_of(instructions[added]), after_all, accesses);
     }
   } catch (const std::bad_alloc&) {
     graph_.withdraw(instructions.first(added), serial_before + added);
@@ -103,6 +107,7 @@ void Scheduler::submit(std::span<Instruction> instructions, const Stream& fallba
   unlock_and_dispatch(lock);
 }
 
+// Waits until a full stream has sunk to its low water mark.
 void Scheduler::await_room(const StreamState& stream) {
   BlockingWait wait(*loop_);
   await(wait, "engine.submit", [&] { return !stream.full; });
@@ -117,12 +122,12 @@ void Scheduler::reserve() {
 
 void Scheduler::wait(Seconds timeout) {
   BlockingWait wait(*loop_, timeout);
-  if (const std::optional<Failure> late = settle(wait, "engine.wait")) late->raise();
-  if (const std::optional<Graph::Failure> failure = take_failure()) throw failure->error();
+  if (const std::optional<Failure> late = await_submitted(wait, "engine.wait")) late->raise();
+  if (const auto failure = take_failure()) throw failure->error();
 }
 
-std::optional<Failure> Scheduler::settle(BlockingWait& wait, std::string_view subject,
-                                         const std::function<bool()>& is_moot) {
+std::optional<Failure> Scheduler::await_submitted(BlockingWait& wait, std::string_view subject,
+                                                  const std::function<bool()>& should_stop) {
   check_process();
   if (Scope::find(*this) != nullptr) {
     throw ArgumentError("an instruction cannot wait for its own engine; use submit_after_all");
@@ -132,20 +137,21 @@ std::optional<Failure> Scheduler::settle(BlockingWait& wait, std::string_view su
   const auto have_ended = [&] {
     lock_.assume_held();
     if (!last) last = graph_.last_serial();
-    return graph_.watch(*last);
+    return graph_.check_ended(*last);
   };
-  return await(wait, subject, have_ended, true, is_moot);
+  return await(wait, subject, have_ended, /*interruptible=*/true, should_stop);
 }
 
-std::optional<Graph::Failure> Scheduler::peek_failure() {
+std::optional<DependencyGraph::FailureSummary> Scheduler::peek_failure() {
   const Lock lock(lock_);
   return graph_.failure();
 }
 
-std::optional<Graph::Failure> Scheduler::take_failure() {
+std::optional<DependencyGraph::FailureSummary> Scheduler::take_failure() {
   Lock lock(lock_);
-  std::optional<Graph::Failure> failure = graph_.failure();
-  const std::optional<Graph::Failure> forgotten = graph_.forget_failures();
+  auto failure = graph_.failure();
+  // Holds a user's exception, so it is destroyed only after the unlock.
+  const auto forgotten = graph_.forget_failures();
   publish_idle();
   lock.unlock();
   return failure;
@@ -157,7 +163,7 @@ std::string Scheduler::stall_report() {
   return graph_.stall_report();
 }
 
-// No news tells of an overtaken body's end, so this rare wait may last a tick longer.
+// Nothing wakes waiters when an overtaken body ends, so this rare wait may last a tick longer.
 std::optional<Failure> Scheduler::await_overtaken(BlockingWait& wait) {
   return await(wait, "a call of a callback, behind an earlier callback", [this] {
     lock_.assume_held();
@@ -189,16 +195,17 @@ void Scheduler::shutdown(bool interruptible) {
   for (std::thread& thread : threads) thread.join();
 }
 
-bool Scheduler::is_clear(const Claim& claim) {
+bool Scheduler::is_clear(const CallAccesses& accesses) {
   const Lock lock(lock_);
-  return closed_ || graph_.is_clear(claim);
+  return closed_ || graph_.is_clear(accesses);
 }
 
-bool Scheduler::try_begin(const Label& name, const Stream& stream, const Claim& claim, Done& done) {
+bool Scheduler::try_begin(const Label& name, const Stream& stream, const CallAccesses& accesses,
+                          Done& done) {
   const Lock lock(lock_);
   if (closed_) return true;
-  if (!graph_.is_clear(claim)) return false;
-  Node& node = graph_.begin(name, stream.state_, claim);
+  if (!graph_.is_clear(accesses)) return false;
+  Node& node = graph_.begin(name, stream.state_, accesses);
   done = token_for(node, node.serial);
   publish_idle();
   return true;
@@ -206,10 +213,10 @@ bool Scheduler::try_begin(const Label& name, const Stream& stream, const Claim& 
 
 std::string Scheduler::reason_to_skip(const Done& done) {
   if (!done.skipped_) return {};
-  const std::optional<Graph::Failure> failure = done.scheduler_->peek_failure();
+  const auto failure = done.scheduler_->peek_failure();
   if (!failure || !failure->cause) return "it needs the result of an instruction that failed";
-  return concat("it was skipped, as ", failure->description,
-                " failed: ", describe_cause(failure->cause));
+  return str_format("it was skipped, as {} failed: {}", failure->description,
+                    describe_cause(failure->cause));
 }
 
 void Scheduler::finish(Node& node, uint64_t serial, std::exception_ptr error) noexcept {
@@ -224,7 +231,7 @@ void Scheduler::finish(Node& node, uint64_t serial, std::exception_ptr error) no
   if (stream.ordered) {
     graph_.release(stream);
   } else {
-    graph_.review(stream);
+    graph_.update_stream(stream);
   }
   unlock_and_dispatch(lock);
 }
@@ -240,33 +247,36 @@ void Scheduler::leave(StreamState& stream) {
   const std::shared_ptr<Scheduler> self = shared_from_this();
   Lock lock(lock_);
   stream.status.fetch_and(~StreamState::kEntered);
-  graph_.review(stream);
+  graph_.update_stream(stream);
   unlock_and_dispatch(lock);
 }
 
+// The part of unlock_and_dispatch() that needs the lock. It also completes a shutdown, once nothing
+// can run any more.
 Scheduler::Dispatch Scheduler::prepare_dispatch() {
-  if (closing_ && !closed_ && launching_ == 0 && !graph_.has_direct() && workers_.quiet()) {
+  if (closing_ && !closed_ && launching_ == 0 && !graph_.has_ready_starts() &&
+      workers_.is_drained()) {
     closed_ = true;
     graph_.abandon_all();
     workers_.stop();
   }
   publish_idle();
-  const Queue<Node> direct = graph_.take_direct();
-  for (const Node* node = direct.front(); node != nullptr; node = node->next) ++launching_;
-  const Workers::Wakeups wakeups = workers_.staff();
-  const bool news = graph_.take_news() || closed_;
-  if (news) news_.fetch_add(1, std::memory_order_relaxed);
-  return {direct, wakeups, news};
+  const IntrusiveQueue<Node> starts = graph_.take_ready_starts();
+  for (const Node* node = starts.front(); node != nullptr; node = node->next) ++launching_;
+  const Workers::Wakeups wakeups = workers_.assign_work();
+  const bool progressed = graph_.take_progress() || closed_;
+  if (progressed) progress_count_.fetch_add(1, std::memory_order_relaxed);
+  return {starts, wakeups, progressed};
 }
 
-// The analysis does not follow a lock that is passed as an argument.
+// Clang's thread-safety analysis does not follow a lock that is passed as an argument.
 PLAIT_NO_THREAD_SAFETY_ANALYSIS void Scheduler::unlock_and_dispatch(Lock& lock) {
-  const auto [direct, wakeups, news] = prepare_dispatch();
+  const auto [starts, wakeups, progressed] = prepare_dispatch();
   lock.unlock();
-  if (wakeups.worker != nullptr) wakeups.worker->ring();
-  if (wakeups.watcher != nullptr) wakeups.watcher->ring();
-  if (news) news_bell_.ring();
-  if (!direct.empty()) launch(direct);
+  if (wakeups.worker != nullptr) wakeups.worker->notify();
+  if (wakeups.watcher != nullptr) wakeups.watcher->notify();
+  if (progressed) progress_wakeup_.notify();
+  if (!starts.empty()) launch(starts);
 }
 
 void Scheduler::publish_idle() {
@@ -291,7 +301,7 @@ void Scheduler::check_process() const {
 
 void Scheduler::check(const Instruction& instruction) const {
   const auto refuse = [&](const char* reason) {
-    throw ArgumentError(concat("instruction ", quote(instruction.name.view()), reason));
+    throw ArgumentError(str_format("instruction {}{}", quote(instruction.name.view()), reason));
   };
   if (!instruction.run == !instruction.start) refuse(" needs exactly one of .run and .start");
   if (instruction.stream && instruction.stream.state_->scheduler.get() != this) {
@@ -307,19 +317,19 @@ void Scheduler::start_workers() {
   if (!workers_.started()) workers_.start(pool_.spin_policy());
 }
 
-// The pool makes its crew at the first call, and a shutdown must work without memory.
+// The pool allocates at its first use, but a shutdown must work without memory.
 SpinPolicy Scheduler::spin_policy() const noexcept try {
   return pool_.spin_policy();
 } catch (const std::bad_alloc&) {
   return SpinPolicy::none();
 }
 
-// Waits for `condition`, which is checked under the lock, or returns the timeout failure. Unless it
-// is `interruptible` it throws nothing.
+// Waits until `condition`, which is checked under the lock, or `should_stop` holds. Returns the
+// timeout failure if the deadline comes first. Unless `interruptible`, it throws nothing.
 template <typename Condition>
 std::optional<Failure> Scheduler::await(BlockingWait& wait, std::string_view subject,
                                         Condition condition, bool interruptible,
-                                        const std::function<bool()>& is_moot) {
+                                        const std::function<bool()>& should_stop) {
   const auto describe = [&] {
     return WaitReport{.subject = std::string(subject),
                       .detail = " for its own instructions\n" + stall_report(),
@@ -330,7 +340,7 @@ std::optional<Failure> Scheduler::await(BlockingWait& wait, std::string_view sub
   for (bool ticked = false;;) {
     Lock lock(lock_);
     if (condition()) return std::nullopt;
-    const uint32_t seen = news_.load(std::memory_order_relaxed);
+    const uint32_t seen = progress_count_.load(std::memory_order_relaxed);
     lock.unlock();
     if (ticked) {
       try {
@@ -338,21 +348,21 @@ std::optional<Failure> Scheduler::await(BlockingWait& wait, std::string_view sub
       } catch (const std::bad_alloc&) {
         if (interruptible) throw;
       }
-      if (is_moot && is_moot()) return std::nullopt;
+      if (should_stop && should_stop()) return std::nullopt;
       tick = wait.wake_at();
     }
     ++waiters_;
     wait_until(
-        news_bell_, ticked ? SpinPolicy::none() : spin_policy(), [&] { return news_ != seen; },
-        tick);
+        progress_wakeup_, ticked ? SpinPolicy::none() : spin_policy(),
+        [&] { return progress_count_ != seen; }, tick);
     --waiters_;
     ticked = steady_clock::now() >= tick;
   }
 }
 
-// Only the outermost call on a thread invokes bodies, so that the stack stays flat however many
-// of them end, or submit more, from inside.
-void Scheduler::launch(Queue<Node> nodes) {
+// Invokes `start` bodies. Only the outermost launch() on a thread does so, and nested ones add to
+// its queue. The stack thus stays flat, however many bodies end or submit more from inside.
+void Scheduler::launch(IntrusiveQueue<Node> nodes) {
   const Scope* outer = Scope::find(*this);
   if (outer != nullptr && outer->backlog() != nullptr) {
     while (!nodes.empty()) outer->backlog()->push_back(nodes.pop_front());
@@ -368,7 +378,7 @@ void Scheduler::launch(Queue<Node> nodes) {
 }
 
 void Scheduler::invoke(Node& node) {
-  // The node may be reused as soon as the body has its token.
+  // The node may be reused as soon as the body has its Done, so take everything out of it first.
   InlineFunction<Done> start = std::move(node.start);
   InlineFunction<> skipped = std::move(node.skipped);
   node.run.reset();

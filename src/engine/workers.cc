@@ -1,3 +1,8 @@
+// The engine's threads. Workers run the `run` bodies of ready nodes in batches, and a watcher
+// thread takes work away from a worker that is stuck in one body. The scheduler's lock (`lock_`)
+// guards the state. Bodies run without it, and a worker publishes its progress in the atomic
+// `begun`.
+
 #include "engine/workers.h"
 
 #include <pthread.h>
@@ -23,14 +28,17 @@ constexpr Duration kWatchPeriod = std::chrono::milliseconds(1);
 // Bodies that are faster than this on average gain more from batches than from more threads.
 constexpr Duration kSmallBody = std::chrono::microseconds(1);
 
-// This many submits during one small batch make its worker linger, for at most this long.
+// After this many submits during one batch of short bodies, its worker waits for a backlog to form,
+// for at most this long.
 constexpr uint64_t kStreamingSubmits = 2;
-constexpr Duration kLinger = std::chrono::microseconds(30);
+constexpr Duration kMaxBacklogWait = std::chrono::microseconds(30);
 
-// A thread that waits for a peer or for the GIL wakes now and then, but runs for less than one part
-// in so many of the time.
+// A thread counts as asleep if it runs for less than 1/kIdleShare of the time. One that waits for a
+// peer or for Python's GIL still wakes now and then.
 constexpr int kIdleShare = 20;
 
+// How long this thread's body may sleep before it is overtaken. Set by Overtakable. The watcher
+// reads each worker's value through a pointer.
 thread_local std::atomic<Duration> overtaken_after{Duration::max()};
 
 void run_traced(Node& node, Trace& trace) {
@@ -53,7 +61,7 @@ class CallbackReport {
  public:
   explicit CallbackReport(Loop& loop) : loop_(loop) {}
 
-  // A `serial` of 0 means that there is none.
+  // `serial` is that of the callback's node, or 0 if no callback runs long.
   void update(uint64_t serial, bool holds_up_others) noexcept {
     if (std::exchange(serial_, serial) != serial) wait_.reset();
     if (serial == 0) return;
@@ -64,7 +72,7 @@ class CallbackReport {
                                                   : " for it to return"};
     };
     try {
-      std::ignore = wait_->check(describe, false);
+      std::ignore = wait_->check(describe, /*interruptible=*/false);
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next update may succeed.
     }
   }
@@ -101,17 +109,17 @@ void Workers::start(SpinPolicy policy) {
   started_ = true;
 }
 
-Workers::Wakeups Workers::staff() {
+Workers::Wakeups Workers::assign_work() {
   lock_.assume_held();
   Wakeups wakeups;
-  const StreamState* stream = calling_ ? nullptr : graph_.next_runnable();
+  const StreamState* stream = activating_ ? nullptr : graph_.next_runnable();
   if (stream != nullptr && (active_ == 0 || (active_ < width_ && stream->batch_limit == 1))) {
-    if (Worker* worker = call_worker()) wakeups.worker = &worker->bell;
+    if (Worker* worker = activate_worker()) wakeups.worker = &worker->wakeup;
   }
-  batched_ |= graph_.take_held_up();
-  if (((stream != nullptr && !calling_) || batched_) && !watching_) {
+  needs_watching_ |= graph_.take_callback_activity();
+  if (((stream != nullptr && !activating_) || needs_watching_) && !watching_) {
     watching_ = true;
-    wakeups.watcher = &watcher_bell_;
+    wakeups.watcher = &watcher_wakeup_;
   }
   return wakeups;
 }
@@ -133,8 +141,8 @@ bool Workers::is_overtaking() const {
 void Workers::stop() {
   lock_.assume_held();
   stopping_ = true;
-  for (const auto& worker : workers_) worker->bell.ring();
-  watcher_bell_.ring();
+  for (const auto& worker : workers_) worker->wakeup.notify();
+  watcher_wakeup_.notify();
 }
 
 void Workers::add_worker() {
@@ -151,7 +159,8 @@ void Workers::add_worker() {
   workers_.push_back(std::move(worker));
 }
 
-Workers::Worker* Workers::call_worker() {
+// Returns the worker that the caller must wake, or null if none is idle and none could be started.
+Workers::Worker* Workers::activate_worker() {
   try {
     if (idle_.empty()) add_worker();
   } catch (const std::exception&) {
@@ -160,39 +169,40 @@ Workers::Worker* Workers::call_worker() {
   Worker* worker = idle_.back();
   idle_.pop_back();
   ++active_;
-  calling_ = true;
-  worker->called.store(true, std::memory_order_relaxed);
+  activating_ = true;
+  worker->activated.store(true, std::memory_order_relaxed);
   return worker;
 }
 
-// The analysis cannot tell that lock_ is the scheduler's.
+// Clang's thread-safety analysis cannot tell that lock_ is the scheduler's.
 PLAIT_NO_THREAD_SAFETY_ANALYSIS void Workers::unlock_and_dispatch(ScopedLock<ShortLock>& lock) {
   scheduler_.unlock_and_dispatch(lock);
 }
 
+// The main function of a worker thread.
 void Workers::work(Worker& self) {
-  const Scheduler::Scope scope(scheduler_, nullptr);
+  const Scheduler::Scope scope(scheduler_, /*backlog=*/nullptr);
   while (true) {
-    wait_until(self.bell, policy_, [&] { return self.called || stopping_; });
+    wait_until(self.wakeup, policy_, [&] { return self.activated || stopping_; });
     if (stopping_) return;
     ScopedLock lock(lock_);
-    self.called.store(false, std::memory_order_relaxed);
+    self.activated.store(false, std::memory_order_relaxed);
     self.overtaken_after = &overtaken_after;
-    calling_ = false;
-    Outcome outcome;
+    activating_ = false;
+    BatchResult result;
     while (graph_.next_runnable() != nullptr && active_ <= width_) {
       take_batch(self);
       const size_t size = self.end;
       const uint64_t submits = scheduler_.outside_submits();
       unlock_and_dispatch(lock);
-      outcome = {};
-      outcome = run_batch(self, size);
+      result = {};  // Destroys the previous batch's exception, outside the lock.
+      result = run_batch(self, size);
       lock.lock();
-      end_batch(self, outcome);
-      if (outcome.small && scheduler_.outside_submits() - submits >= kStreamingSubmits &&
+      end_batch(self, result);
+      if (result.small && scheduler_.outside_submits() - submits >= kStreamingSubmits &&
           graph_.unfinished() < kMaxBatch) {
         unlock_and_dispatch(lock);
-        linger();
+        await_backlog();
         lock.lock();
       }
     }
@@ -208,16 +218,16 @@ void Workers::take_batch(Worker& self) {
   self.begun.store(1, std::memory_order_relaxed);
   self.seen = false;
   ++batches_;
-  if (self.end > 1) batched_ = true;
+  if (self.end > 1) needs_watching_ = true;
 }
 
-// Without the lock. Stops at the first failure.
-Workers::Outcome Workers::run_batch(Worker& self, size_t size) const {
-  Outcome outcome;
+// Runs without the lock. Stops at the first failure, or when the watcher has reclaimed the batch.
+Workers::BatchResult Workers::run_batch(Worker& self, size_t size) const {
+  BatchResult result;
   Trace* const trace = scheduler_.trace();
   const Time start = steady_clock::now();
   do {
-    Node& node = *self.nodes[outcome.ran++];
+    Node& node = *self.nodes[result.ran++];
     try {
       if (!node.skip) {
         trace == nullptr ? node.run() : run_traced(node, *trace);
@@ -225,27 +235,27 @@ Workers::Outcome Workers::run_batch(Worker& self, size_t size) const {
         node.skipped();
       }
     } catch (...) {
-      outcome.error = std::current_exception();
-      if (!outcome.error) throw;  // pthread_exit() is unwinding the thread, and must go on.
+      result.error = std::current_exception();
+      if (!result.error) throw;  // pthread_exit() is unwinding the thread, and must go on.
     }
     node.run.reset();
     node.skipped.reset();
-  } while (!outcome.error && outcome.ran < size && self.begun.fetch_add(1) < size);
-  outcome.small = steady_clock::now() - start < kSmallBody * static_cast<int>(outcome.ran);
-  return outcome;
+  } while (!result.error && result.ran < size && self.begun.fetch_add(1) < size);
+  result.small = steady_clock::now() - start < kSmallBody * static_cast<int>(result.ran);
+  return result;
 }
 
-void Workers::end_batch(Worker& self, Outcome& outcome) {
-  Node& last = *self.nodes[outcome.ran - 1];
+void Workers::end_batch(Worker& self, BatchResult& result) {
+  Node& last = *self.nodes[result.ran - 1];
   StreamState& stream = *last.stream;
-  graph_.put_back(std::span(self.nodes).subspan(outcome.ran, self.end - outcome.ran));
+  graph_.put_back(std::span(self.nodes).subspan(result.ran, self.end - result.ran));
   std::exception_ptr no_error;
-  for (size_t i = self.first; i + 1 < outcome.ran; ++i) graph_.retire(*self.nodes[i], no_error);
-  graph_.retire(last, outcome.error);
-  stream.batch_limit = outcome.small ? std::min(2 * stream.batch_limit, kMaxBatch) : 1;
+  for (size_t i = self.first; i + 1 < result.ran; ++i) graph_.retire(*self.nodes[i], no_error);
+  graph_.retire(last, result.error);
+  stream.batch_limit = result.small ? std::min(2 * stream.batch_limit, kMaxBatch) : 1;
   if (std::exchange(self.overtaken, false)) {
     --overtaken_;
-    graph_.review(stream);
+    graph_.update_stream(stream);
   } else {
     graph_.release(stream);
   }
@@ -254,44 +264,45 @@ void Workers::end_batch(Worker& self, Outcome& outcome) {
   if (std::exchange(self.stuck, false)) ++active_;
 }
 
-// Without the lock. A worker that keeps up with a submitter takes one node at a time, and the two
-// spend their time passing cache lines back and forth. So it lets a backlog form first.
-void Workers::linger() {
-  const Time end = steady_clock::now() + kLinger;
+// Runs without the lock. A worker that keeps up with a submitter takes one node at a time, and the
+// two spend their time passing cache lines back and forth. So the worker lets a backlog form first.
+void Workers::await_backlog() {
+  const Time end = steady_clock::now() + kMaxBacklogWait;
   Spinner spinner(policy_);
   while (!scheduler_.has_waiters() && steady_clock::now() < end && spinner.pause()) {
   }
 }
 
+// The main function of the watcher thread.
 void Workers::watch() {
-  const Scheduler::Scope scope(scheduler_, nullptr);
+  const Scheduler::Scope scope(scheduler_, /*backlog=*/nullptr);
   const auto stopped = [this] { return stopping_.load(); };
   CallbackReport report(scheduler_.loop());
   while (true) {
     wait_until(
-        watcher_bell_, SpinPolicy::none(), [this] { return watching_ || stopping_; },
+        watcher_wakeup_, SpinPolicy::none(), [this] { return watching_ || stopping_; },
         report.next_update());
     ScopedLock lock(lock_);
     watching_ = inspect();
     const LongCallback callback = find_long_callback();
     unlock_and_dispatch(lock);
     report.update(callback.serial, callback.holds_up_others);
-    if (wait_until(watcher_bell_, SpinPolicy::none(), stopped,
+    if (wait_until(watcher_wakeup_, SpinPolicy::none(), stopped,
                    steady_clock::now() + kWatchPeriod)) {
       return;
     }
   }
 }
 
-// Says whether to look again.
+// Deals with workers that are in the same batch as at the last look. Returns whether to look again.
 bool Workers::inspect() {
-  bool again = std::exchange(batched_, false);
+  bool again = std::exchange(needs_watching_, false);
   for (const auto& worker : workers_) {
     if (worker->end == 0) continue;
     if (worker->stuck) {
       again |= !try_overtake(*worker);
     } else if (std::exchange(worker->seen, true)) {
-      relieve(*worker);
+      reclaim_batch(*worker);
       again |= !try_overtake(*worker);
     } else {
       again = true;
@@ -300,8 +311,9 @@ bool Workers::inspect() {
   return again || graph_.next_runnable() != nullptr;
 }
 
-// Leaves the worker only the node that it is in.
-void Workers::relieve(Worker& worker) {
+// Marks the worker as stuck, and leaves it only the node that it is running. Earlier nodes of its
+// batch are retired, and later ones go back to their stream.
+void Workers::reclaim_batch(Worker& worker) {
   const size_t begun = worker.begun.exchange(kMaxBatch);
   StreamState& stream = *worker.nodes[begun - 1]->stream;
   graph_.put_back(std::span(worker.nodes).subspan(begun, worker.end - begun));
@@ -313,7 +325,7 @@ void Workers::relieve(Worker& worker) {
   worker.asleep_since = kNever;
   --active_;
   stream.batch_limit = 1;
-  graph_.review(stream);
+  graph_.update_stream(stream);
 }
 
 Workers::LongCallback Workers::find_long_callback() const {
@@ -328,7 +340,8 @@ Workers::LongCallback Workers::find_long_callback() const {
   return oldest;
 }
 
-// Takes the stream from a stuck worker whose body allows it. Returns false if that may yet be due.
+// Releases the stream of a stuck worker whose body is Overtakable and has slept long enough.
+// Returns false if the body has yet to sleep that long, so the watcher must look again.
 bool Workers::try_overtake(Worker& worker) {
   StreamState& stream = *worker.nodes[worker.first]->stream;
   if (!stream.overtakable || worker.overtaken || stream.queue.empty()) return true;

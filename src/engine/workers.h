@@ -12,14 +12,14 @@
 
 #include "base/short_lock.h"
 #include "base/wait.h"
-#include "engine/graph.h"
+#include "engine/dependency_graph.h"
 #include "engine/node.h"
 
 namespace plait::detail {
 
-// While one lives in a body on an overtakable stream, the stream's next body may start beside it
-// once this thread has used next to no CPU time for `asleep`. The maximum means never. Anywhere
-// else it has no effect.
+// Lets a sleeping callback be overtaken. While one lives in a body on an overtakable stream, the
+// stream's next body may start on another thread once this thread has used next to no CPU time for
+// `asleep`. Duration::max() means never. Outside such a body it has no effect.
 class Overtakable {
  public:
   explicit Overtakable(Duration asleep);
@@ -31,21 +31,23 @@ class Overtakable {
   const Duration outer_;
 };
 
-// The threads that run `run` bodies. Callers hold the scheduler's lock, except where noted.
+// The engine's threads that run `run` bodies. The scheduler's lock guards the state, and callers
+// hold it, except where noted.
 //
-// A worker takes a batch of one stream's nodes and retires them together, so small bodies share
-// the cost of the lock. As any body may turn out to block, a watcher looks every millisecond
-// while other work could be affected. It takes the rest of a batch from a worker that has not
-// moved, and lets another worker stand in for it.
+// A worker takes a batch of one stream's nodes and retires them together, so short bodies share the
+// cost of the lock. Any body may turn out to block. So a watcher thread looks every millisecond
+// while other work could be delayed. It takes the rest of a batch from a worker that is "stuck" in
+// one body, and lets another worker stand in for it.
 class Workers {
  public:
-  // Bells to ring after unlocking.
+  // What the caller must notify after unlocking. Either may be null.
   struct Wakeups {
-    Bell* worker = nullptr;
-    Bell* watcher = nullptr;
+    EventCount* worker = nullptr;
+    EventCount* watcher = nullptr;
   };
 
-  Workers(Scheduler& scheduler, ShortLock& lock, Graph& graph, size_t width)
+  // Borrows the scheduler, its lock and its graph. At most `width` workers are active at once.
+  Workers(Scheduler& scheduler, ShortLock& lock, DependencyGraph& graph, size_t width)
       : scheduler_(scheduler), lock_(lock), graph_(graph), width_(width) {}
   // Detaches the threads that nobody joined. They have nothing left to do.
   ~Workers();
@@ -54,10 +56,10 @@ class Workers {
   // Starts the watcher and the first worker, which is all that progress needs. Throws Error.
   void start(SpinPolicy policy);
 
-  // Finds a worker, or else the watcher, for what is runnable.
-  Wakeups staff();
+  // Activates a worker if a stream is runnable. If that is not possible yet, has the watcher look.
+  Wakeups assign_work();
   // Whether no body is running or ready to.
-  bool quiet() const {
+  bool is_drained() const {
     lock_.assume_held();
     return batches_ == 0 && graph_.next_runnable() == nullptr;
   }
@@ -83,58 +85,59 @@ class Workers {
     std::array<Node*, kMaxBatch> nodes{};
     size_t first = 0;
     size_t end = 0;
-    // How many nodes the worker has begun. Needs no lock; each step releases the node before.
+    // How many nodes the worker has begun. Needs no lock. Each increment also publishes that the
+    // node before has ended.
     std::atomic<size_t> begun{0};
     bool seen = false;   // The watcher has seen this batch.
-    bool stuck = false;  // It has seen it twice.
+    bool stuck = false;  // The watcher has seen it twice, and has reclaimed the rest.
 
-    bool overtaken = false;  // It no longer holds the stream of the node that it is stuck in.
-    const std::atomic<Duration>* overtaken_after = nullptr;  // Its thread's; see Overtakable.
+    bool overtaken = false;  // Stuck, and its stream has been released to other workers.
+    const std::atomic<Duration>* overtaken_after = nullptr;  // What Overtakable set on its thread.
     clockid_t cpu_clock{};
-    Time asleep_since;    // It has used next to no CPU time since then,
-    Duration cpu_time{};  // when its clock showed this.
+    Time asleep_since;    // The worker has used next to no CPU time since then.
+    Duration cpu_time{};  // What `cpu_clock` showed at `asleep_since`.
 
-    alignas(kCacheLineBytes) std::atomic<bool> called{false};
-    Bell bell;
+    alignas(kCacheLineBytes) std::atomic<bool> activated{false};  // It should look for work.
+    EventCount wakeup;
   };
 
-  struct Outcome {
+  struct BatchResult {
     size_t ran = 0;
-    std::exception_ptr error;  // Of the last that ran.
-    bool small = false;
+    std::exception_ptr error;  // Of the last body that ran.
+    bool small = false;        // The bodies were short enough to be worth batching.
   };
 
   // The oldest body on an overtakable stream that a worker is stuck in.
   struct LongCallback {
-    uint64_t serial = 0;  // 0 if there is none.
-    bool holds_up_others = false;
+    uint64_t serial = 0;           // 0 if there is none.
+    bool holds_up_others = false;  // Later bodies of its stream wait for it.
   };
 
   void add_worker() PLAIT_REQUIRES(lock_);
-  Worker* call_worker() PLAIT_REQUIRES(lock_);
+  Worker* activate_worker() PLAIT_REQUIRES(lock_);
   void work(Worker& self);
   void take_batch(Worker& self) PLAIT_REQUIRES(lock_);
-  Outcome run_batch(Worker& self, size_t size) const;
-  void end_batch(Worker& self, Outcome& outcome) PLAIT_REQUIRES(lock_);
-  void linger();
+  BatchResult run_batch(Worker& self, size_t size) const;
+  void end_batch(Worker& self, BatchResult& result) PLAIT_REQUIRES(lock_);
+  void await_backlog();
   void watch();
   bool inspect() PLAIT_REQUIRES(lock_);
-  void relieve(Worker& worker) PLAIT_REQUIRES(lock_);
+  void reclaim_batch(Worker& worker) PLAIT_REQUIRES(lock_);
   LongCallback find_long_callback() const PLAIT_REQUIRES(lock_);
   bool try_overtake(Worker& worker) PLAIT_REQUIRES(lock_);
   void unlock_and_dispatch(ScopedLock<ShortLock>& lock) PLAIT_RELEASE(lock_);
 
   Scheduler& scheduler_;
   ShortLock& lock_;  // The scheduler's.
-  Graph& graph_ PLAIT_GUARDED_BY(lock_);
-  const size_t width_;
+  DependencyGraph& graph_ PLAIT_GUARDED_BY(lock_);
+  const size_t width_;  // The most active workers.
 
   size_t active_ PLAIT_GUARDED_BY(lock_) = 0;   // Workers that are neither idle nor stuck.
   size_t batches_ PLAIT_GUARDED_BY(lock_) = 0;  // Workers that have a batch.
-  // A worker was called and has not yet looked for work.
-  bool calling_ PLAIT_GUARDED_BY(lock_) = false;
+  // A worker was activated and has not yet looked for work.
+  bool activating_ PLAIT_GUARDED_BY(lock_) = false;
   // A batch of several, or a callback, was taken since the watcher last looked.
-  bool batched_ PLAIT_GUARDED_BY(lock_) = false;
+  bool needs_watching_ PLAIT_GUARDED_BY(lock_) = false;
   bool started_ = false;
   std::vector<Worker*> idle_ PLAIT_GUARDED_BY(lock_);
 
@@ -146,7 +149,7 @@ class Workers {
   std::atomic<bool> stopping_{false};
   std::atomic<bool> watching_{false};
   std::atomic<size_t> overtaken_{0};
-  Bell watcher_bell_;
+  EventCount watcher_wakeup_;
 };
 
 }  // namespace plait::detail

@@ -1,4 +1,9 @@
-#include "collective/blocking_call.h"
+// The fast path of a blocking collective. The calling thread has reserved the engine stream on
+// which such calls run in turn, and so has the workspace (the memory shared with this host's
+// members) to itself. On one host it polls the algorithm itself, without a lock. If that stalls, or
+// the group spans hosts, it hands the call to the loop under the event loop's lock, and waits.
+
+#include "group/blocking_call.h"
 
 #include <algorithm>
 #include <utility>
@@ -6,21 +11,20 @@
 namespace plait {
 namespace {
 
-// A call that has not moved for this long goes to the loop.
-constexpr Duration kLongestStall = kTick / 2;
+// A call that has made no progress for this long goes to the loop.
+constexpr Duration kMaxIdleOnCaller = kTick / 2;
 
 }  // namespace
 
 BlockingCall::~BlockingCall() {
-  if (!stream_left_ || !stream_left_->exchange(true)) group_.ordered_.stream().leave();
+  if (!stream_left_ || !stream_left_->exchange(true)) ordered_.stream().leave();
 }
 
 std::optional<Failure> BlockingCall::run() {
-  if (group_.failed_.load(std::memory_order_acquire)) return group_.channel_.failure();
-  Loop& loop = group_.services_.loop();
+  if (group_.failed()) return group_.channel().failure();
   try {
-    if (!group_.benches_.span_hosts()) return run_on_this_thread();
-    Loop::Waiter waiter(loop);
+    if (!group_.workspaces().span_hosts()) return run_on_this_thread();
+    Loop::Waiter waiter(loop_);
     start_on_loop();
     return await_loop(waiter);
   } catch (...) {
@@ -30,31 +34,31 @@ std::optional<Failure> BlockingCall::run() {
 }
 
 std::optional<Failure> BlockingCall::run_on_this_thread() {
-  Loop& loop = group_.services_.loop();
-  Workbench& bench = group_.benches_.ordered();
-  Run routine = group_.ordered_.begin(bench, call_, &hooks_.call_site);
-  Spinner spinner(loop.spin_policy());
+  CollectiveContext& context = group_.workspaces().ordered();
+  CollectiveRoutine routine = ordered_.begin(context, call_, &hooks_.call_site);
+  Spinner spinner(loop_.spin_policy());
   Time since = kNever;  // The first sleep, from which the timeout counts.
   while (!routine.done()) {
-    // Read first: a member that went after its last step has not deserted this call.
-    const bool troubled = group_.troubled_.load(std::memory_order_acquire);
+    // Read this before polling: a member that left or died after doing its part has not broken this
+    // call.
+    const bool has_error = group_.has_error(std::memory_order_acquire);
     if (routine.poll()) {
       spinner.reset();
-    } else if (troubled) {
-      return loop.locked([&] {
-        Channel& channel = group_.channel_;
+    } else if (has_error) {
+      return loop_.locked([&] {
+        Channel& channel = group_.channel();
         if (!channel.failure()) {
-          channel.fail(group_.ordered_.stall(bench, call_).deserted(channel, channel.gone()));
+          channel.fail(ordered_.stall(context, call_).peer_lost_failure(channel, channel.gone()));
         }
         return channel.failure();
       });
     } else if (!spinner.pause()) {
-      const Time now = loop.now();
+      const Time now = loop_.now();
       since = std::min(since, now);
       const Time deadline = deadline_after(since, timeout_.value_or(group_.timeout()));
-      if (sleep(routine, std::min(now + kLongestStall, deadline))) {
+      if (sleep(routine, std::min(now + kMaxIdleOnCaller, deadline))) {
         spinner.reset();
-      } else if (Loop::Waiter waiter(loop); hand_over(routine, since)) {
+      } else if (Loop::Waiter waiter(loop_); hand_over(routine, since)) {
         return await_loop(waiter);
       }
     }
@@ -62,38 +66,40 @@ std::optional<Failure> BlockingCall::run_on_this_thread() {
   return routine.result();
 }
 
-// Returns whether the routine has moved. Gives up at `until`, or if the group is in trouble.
-bool BlockingCall::sleep(Run& routine, Time until) {
-  Loop& loop = group_.services_.loop();
+// Sleeps until the routine can make progress, and returns whether it has made any. Gives up at
+// `until`, or if the group has failed or lost a member.
+bool BlockingCall::sleep(CollectiveRoutine& routine, Time until) {
   while (true) {
-    const uint32_t ticket = loop.bell().listen(kBoardTopic);
+    const uint32_t epoch = loop_.wakeup().listen(kWorkspaceTopic);
     if (routine.poll()) return true;
-    if (group_.troubled_.load() || loop.now() >= until) return false;
-    loop.bell().sleep(ticket, until);
+    if (group_.has_error() || loop_.now() >= until) return false;
+    loop_.wakeup().sleep(epoch, until);
     if (routine.poll()) return true;
   }
 }
 
-// Returns false, having done nothing, if the group is in trouble.
-bool BlockingCall::hand_over(Run& routine, Time since) {
-  // The routine refers to `call_`, which therefore stays where it is.
+// Gives the running call to the loop. Returns false, having done nothing, if the group has failed
+// or lost a member.
+bool BlockingCall::hand_over(CollectiveRoutine& routine, Time since) {
+  // The routine refers to `call_`, so `call_` must not move, and the request gets an empty Call.
   auto request = std::make_shared<Request>(Call(call_.operation));
-  return group_.services_.loop().locked([&] {
-    if (group_.troubled_.load() || !group_.accept(*request, std::nullopt)) return false;
+  return loop_.locked([&] {
+    if (group_.has_error() || !group_.submitter().accept(*request, /*timeout=*/std::nullopt))
+      return false;
     request->completion->operation.set_kind(PendingOperation::Kind::blocking);
     request->completion->operation.start(since, timeout_.value_or(group_.timeout()));
     request_ = request;
-    group_.ordered_.adopt(std::move(request), call_, std::move(routine));
+    ordered_.adopt(std::move(request), call_, std::move(routine));
     return true;
   });
 }
 
 void BlockingCall::start_on_loop() {
   request_ = std::make_shared<Request>(std::move(call_));
-  group_.services_.loop().locked([&] {
-    if (!group_.accept(*request_, timeout_)) return;
+  loop_.locked([&] {
+    if (!group_.submitter().accept(*request_, timeout_)) return;
     request_->completion->operation.set_kind(PendingOperation::Kind::blocking);
-    group_.ordered_.start_for_caller(request_, group_.timeout());
+    ordered_.start_for_caller(request_, group_.timeout());
     group_.poll();
   });
 }
@@ -101,31 +107,32 @@ void BlockingCall::start_on_loop() {
 std::optional<Failure> BlockingCall::await_loop(Loop::Waiter& waiter) {
   const auto on_tick = [this] {
     if (!stream_left_) prepare_for_interrupts();
-    group_.services_.loop().pending().check_interrupt();
+    loop_.pending().check_interrupt();
   };
   while (true) {
-    waiter.wait([this] { return has_ended() || group_.ordered_.wants_call_site(); }, kNever,
-                on_tick);
+    waiter.wait([this] { return has_ended() || ordered_.wants_call_site(); }, kNever, on_tick);
     if (has_ended()) return request_->completion->failure;
     give_call_site();
   }
 }
 
-// A signal handler may wait on this group, so the loop must be able to leave the stream by itself.
+// Checking for interrupts may run a signal handler, which may wait on this group. So the loop must
+// be able to end the call, and leave the stream, without this thread.
 void BlockingCall::prepare_for_interrupts() {
   give_call_site();
   stream_left_ = std::make_shared<std::atomic<bool>>(false);
-  const Loop::Access access(group_.services_.loop());
+  const Loop::Lock lock(loop_);
   if (has_ended()) return;
-  group_.ordered_.after_current([stream = group_.ordered_.stream(), left = stream_left_] {
+  ordered_.after_current([stream = ordered_.stream(), left = stream_left_] {
     if (!left->exchange(true)) stream.leave();
   });
 }
 
+// A mismatch error names each member's call site, which only the calling thread can find out.
 void BlockingCall::give_call_site() {
-  std::string site = hooks_.call_site ? hooks_.call_site() : std::string();
-  const Loop::Access access(group_.services_.loop());
-  if (!has_ended()) group_.ordered_.give_call_site(std::move(site));
+  std::string call_site = hooks_.call_site ? hooks_.call_site() : std::string();
+  const Loop::Lock lock(loop_);
+  if (!has_ended()) ordered_.give_call_site(std::move(call_site));
 }
 
 }  // namespace plait

@@ -4,31 +4,42 @@
 #include <memory>
 #include <optional>
 
-#include "collective/group_core.h"
+#include "group/group_core.h"
 
 namespace plait {
 
-// A collective whose caller has entered the group's stream, and waits for it without the engine.
+// Runs one collective for a thread that blocks on it, bypassing the engine. That thread has entered
+// (reserved) the engine stream on which the group's collectives without a key run in turn. That
+// keeps all other calls off their workspace, the memory shared with this host's members. Only that
+// thread uses this object.
 //
-// On one host it starts on the caller's thread, without the loop's lock. If it stalls there, and
-// always between hosts, the loop runs it and it is a pending operation like any other. Only then
-// are interrupts checked. So a signal handler that waits in Plait, even on this group, lets it end.
+// On one host the call starts on the caller's thread, without the event loop's lock. If it stalls
+// there, and always between hosts, the loop runs it, with timeouts and warnings as for any other
+// call. Interrupts are checked only once the loop has the call. So the call can end even while a
+// signal handler waits in Plait, on this group too.
 class BlockingCall {
  public:
-  // Borrows all. The stream is left when the call has ended.
-  BlockingCall(GroupCore& group, Call& call, GroupCore::Timeout timeout, const CallerHooks& hooks)
-      : group_(group), call_(call), timeout_(timeout), hooks_(hooks) {}
+  // Borrows its arguments, and may move from `call`. The caller must have entered the stream. This
+  // object leaves it when destroyed, unless the loop has done so at the call's end.
+  BlockingCall(GroupCore& group, Call& call, CallSubmitter::Timeout timeout,
+               const CallerHooks& hooks)
+      : group_(group),
+        loop_(group.services().loop()),
+        ordered_(group.calls().ordered),
+        call_(call),
+        timeout_(timeout),
+        hooks_(hooks) {}
   BlockingCall(const BlockingCall&) = delete;
   BlockingCall& operator=(const BlockingCall&) = delete;
   ~BlockingCall();
 
-  // Returns the failure, if any. What a hook throws cancels the call, and is passed on.
+  // Returns the failure, if any. An exception from a hook fails the group, and is passed on.
   std::optional<Failure> run();
 
  private:
   std::optional<Failure> run_on_this_thread();
-  bool sleep(Run& routine, Time until);
-  bool hand_over(Run& routine, Time since);
+  bool sleep(CollectiveRoutine& routine, Time until);
+  bool hand_over(CollectiveRoutine& routine, Time since);
   void start_on_loop();
   std::optional<Failure> await_loop(Loop::Waiter& waiter);
   void prepare_for_interrupts();
@@ -36,11 +47,13 @@ class BlockingCall {
   bool has_ended() const { return request_->completion->done.load(std::memory_order_acquire); }
 
   GroupCore& group_;
+  Loop& loop_;
+  OrderedCalls& ordered_;
   Call& call_;
-  const GroupCore::Timeout timeout_;
+  const CallSubmitter::Timeout timeout_;
   const CallerHooks& hooks_;
-  std::shared_ptr<Request> request_;  // Once the loop has the call.
-  // Once the loop may leave the stream too: whoever sets this first does.
+  std::shared_ptr<Request> request_;  // Set once the loop has the call.
+  // Made once the loop may leave the stream too. Whoever sets the flag first leaves it.
   std::shared_ptr<std::atomic<bool>> stream_left_;
 };
 

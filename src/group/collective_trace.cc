@@ -1,4 +1,8 @@
-#include "collective/traced.h"
+// Records a running collective in the trace: one span for the call, and one for each wait for other
+// members. All state is in the wrapping coroutine, which one thread at a time polls. The Trace has
+// its own lock.
+
+#include "group/collective_trace.h"
 
 #include <new>
 
@@ -7,10 +11,11 @@
 namespace plait {
 namespace {
 
-// Shorter waits are the algorithm's own pace.
+// Shorter waits are the algorithm's normal pace, and are not recorded.
 constexpr Duration kShortestWait = std::chrono::microseconds(20);
 
-// Records when it ends, which for a call that is cut short is when its routine is destroyed.
+// Records its lifetime as it is destroyed. So a call that is cut short is recorded too, when its
+// coroutine is destroyed.
 struct Span {
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;
@@ -28,12 +33,13 @@ struct Span {
 
 }  // namespace
 
-Run traced(Run run, Trace& trace, std::string track, const Channel& channel, const Workbench& bench,
-           const Call& call, std::string subject) {
+CollectiveRoutine with_trace(CollectiveRoutine run, Trace& trace, std::string track,
+                             const Channel& channel, const CollectiveContext& context,
+                             const Call& call, std::string subject) {
   const auto owner = static_cast<uint64_t>(channel.id());
   const Span whole([&](Time start, Time end) {
     trace.record("collective", name(call.operation), start, end,
-                 concat(call.describe(), ", ", call.size_bytes(), " bytes, ", subject), track,
+                 str_format("{}, {} bytes, {}", call.describe(), call.size_bytes(), subject), track,
                  owner);
   });
   while (!run.done()) {
@@ -45,7 +51,7 @@ Run traced(Run run, Trace& trace, std::string track, const Channel& channel, con
     });
     co_await Until([&] {
       if (run.poll()) return true;
-      std::vector<Rank> awaited = missing_members(bench);
+      std::vector<Rank> awaited = missing_members(context);
       if (!awaited.empty()) last_awaited = std::move(awaited);
       return false;
     });

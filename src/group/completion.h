@@ -16,32 +16,38 @@
 
 namespace plait {
 
-// How a call that runs on the loop has ended. The loop's lock guards it until `done`; from then on
-// its outcome never changes. It holds all that ending the call takes, so that needs no memory.
-class Completion final : public Loop::Action {
+// The outcome of a call that runs on the loop, which the loop and the call's waiters share. The
+// event loop's lock guards it until `done` is set; from then on the outcome (`failure`, `source`
+// and `result`) never changes, and any thread may read it. It holds all that ending the call takes,
+// so that ending allocates nothing.
+class Completion final : public Loop::DeferredAction {
  public:
   struct Callback {
     std::function<void(std::exception_ptr)> function;
-    Duration overtaken_after;  // As for detail::Overtakable.
+    // How long it may be blocked before later callbacks go ahead; see detail::Overtakable.
+    Duration overtaken_after;
   };
 
   std::atomic<bool> done{false};  // Release: whoever waits acquires it.
   // The program has been given the failure, so the engine need not raise it. Needs no lock.
   mutable std::atomic<bool> reported{false};
   std::optional<Failure> failure;
-  std::optional<Rank> source;
+  std::optional<Rank> source;  // The member that a receive or a keyed broadcast got its data from.
+  // The array that a broadcast with a key made for a receiver that passed none.
   std::optional<Array> result;
 
-  PendingOperation operation;  // Ends before `done` is set.
+  // The call's entry in the loop's registry of waits, which gives it its timeout and warnings. Ends
+  // before `done` is set.
+  PendingOperation operation;
   bool has_own_timeout = false;
   bool open_ended = false;  // The group's timeout starts only when somebody waits.
 
-  // For Services.
-  std::optional<Done> token;  // Ends its instruction, if it has one.
+  // For GroupServices.
+  std::optional<Done> token;  // Ends the call's engine instruction, if it has one.
   std::vector<Callback> callbacks;
-  std::vector<std::shared_ptr<void>> owners;  // Of its arrays, once it has ended.
-  std::optional<size_t> index;                // In Services::unfinished.
-  std::shared_ptr<Completion> self;           // While it is deferred.
+  std::vector<std::shared_ptr<void>> owners;  // Of the call's arrays, from its end until run().
+  std::optional<size_t> index;                // Its position in GroupServices::unfinished.
+  std::shared_ptr<Completion> self;           // Keeps this object alive until run().
 
   // Starts the group's timeout, unless the call has one of its own.
   void start_waiting(Time now, Seconds group_timeout) {
@@ -51,12 +57,12 @@ class Completion final : public Loop::Action {
   std::exception_ptr error() const { return failure ? failure->exception() : nullptr; }
 
  private:
-  // What follows its end, outside the loop's lock.
+  // What follows the call's end and may run the user's code, so it runs outside the loop's lock.
   void run() override {
     const std::shared_ptr<Completion> alive = std::move(self);
     owners.clear();
     if (token) (*std::exchange(token, std::nullopt))(error());
-    // These are left only if the engine has been shut down.
+    // Callbacks normally go to the engine. They are left here only if that has been shut down.
     for (const Callback& callback : std::exchange(callbacks, {})) callback.function(error());
   }
 };

@@ -1,4 +1,9 @@
-#include "collective/services.h"
+// Registers and ends the calls of a context's groups, and tells the engine which memory a call
+// uses. Ending a call wakes its waiters and schedules its callbacks, without allocating. The event
+// loop's lock guards the list of unfinished calls and their Completions. Whoever registers or ends
+// a call holds that lock.
+
+#include "group/group_services.h"
 
 #include <utility>
 
@@ -8,7 +13,7 @@
 namespace plait {
 namespace {
 
-// Joins regions that touch, as the parts of one array do.
+// Appends the regions to `ranges`, and joins those that touch, as the parts of one array do.
 void add_regions(MemoryRanges& ranges, std::span<const Region> regions, DataType type) {
   MemoryRange joined(nullptr, 0);
   for (const Region& region : regions) {
@@ -23,8 +28,9 @@ void add_regions(MemoryRanges& ranges, std::span<const Region> regions, DataType
   if (joined.end != joined.begin) ranges.push_back(joined);
 }
 
-// Empties `callback`, unless the engine has been shut down.
-void submit_callback(const Services& services, std::shared_ptr<Completion> ended,
+// Moves `callback` into an engine instruction. If the engine has been shut down, `callback` is left
+// as it is.
+void submit_callback(const GroupServices& services, std::shared_ptr<Completion> ended,
                      Completion::Callback& callback) {
   detail::Scheduler& scheduler = detail::Scheduler::of(services.engine);
   scheduler.submit_reserved("callback", services.callbacks, [&] {
@@ -54,44 +60,46 @@ void Request::begin(Done token) {
   call = std::move(refused);
 }
 
-detail::Claim Services::claim(const Call& call) const {
-  detail::Claim claim;
-  if (detail::Scheduler::Scope::find(detail::Scheduler::of(engine)) != nullptr) return claim;
-  add_regions(call.writes_data ? claim.writes : claim.reads, {&call.data, 1}, call.type);
-  add_regions(claim.reads, call.sends, call.type);
-  add_regions(claim.writes, call.receives, call.type);
-  for (const Call::StandIn& stand_in : call.stand_ins) {
-    (stand_in.written ? claim.strided_writes : claim.strided_reads).push_back(stand_in.array);
+detail::CallAccesses GroupServices::accesses_of(const Call& call) const {
+  detail::CallAccesses accesses;
+  if (detail::Scheduler::Scope::find(detail::Scheduler::of(engine)) != nullptr) return accesses;
+  add_regions(call.writes_data ? accesses.writes : accesses.reads, {&call.data, 1}, call.type);
+  add_regions(accesses.reads, call.sends, call.type);
+  add_regions(accesses.writes, call.receives, call.type);
+  for (const Call::PackedCopy& packed : call.packed_copies) {
+    (packed.written ? accesses.strided_writes : accesses.strided_reads).push_back(packed.array);
   }
-  return claim;
+  return accesses;
 }
 
-void Services::accept(const Request& request) const {
+void GroupServices::accept(const Request& request) const {
   loop().assert_held();
   unfinished.push_back(request.completion);
   request.completion->index = unfinished.size() - 1;
 }
 
-void Services::then(Completion& completion, Completion::Callback callback) const {
+void GroupServices::then(Completion& completion, Completion::Callback callback) const {
   loop().assert_held();
   auto& list = completion.callbacks;
+  // Grow the list first, so that nothing can throw once the engine has made its reservation.
   if (list.size() == list.capacity()) list.reserve(2 * list.size() + 1);
   detail::Scheduler::of(engine).reserve();
   list.push_back(std::move(callback));
 }
 
-void Services::finish(Request& request, std::optional<Failure> failure) const noexcept {
+void GroupServices::finish(Request& request, std::optional<Failure> failure) const noexcept {
   if (!request.completion || request.completion->done.load(std::memory_order_relaxed)) return;
-  request.call.stand_ins.clear();
+  request.call.packed_copies.clear();
   request.completion->owners = std::move(request.call.owners);
   finish(request.completion, std::move(failure));
 }
 
-void Services::finish(std::shared_ptr<Completion> completion,
-                      std::optional<Failure> failure) const noexcept {
+void GroupServices::finish(std::shared_ptr<Completion> completion,
+                           std::optional<Failure> failure) const noexcept {
   loop().assert_held();
   Completion& ended = *completion;
   if (ended.done.load(std::memory_order_relaxed)) return;
+  // Remove it from `unfinished` by swapping it with the last.
   if (ended.index) {
     unfinished.back()->index = ended.index;
     std::swap(unfinished[*ended.index], unfinished.back());
@@ -103,12 +111,13 @@ void Services::finish(std::shared_ptr<Completion> completion,
   for (Completion::Callback& callback : ended.callbacks)
     submit_callback(*this, completion, callback);
   std::erase_if(ended.callbacks, [](const auto& callback) { return !callback.function; });
+  // Whatever is left may run the user's code, so Completion::run() does it outside the lock.
   if (!ended.token && ended.owners.empty() && ended.callbacks.empty()) return;
   ended.self = std::move(completion);
   loop().defer(ended);
 }
 
-void Services::finish_all(const Failure& failure) const {
+void GroupServices::finish_all(const Failure& failure) const {
   while (!unfinished.empty()) finish(unfinished.back(), failure);
 }
 

@@ -1,34 +1,42 @@
-#include "collective/benches.h"
+// Sets up and frees the shared memory on which a group's members on this host run collectives: one
+// Window, which holds a workspace for ordered calls (matched by position) and one for keyed calls.
+// Each kind has a Hierarchy to run it between hosts, to which this file passes its messages.
+// Callers hold the event loop's lock, except for release().
+
+#include "group/group_workspaces.h"
 
 #include <algorithm>
 
-#include "collective/pieces.h"
+#include "collective/chunk.h"
 
 namespace plait {
 
-Benches::Benches(const Services& services, Channel& channel)
+GroupWorkspaces::GroupWorkspaces(const GroupServices& services, Channel& channel)
     : services_(services),
       channel_(channel),
-      hosts_(channel),
-      creator_(std::ranges::min(hosts_.neighbours(), {},
-                                [&](Rank member) { return channel.members()[member]; })) {
-  for (size_t lane = 0; span_hosts() && lane < hierarchies_.size(); ++lane) {
-    hierarchies_[lane].emplace(channel, hosts_, static_cast<Lane>(lane), services.tuning);
+      topology_(channel.topology()),
+      creator_(std::ranges::min(topology_.local_members(), {},
+                                [&](MemberIndex member) { return channel.members()[member]; })) {
+  for (size_t order = 0; span_hosts() && order < hierarchies_.size(); ++order) {
+    hierarchies_[order].emplace(channel, topology_, static_cast<CallOrder>(order), services.tuning);
   }
 }
 
-bool Benches::open() {
+bool GroupWorkspaces::open() {
   services_.loop().assert_held();
   Messenger& messenger = channel_.messenger();
-  const auto peer_of = [&](Rank member) { return messenger.peer(channel_.members()[member]); };
-  const auto size = static_cast<int>(hosts_.neighbours().size());
-  // Beyond two members a slot is shared out; each share needs room for a few cuts.
+  const auto peer_of = [&](MemberIndex member) {
+    return messenger.roster().peer(channel_.members()[member]);
+  };
+  const auto size = static_cast<int>(topology_.local_members().size());
+  // Beyond two members, a slot (the buffer in which a member publishes data) is divided among the
+  // readers. Each share needs room for a few aligned chunks.
   const size_t slot_bytes =
-      std::max(services_.tuning.slot_bytes * (size > 2 ? 2 : 1), 2 * kCutBytes * size);
-  const size_t board_bytes = Board::size_bytes(size, slot_bytes);
-  const size_t window_bytes = benches_.size() * board_bytes;
+      std::max(services_.tuning.slot_bytes * (size > 2 ? 2 : 1), 2 * kChunkAlignmentBytes * size);
+  const size_t workspace_bytes = Workspace::size_bytes(size, slot_bytes);
+  const size_t window_bytes = contexts_.size() * workspace_bytes;
   std::vector<PeerId> others;
-  for (const Rank member : hosts_.neighbours()) {
+  for (const MemberIndex member : topology_.local_members()) {
     if (member != channel_.self()) others.push_back(peer_of(member));
   }
   const auto key = static_cast<uint64_t>(channel_.id());
@@ -37,39 +45,40 @@ bool Benches::open() {
                 : messenger.transport().claim_window(key, peer_of(creator_), others, window_bytes);
   if (!window_) {
     if (channel_.departure(creator_) != nullptr) {
-      channel_.fail(channel_.blame("forming " + channel_.title(), std::array{creator_}));
+      channel_.fail(channel_.blame("forming " + channel_.title(), std::array<Rank, 1>{creator_}));
     }
     return false;
   }
-  for (size_t lane = 0; lane < benches_.size(); ++lane) {
-    const Board board(*window_, window_->data() + lane * board_bytes,
-                      hosts_.seat_of(channel_.self()), size, slot_bytes);
-    benches_[lane].emplace(board, services_.pool, services_.tuning);
-    if (span_hosts()) benches_[lane]->hierarchy = &*hierarchies_[lane];
+  for (size_t order = 0; order < contexts_.size(); ++order) {
+    const Workspace workspace(*window_, window_->data() + order * workspace_bytes,
+                              topology_.local_index(channel_.self()), size, slot_bytes);
+    Hierarchy* const hierarchy = span_hosts() ? &*hierarchies_[order] : nullptr;
+    contexts_[order].emplace(
+        CollectiveContext{workspace, services_.pool, services_.tuning, hierarchy});
   }
   return true;
 }
 
-void Benches::on_message(Rank member, MessageKind kind, Reader& body) {
-  const auto lane = static_cast<size_t>(body.get<Lane>());
-  Reader::require(lane < hierarchies_.size() && span_hosts());
-  hierarchies_[lane]->on_message(member, kind, body,
-                                 benches_[lane] ? &benches_[lane]->board : nullptr);
+void GroupWorkspaces::on_message(MemberIndex member, MessageKind kind, Reader& body) {
+  const auto order = static_cast<size_t>(body.get<CallOrder>());
+  Reader::require(order < hierarchies_.size() && span_hosts());
+  hierarchies_[order]->on_message(member, kind, body,
+                                  contexts_[order] ? &contexts_[order]->workspace : nullptr);
 }
 
-void Benches::tick() {
+void GroupWorkspaces::tick() {
   services_.loop().assert_held();
-  for (size_t lane = 0; span_hosts() && lane < benches_.size(); ++lane) {
-    hierarchies_[lane]->tick(benches_[lane]->board);
+  for (size_t order = 0; span_hosts() && order < contexts_.size(); ++order) {
+    hierarchies_[order]->tick(contexts_[order]->workspace);
   }
 }
 
-void Benches::decline() {
+void GroupWorkspaces::decline() {
   if (window_ || creator_ == channel_.self()) return;
   channel_.messenger().transport().decline_window(static_cast<uint64_t>(channel_.id()));
 }
 
-void Benches::release() {
+void GroupWorkspaces::release() {
   window_.reset();
   for (auto& hierarchy : hierarchies_) hierarchy.reset();
 }

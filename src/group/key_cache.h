@@ -9,20 +9,24 @@
 
 namespace plait {
 
-// What a key was last resolved to.
+// The collective that the members last agreed on under a key (a name by which they match it): its
+// kind and its sizes, as in call.h.
 struct KeyParameters {
   Fingerprint fingerprint;
   Extent extent;
-  bool has_shape;  // Only a broadcast that found its source has.
+  bool has_shape;  // Only for a broadcast whose root was found through `is_source`.
   std::vector<int64_t> shape;
 };
 
-// The most recently used keys. Members run keyed calls in one order, so all hold the same keys.
+// The parameters of a group's most recently used keys, by the key's hash. Members run keyed calls
+// in one order, so all of them evict the same keys. Callers hold the event loop's lock, which
+// guards it.
 class KeyCache {
  public:
+  // `capacity` must not be 0.
   explicit KeyCache(size_t capacity) : capacity_(capacity) {}
 
-  // Null if unknown. Counts as a use.
+  // Null if unknown. Counts as a use. The result is valid until that key is erased or evicted.
   const KeyParameters* find(uint64_t key) {
     const auto found = index_.find(key);
     if (found == index_.end()) return nullptr;
@@ -30,7 +34,7 @@ class KeyCache {
     return &found->second->second;
   }
 
-  // The key must be unknown.
+  // The key must be unknown. A full cache evicts its least recently used key.
   void insert(uint64_t key, KeyParameters parameters) {
     if (entries_.size() == capacity_) erase(entries_.back().first);
     entries_.emplace_front(key, std::move(parameters));
@@ -45,7 +49,7 @@ class KeyCache {
   using Entries = std::list<std::pair<uint64_t, KeyParameters>>;
 
   const size_t capacity_;
-  Entries entries_;  // The last used first.
+  Entries entries_;  // The most recently used first.
   std::unordered_map<uint64_t, Entries::iterator> index_;
 };
 

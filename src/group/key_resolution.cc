@@ -1,17 +1,23 @@
-#include "collective/key_resolution.h"
+// Runs a keyed collective (one that members match by a key) once all have issued it: at once if its
+// parameters are those cached for its key, and else after the members have exchanged theirs
+// (resolved the key). Callers hold the event loop's lock, which guards the cache.
+
+#include "group/key_resolution.h"
 
 #include <utility>
 
 #include "base/hash.h"
 #include "base/text.h"
-#include "collective/disagreement.h"
+#include "group/mismatch.h"
 
 namespace plait {
 namespace {
 
 using Role = KeyedRequest::Role;
 
-// The leader pairs calls by one hash of the key, and the fingerprint holds another.
+// The sequence number for the call's Fingerprint, which the members compare before they run it. The
+// group's leader matches calls by another hash of the key, so if two keys collide there, that
+// comparison still tells them apart.
 uint32_t sequence_of(const KeyedRequest& request) {
   uint64_t hash = 0;
   for (const char character : request.key)
@@ -19,8 +25,9 @@ uint32_t sequence_of(const KeyedRequest& request) {
   return static_cast<uint32_t>(hash_mix(hash, request.key.size()));
 }
 
-// Completes the call of a broadcast that has found its source.
-void follow_source(KeyedRequest& request, Rank root, DataType type,
+// Completes the call of a broadcast whose source is now known, and makes the result's array if this
+// member has none.
+void follow_source(KeyedRequest& request, MemberIndex root, DataType type,
                    const std::vector<int64_t>& shape) {
   Call& call = request.call;
   call.root = root;
@@ -42,6 +49,8 @@ KeyedRequest::KeyedRequest(Call of_call, std::string_view of_key)
 
 std::string KeyedRequest::subject() const { return "key " + quote(key); }
 
+// Fills in a broadcast's source from the cache. Returns whether the call then equals the cached
+// one.
 bool KeyResolution::adopt_if_unchanged(KeyedRequest& request, const KeyParameters& cached) const {
   const Fingerprint& known = cached.fingerprint;
   if (request.role != Role::none) {
@@ -56,61 +65,66 @@ bool KeyResolution::adopt_if_unchanged(KeyedRequest& request, const KeyParameter
          request.call.extent(channel_.self()) == cached.extent;
 }
 
-Routine<std::optional<Failure>> KeyResolution::run(Workbench& bench, KeyedRequest& request) {
+CollectiveRoutine KeyResolution::run(CollectiveContext& context, KeyedRequest& request) {
   request.call.pack_inputs();
   std::optional<Failure> failure;
   bool done = false;
   if (const KeyParameters* const cached = cache_.find(request.hash)) {
     if (adopt_if_unchanged(request, *cached)) {
-      done = co_await attempt(bench, request.call, cached->fingerprint.sequence);
+      done = co_await attempt(context, request.call, cached->fingerprint.sequence);
     } else {
-      Call objection(Operation::barrier);
-      objection.refusal = "the key has changed";
-      co_await attempt(bench, objection, 0);
+      // A call with a refusal agrees with no other. So the other members' attempt() returns false,
+      // and they resolve the key too.
+      Call refused(Operation::barrier);
+      refused.refusal = "the key has changed";
+      co_await attempt(context, refused, /*sequence=*/0);
     }
   }
-  if (!done) failure = co_await resolve(bench, request);
+  if (!done) failure = co_await resolve(context, request);
   if (!failure) request.call.unpack_outputs();
   co_return failure;
 }
 
-Routine<std::optional<Failure>> KeyResolution::resolve(Workbench& bench, KeyedRequest& request) {
+// The members exchange their roles, types and shapes, which finds a broadcast's source. Then they
+// run the call, and cache its parameters if they agree.
+CollectiveRoutine KeyResolution::resolve(CollectiveContext& context, KeyedRequest& request) {
   resolutions_.fetch_add(1, std::memory_order_relaxed);
   cache_.erase(request.hash);
   Call& call = request.call;
   Writer own;
   own.put(request.role).put(call.type).put_list(request.shape);
-  const auto records = co_await share_records(bench, channel_, 0, std::move(own));
+  const auto records = co_await share_records(context, channel_, /*sequence=*/0, std::move(own));
 
   std::vector<Rank> sources;
-  int seekers = 0;
-  for (Rank member = 0; member < channel_.size(); ++member) {
+  int with_role = 0;
+  for (MemberIndex member = 0; member < channel_.size(); ++member) {
     const auto role = Reader(records[member]).get<Role>();
-    if (role != Role::none) ++seekers;
+    if (role != Role::none) ++with_role;
     if (role == Role::source) sources.push_back(member);
   }
-  const bool has_source = seekers == channel_.size() && sources.size() == 1;
+  const bool has_source = with_role == channel_.size() && sources.size() == 1;
   if (has_source) {
     Reader source(records[sources[0]]);
     source.get<Role>();
     const auto type = source.get<DataType>();
     Reader::require(static_cast<size_t>(type) < kDataTypeCount);
     follow_source(request, sources[0], type, source.get_list<int64_t>());
-  } else if (seekers == channel_.size()) {
+  } else if (with_role == channel_.size()) {
     co_return Failure{
         Failure::Kind::mismatch,
-        concat("ranks disagree on ", request.subject(), " of ", channel_.title(),
-               "\n  a broadcast needs is_source on exactly one rank, but it is set on ",
-               sources.empty() ? "none" : describe_ranks(channel_.ranks_of(sources)))};
+        str_format("ranks disagree on {} of {}\n  a broadcast needs is_source on exactly one rank, "
+                   "but it is set on {}",
+                   request.subject(), channel_.title(),
+                   sources.empty() ? "none" : describe_ranks(channel_.ranks_of(sources)))};
   } else if (request.role != Role::none) {
-    call.root = kNoRoot;  // Differs from the fingerprint of whatever the others have called.
+    call.root = kNoRoot;  // So it differs from whatever the other members have called.
   }
 
   const uint32_t sequence = sequence_of(request);
-  const bool agreed = co_await attempt(bench, call, sequence);
+  const bool agreed = co_await attempt(context, call, sequence);
   if (!agreed) {
-    Routine<Failure> explanation =
-        explain_disagreement(bench, channel_, call, 0, request.subject(), std::string());
+    Coroutine<Failure> explanation = explain_disagreement(
+        context, channel_, call, /*sequence=*/0, request.subject(), /*call_site=*/std::string());
     co_return co_await explanation;
   }
   cache_.insert(request.hash, {call.fingerprint(sequence), call.extent(channel_.self()), has_source,

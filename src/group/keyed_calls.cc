@@ -1,9 +1,15 @@
-#include "collective/keyed_calls.h"
+// Matches collectives by key. Members send `key_ready` to the group's leader (its lowest rank),
+// which sends `key_go` to all once everyone has the key ready; the calls then run in that order.
+// For warnings and timeouts, a member sends `key_query`, and the leader's `key_waiting` says who is
+// missing. Messages name a key by its hash. Callers hold the event loop's lock, which guards all
+// state.
+
+#include "group/keyed_calls.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "collective/traced.h"
+#include "group/collective_trace.h"
 
 namespace plait {
 
@@ -14,7 +20,7 @@ void KeyedCalls::submit(KeyedRequest request) {
   channel_.send(channel_.leader(), MessageKind::key_ready, Urgency::lazy, bytes_of(key));
 }
 
-void KeyedCalls::on_message(Rank member, MessageKind kind, Reader& body) {
+void KeyedCalls::on_message(MemberIndex member, MessageKind kind, Reader& body) {
   const auto key = body.get<uint64_t>();
   if (kind == MessageKind::key_ready) {
     on_ready(member, key);
@@ -25,24 +31,24 @@ void KeyedCalls::on_message(Rank member, MessageKind kind, Reader& body) {
                   Writer().put_list(not_ready(key)).bytes());
   } else {
     auto missing = body.get_list<Rank>();
-    Reader::require(kind == MessageKind::key_waiting && std::ranges::all_of(missing, [&](Rank m) {
-                      return m >= 0 && m < channel_.size();
-                    }));
+    const auto is_member = [&](Rank index) { return index >= 0 && index < channel_.size(); };
+    Reader::require(kind == MessageKind::key_waiting && std::ranges::all_of(missing, is_member));
     if (waiting_by_key_.contains(key)) reported_missing_[key] = std::move(missing);
   }
 }
 
-void KeyedCalls::on_ready(Rank member, uint64_t key) {
-  const auto entry = tallies_.try_emplace(key).first;
-  Tally& tally = entry->second;
-  tally.ready.resize(channel_.size());
-  if (tally.ready[member]++ == 0) ++tally.members_ready;
-  if (tally.members_ready < channel_.size()) return;
+// On the leader only.
+void KeyedCalls::on_ready(MemberIndex member, uint64_t key) {
+  const auto entry = ready_counts_.try_emplace(key).first;
+  ReadyCounts& counts = entry->second;
+  counts.ready.resize(channel_.size());
+  if (counts.ready[member]++ == 0) ++counts.members_ready;
+  if (counts.members_ready < channel_.size()) return;
   channel_.send_to_others(MessageKind::key_go, Urgency::lazy, bytes_of(key));
-  for (uint32_t& ready : tally.ready) {
-    if (--ready == 0) --tally.members_ready;
+  for (uint32_t& ready : counts.ready) {
+    if (--ready == 0) --counts.members_ready;
   }
-  if (tally.members_ready == 0) tallies_.erase(entry);
+  if (counts.members_ready == 0) ready_counts_.erase(entry);
   on_go(key);
 }
 
@@ -55,24 +61,26 @@ void KeyedCalls::on_go(uint64_t key) {
   if (!reported_missing_.empty()) reported_missing_.erase(key);
 }
 
+// On the leader only: the members that have yet to issue a key that another member has ready.
 std::vector<Rank> KeyedCalls::not_ready(uint64_t key) const {
   std::vector<Rank> members;
-  const auto tally = tallies_.find(key);
-  for (Rank member = 0; tally != tallies_.end() && member < channel_.size(); ++member) {
-    if (tally->second.ready[member] == 0) members.push_back(member);
+  const auto counts = ready_counts_.find(key);
+  for (MemberIndex member = 0; counts != ready_counts_.end() && member < channel_.size();
+       ++member) {
+    if (counts->second.ready[member] == 0) members.push_back(member);
   }
   return members;
 }
 
-bool KeyedCalls::poll(Workbench& bench) {
+bool KeyedCalls::poll(CollectiveContext& context) {
   if (matched_.empty()) return false;
   if (!running_) {
     KeyedRequest& request = matched_.front();
-    Run run = resolution_.run(bench, request);
+    CollectiveRoutine run = resolution_.run(context, request);
     running_.emplace(!services_.trace.on()
                          ? std::move(run)
-                         : traced(std::move(run), services_.trace, channel_.name() + ", keyed",
-                                  channel_, bench, request.call, request.subject()));
+                         : with_trace(std::move(run), services_.trace, channel_.name() + ", keyed",
+                                      channel_, context, request.call, request.subject()));
   }
   if (!running_->poll()) return false;
   if (!running_->done()) return true;
@@ -83,10 +91,12 @@ bool KeyedCalls::poll(Workbench& bench) {
   return true;
 }
 
-Stall KeyedCalls::stall(const Workbench& bench, const KeyedRequest& request) const {
+StalledCall KeyedCalls::stall(const CollectiveContext& context, const KeyedRequest& request) const {
   const bool is_matched = std::ranges::any_of(matched_, [&](auto& r) { return &r == &request; });
-  if (is_matched) return Stall::on_bench(channel_, bench, request.call, request.subject(), false);
-  Stall stall{request.subject(), request.call.describe(), {}, {}};
+  if (is_matched)
+    return StalledCall::in_context(channel_, context, request.call, request.subject(),
+                                   /*numbered=*/false);
+  StalledCall stall{request.subject(), request.call.describe(), {}, {}};
   if (channel_.self() == channel_.leader()) {
     stall.missing = not_ready(request.hash);
   } else if (reported_missing_.contains(request.hash)) {
@@ -100,7 +110,7 @@ Stall KeyedCalls::stall(const Workbench& bench, const KeyedRequest& request) con
     stall.detail = ", which leads the group and has not said who is missing";
     return stall;
   }
-  for (Rank member = 0; member < channel_.size(); ++member) {
+  for (MemberIndex member = 0; member < channel_.size(); ++member) {
     if (member == channel_.self() || !std::ranges::binary_search(stall.missing, member)) {
       stall.waiting.push_back(member);
     }
@@ -108,13 +118,15 @@ Stall KeyedCalls::stall(const Workbench& bench, const KeyedRequest& request) con
   return stall;
 }
 
-void KeyedCalls::check_peers(const Workbench& bench) {
-  if (pending() == 0 || (running() && !(started() && is_deserted(channel_, bench)))) return;
+// An unmatched call needs every member. A running one may already have all that it needs from the
+// members that have died or left.
+void KeyedCalls::check_peers(const CollectiveContext& context) {
+  if (pending() == 0 || (running() && !(started() && peer_lost(channel_, context)))) return;
   const KeyedRequest& request = matched_.empty() ? waiting_.front() : matched_.front();
-  channel_.fail(stall(bench, request).deserted(channel_, channel_.gone()));
+  channel_.fail(stall(context, request).peer_lost_failure(channel_, channel_.gone()));
 }
 
-// Only about the two calls that will be the next to warn and to time out.
+// Asks only about two calls: the oldest, which is the next to warn, and the next to time out.
 void KeyedCalls::tick() {
   if (waiting_.empty() || channel_.self() == channel_.leader()) return;
   const uint64_t oldest = waiting_.front().hash;
@@ -126,12 +138,12 @@ void KeyedCalls::tick() {
   channel_.send(channel_.leader(), MessageKind::key_query, Urgency::urgent, bytes_of(most_urgent));
 }
 
-std::optional<WaitReport> KeyedCalls::describe(const Workbench& bench,
+std::optional<WaitReport> KeyedCalls::describe(const CollectiveContext& context,
                                                const PendingOperation& operation) const {
   for (const Requests* requests : {&matched_, &waiting_}) {
     for (const KeyedRequest& request : *requests) {
       if (&request.completion->operation == &operation)
-        return stall(bench, request).report(channel_);
+        return stall(context, request).report(channel_);
     }
   }
   return std::nullopt;
@@ -143,7 +155,7 @@ void KeyedCalls::fail_all(const Failure& failure) {
   for (KeyedRequest& request : matched_) services_.finish(request, failure);
   matched_.clear();
   waiting_by_key_.clear();
-  tallies_.clear();
+  ready_counts_.clear();
   reported_missing_.clear();
 }
 

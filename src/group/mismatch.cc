@@ -1,95 +1,91 @@
-#include "collective/disagreement.h"
+// Builds the MismatchError of a collective on which the members disagree. They exchange
+// descriptions of their calls, with further collectives, so that all get the same text. If only the
+// sizes of parts (what one member sends to another) differ, they also find out which. All state is
+// in the coroutines, which belong to whoever runs the call.
+
+#include "group/mismatch.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
+#include "base/hash.h"
 #include "base/text.h"
+#include "base/variants.h"
 
 namespace plait {
 namespace {
 
 constexpr size_t kMaxRecordBytes = 1 << 20;
-// These keep a message short, and each member's memory in proportion to the group's size.
-constexpr size_t kListedCalls = 16;
-constexpr size_t kListedMisfits = 4;
+constexpr size_t kListedParts = 4;
 
-struct Testimony {
+// What one member called.
+struct CallRecord {
   std::string call;
-  std::string site;
+  std::string call_site;  // File and line. Empty if the member does not know them.
   Fingerprint fingerprint;
 };
 
-std::vector<Testimony> read_testimonies(const std::vector<std::vector<std::byte>>& records) {
-  std::vector<Testimony> testimonies;
+std::vector<CallRecord> read_call_records(const SharedRecords& records) {
+  std::vector<CallRecord> calls;
   for (const auto& record : records) {
     Reader reader(record);
-    testimonies.push_back({reader.get_text(), reader.get_text(), reader.get<Fingerprint>()});
+    calls.push_back({reader.get_text(), reader.get_text(), reader.get<Fingerprint>()});
   }
-  return testimonies;
+  return calls;
 }
 
-std::string list_calls(const Channel& channel, const std::vector<Testimony>& testimonies) {
-  struct Camp : Testimony {
-    std::vector<Rank> ranks;
-  };
-  std::vector<Camp> camps;
-  size_t unlisted = 0;
-  for (Rank member = 0; member < channel.size(); ++member) {
-    const Testimony& own = testimonies[member];
-    // A member that does not know its site is no camp of its own for that.
-    auto camp = std::ranges::find_if(camps, [&](const Camp& known) {
-      return known.call == own.call &&
-             (known.site == own.site || known.site.empty() || own.site.empty());
-    });
-    if (camp == camps.end()) {
-      // Uneven parts give each member a count of its own. A call that differs in more than its
-      // count must not be lost among those.
-      const bool new_kind =
-          std::ranges::find(camps, own.fingerprint, &Camp::fingerprint) == camps.end();
-      if (camps.size() >= (new_kind ? 2 : 1) * kListedCalls) {
-        ++unlisted;
-        continue;
-      }
-      camp = camps.insert(camp, {own, {}});
-    }
-    if (camp->site.empty()) camp->site = own.site;
-    camp->ranks.push_back(channel.members()[member]);
+std::string list_calls(const Channel& channel, const std::vector<CallRecord>& calls) {
+  // A member that does not know its call site is listed with the first that made the same call.
+  std::unordered_map<std::string_view, std::string_view> first_call_sites;
+  for (const CallRecord& record : calls) {
+    if (!record.call_site.empty()) first_call_sites.try_emplace(record.call, record.call_site);
   }
-  std::string text;
-  for (const Camp& camp : camps) {
-    text += concat("\n  ", describe_ranks(camp.ranks), ": ", camp.call,
-                   camp.site.empty() ? "" : " at ", camp.site);
+  Variants variants;
+  for (MemberIndex member = 0; member < channel.size(); ++member) {
+    const auto& [call, own_call_site, fingerprint] = calls[member];
+    const std::string_view call_site =
+        own_call_site.empty() ? first_call_sites[call] : own_call_site;
+    // Uneven parts give each member its own count, and so its own text, but the same fingerprint
+    // (operation, type, root and so on, without sizes). With the fingerprint as the category, a
+    // call that really differs is listed even among many such texts.
+    variants.add(channel.members()[member],
+                 call_site.empty() ? call : str_format("{} at {}", call, call_site),
+                 hash_text({reinterpret_cast<const char*>(&fingerprint), sizeof(fingerprint)}));
   }
-  return unlisted == 0 ? text : concat(text, "\n  other calls on ", unlisted, " more ranks");
+  return variants.describe("calls");
 }
 
-// The members that send a part of another size than its receiver expects. This is Extent::balance
-// with a sum for each sender, so it takes n numbers where all members' counts would take n * n.
-Routine<std::vector<Rank>> find_misfit_senders(Workbench& bench, const Channel& channel,
-                                               const Call& call, uint32_t sequence) {
-  const Rank self = channel.self();
+// The members that send a part of another size than its receiver expects. For each sender, the
+// hashes of the sizes sent minus those of the sizes expected sum to zero unless one differs. So n
+// members exchange n sums, instead of n * n counts.
+Coroutine<std::vector<Rank>> find_mismatched_senders(CollectiveContext& context,
+                                                     const Channel& channel, const Call& call,
+                                                     uint32_t sequence) {
+  const MemberIndex self = channel.self();
   std::vector<uint64_t> balances(channel.size());
-  for (Rank member = 0; member < channel.size(); ++member) {
+  for (MemberIndex member = 0; member < channel.size(); ++member) {
     balances[self] += hash_part(self, member, call.sends[member].count);
     balances[member] -= hash_part(member, self, call.receives[member].count);
   }
   Call sum(Operation::all_reduce);
   sum.type = DataType::uint64;
   sum.data = {reinterpret_cast<std::byte*>(balances.data()), balances.size()};
-  const bool agreed = co_await attempt(bench, sum, sequence);
+  const bool agreed = co_await attempt(context, sum, sequence);
   Reader::require(agreed);
   std::vector<Rank> senders;
-  for (Rank member = 0; member < channel.size(); ++member) {
+  for (MemberIndex member = 0; member < channel.size(); ++member) {
     if (balances[member] != 0) senders.push_back(member);
   }
   co_return senders;
 }
 
-// What this member expects from each of `senders`, and what it sends to all if it is one of them.
-Writer counts_concerning(std::span<const Rank> senders, const Call& call, Rank self) {
+// What this member expects from each of `senders`, and, if it is one of them, what it sends to each
+// member. Both are lists of element counts.
+Writer counts_concerning(std::span<const Rank> senders, const Call& call, MemberIndex self) {
   std::vector<uint64_t> expected;
   std::vector<uint64_t> sent;
-  for (const Rank sender : senders) {
+  for (const MemberIndex sender : senders) {
     expected.push_back(call.receives[sender].count);
     if (sender != self) continue;
     for (const Region& part : call.sends) sent.push_back(part.count);
@@ -97,41 +93,42 @@ Writer counts_concerning(std::span<const Rank> senders, const Call& call, Rank s
   return Writer().put_list(expected).put_list(sent);
 }
 
-// The first few parts whose two ends differ. All members have made the same call with parts.
-Routine<std::string> list_misfits(Workbench& bench, const Channel& channel, const Call& call,
-                                  uint32_t sequence) {
-  std::vector<Rank> senders = co_await find_misfit_senders(bench, channel, call, sequence);
-  const size_t other_senders = senders.size() - std::min(senders.size(), kListedMisfits);
+// Describes the first few parts whose sender and receiver differ in size. All members have made the
+// same call otherwise.
+Coroutine<std::string> list_mismatched_parts(CollectiveContext& context, const Channel& channel,
+                                             const Call& call, uint32_t sequence) {
+  std::vector<Rank> senders = co_await find_mismatched_senders(context, channel, call, sequence);
+  const size_t other_senders = senders.size() - std::min(senders.size(), kListedParts);
   senders.resize(senders.size() - other_senders);
   Writer own = counts_concerning(senders, call, channel.self());
-  const auto records = co_await share_records(bench, channel, sequence, std::move(own));
+  const auto records = co_await share_records(context, channel, sequence, std::move(own));
 
   std::string text;
-  size_t misfits = 0;
+  size_t mismatched = 0;
   for (size_t index = 0; index < senders.size(); ++index) {
     Reader sender(records[senders[index]]);
     sender.get_list<uint64_t>();
     const auto sent = sender.get_list<uint64_t>();
-    for (Rank to = 0; to < channel.size(); ++to) {
+    for (MemberIndex to = 0; to < channel.size(); ++to) {
       const auto expected = Reader(records[to]).get_list<uint64_t>();
       Reader::require(sent.size() == records.size() && expected.size() == senders.size());
-      if (sent[to] == expected[index] || ++misfits > kListedMisfits) continue;
-      text +=
-          concat("\n  rank ", channel.members()[senders[index]], " sends ", sent[to],
-                 " elements to rank ", channel.members()[to], ", which expects ", expected[index]);
+      if (sent[to] == expected[index] || ++mismatched > kListedParts) continue;
+      text += str_format("\n  rank {} sends {} elements to rank {}, which expects {}",
+                         channel.members()[senders[index]], sent[to], channel.members()[to],
+                         expected[index]);
     }
   }
-  if (misfits + other_senders > kListedMisfits) {
-    text += concat("\n  and ", other_senders > 0 ? "at least " : "",
-                   misfits + other_senders - kListedMisfits, " more such parts");
+  if (mismatched + other_senders > kListedParts) {
+    text += str_format("\n  and {}{} more such parts", other_senders > 0 ? "at least " : "",
+                       mismatched + other_senders - kListedParts);
   }
   co_return text;
 }
 
 }  // namespace
 
-Routine<std::vector<std::vector<std::byte>>> share_records(Workbench& bench, const Channel& channel,
-                                                           uint32_t sequence, Writer own) {
+Coroutine<SharedRecords> share_records(CollectiveContext& context, const Channel& channel,
+                                       uint32_t sequence, Writer own) {
   Call call(Operation::all_gather);
   const auto sending = [&](Bytes bytes) {
     return std::vector(channel.size(), Region{const_cast<std::byte*>(bytes.data()), bytes.size()});
@@ -141,32 +138,32 @@ Routine<std::vector<std::vector<std::byte>>> share_records(Workbench& bench, con
   call.sends = sending(bytes_of(own_bytes));
   for (uint64_t& size : sizes)
     call.receives.push_back({reinterpret_cast<std::byte*>(&size), sizeof(size)});
-  const bool agreed = co_await attempt(bench, call, sequence);
+  const bool agreed = co_await attempt(context, call, sequence);
 
-  std::vector<std::vector<std::byte>> records(channel.size());
+  SharedRecords records(channel.size());
   call.sends = sending(own.bytes());
-  for (Rank member = 0; member < channel.size(); ++member) {
+  for (MemberIndex member = 0; member < channel.size(); ++member) {
     Reader::require(agreed && sizes[member] <= kMaxRecordBytes);
     records[member].resize(sizes[member]);
     call.receives[member] = {records[member].data(), sizes[member]};
   }
-  co_await attempt(bench, call, sequence);
+  co_await attempt(context, call, sequence);
   co_return records;
 }
 
-Routine<Failure> explain_disagreement(Workbench& bench, const Channel& channel, const Call& call,
-                                      uint32_t sequence, std::string subject,
-                                      std::string call_site) {
+Coroutine<Failure> explain_disagreement(CollectiveContext& context, const Channel& channel,
+                                        const Call& call, uint32_t sequence, std::string subject,
+                                        std::string call_site) {
   Writer own;
-  const Fingerprint fingerprint = call.fingerprint(0);
+  const Fingerprint fingerprint = call.fingerprint(/*sequence=*/0);
   own.put_text(call.describe()).put_text(call_site).put(fingerprint);
-  const auto records = co_await share_records(bench, channel, sequence, std::move(own));
-  const std::vector<Testimony> testimonies = read_testimonies(records);
-  std::string text = concat("ranks disagree on ", subject, " of ", channel.title(),
-                            list_calls(channel, testimonies));
-  const auto alike = std::ranges::count(testimonies, fingerprint, &Testimony::fingerprint);
+  const auto records = co_await share_records(context, channel, sequence, std::move(own));
+  const std::vector<CallRecord> calls = read_call_records(records);
+  std::string text = str_format("ranks disagree on {} of {}{}", subject, channel.title(),
+                                list_calls(channel, calls));
+  const auto alike = std::ranges::count(calls, fingerprint, &CallRecord::fingerprint);
   if (alike == channel.size() && has_parts(call.operation) && call.refusal.empty()) {
-    text += co_await list_misfits(bench, channel, call, sequence);
+    text += co_await list_mismatched_parts(context, channel, call, sequence);
   }
   co_return Failure{Failure::Kind::mismatch, std::move(text)};
 }

@@ -1,53 +1,57 @@
-#include "collective/ordered_calls.h"
+// Runs a group's collectives without a key, one at a time and in the order of issue. begin(), and
+// the coroutine that it returns, run on whichever thread holds the group's engine stream, which
+// admits one call at a time. For everything else, callers hold the event loop's lock.
+
+#include "group/ordered_calls.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "base/text.h"
-#include "collective/disagreement.h"
+#include "group/mismatch.h"
 
 namespace plait {
 
-OrderedCalls::OrderedCalls(const Services& services, Channel& channel)
+OrderedCalls::OrderedCalls(const GroupServices& services, Channel& channel)
     : services_(services),
       channel_(channel),
       stream_(services.engine.make_stream(channel.title())) {}
 
-std::string OrderedCalls::subject() const { return concat("collective #", begun()); }
+std::string OrderedCalls::subject() const { return str_format("collective #{}", begun()); }
 
-Stall OrderedCalls::stall(const Workbench& bench, const Call& call) const {
-  return Stall::on_bench(channel_, bench, call, subject(), true);
+StalledCall OrderedCalls::stall(const CollectiveContext& context, const Call& call) const {
+  return StalledCall::in_context(channel_, context, call, subject(), /*numbered=*/true);
 }
 
-Run OrderedCalls::run(Workbench& bench, const Call& call) {
+CollectiveRoutine OrderedCalls::run(CollectiveContext& context, const Call& call) {
   call.pack_inputs();
   const auto sequence = static_cast<uint32_t>(begun());
-  const bool agreed = co_await attempt(bench, call, sequence);
+  const bool agreed = co_await attempt(context, call, sequence);
   if (agreed) {
     call.unpack_outputs();
     succeeded_.store(begun(), std::memory_order_relaxed);
     co_return std::nullopt;
   }
-  std::string site;
+  std::string call_site;  // The program's file and line, for the mismatch error.
   if (ask_call_site_ != nullptr) {
-    if (*ask_call_site_) site = (*ask_call_site_)();
-  } else if (!current_->completion->token) {  // It is no instruction, so its caller waits.
+    if (*ask_call_site_) call_site = (*ask_call_site_)();
+  } else if (!current_->completion->token) {  // It has no instruction, so its caller is blocked.
     wants_call_site_.store(!call_site_, std::memory_order_relaxed);
     co_await Until([this] { return call_site_.has_value(); });
-    site = *call_site_;
+    call_site = *call_site_;
   }
-  Routine<Failure> explanation =
-      explain_disagreement(bench, channel_, call, sequence, subject(), std::move(site));
+  Coroutine<Failure> explanation =
+      explain_disagreement(context, channel_, call, sequence, subject(), std::move(call_site));
   co_return co_await explanation;
 }
 
-Run OrderedCalls::begin(Workbench& bench, const Call& call,
-                        const std::function<std::string()>* call_site) {
+CollectiveRoutine OrderedCalls::begin(CollectiveContext& context, const Call& call,
+                                      const std::function<std::string()>* call_site) {
   sequence_.store(begun() + 1, std::memory_order_relaxed);
   ask_call_site_ = call_site;
-  if (!services_.trace.on()) return run(bench, call);
-  return traced(run(bench, call), services_.trace, channel_.name(), channel_, bench, call,
-                subject());
+  if (!services_.trace.on()) return run(context, call);
+  return with_trace(run(context, call), services_.trace, channel_.name(), channel_, context, call,
+                    subject());
 }
 
 void OrderedCalls::queue(std::shared_ptr<Request> request) {
@@ -57,6 +61,7 @@ void OrderedCalls::queue(std::shared_ptr<Request> request) {
 
 void OrderedCalls::start(const std::shared_ptr<Request>& request, Done done,
                          Seconds group_timeout) {
+  // The group has failed while the call was queued, so only its instruction is left to end.
   if (request->completion->done.load(std::memory_order_relaxed)) {
     return services_.loop().defer(
         [done = std::move(done), error = request->completion->error()] { done(error); });
@@ -75,21 +80,22 @@ void OrderedCalls::start_for_caller(std::shared_ptr<Request> request, Seconds gr
   current_->completion->start_waiting(services_.loop().now(), group_timeout);
 }
 
-void OrderedCalls::adopt(std::shared_ptr<Request> request, const Call& call, Run routine) {
+void OrderedCalls::adopt(std::shared_ptr<Request> request, const Call& call,
+                         CollectiveRoutine routine) {
   current_ = std::move(request);
   current_call_ = &call;
   ask_call_site_ = nullptr;
   running_.emplace(std::move(routine));
 }
 
-void OrderedCalls::give_call_site(std::string site) {
-  call_site_ = std::move(site);
+void OrderedCalls::give_call_site(std::string call_site) {
+  call_site_ = std::move(call_site);
   wants_call_site_.store(false, std::memory_order_relaxed);
 }
 
-bool OrderedCalls::poll(Workbench& bench) {
+bool OrderedCalls::poll(CollectiveContext& context) {
   if (!current_) return false;
-  if (!running_) running_.emplace(begin(bench, current_->call, nullptr));
+  if (!running_) running_.emplace(begin(context, current_->call, /*call_site=*/nullptr));
   if (!running_->poll()) return false;
   if (running_->done()) finish_current(running_->result());
   return true;
@@ -103,34 +109,34 @@ void OrderedCalls::finish_current(std::optional<Failure> failure) {
   services_.finish(*std::exchange(current_, nullptr), std::move(failure));
 }
 
-std::optional<WaitReport> OrderedCalls::describe(const Workbench& bench,
+std::optional<WaitReport> OrderedCalls::describe(const CollectiveContext& context,
                                                  const PendingOperation& operation) const {
   const auto has_operation = [&](const std::shared_ptr<Request>& request) {
     return &request->completion->operation == &operation;
   };
   if (current_ && has_operation(current_)) {
-    Stall stalled = running_
-                        ? stall(bench, *current_call_)
-                        : Stall{"a collective", current_call_->describe(), {channel_.self()}, {}};
+    StalledCall stalled =
+        running_ ? stall(context, *current_call_)
+                 : StalledCall{"a collective", current_call_->describe(), {channel_.self()}, {}};
     if (queued() >= kMaxPendingCalls - 1) {
       stalled.detail +=
-          concat("; the group takes no more than its ", kMaxPendingCalls, " pending collectives");
+          str_format("; the group takes no more than its {} pending collectives", kMaxPendingCalls);
     }
     return stalled.report(channel_);
   }
   const auto waiting = std::ranges::find_if(queued_, has_operation);
   if (waiting == queued_.end()) return std::nullopt;
   if (!running_) return awaiting_instructions(services_.engine, channel_, (*waiting)->call);
-  // The earlier call is what waits, so its stall is the one to report.
-  WaitReport report = stall(bench, *current_call_).report(channel_);
+  // The operation is queued behind the running call, so report whom the running call waits for.
+  WaitReport report = stall(context, *current_call_).report(channel_);
   report.detail += "; " + (*waiting)->call.describe() + " is queued behind it";
   report.warns = false;
   return report;
 }
 
-void OrderedCalls::check_peers(const Workbench& bench) {
-  if (!running_ || !is_deserted(channel_, bench)) return;
-  channel_.fail(stall(bench, *current_call_).deserted(channel_, channel_.gone()));
+void OrderedCalls::check_peers(const CollectiveContext& context) {
+  if (!running_ || !peer_lost(channel_, context)) return;
+  channel_.fail(stall(context, *current_call_).peer_lost_failure(channel_, channel_.gone()));
 }
 
 void OrderedCalls::fail_all(const Failure& failure) {

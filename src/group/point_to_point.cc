@@ -1,24 +1,27 @@
-#include "collective/point_to_point.h"
+// A group's sends and receives. A send is an `offer` message, which the receiver answers with
+// `accept` or `reject` once it has a receive with that tag. Short (eager) data travels with the
+// offer; longer data follows the `accept` in `data` messages. A "refused" call is one that its
+// member cannot run, as with invalid arguments; it is still matched, so that the peer gets an
+// error. Callers hold the event loop's lock, which guards all state.
+
+#include "group/point_to_point.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "base/text.h"
-#include "collective/pieces.h"
+#include "collective/chunk.h"
 #include "plait/group.h"
 
 namespace plait {
 namespace {
 
-// Data travels with its offer up to this size, and only for so many sends at a time, since the
-// receiver keeps it until it is matched.
+// Data travels with its offer up to this size, and only while at most kEagerSends sends are
+// pending, since the receiver must keep the data until the offer is matched.
 constexpr size_t kEagerBytes = 16 << 10;
 constexpr size_t kEagerSends = 64;
 
-constexpr size_t kFragmentBytes = 64 << 10;
-constexpr int kFragmentsPerPoll = 4;
-
-// Takes the first entry under `tag` that `fits`.
+// Removes and returns the oldest entry under `tag` that `fits`.
 template <typename Entry, typename Fits>
 std::optional<Entry> take(std::unordered_map<int64_t, std::list<Entry>>& entries, int64_t tag,
                           Fits fits) {
@@ -32,7 +35,7 @@ std::optional<Entry> take(std::unordered_map<int64_t, std::list<Entry>>& entries
   return entry;
 }
 
-std::string describe_end(const Call& call) {
+std::string describe_data(const Call& call) {
   return call.refusal.empty() ? describe(call.type, call.data.count) : "refused: " + call.refusal;
 }
 
@@ -42,7 +45,7 @@ size_t PointToPoint::Transfer::size_bytes() const {
   return request.call.data.count * plait::size_bytes(request.call.type);
 }
 
-void PointToPoint::send(Request request, Rank peer, int64_t tag) {
+void PointToPoint::send(Request request, MemberIndex peer, int64_t tag) {
   const uint64_t id = ++last_id_;
   Transfer& send = sends_.emplace(id, Transfer{std::move(request), peer, tag}).first->second;
   const Call& call = send.request.call;
@@ -51,13 +54,14 @@ void PointToPoint::send(Request request, Rank peer, int64_t tag) {
                                                              sends_.size() <= kEagerSends));
   Bytes body;
   if (refused) body = std::as_bytes(std::span(call.refusal));
-  if (eager) body = {call.data.data, send.moved_bytes = send.size_bytes()};
+  if (eager) body = {call.data.data, send.size_bytes()};
+  send.eager = eager;
   const OfferHead head{id, tag, call.data.count, call.type, refused, eager};
   channel_.send(peer, MessageKind::offer, Urgency::lazy, bytes_of(head), body);
-  if (is_deserted(send)) check_peers();
+  if (peer_lost(send)) check_peers();
 }
 
-void PointToPoint::recv(Request request, Rank peer, int64_t tag) {
+void PointToPoint::recv(Request request, MemberIndex peer, int64_t tag) {
   Transfer receive{std::move(request), peer, tag};
   const auto offer = take(offers_, tag, [&](const Offer& waiting) {
     return (peer == kAnySource || peer == waiting.sender) &&
@@ -65,17 +69,18 @@ void PointToPoint::recv(Request request, Rank peer, int64_t tag) {
   });
   if (offer) return match(std::move(receive), offer->sender, offer->head, offer->body);
   ++receive_count_;
-  if (is_deserted(receives_[tag].emplace_back(std::move(receive)))) check_peers();
+  if (peer_lost(receives_[tag].emplace_back(std::move(receive)))) check_peers();
 }
 
-void PointToPoint::on_message(Rank member, MessageKind kind, Reader& body) {
+void PointToPoint::on_message(MemberIndex member, MessageKind kind, Reader& body) {
   if (kind == MessageKind::offer) return on_offer(member, body);
   if (kind == MessageKind::data) return on_data(member, body);
   const auto id = body.get<uint64_t>();
   const auto send = sends_.find(id);
   Reader::require(send != sends_.end() && send->second.peer == member);
-  if (kind == MessageKind::accept && send->second.moved_bytes < send->second.size_bytes()) {
-    return accepted_[member].push_back(id);
+  if (kind == MessageKind::accept && !send->second.eager) {
+    return outgoing_[member].push({send->second.request.call.data.data, send->second.size_bytes()},
+                                  id);
   }
   if (kind == MessageKind::reject) {
     services_.finish(send->second.request, Failure::read(body));
@@ -85,7 +90,7 @@ void PointToPoint::on_message(Rank member, MessageKind kind, Reader& body) {
   sends_.erase(send);
 }
 
-void PointToPoint::on_offer(Rank sender, Reader& body) {
+void PointToPoint::on_offer(MemberIndex sender, Reader& body) {
   const auto head = body.get<OfferHead>();
   Reader::require(static_cast<size_t>(head.type) < kDataTypeCount);
   auto receive = take(receives_, head.tag, [&](const Transfer& posted) {
@@ -98,19 +103,20 @@ void PointToPoint::on_offer(Rank sender, Reader& body) {
   match(std::move(*receive), sender, head, body.rest());
 }
 
-void PointToPoint::match(Transfer receive, Rank sender, const OfferHead& offer, Bytes body) {
+void PointToPoint::match(Transfer receive, MemberIndex sender, const OfferHead& offer, Bytes body) {
   const Call& call = receive.request.call;
+  // The tags match, but the two calls may not. Then both sides get the same error.
   if (offer.refused != 0 || !call.refusal.empty() || offer.type != call.type ||
       offer.count != call.data.count ||
       (offer.has_data != 0 && body.size() != receive.size_bytes())) {
     const std::string_view reason(reinterpret_cast<const char*>(body.data()), body.size());
-    const Failure failure{
-        Failure::Kind::mismatch,
-        concat("ranks disagree on a message with tag ", offer.tag, " in ", channel_.title(),
-               "\n  rank ", channel_.members()[sender], ": send(",
-               offer.refused != 0 ? concat("refused: ", reason)
-                                  : plait::describe(offer.type, offer.count),
-               ")\n  rank ", channel_.messenger().rank(), ": recv(", describe_end(call), ')')};
+    const Failure failure{Failure::Kind::mismatch,
+                          str_format("ranks disagree on a message with tag {} in {}\n  rank {}: "
+                                     "send({})\n  rank {}: recv({})",
+                                     offer.tag, channel_.title(), channel_.members()[sender],
+                                     offer.refused != 0 ? str_format("refused: {}", reason)
+                                                        : plait::describe(offer.type, offer.count),
+                                     channel_.messenger().rank(), describe_data(call))};
     Writer explanation;
     failure.write(explanation);
     channel_.send(sender, MessageKind::reject, Urgency::lazy, bytes_of(offer.id),
@@ -120,6 +126,8 @@ void PointToPoint::match(Transfer receive, Rank sender, const OfferHead& offer, 
   receive.peer = sender;
   channel_.send(sender, MessageKind::accept, Urgency::lazy, bytes_of(offer.id));
   if (offer.has_data == 0) {
+    Reader::require(receive.size_bytes() != 0);
+    incoming_[sender].post({call.data.data, receive.size_bytes()}, offer.id);
     arriving_.emplace(std::pair(sender, offer.id), std::move(receive));
     return;
   }
@@ -127,25 +135,19 @@ void PointToPoint::match(Transfer receive, Rank sender, const OfferHead& offer, 
   finish_receive(receive);
 }
 
-void PointToPoint::on_data(Rank sender, Reader& body) {
-  const auto entry = arriving_.find({sender, body.get<uint64_t>()});
-  Reader::require(entry != arriving_.end());
-  Transfer& receive = entry->second;
-  note_fragment(receive);
-  const Bytes fragment = body.rest();
-  Reader::require(fragment.size() <= receive.size_bytes() - receive.moved_bytes);
-  copy_bytes(receive.request.call.data.data + receive.moved_bytes, fragment.data(),
-             fragment.size());
-  receive.moved_bytes += fragment.size();
-  if (receive.moved_bytes < receive.size_bytes()) return;
-  finish_receive(receive);
-  arriving_.erase(entry);
+void PointToPoint::on_data(MemberIndex sender, Reader& body) {
+  const auto id = body.get<uint64_t>();
+  StreamReceiver<uint64_t>& stream = incoming_[sender];
+  Reader::require(!stream.empty() && stream.posted().front().tag == id);
+  if (services_.trace.on()) note_fragment(arriving_.at({sender, id}));
+  stream.receive(body.rest(), [&](uint64_t full) {
+    finish_receive(arriving_.at({sender, full}));
+    arriving_.erase({sender, full});
+  });
 }
 
 void PointToPoint::note_fragment(Transfer& transfer) const {
-  if (services_.trace.on() && transfer.moved_bytes == 0) {
-    transfer.first_fragment = services_.loop().now();
-  }
+  transfer.first_fragment = std::min(transfer.first_fragment, services_.loop().now());
 }
 
 void PointToPoint::succeed(Transfer& transfer) {
@@ -154,9 +156,10 @@ void PointToPoint::succeed(Transfer& transfer) {
     const Time now = services_.loop().now();
     services_.trace.record(
         "message", name(call.operation), std::min(transfer.first_fragment, now), now,
-        concat(describe_end(call), ", ", call.size_bytes(), " bytes, tag ", transfer.tag),
-        concat(channel_.name(), call.operation == Operation::send ? ", to rank " : ", from rank ",
-               channel_.members()[transfer.peer]),
+        str_format("{}, {} bytes, tag {}", describe_data(call), call.size_bytes(), transfer.tag),
+        str_format("{}, {} rank {}", channel_.name(),
+                   call.operation == Operation::send ? "to" : "from",
+                   channel_.members()[transfer.peer]),
         static_cast<uint64_t>(channel_.id()));
   }
   services_.finish(transfer.request, std::nullopt);
@@ -168,37 +171,26 @@ void PointToPoint::finish_receive(Transfer& receive) {
   succeed(receive);
 }
 
-// Returns whether anything was sent.
-bool PointToPoint::stream(Transfer& send, uint64_t id) {
-  int fragments = 0;
-  for (; fragments < kFragmentsPerPoll && send.moved_bytes < send.size_bytes(); ++fragments) {
-    const size_t size = std::min(kFragmentBytes, send.size_bytes() - send.moved_bytes);
-    if (!channel_.has_room(send.peer, sizeof(id) + size)) break;
-    note_fragment(send);
-    channel_.send(send.peer, MessageKind::data, Urgency::lazy, bytes_of(id),
-                  {send.request.call.data.data + send.moved_bytes, size});
-    send.moved_bytes += size;
-  }
-  return fragments > 0;
-}
-
 bool PointToPoint::poll() {
   bool progressed = false;
-  for (auto queue = accepted_.begin(); queue != accepted_.end();) {
-    const uint64_t id = queue->second.front();
-    Transfer& send = sends_.at(id);
-    progressed |= stream(send, id);
-    if (send.moved_bytes == send.size_bytes()) {
-      succeed(send);
+  for (auto entry = outgoing_.begin(); entry != outgoing_.end();) {
+    const MemberIndex peer = entry->first;
+    const auto send = [&](uint64_t id, Bytes fragment, Bytes) {
+      if (!channel_.has_room(peer, sizeof(id) + fragment.size())) return false;
+      if (services_.trace.on()) note_fragment(sends_.at(id));
+      channel_.send(peer, MessageKind::data, Urgency::lazy, bytes_of(id), fragment);
+      return true;
+    };
+    progressed |= entry->second.pump({}, send, [&](uint64_t id) {
+      succeed(sends_.at(id));
       sends_.erase(id);
-      queue->second.pop_front();
-    }
-    queue = queue->second.empty() ? accepted_.erase(queue) : std::next(queue);
+    });
+    entry = entry->second.empty() ? outgoing_.erase(entry) : std::next(entry);
   }
   return progressed;
 }
 
-// Visits the pending transfers until `visit` says yes.
+// Visits the pending transfers until `visit` returns true, and returns that transfer or null.
 template <typename Self, typename Visit>
 const PointToPoint::Transfer* PointToPoint::find_transfer(Self& self, Visit visit) {
   for (auto& [id, send] : self.sends_) {
@@ -215,22 +207,24 @@ const PointToPoint::Transfer* PointToPoint::find_transfer(Self& self, Visit visi
   return nullptr;
 }
 
-// A receive from any source may have needed a member that died, but not one that chose to leave.
-bool PointToPoint::is_deserted(const Transfer& transfer) const {
+// Whether the transfer needs a member that is gone, and so has a Departure. A receive from any
+// source may have needed a member that died. It did not need one that chose to leave, unless nobody
+// else is left.
+bool PointToPoint::peer_lost(const Transfer& transfer) const {
   const std::vector<Rank>& gone = channel_.gone();
   if (gone.empty()) return false;
   if (transfer.peer != kAnySource) return channel_.departure(transfer.peer) != nullptr;
-  return std::ssize(gone) == channel_.size() - 1 || std::ranges::any_of(gone, [&](Rank member) {
-           return !channel_.departure(member)->intended();
-         });
+  return std::ssize(gone) == channel_.size() - 1 ||
+         std::ranges::any_of(
+             gone, [&](MemberIndex member) { return !channel_.departure(member)->intended(); });
 }
 
-Stall PointToPoint::stall(const Transfer& transfer) const {
+StalledCall PointToPoint::stall(const Transfer& transfer) const {
   const Call& call = transfer.request.call;
-  Stall stall{concat("a message with tag ", transfer.tag),
-              concat(name(call.operation), '(', describe_end(call), ')'),
-              {channel_.self()},
-              {}};
+  StalledCall stall{str_format("a message with tag {}", transfer.tag),
+                    str_format("{}({})", name(call.operation), describe_data(call)),
+                    {channel_.self()},
+                    {}};
   if (transfer.peer != kAnySource) {
     stall.missing = {transfer.peer};
   } else if (channel_.size() == 2) {
@@ -241,7 +235,7 @@ Stall PointToPoint::stall(const Transfer& transfer) const {
   return stall;
 }
 
-bool PointToPoint::is_awaited(Operation operation, Rank member) const {
+bool PointToPoint::is_awaited(Operation operation, MemberIndex member) const {
   return find_transfer(*this, [&](const Transfer& transfer) {
            const bool needs_member =
                transfer.peer == member || (transfer.peer == kAnySource && channel_.size() == 2);
@@ -252,11 +246,11 @@ bool PointToPoint::is_awaited(Operation operation, Rank member) const {
 
 void PointToPoint::check_peers() {
   const Transfer* const lost =
-      find_transfer(*this, [&](const Transfer& t) { return is_deserted(t); });
+      find_transfer(*this, [&](const Transfer& t) { return peer_lost(t); });
   if (lost == nullptr) return;
-  const Stall stalled = stall(*lost);
-  channel_.fail(
-      stalled.deserted(channel_, stalled.missing.empty() ? channel_.gone() : stalled.missing));
+  const StalledCall stalled = stall(*lost);
+  channel_.fail(stalled.peer_lost_failure(
+      channel_, stalled.missing.empty() ? channel_.gone() : stalled.missing));
 }
 
 std::optional<WaitReport> PointToPoint::describe(const PendingOperation& operation) const {
@@ -273,7 +267,8 @@ void PointToPoint::fail_all(const Failure& failure) {
     return false;
   });
   sends_.clear();
-  accepted_.clear();
+  outgoing_.clear();
+  incoming_.clear();
   receives_.clear();
   offers_.clear();
   receive_count_ = 0;

@@ -1,4 +1,9 @@
-#include "collective/stall.h"
+// Finds the members that hold up a group's call, and words that for warnings, timeouts and
+// PeerErrors. It has no state. Callers hold the event loop's lock for whatever reads the channel or
+// a Hierarchy. The workspace, which is the memory that a host's members share, is read through its
+// atomics.
+
+#include "group/stalled_call.h"
 
 #include <algorithm>
 #include <utility>
@@ -9,13 +14,13 @@
 namespace plait {
 namespace {
 
-std::vector<Straggler> find_stragglers(const Workbench& bench) {
-  if (bench.hierarchy != nullptr) return bench.hierarchy->stragglers(bench.board);
+std::vector<Straggler> find_stragglers(const CollectiveContext& context) {
+  if (context.hierarchy != nullptr) return context.hierarchy->stragglers(context.workspace);
   std::vector<Straggler> found;
-  for (const Rank member : bench.board.missing()) {
-    const auto last = bench.board.last_call(member);
-    found.push_back(last ? Straggler{member, Straggler::State::after_call, last->fingerprint, 0,
-                                     last->extent.count}
+  for (const MemberIndex member : context.workspace.missing()) {
+    const auto last = context.workspace.last_call(member);
+    found.push_back(last ? Straggler{member, Straggler::State::after_call, last->fingerprint,
+                                     /*unused=*/0, last->extent.count}
                          : Straggler{member, Straggler::State::before_first_call});
   }
   return found;
@@ -25,15 +30,15 @@ std::string describe_last_call(const Straggler& straggler) {
   if (straggler.state == Straggler::State::before_first_call)
     return " has made no call yet in this group";
   if (straggler.state != Straggler::State::after_call) return " has not answered";
-  return concat("'s last call was #", straggler.last_call.sequence, ", ",
-                describe(straggler.last_call, straggler.last_count));
+  return str_format("'s last call was #{}, {}", straggler.last_call.sequence,
+                    describe(straggler.last_call, straggler.last_count));
 }
 
 }  // namespace
 
-std::vector<Rank> missing_members(const Workbench& bench) {
+std::vector<Rank> missing_members(const CollectiveContext& context) {
   std::vector<Rank> members;
-  for (const Straggler& straggler : find_stragglers(bench)) members.push_back(straggler.member);
+  for (const Straggler& straggler : find_stragglers(context)) members.push_back(straggler.member);
   return members;
 }
 
@@ -45,38 +50,39 @@ WaitReport awaiting_instructions(const Engine& engine, const Channel& channel, c
           .local = true};
 }
 
-bool is_deserted(const Channel& channel, const Workbench& bench) {
-  // On one board, a member that has finished a call has left all that the others need of it.
+bool peer_lost(const Channel& channel, const CollectiveContext& context) {
+  // On one host, a member that has finished a call has left all that the others need in the
+  // workspace. So if the call cannot go on, whoever is gone has not finished it.
   return !channel.gone().empty() &&
-         (bench.hierarchy == nullptr || bench.hierarchy->deserted(bench.board));
+         (context.hierarchy == nullptr || context.hierarchy->peer_lost(context.workspace));
 }
 
-Stall Stall::on_bench(const Channel& channel, const Workbench& bench, const Call& call,
-                      std::string subject, bool numbered) {
+StalledCall StalledCall::in_context(const Channel& channel, const CollectiveContext& context,
+                                    const Call& call, std::string subject, bool numbered) {
   constexpr size_t kListed = 8;
-  Stall stall{std::move(subject), call.describe(), {}, {}};
-  for (const Straggler& straggler : find_stragglers(bench)) {
+  StalledCall stall{std::move(subject), call.describe(), {}, {}};
+  for (const Straggler& straggler : find_stragglers(context)) {
     stall.missing.push_back(straggler.member);
     if (!numbered || stall.missing.size() > kListed) continue;
-    stall.detail +=
-        concat("; rank ", channel.members()[straggler.member], describe_last_call(straggler));
+    stall.detail += str_format("; rank {}{}", channel.members()[straggler.member],
+                               describe_last_call(straggler));
   }
-  for (Rank member = 0; member < channel.size(); ++member) {
+  for (MemberIndex member = 0; member < channel.size(); ++member) {
     if (!std::ranges::binary_search(stall.missing, member)) stall.waiting.push_back(member);
   }
   return stall;
 }
 
-Failure Stall::deserted(const Channel& channel, std::span<const Rank> gone) const {
+Failure StalledCall::peer_lost_failure(const Channel& channel, std::span<const Rank> gone) const {
   std::vector<Rank> present = waiting;
-  std::erase_if(present, [&](Rank member) { return channel.departure(member) != nullptr; });
-  Failure failure = channel.blame(concat(subject, " of ", channel.title()), gone);
-  failure.text += concat("; ", describe_ranks(channel.ranks_of(present)),
-                         present.size() == 1 ? " waits in " : " wait in ", call);
+  std::erase_if(present, [&](MemberIndex member) { return channel.departure(member) != nullptr; });
+  Failure failure = channel.blame(str_format("{} of {}", subject, channel.title()), gone);
+  failure.text += str_format("; {} {} in {}", describe_ranks(channel.ranks_of(present)),
+                             present.size() == 1 ? "waits" : "wait", call);
   return failure;
 }
 
-WaitReport Stall::report(const Channel& channel) const {
+WaitReport StalledCall::report(const Channel& channel) const {
   return {.subject = subject,
           .group = channel.name(),
           .call = call,

@@ -11,4 +11,4 @@ set_property(SOURCE ${simd_sources} APPEND PROPERTY COMPILE_OPTIONS -ffp-contrac
 
 plait_layer(kernels USES base
             SOURCES array.cc copy.cc isa.cc overlap.cc pack.cc partials.cc reduce.cc types.cc
-                    ${simd_sources})
+                    value_codec.cc ${simd_sources})

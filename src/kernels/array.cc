@@ -1,3 +1,6 @@
+// Builds an Array, a typed view of memory, from a shape and strides: checks them for overflow and
+// detects whether the array is contiguous. The Layout is immutable and shared among copies.
+
 #include "plait/array.h"
 
 #include <algorithm>
@@ -19,26 +22,29 @@ using Integers = std::span<const int64_t>;
 
 std::string bracketed(Integers values) {
   std::string text;
-  for (const int64_t value : values) text += concat(text.empty() ? "" : ", ", value);
-  return concat('[', text, ']');
+  for (const int64_t value : values) text += str_format("{}{}", text.empty() ? "" : ", ", value);
+  return str_format("[{}]", text);
 }
 
+// The number of elements. An extent is the length of one dimension.
 size_t checked_count(Integers shape, int64_t element_bytes) {
   size_t count = 1;
   int64_t bytes = element_bytes;  // Skips extents of 0, so that row-major strides fit too.
   for (const int64_t extent : shape) {
     if (extent < 0) {
-      throw ArgumentError(concat("shape ", bracketed(shape), " has a negative extent"));
+      throw ArgumentError(str_format("shape {} has a negative extent", bracketed(shape)));
     }
     if (extent > 0 && __builtin_mul_overflow(bytes, extent, &bytes)) {
-      throw ArgumentError(concat("shape ", bracketed(shape), " is too large: its size overflows"));
+      throw ArgumentError(
+          str_format("shape {} is too large: its size overflows", bracketed(shape)));
     }
     count *= static_cast<size_t>(extent);
   }
   return count;
 }
 
-// The distance from the lowest byte of an array with elements to its highest must fit in int64_t.
+// The distance from an array's lowest byte to its highest must fit in int64_t. The array is not
+// empty.
 void check_reach(Integers shape, Integers strides, int64_t element_bytes) {
   int64_t reach = element_bytes;
   for (size_t i = 0; i < shape.size(); ++i) {
@@ -46,8 +52,9 @@ void check_reach(Integers shape, Integers strides, int64_t element_bytes) {
     int64_t distance = 0;
     if (__builtin_mul_overflow(steps, strides[i], &distance) ||
         __builtin_add_overflow(reach, distance, &reach)) {
-      throw ArgumentError(concat("strides ", bracketed(strides), " are too large for shape ",
-                                 bracketed(shape), ": their offsets overflow"));
+      throw ArgumentError(
+          str_format("strides {} are too large for shape {}: their offsets overflow",
+                     bracketed(strides), bracketed(shape)));
     }
   }
 }
@@ -67,8 +74,8 @@ Array::Array(void* data, DataType type, std::span<const int64_t> shape,
              std::span<const int64_t> strides_bytes)
     : data_(data), type_(type) {
   if (!strides_bytes.empty() && strides_bytes.size() != shape.size()) {
-    throw ArgumentError(concat("strides ", bracketed(strides_bytes), " do not fit shape ",
-                               bracketed(shape), ": give one for each dimension"));
+    throw ArgumentError(str_format("strides {} do not fit shape {}: give one for each dimension",
+                                   bracketed(strides_bytes), bracketed(shape)));
   }
   const auto element_bytes = static_cast<int64_t>(plait::size_bytes(type));
   count_ = checked_count(shape, element_bytes);

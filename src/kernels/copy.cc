@@ -1,3 +1,5 @@
+// memcpy with non-temporal stores on x86-64, for outputs far larger than the cache. No state.
+
 #include "kernels/copy.h"
 
 #include <algorithm>

@@ -1,3 +1,6 @@
+// Detects the widest vector instruction set that this processor supports, and names the sets. The
+// only state is the result, a constant that is computed at first use.
+
 #include "kernels/isa.h"
 
 #include <array>

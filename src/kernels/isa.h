@@ -4,6 +4,9 @@
 #include <optional>
 #include <string_view>
 
+// Chooses the instruction set (ISA) of the vector kernels at run time. The only state is the cached
+// result of the detection, which is constant.
+
 namespace plait {
 
 // The instruction sets that kernels are built for. The baseline is SSE2 on x86-64 and NEON on Arm.

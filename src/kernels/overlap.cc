@@ -1,5 +1,8 @@
+// Decides whether strided arrays overlap each other or themselves. No state.
+//
 // Two elements share a byte if some choice of indices makes their addresses meet. That is one
-// linear equation in bounded integers, which a pruned search solves exactly.
+// linear equation in bounded integers, which a pruned search solves exactly. A "finer" dimension or
+// term is one with a smaller stride.
 
 #include <algorithm>
 #include <numeric>
@@ -22,7 +25,7 @@ struct Term {
   Wide reach() const { return stride * last; }
 };
 
-// Says whether terms can add up to a target.
+// Decides whether some choice of the terms' indices adds up to a target.
 class SumSearch {
  public:
   // `slack` is the `last` of one more term, with stride 1.
@@ -76,7 +79,7 @@ class SumSearch {
   std::vector<Level> levels_;  // The finest first.
 };
 
-// The bytes of an array with elements: `lowest`, plus the terms, plus 0 to `slack`.
+// The addresses of a non-empty array's bytes: `lowest`, plus the terms, plus 0 to `slack`.
 struct Footprint {
   explicit Footprint(const Array& array)
       : lowest(address_of(array.data())),

@@ -1,3 +1,5 @@
+// Copies a strided array's elements to and from a contiguous buffer, in row-major order. No state.
+
 #include <cstring>
 #include <span>
 #include <vector>
@@ -8,7 +10,7 @@ namespace plait {
 namespace {
 
 struct Dimension {
-  int64_t extent;
+  int64_t extent;  // The number of indices.
   int64_t stride_bytes;
 };
 
@@ -47,22 +49,15 @@ Runs find_runs(const Array& array) {
   }
 }
 
+// copy_runs(), with a specialised loop for each common element size.
 void copy_row(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
               int64_t count, size_t run_bytes) {
-  switch (run_bytes) {
-    case 1:
-      return copy_runs(to, to_stride, from, from_stride, count, 1);
-    case 2:
-      return copy_runs(to, to_stride, from, from_stride, count, 2);
-    case 4:
-      return copy_runs(to, to_stride, from, from_stride, count, 4);
-    case 8:
-      return copy_runs(to, to_stride, from, from_stride, count, 8);
-    case 16:
-      return copy_runs(to, to_stride, from, from_stride, count, 16);
-    default:
-      return copy_runs(to, to_stride, from, from_stride, count, run_bytes);
-  }
+  if (run_bytes == 1) return copy_runs(to, to_stride, from, from_stride, count, 1);
+  if (run_bytes == 2) return copy_runs(to, to_stride, from, from_stride, count, 2);
+  if (run_bytes == 4) return copy_runs(to, to_stride, from, from_stride, count, 4);
+  if (run_bytes == 8) return copy_runs(to, to_stride, from, from_stride, count, 8);
+  if (run_bytes == 16) return copy_runs(to, to_stride, from, from_stride, count, 16);
+  copy_runs(to, to_stride, from, from_stride, count, run_bytes);
 }
 
 // Calls `visit` with the start of each row of the innermost dimension, in row-major order.
@@ -75,36 +70,30 @@ void for_each_row(std::byte* start, std::span<const Dimension> dimensions, const
   }
 }
 
-}  // namespace
-
-void pack(const Array& from, void* to) {
-  if (from.count() == 0) return;
-  if (from.contiguous()) {
-    std::memcpy(to, from.data(), from.size_bytes());
-    return;
-  }
-  const Runs runs = find_runs(from);
+// Copies from `packed` into the array if Byte is const, and else from the array into `packed`.
+template <typename Byte>
+void copy_elements(const Array& array, Byte* packed) {
+  if (array.count() == 0) return;
+  const auto copy = [&packed](std::byte* start, Dimension row, size_t run_bytes) {
+    if constexpr (std::is_const_v<Byte>) {
+      copy_row(start, row.stride_bytes, packed, run_bytes, row.extent, run_bytes);
+    } else {
+      copy_row(packed, run_bytes, start, row.stride_bytes, row.extent, run_bytes);
+    }
+    packed += row.extent * run_bytes;
+  };
+  auto* const data = static_cast<std::byte*>(array.data());
+  if (array.contiguous()) return copy(data, {1, 0}, array.size_bytes());
+  const Runs runs = find_runs(array);
   const Dimension row = runs.dimensions.front();
-  auto* packed = static_cast<std::byte*>(to);
-  for_each_row(static_cast<std::byte*>(from.data()), runs.dimensions, [&](const std::byte* start) {
-    copy_row(packed, runs.run_bytes, start, row.stride_bytes, row.extent, runs.run_bytes);
-    packed += row.extent * runs.run_bytes;
-  });
+  for_each_row(data, runs.dimensions, [&](std::byte* start) { copy(start, row, runs.run_bytes); });
 }
 
+}  // namespace
+void pack(const Array& from, void* to) { copy_elements(from, static_cast<std::byte*>(to)); }
+
 void unpack(const void* from, const Array& to) {
-  if (to.count() == 0) return;
-  if (to.contiguous()) {
-    std::memcpy(to.data(), from, to.size_bytes());
-    return;
-  }
-  const Runs runs = find_runs(to);
-  const Dimension row = runs.dimensions.front();
-  const auto* packed = static_cast<const std::byte*>(from);
-  for_each_row(static_cast<std::byte*>(to.data()), runs.dimensions, [&](std::byte* start) {
-    copy_row(start, row.stride_bytes, packed, runs.run_bytes, row.extent, runs.run_bytes);
-    packed += row.extent * runs.run_bytes;
-  });
+  copy_elements(to, static_cast<const std::byte*>(from));
 }
 
 }  // namespace plait

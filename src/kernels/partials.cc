@@ -1,21 +1,25 @@
+// Chooses the kernels for a reduction in stages: values become partial results in a type wide
+// enough to accumulate in, those are combined, and the total becomes values again. A Partials is
+// immutable.
+
 #include "kernels/partials.h"
 
 #include <array>
 #include <cstring>
 
-#include "kernels/float_mode.h"
 #include "kernels/simd/table.h"
+#include "kernels/standard_float_mode.h"
 
 namespace plait {
 namespace {
 
-// An integer's sum for an average. A 64-bit one is the sums of its two halves, which cannot
-// overflow.
+// The partial result of an integer average. A 64-bit value is summed as two 32-bit halves, so that
+// the sums cannot overflow.
 template <typename T>
 using Total = std::array<int64_t, sizeof(T) == 8 ? 2 : 1>;
 
 template <typename T>
-void open_integers(const void* from, void* to, size_t count, double /*factor*/) {
+void prepare_integers(const void* from, void* to, size_t count, double /*factor*/) {
   for (size_t i = 0; i < count; ++i) {
     T value;
     std::memcpy(&value, static_cast<const std::byte*>(from) + i * sizeof(T), sizeof(T));
@@ -30,7 +34,7 @@ void open_integers(const void* from, void* to, size_t count, double /*factor*/) 
 }
 
 template <typename T>
-void close_integers(const void* from, void* to, size_t count, int divisor) {
+void finish_integers(const void* from, void* to, size_t count, int divisor) {
   for (size_t i = 0; i < count; ++i) {
     Total<T> total;
     std::memcpy(&total, static_cast<const std::byte*>(from) + i * sizeof(total), sizeof(total));
@@ -45,9 +49,9 @@ void close_integers(const void* from, void* to, size_t count, int divisor) {
 }
 
 template <typename T>
-constexpr Conversion kIntegers = {open_integers<T>, close_integers<T>};
+constexpr Conversion kIntegers = {prepare_integers<T>, finish_integers<T>};
 
-// From int8 to uint64.
+// In the order of DataType, from int8 to uint64.
 constexpr std::array kIntegerAverages = {
     kIntegers<int8_t>,  kIntegers<uint8_t>,  kIntegers<int16_t>, kIntegers<uint16_t>,
     kIntegers<int32_t>, kIntegers<uint32_t>, kIntegers<int64_t>, kIntegers<uint64_t>};
@@ -71,26 +75,26 @@ Partials::Partials(DataType type, Reduction reduction, int ranks, Isa isa)
   if (weighs) factor_ = reduction.factor;
   if (averages || weighs) op_ = ReduceOp::sum;
 
-  const Conversion floating = kernels_for(isa).conversions[static_cast<size_t>(type)];
-  if (floating.open != nullptr && (op_ == ReduceOp::sum || op_ == ReduceOp::product)) {
+  const Conversion floating = kernels_for(isa)[static_cast<size_t>(type)].conversion;
+  if (floating.prepare != nullptr && (op_ == ReduceOp::sum || op_ == ReduceOp::product)) {
     type_ = accumulated_as(type);
     partial_bytes_ = size_bytes(type_);
-    if (type_ != type || weighs) open_ = floating.open;
-    if (type_ != type || averages) close_ = floating.close;
+    if (type_ != type || weighs) prepare_ = floating.prepare;
+    if (type_ != type || averages) finish_ = floating.finish;
   } else if (averages) {
     const Conversion integer =
         kIntegerAverages.at(static_cast<size_t>(type) - static_cast<size_t>(DataType::int8));
     type_ = DataType::int64;
     partial_bytes_ = value_bytes_ == 8 ? sizeof(Total<int64_t>) : sizeof(int64_t);
-    open_ = integer.open;
-    close_ = integer.close;
+    prepare_ = integer.prepare;
+    finish_ = integer.finish;
   }
   combine_ = find_reduce_kernel(type_, op_, isa);
 }
 
-void Partials::open(const std::byte* values, std::byte* partials, size_t count) const {
+void Partials::prepare(const std::byte* values, std::byte* partials, size_t count) const {
   const StandardFloatMode mode;
-  if (open_ != nullptr) return open_(values, partials, count, factor_);
+  if (prepare_ != nullptr) return prepare_(values, partials, count, factor_);
   move_bytes(values, partials, count * value_bytes_);
 }
 
@@ -99,9 +103,9 @@ void Partials::combine(std::span<const void* const> inputs, void* output, size_t
   if (size != 0) combine_({inputs, std::span(&output, 1), size / size_bytes(type_)});
 }
 
-void Partials::close(const std::byte* partials, std::byte* values, size_t count) const {
+void Partials::finish(const std::byte* partials, std::byte* values, size_t count) const {
   const StandardFloatMode mode;
-  if (close_ != nullptr) return close_(partials, values, count, divisor_);
+  if (finish_ != nullptr) return finish_(partials, values, count, divisor_);
   move_bytes(partials, values, count * value_bytes_);
 }
 

@@ -1,3 +1,5 @@
+// Looks up a reduction kernel in the constant table of an instruction set. No mutable state.
+
 #include "kernels/reduce.h"
 
 #include "kernels/simd/table.h"
@@ -16,7 +18,7 @@ ReduceKernel find_reduce_kernel(DataType type, ReduceOp op, Isa isa) {
   const auto row = static_cast<size_t>(type);
   const auto column = static_cast<size_t>(op);
   if (row >= kDataTypeCount || column >= kReduceOpCount) return nullptr;
-  return kernels_for(isa).reductions[row][column];
+  return kernels_for(isa)[row].reductions[column];
 }
 
 }  // namespace plait

@@ -6,6 +6,9 @@
 #include "kernels/isa.h"
 #include "plait/types.h"
 
+// The element-wise reduction kernels, by data type, operation and instruction set. They have no
+// state, so any thread may call them.
+
 namespace plait {
 
 // At least one input and one output, of `count` elements each and at any alignment. An output may
@@ -17,12 +20,12 @@ struct ReduceArgs {
   const double* factors = nullptr;  // One for each input; read by premul_sum only.
 };
 
-// Combines the inputs in their order and writes the result to every output. Its bits do not depend
-// on the instruction set, the count, the alignment or an element's position. Call it in a
-// StandardFloatMode.
+// Combines the inputs in their order and writes the result to every output. The result's bits do
+// not depend on the instruction set, the count, the alignment or an element's position. Call it
+// while a StandardFloatMode (float_mode.h) lives.
 //
 // - Types narrower than float32 accumulate in float32 and round once, as PyTorch converts.
-// - Each floating type yields one NaN only. min and max propagate NaN, and order -0 below +0.
+// - All NaN results of a type have the same bits. min and max propagate NaN, and order -0 below +0.
 // - Integer sums and products wrap; avg is exact and rounds toward zero.
 // - For bool any non-zero byte is true; sum and max are or, product and min are and.
 using ReduceKernel = void (*)(const ReduceArgs&);

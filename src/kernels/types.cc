@@ -1,3 +1,6 @@
+// The names and sizes of the data types, and the names of the reduction operations. Constant
+// tables, and no other state.
+
 #include "plait/types.h"
 
 #include <array>
@@ -13,7 +16,7 @@ struct TypeInfo {
   size_t size_bytes;
 };
 
-// Both in the order of their enumerations.
+// kTypes is in the order of DataType, and kOpNames in that of ReduceOp.
 constexpr auto kTypes = std::to_array<TypeInfo>({
     {"bool", 1},           {"int8", 1},
     {"uint8", 1},          {"int16", 2},
@@ -35,7 +38,7 @@ static_assert(kTypes.size() == kDataTypeCount && kOpNames.size() == kReduceOpCou
 constexpr std::string_view kUnknown = "unknown";
 
 [[noreturn, gnu::cold, gnu::noinline]] void throw_unknown_type(size_t value) {
-  throw ArgumentError(concat("no data type has the value ", value));
+  throw ArgumentError(str_format("no data type has the value {}", value));
 }
 
 }  // namespace

@@ -1,2 +1,3 @@
 plait_layer(pipeline USES runtime SOURCES
-  actors.cc driver.cc graph.cc packet.cc plan.cc group_post.cc rehearsal.cc runner.cc step.cc)
+  actor_scheduler.cc driver.cc dry_run.cc graph.cc packet.cc packet_streams.cc plan.cc runner.cc
+  step_protocol.cc wait_graph.cc)

@@ -7,22 +7,26 @@
 
 namespace plait::pipeline {
 
-// A queue that stops allocating once it has been as long as it gets, unlike std::deque.
+// A growable ring buffer. Unlike std::deque it reuses its slots, so it allocates only when it must
+// hold more entries than ever before. It has no lock: one thread uses it at a time.
 template <typename T>
 class Fifo {
  public:
   size_t size() const { return tail_ - head_; }
 
-  // The new last entry, which holds what an earlier one left there.
+  // Appends an entry for the caller to fill. It is not reset: it holds a default T, or whatever was
+  // left in the slot after its last pop(). The reference is valid until the next push().
   T& push() {
     if (size() == capacity_) grow();
     return slots_[tail_++ & (capacity_ - 1)];
   }
 
-  // The first entry, valid until the next push().
+  // Removes the first entry and returns it, without destroying it. The queue must not be empty,
+  // which is not checked. The reference is valid until the next push().
   T& pop() { return slots_[head_++ & (capacity_ - 1)]; }
 
  private:
+  // Rare, and kept out of line so that push() stays small where it is inlined.
   [[gnu::noinline]] void grow() {
     std::vector<T> larger(std::max<size_t>(1, 2 * capacity_));
     const size_t count = size();
@@ -34,7 +38,8 @@ class Fifo {
   }
 
   std::vector<T> slots_;
-  size_t capacity_ = 0;  // A power of two.
+  size_t capacity_ = 0;  // A power of two, or 0 before the first push().
+  // Positions that count up. An entry's slot is its position modulo the capacity.
   size_t head_ = 0;
   size_t tail_ = 0;
 };

@@ -1,10 +1,13 @@
+// The public Graph, which collects a pipeline's nodes and edges, checks each as it is added, and
+// draws them for Graphviz. Plan checks the graph as a whole. A Graph is a plain value with no lock.
+
 #include <array>
 #include <map>
 #include <utility>
 
 #include "base/text.h"
+#include "pipeline/dry_run.h"
 #include "pipeline/plan.h"
-#include "pipeline/rehearsal.h"
 #include "plait/pipeline.h"
 
 namespace plait::pipeline {
@@ -36,19 +39,20 @@ std::string describe_amount(int64_t amount) {
 
 NodeId Graph::add(Vertex vertex) {
   if (vertex.name.empty() || vertex.name.size() > kMaxNodeNameBytes) {
-    throw ArgumentError(concat("a node's name has ", vertex.name.size(),
-                               " bytes, but must have 1 to ", kMaxNodeNameBytes));
+    throw ArgumentError(str_format("a node's name has {} bytes, but must have 1 to {}",
+                                   vertex.name.size(), kMaxNodeNameBytes));
   }
-  const auto refuse = [&](const auto&... reason) {
-    throw ArgumentError(concat("node ", quote(vertex.name), ": ", reason...));
+  const auto refuse = [&](std::string_view reason) {
+    throw ArgumentError(str_format("node {}: {}", quote(vertex.name), reason));
   };
   const Placement& place = vertex.placement;
-  if (vertices_.size() == kMaxNodes) refuse("a graph may have at most ", kMaxNodes, " nodes");
-  if (place.rank < 0) refuse("rank is ", place.rank, ", but must be 0 or more");
+  if (vertices_.size() == kMaxNodes)
+    refuse(str_format("a graph may have at most {} nodes", kMaxNodes));
+  if (place.rank < 0) refuse(str_format("rank is {}, but must be 0 or more", place.rank));
   if (place.thread < 0 || place.thread >= kMaxThreads) {
-    refuse("thread is ", place.thread, ", but must be 0 to ", kMaxThreads - 1);
+    refuse(str_format("thread is {}, but must be 0 to {}", place.thread, kMaxThreads - 1));
   }
-  if (vertex.every < 1) refuse("every is ", vertex.every, ", but must be 1 or more");
+  if (vertex.every < 1) refuse(str_format("every is {}, but must be 1 or more", vertex.every));
   vertices_.push_back(std::move(vertex));
   return static_cast<NodeId>(vertices_.size() - 1);
 }
@@ -79,9 +83,9 @@ void Graph::connect(NodeId from, NodeId to, int64_t buffer) {
     throw ArgumentError("connect: the edge dangles, since an end is no node of this graph");
   }
   if (buffer < 1) {
-    throw ArgumentError(concat("the edge ", quote(vertices_[arc.from].name), " -> ",
-                               quote(vertices_[arc.to].name), " has a buffer of ", buffer,
-                               ", which must deadlock; it needs 1 or more"));
+    throw ArgumentError(
+        str_format("the edge {} -> {} has a buffer of {}, which must deadlock; it needs 1 or more",
+                   quote(vertices_[arc.from].name), quote(vertices_[arc.to].name), buffer));
   }
   arcs_.push_back(arc);
 }
@@ -96,20 +100,20 @@ std::string Graph::to_graphviz() const {
     const Placement& place = vertex.placement;
     std::string label = escape(vertex.name);
     if (vertex.kind == Kind::amplifier) label += "\\nevery " + describe_amount(vertex.every);
-    if (place.thread != 0) label += concat("\\nthread ", place.thread);
-    if (place.priority != 0) label += concat("\\npriority ", place.priority);
-    clusters[place.rank] += concat("    n", id, " [label=\"", label,
-                                   "\", shape=", kShapes[static_cast<size_t>(vertex.kind)], "];\n");
+    if (place.thread != 0) label += str_format("\\nthread {}", place.thread);
+    if (place.priority != 0) label += str_format("\\npriority {}", place.priority);
+    clusters[place.rank] += str_format("    n{} [label=\"{}\", shape={}];\n", id, label,
+                                       kShapes[static_cast<size_t>(vertex.kind)]);
   }
   std::string text = "digraph pipeline {\n  rankdir=LR;\n";
   for (const auto& [rank, nodes] : clusters) {
     text +=
-        concat("  subgraph cluster_", rank, " {\n    label=\"rank ", rank, "\";\n", nodes, "  }\n");
+        str_format("  subgraph cluster_{} {{\n    label=\"rank {}\";\n{}  }}\n", rank, rank, nodes);
   }
   for (const Arc& arc : arcs_) {
     const bool remote = vertices_[arc.from].placement.rank != vertices_[arc.to].placement.rank;
-    text += concat("  n", arc.from, " -> n", arc.to, " [label=\"", describe_amount(arc.buffer), '"',
-                   remote ? ", style=dashed" : "", "];\n");
+    text += str_format("  n{} -> n{} [label=\"{}\"{}];\n", arc.from, arc.to,
+                       describe_amount(arc.buffer), remote ? ", style=dashed" : "");
   }
   return text + "}\n";
 }

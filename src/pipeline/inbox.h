@@ -9,12 +9,13 @@
 
 namespace plait::pipeline {
 
-// Any thread puts, and one at a time takes all that has come.
+// A queue between threads. Any thread may put, and one thread at a time takes all entries at once.
+// `lock_` guards the entries, and an atomic flag lets the taker poll without the lock.
 template <typename T>
 class Inbox {
  public:
-  // Calls `add` with the entries that wait, to append one or to amend the last. Returns whether
-  // there were none, so that the taker may be asleep.
+  // Calls `add` under the lock with the vector of waiting entries, to append one or to amend the
+  // last. Returns true if the inbox was empty, in which case the caller may have to wake the taker.
   template <typename Add>
   bool put(Add&& add) {
     const ScopedLock lock(lock_);
@@ -31,7 +32,7 @@ class Inbox {
   template <typename Use>
   void take(Use&& use) {
     if (empty()) return;
-    taken_.clear();  // If an earlier `use` threw.
+    taken_.clear();  // Entries remain if an earlier `use` threw.
     {
       const ScopedLock lock(lock_);
       taken_.swap(entries_);
@@ -42,11 +43,11 @@ class Inbox {
   }
 
  private:
-  // Apart, so that a taker that looks does not slow a thread that puts.
-  alignas(kApartBytes) ShortLock lock_;
+  // The lock and the flag have separate cache lines, so that polling does not slow a put().
+  alignas(kFalseSharingBytes) ShortLock lock_;
   std::vector<T> entries_ PLAIT_GUARDED_BY(lock_);
-  alignas(kApartBytes) std::atomic<bool> empty_{true};  // Stored under the lock.
-  std::vector<T> taken_;
+  alignas(kFalseSharingBytes) std::atomic<bool> empty_{true};  // Stored under the lock.
+  std::vector<T> taken_;                                       // Only the taker uses it.
 };
 
 }  // namespace plait::pipeline

@@ -1,15 +1,22 @@
+// Encodes and decodes the packets between a pipeline's ranks. Small arrays are copied into the
+// packet's description (its encoded head), and large ones are sent from where they are. No state.
+
 #include "pipeline/packet.h"
 
 #include <cstring>
 
+#include "base/text.h"
 #include "kernels/strided.h"
+#include "kernels/value_codec.h"
 
 namespace plait::pipeline {
 namespace {
 
 constexpr size_t kInlineBytes = 768;
+constexpr size_t kMaxArrays = 4096;
 
-Buffer adjacent_bytes(const Array& array, const Buffers& buffers) {
+// Copies the elements only if the array is strided.
+Buffer contiguous_bytes(const Array& array, const BufferPool& buffers) {
   if (array.contiguous()) {
     return {array.owner(), {static_cast<std::byte*>(array.data()), array.size_bytes()}};
   }
@@ -20,14 +27,28 @@ Buffer adjacent_bytes(const Array& array, const Buffers& buffers) {
 
 }  // namespace
 
-std::vector<Buffer> encode(const Packet& packet, Writer& description, const Buffers& buffers) {
+std::optional<std::string> why_unsendable(const Message& message) {
+  if (message.object) return "has an object, which cannot leave its rank";
+  if (message.arrays.size() > kMaxArrays) {
+    return str_format("has {} arrays, but may have at most {}", message.arrays.size(), kMaxArrays);
+  }
+  try {
+    require_sendable_text(message.note);
+    for (const Array& array : message.arrays) require_sendable_array(array);
+  } catch (const ArgumentError&) {
+    return "cannot be sent: " + describe_cause(std::current_exception());
+  }
+  return std::nullopt;
+}
+
+std::vector<Buffer> encode(const Packet& packet, Writer& description, const BufferPool& buffers) {
   description.put(packet.kind).put(packet.subject).put(packet.step).put(packet.number);
   description.put(packet.iteration).put_text(packet.message.note);
   description.put(static_cast<uint32_t>(packet.message.arrays.size()));
   std::vector<Buffer> following;
   for (const Array& array : packet.message.arrays) {
-    description.put(array.type()).put_list(array.shape());
-    Buffer bytes = adjacent_bytes(array, buffers);
+    put_array_header(description, array);
+    Buffer bytes = contiguous_bytes(array, buffers);
     if (bytes.size_bytes() > kInlineBytes) {
       following.push_back(std::move(bytes));
     } else if (bytes.size_bytes() > 0) {
@@ -37,10 +58,10 @@ std::vector<Buffer> encode(const Packet& packet, Writer& description, const Buff
   return following;
 }
 
-std::vector<Buffer> decode(Bytes description, Packet& packet, const Buffers& buffers) {
+std::vector<Buffer> decode(Bytes description, Packet& packet, const BufferPool& buffers) {
   Reader reader(description);
   packet.kind = reader.get<Packet::Kind>();
-  Reader::require(packet.kind <= Packet::Kind::node_failed);
+  Reader::require(static_cast<size_t>(packet.kind) < Packet::kKindCount);
   packet.subject = reader.get<uint32_t>();
   packet.step = reader.get<uint64_t>();
   packet.number = reader.get<int64_t>();
@@ -50,11 +71,9 @@ std::vector<Buffer> decode(Bytes description, Packet& packet, const Buffers& buf
   Reader::require(count <= kMaxArrays);
   std::vector<Buffer> unfilled;
   for (uint32_t i = 0; i < count; ++i) {
-    const auto type = reader.get<DataType>();
-    Reader::require(static_cast<size_t>(type) < kDataTypeCount);
-    const auto shape = reader.get_list<int64_t>();
-    Buffer bytes = buffers.take(Array(nullptr, type, shape).size_bytes());
-    packet.message.arrays.emplace_back(bytes.as<std::byte>(), type, shape).set_owner(bytes.owner());
+    const Array header = get_array_header(reader);
+    Buffer bytes = buffers.take(header.size_bytes());
+    packet.message.arrays.push_back(place_array(header, bytes));
     if (bytes.size_bytes() > kInlineBytes) {
       unfilled.push_back(std::move(bytes));
     } else if (bytes.size_bytes() > 0) {

@@ -1,17 +1,19 @@
-#include <algorithm>
-#include <array>
-#include <map>
+// The public Runner: checks the graph, makes sure that all ranks have the same one, and starts a
+// Driver on a new group. It has no state but the Driver, which has its own lock.
+
+#include <optional>
 
 #include "base/hash.h"
 #include "base/text.h"
 #include "base/wire.h"
 #include "pipeline/driver.h"
-#include "pipeline/rehearsal.h"
+#include "pipeline/dry_run.h"
 #include "plait/pipeline.h"
 
 namespace plait::pipeline {
 namespace {
 
+// A hash of all that the ranks must agree on. It leaves out the actions.
 uint64_t fingerprint(const Plan& plan, const RunnerOptions& options) {
   Writer writer;
   writer.put(options.fixed_order);
@@ -26,58 +28,50 @@ void check_for_group(const Plan& plan, const Group& group, const RunnerOptions& 
   for (const Plan::Node& node : plan.nodes) {
     const Rank rank = node.placement.rank;
     if (rank >= group.size()) {
-      throw ArgumentError(concat("node ", quote(node.name), " is placed on rank ", rank,
-                                 ", but the group has ranks 0 to ", group.size() - 1));
+      throw ArgumentError(
+          str_format("node {} is placed on rank {}, but the group has ranks 0 to {}",
+                     quote(node.name), rank, group.size() - 1));
     }
     if (rank == group.rank() && !node.action) {
-      throw ArgumentError(concat("node ", quote(node.name), " is on this rank, but has no action"));
+      throw ArgumentError(
+          str_format("node {} is on this rank, but has no action", quote(node.name)));
     }
     if (options.fixed_order && node.kind == Plan::Kind::loop) {
-      throw ArgumentError(concat("fixed_order cannot know when ", quote(node.name), " repeats"));
+      throw ArgumentError(str_format("fixed_order cannot know when {} repeats", quote(node.name)));
     }
   }
   check_buffers(plan);
 }
 
-// Tells every rank what this one made of its graph, so that none waits for one that refused it.
+// Compares the ranks' graphs. A rank that finds its own graph invalid still takes part, so that the
+// others get an error instead of waiting for it.
 Plan agree_on_plan(const Graph& graph, const Group& group, const RunnerOptions& options) {
   std::optional<Plan> plan;
-  std::exception_ptr refusal;
+  constexpr std::string_view kSubject = "a pipeline's nodes, edges or options";
   try {
     check_for_group(plan.emplace(graph), group, options);
   } catch (const ArgumentError&) {
-    refusal = std::current_exception();
+    try {
+      detail::require_agreement(group, kSubject, "refused its graph");
+    } catch (const MismatchError&) {  // NOLINT(bugprone-empty-catch): this rank has the cause.
+    }
+    throw;
   }
-  const std::array<uint64_t, 1> own = {refusal ? 0 : fingerprint(*plan, options) | 1};
-  std::vector<uint64_t> all(group.size());
-  group.all_gather(all, own);
-  if (refusal) std::rethrow_exception(refusal);
-
-  std::map<uint64_t, std::vector<Rank>> opinions;
-  for (Rank rank = 0; rank < group.size(); ++rank) {
-    opinions[all[rank]].push_back(group.members()[rank]);
-  }
-  if (opinions.size() == 1) return std::move(*plan);
-  std::string text = "ranks disagree on a pipeline's nodes, edges or options";
-  int variant = 0;
-  for (auto& [print, ranks] : opinions) {
-    std::ranges::sort(ranks);
-    text += concat("\n  ", describe_ranks(ranks), ": ",
-                   print == 0 ? "refused its graph" : concat("graph ", ++variant));
-  }
-  throw MismatchError(text);
+  detail::require_agreement(group, kSubject,
+                            str_format("graph {:016x}", fingerprint(*plan, options)));
+  return std::move(*plan);
 }
 
 }  // namespace
 
 Runner::Runner(const Graph& graph, const Group& group, const RunnerOptions& options) {
   Plan plan = agree_on_plan(graph, group, options);
-  const Group own = *group.split(0, 0, {.name = "pipeline"});
-  // A forked child has neither the driver's threads nor a right to its locks.
+  const Group own = *group.split(/*color=*/0, /*order=*/0, {.name = "pipeline"});
+  // A forked child leaks the driver: it lacks the driver's threads, and must not take its locks.
   driver_.reset(new Driver(std::move(plan), own, options), [](const Driver* driver) {
     if (!driver->in_forked_child()) delete driver;
   });
-  own.barrier();  // All are ready for packets.
+  own.barrier();  // No rank may send a packet before all have their drivers.
 }
 
 void Runner::step(std::optional<int64_t> microbatches, std::optional<Seconds> timeout) const {

@@ -1,1 +1,2 @@
-plait_layer(pool USES base SOURCES fork_join.cc pool.cc)
+plait_layer(pool USES base SOURCES
+  fork_join.cc pool.cc)

@@ -1,3 +1,8 @@
+// Runs one parallel_for() by work stealing. Each thread has a queue of grains (units of the index
+// range). It claims pieces from the front of its own queue, then steals half of another. Queues and
+// mailboxes, where idle threads are offered a queue, are single atomics; only TaskFailures has a
+// mutex.
+
 #include "pool/fork_join.h"
 
 #include <algorithm>
@@ -9,11 +14,11 @@ namespace {
 
 constexpr uint64_t kMaxGrains = UINT32_MAX;
 
-// A claim cannot be stolen, so it takes at most this fraction of what its seat has left.
+// Claimed grains cannot be stolen, so one claim takes at most 1/8 of what its queue has left.
 constexpr uint64_t kClaimDivisor = 8;
 
-// The loop whose body this thread is running.
-thread_local ForkJoin* current_loop = nullptr;
+// The parallel_for() whose body this thread is running.
+thread_local ForkJoin* current_fork_join = nullptr;
 
 uint64_t pack(uint64_t first, uint64_t end) { return first << 32 | end; }
 uint64_t first_of(uint64_t grains) { return grains >> 32; }
@@ -41,96 +46,103 @@ void TaskFailures::raise_if_any() {
   throw TaskError(std::move(failures_));
 }
 
-bool Mailbox::offer(Seat& seat) {
+bool Mailbox::offer(GrainQueue& queue) {
   uintptr_t expected = kOpen;
-  if (!state_.compare_exchange_strong(expected, address_of(&seat))) return false;
-  bell_.ring();
+  if (!state_.compare_exchange_strong(expected, address_of(&queue))) return false;
+  wakeup_.notify();
   return true;
 }
 
-void Mailbox::withdraw(Seat& seat) {
-  uintptr_t expected = address_of(&seat);
+void Mailbox::withdraw(GrainQueue& queue) {
+  uintptr_t expected = address_of(&queue);
   if (state_.load(std::memory_order_acquire) == expected) {
     state_.compare_exchange_strong(expected, kOpen);
   }
 }
 
-void Mailbox::serve(Bell& seat_left) {
+void Mailbox::serve(EventCount& helper_done) {
   uintptr_t state = state_.load(std::memory_order_relaxed);
   if (state == kOpen) return;
-  Seat* seat = reinterpret_cast<Seat*>(state);  // NOLINT(performance-no-int-to-ptr)
-  __builtin_prefetch(seat, 1);
+  auto* const queue = reinterpret_cast<GrainQueue*>(state);  // NOLINT(performance-no-int-to-ptr)
+  __builtin_prefetch(queue, 1);
   if (!state_.compare_exchange_strong(state, state | kTaken)) return;
-  seat->loop->work(*seat, [] {});
-  open();  // From here on the loop may be gone.
-  seat_left.ring();
+  queue->fork_join->work(*queue, [] {});
+  open();  // From here on the ForkJoin may be destroyed.
+  helper_done.notify();
 }
 
-ForkJoin::ForkJoin(Range range, size_t max_seats, Bell& seat_left)
-    : range_(range), caller_(seat_left, false), outer_(current_loop), seat_left_(seat_left) {
+ForkJoin::ForkJoin(Range range, size_t max_queues, EventCount& helper_done)
+    : range_(range),
+      caller_(helper_done, /*open=*/false),
+      outer_(current_fork_join),
+      helper_done_(helper_done) {
   range_.grain = std::max<size_t>(range_.grain, 1);
   while (grain_count(range_) > kMaxGrains) range_.grain *= 2;
   const size_t grains = grain_count(range_);
-  seat_count_ = std::min(max_seats, grains);
-  seats_ = inline_seats_.data();
-  hired_ = inline_hired_.data();
-  if (seat_count_ > kInlineSeats) {
-    heap_seats_ = std::vector<Seat>(seat_count_);
-    heap_hired_.resize(seat_count_);
-    seats_ = heap_seats_.data();
-    hired_ = heap_hired_.data();
+  queue_count_ = std::min(max_queues, grains);
+  queues_ = inline_queues_.data();
+  helpers_ = inline_helpers_.data();
+  if (queue_count_ > kInlineQueues) {
+    heap_queues_ = std::vector<GrainQueue>(queue_count_);
+    heap_helpers_.resize(queue_count_);
+    queues_ = heap_queues_.data();
+    helpers_ = heap_helpers_.data();
   }
-  for (size_t i = 0; i < seat_count_; ++i) {
-    seats_[i].grains.store(pack(grains * i / seat_count_, grains * (i + 1) / seat_count_),
-                           std::memory_order_relaxed);
-    seats_[i].loop = this;
+  for (size_t i = 0; i < queue_count_; ++i) {
+    queues_[i].grains.store(pack(grains * i / queue_count_, grains * (i + 1) / queue_count_),
+                            std::memory_order_relaxed);
+    queues_[i].fork_join = this;
   }
 }
 
 void ForkJoin::run(std::span<Mailbox* const> helpers, SpinPolicy policy) {
-  recruit(helpers);
-  work(seats_[0], [&] { recruit(helpers); });
+  offer_queues(helpers);
+  work(queues_[0], [&] { offer_queues(helpers); });
   join(policy);
   failures_.raise_if_any();
 }
 
-template <typename Between>
-void ForkJoin::work(Seat& seat, Between between) {
-  ForkJoin* const previous = std::exchange(current_loop, this);
+template <typename BeforePiece>
+void ForkJoin::work(GrainQueue& queue, BeforePiece before_piece) {
+  ForkJoin* const previous = std::exchange(current_fork_join, this);
   do {
     // Claims start small, in case the first grains are the slow ones.
     uint64_t claim = 1;
-    uint64_t grains = seat.grains.load(std::memory_order_relaxed);
+    uint64_t grains = queue.grains.load(std::memory_order_relaxed);
     while (count_of(grains) > 0) {
       claim = std::clamp<uint64_t>(count_of(grains) / kClaimDivisor, 1, claim);
       const uint64_t first = first_of(grains);
-      if (!seat.grains.compare_exchange_weak(grains, pack(first + claim, end_of(grains)))) continue;
+      const uint64_t rest = pack(first + claim, end_of(grains));
+      if (!queue.grains.compare_exchange_weak(grains, rest)) continue;
       const bool last = count_of(grains) == claim;
-      between();
+      before_piece();
       run_piece(first, first + claim);
       if (last) break;
       claim *= 2;
-      grains = seat.grains.load(std::memory_order_relaxed);
+      grains = queue.grains.load(std::memory_order_relaxed);
     }
-  } while (steal(seat));
-  current_loop = previous;
+  } while (steal(queue));
+  current_fork_join = previous;
 }
 
-void ForkJoin::recruit(std::span<Mailbox* const> helpers) {
-  const auto hire = [this](Mailbox& mailbox) {
-    if (mailbox.offer(seats_[filled_])) hired_[filled_++] = &mailbox;
+// Offers the unassigned queues to idle helpers, then to the waiting callers of enclosing calls on
+// the same pool.
+void ForkJoin::offer_queues(std::span<Mailbox* const> helpers) {
+  const auto offer_to = [this](Mailbox& mailbox) {
+    if (mailbox.offer(queues_[assigned_])) helpers_[assigned_++] = &mailbox;
   };
-  for (size_t i = 0; i < helpers.size() && filled_ < seat_count_; ++i) hire(*helpers[i]);
-  for (ForkJoin* loop = outer_; loop != nullptr && filled_ < seat_count_; loop = loop->outer_) {
-    if (&loop->seat_left_ == &seat_left_) hire(loop->caller_);
+  for (size_t i = 0; i < helpers.size() && assigned_ < queue_count_; ++i) offer_to(*helpers[i]);
+  for (auto* outer = outer_; outer != nullptr && assigned_ < queue_count_; outer = outer->outer_) {
+    if (&outer->helper_done_ == &helper_done_) offer_to(outer->caller_);
   }
 }
 
-bool ForkJoin::steal(Seat& thief) {
-  auto index = static_cast<size_t>(&thief - seats_);
-  for (size_t tried = 1; tried < seat_count_; ++tried) {
-    if (++index == seat_count_) index = 0;
-    Seat& victim = seats_[index];
+// Moves the back half of another queue into `thief`, which is empty. False if all are empty.
+bool ForkJoin::steal(GrainQueue& thief) {
+  auto index = static_cast<size_t>(&thief - queues_);
+  for (size_t tried = 1; tried < queue_count_; ++tried) {
+    if (++index == queue_count_) index = 0;
+    GrainQueue& victim = queues_[index];
     uint64_t grains = victim.grains.load(std::memory_order_relaxed);
     while (count_of(grains) > 0) {
       const uint64_t middle = first_of(grains) + count_of(grains) / 2;
@@ -155,13 +167,13 @@ void ForkJoin::run_piece(uint64_t first_grain, uint64_t end_grain) {
 
 void ForkJoin::join(SpinPolicy policy) {
   // A helper that has not woken up yet is not waited for.
-  for (size_t i = 1; i < filled_; ++i) hired_[i]->withdraw(seats_[i]);
+  for (size_t i = 1; i < assigned_; ++i) helpers_[i]->withdraw(queues_[i]);
   caller_.open();
-  for (size_t i = 1; i < filled_; ++i) {
-    while (hired_[i]->occupies(seats_[i])) {
-      wait_until(seat_left_, policy,
-                 [&] { return !hired_[i]->occupies(seats_[i]) || caller_.has_offer(); });
-      caller_.serve(seat_left_);
+  for (size_t i = 1; i < assigned_; ++i) {
+    while (helpers_[i]->is_working_on(queues_[i])) {
+      wait_until(helper_done_, policy,
+                 [&] { return !helpers_[i]->is_working_on(queues_[i]) || caller_.has_offer(); });
+      caller_.serve(helper_done_);
     }
   }
 }

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <vector>
 
@@ -13,30 +12,34 @@
 #include "plait/mutex.h"
 #include "plait/pool.h"
 
+// The work stealing behind Pool::parallel_for(). The index range is cut into grains (the smallest
+// units of work), and each thread gets a queue of them. A piece is the grains of one call of the
+// body. Threads coordinate through atomics; only the list of failures has a lock.
+
 namespace plait {
 
 class ForkJoin;
-class Mailbox;
 
-// One thread's place in a loop.
-struct alignas(kCacheLineBytes) Seat {
-  // Grains that nobody has claimed, as two 32-bit bounds. The occupant claims from the front and
-  // thieves from the back.
+// One thread's share of the grains.
+struct alignas(kCacheLineBytes) GrainQueue {
+  // The grains that nobody has claimed, as two 32-bit bounds. The queue's thread claims from the
+  // front, and other threads steal from the back.
   std::atomic<uint64_t> grains;
-  ForkJoin* loop;
+  ForkJoin* fork_join;
 };
 
-// Where a thread with nothing to do is offered a seat.
+// Where an idle thread is offered a queue to work on.
 class alignas(kCacheLineBytes) Mailbox {
  public:
-  // The thread sleeps on `bell`. A closed mailbox takes no offers.
-  Mailbox(Bell& bell, bool open) : state_(open ? kOpen : kClosed), bell_(bell) {}
+  // Borrows `wakeup`, on which the mailbox's thread sleeps. A closed mailbox takes no offers.
+  Mailbox(EventCount& wakeup, bool open) : state_(open ? kOpen : kClosed), wakeup_(wakeup) {}
 
-  // For the loop's caller.
-  bool offer(Seat& seat);
-  void withdraw(Seat& seat);
-  bool occupies(const Seat& seat) const {
-    return state_.load(std::memory_order_acquire) == (address_of(&seat) | kTaken);
+  // For the caller of parallel_for(). offer() returns false unless the mailbox is open and empty,
+  // and withdraw() does nothing once the thread has accepted.
+  bool offer(GrainQueue& queue);
+  void withdraw(GrainQueue& queue);
+  bool is_working_on(const GrainQueue& queue) const {
+    return state_.load(std::memory_order_acquire) == (address_of(&queue) | kTaken);
   }
 
   // For the mailbox's thread.
@@ -44,9 +47,9 @@ class alignas(kCacheLineBytes) Mailbox {
     const uintptr_t state = state_.load(std::memory_order_relaxed);
     return state != kOpen && (state & kTaken) == 0;
   }
-  // Works on the offered seat, if there still is one, then rings `seat_left`.
-  void serve(Bell& seat_left);
-  // Release: occupies() acquires the work done.
+  // Works on the offered queue, if there still is one, then notifies `helper_done`.
+  void serve(EventCount& helper_done);
+  // Release: is_working_on() acquires the results of the work.
   void open() { state_.store(kOpen, std::memory_order_release); }
 
  private:
@@ -54,28 +57,30 @@ class alignas(kCacheLineBytes) Mailbox {
   static constexpr uintptr_t kTaken = 1;
   static constexpr uintptr_t kClosed = kTaken;
 
-  std::atomic<uintptr_t> state_;  // Or the address of a seat, with kTaken once accepted.
-  Bell& bell_;
+  // kOpen, kClosed, or the address of an offered queue, with kTaken set once it is accepted.
+  std::atomic<uintptr_t> state_;
+  EventCount& wakeup_;
 };
 
 // Collects what the tasks of one call throw.
 class TaskFailures {
  public:
-  // From any thread, inside a catch block.
+  // Records the current exception for the task at `index`. From any thread, inside a catch block.
   void add(size_t index) noexcept;
   // Once all tasks have ended. Throws TaskError, or bad_alloc if a failure could not be kept.
   void raise_if_any();
 
  private:
-  std::atomic<bool> any_{false};  // Saves a call without failures the lock.
+  std::atomic<bool> any_{false};  // Lets a call without failures skip the lock.
   Mutex mutex_;
   std::vector<TaskFailure> failures_ PLAIT_GUARDED_BY(mutex_);
   bool incomplete_ PLAIT_GUARDED_BY(mutex_) = false;
 };
 
-// The loop of one parallel_for, on its caller's stack. Each seat begins with an equal share.
+// One call of parallel_for(), on its caller's stack. Each queue begins with an equal share.
 class alignas(kCacheLineBytes) ForkJoin {
  public:
+  // The indices [0, count), in grains of `grain` indices. `count` is at least 1.
   struct Range {
     size_t count;
     size_t grain;
@@ -83,48 +88,48 @@ class alignas(kCacheLineBytes) ForkJoin {
     void* body;
   };
 
-  // `seat_left` is rung whenever a helper leaves any loop of the pool.
-  ForkJoin(Range range, size_t max_seats, Bell& seat_left);
+  // `helper_done` is notified whenever a helper thread finishes its part of any call on the pool.
+  ForkJoin(Range range, size_t max_queues, EventCount& helper_done);
 
-  size_t seat_count() const { return seat_count_; }
+  size_t queue_count() const { return queue_count_; }
 
-  // Does the caller's part, with those of `helpers` that are or become idle, and waits for them.
-  // Throws TaskError.
+  // Runs the range on the calling thread and on those of `helpers` that are or become idle, and
+  // waits for those helpers. Throws TaskError if the body threw.
   void run(std::span<Mailbox* const> helpers, SpinPolicy policy);
 
-  // Runs pieces until none is left to claim or steal, calling `between` before each.
-  template <typename Between>
-  void work(Seat& seat, Between between);
+  // Runs pieces until none is left to claim or steal. Calls `before_piece` before each.
+  template <typename BeforePiece>
+  void work(GrainQueue& queue, BeforePiece before_piece);
 
  private:
-  // Loops with more seats than this allocate them.
-  static constexpr size_t kInlineSeats = 8;
+  // Calls with more queues than this allocate them.
+  static constexpr size_t kInlineQueues = 8;
 
-  void recruit(std::span<Mailbox* const> helpers);
-  bool steal(Seat& thief);
+  void offer_queues(std::span<Mailbox* const> helpers);
+  bool steal(GrainQueue& thief);
   void run_piece(uint64_t first_grain, uint64_t end_grain);
   void join(SpinPolicy policy);
 
-  // Helpers read this line.
+  // Helper threads read this cache line.
   Range range_;
-  Seat* seats_;
-  size_t seat_count_;
+  GrainQueue* queues_;
+  size_t queue_count_;
 
-  // The caller waits here, and meanwhile helps with loops nested in this one.
+  // While the caller waits for its helpers, it takes offers here from calls nested in this one.
   Mailbox caller_;
-  ForkJoin* outer_;
-  Bell& seat_left_;
+  ForkJoin* outer_;  // The call in whose body this one was made, or null.
+  EventCount& helper_done_;
 
-  // Only the caller uses these. Seat i > 0 was offered to hired_[i] if i < filled_.
-  Mailbox** hired_;
-  size_t filled_ = 1;
-  std::array<Mailbox*, kInlineSeats> inline_hired_;
-  std::vector<Mailbox*> heap_hired_;
+  // Only the caller uses these. Queue 0 is its own, and queue i < assigned_ went to helpers_[i].
+  Mailbox** helpers_;
+  size_t assigned_ = 1;
+  std::array<Mailbox*, kInlineQueues> inline_helpers_;
+  std::vector<Mailbox*> heap_helpers_;
 
   TaskFailures failures_;
 
-  std::vector<Seat> heap_seats_;
-  std::array<Seat, kInlineSeats> inline_seats_;
+  std::vector<GrainQueue> heap_queues_;
+  std::array<GrainQueue, kInlineQueues> inline_queues_;
 };
 
 }  // namespace plait

@@ -1,3 +1,7 @@
+// The fork-join thread pool: it chooses its size, starts helper threads on demand, and lends them
+// to each parallel_for(). Threads::mutex_ guards starting and stopping threads. Calls take no lock
+// once the threads run: an atomic count of calls keeps them apart from resize().
+
 #include "plait/pool.h"
 
 #include <algorithm>
@@ -5,7 +9,8 @@
 #include <thread>
 
 #include "base/cores.h"
-#include "base/fork.h"
+#include "base/fork_guard.h"
+#include "base/scope_exit.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "base/wait.h"
@@ -18,49 +23,53 @@ namespace {
 constexpr int kMaxThreads = 1 << 16;
 constexpr size_t kFailuresInMessage = 8;
 
+// The pool's size, counting the calling thread. With `threads` 0, this rank's share of the cores.
 int choose_size(int threads, int ranks_on_host) {
   if (threads < 0 || threads > kMaxThreads) {
-    throw ArgumentError(concat("a pool's threads must be 0 to ", kMaxThreads, ", not ", threads));
+    throw ArgumentError(
+        str_format("a pool's threads must be 0 to {}, not {}", kMaxThreads, threads));
   }
   if (threads > 0) return threads;
   const auto cores = static_cast<double>(allowed_cores().size());
-  return std::max(1,
-                  static_cast<int>(std::min(cores, cpu_quota().value_or(cores))) / ranks_on_host);
+  const double usable = std::min(cores, cpu_quota().value_or(cores));
+  return std::max(1, static_cast<int>(usable) / ranks_on_host);
 }
 
 PoolOptions checked(PoolOptions options) {
   if (options.ranks_on_host < 1) {
-    throw ArgumentError(concat("ranks_on_host must be at least 1, not ", options.ranks_on_host));
+    throw ArgumentError(
+        str_format("ranks_on_host must be at least 1, not {}", options.ranks_on_host));
   }
   if (options.rank_on_host < 0 || options.rank_on_host >= options.ranks_on_host) {
-    throw ArgumentError(concat("rank_on_host must be 0 to ", options.ranks_on_host - 1, ", not ",
-                               options.rank_on_host));
+    throw ArgumentError(str_format("rank_on_host must be 0 to {}, not {}",
+                                   options.ranks_on_host - 1, options.rank_on_host));
   }
   return options;
 }
 
 std::string sort_and_describe(std::vector<TaskFailure>& failures) {
   std::ranges::sort(failures, {}, &TaskFailure::index);
-  std::string text = concat(failures.size(), failures.size() == 1 ? " task" : " tasks", " failed");
+  std::string text =
+      str_format("{} task{} failed", failures.size(), failures.size() == 1 ? "" : "s");
   for (size_t i = 0; i < std::min(failures.size(), kFailuresInMessage); ++i) {
-    text += concat("\n  task ", failures[i].index, ": ", describe_cause(failures[i].cause));
+    text += str_format("\n  task {}: {}", failures[i].index, describe_cause(failures[i].cause));
   }
   if (failures.size() > kFailuresInMessage) {
-    text += concat("\n  and ", failures.size() - kFailuresInMessage, " more");
+    text += str_format("\n  and {} more", failures.size() - kFailuresInMessage);
   }
   return text;
 }
 
 }  // namespace
 
-// The pool's threads in one process.
-class Pool::Crew {
+// The pool's helper threads. A forked child has none of them, so it makes a new Threads.
+class Pool::Threads {
  public:
-  Crew(const PoolOptions& options, int size)
+  Threads(const PoolOptions& options, int size)
       : options_(options), cores_(allowed_cores()), quota_(cpu_quota()) {
     prepare(size);
   }
-  ~Crew() { stop(); }
+  ~Threads() { stop(); }
 
   bool in_child() const { return fork_guard_.in_child(); }
 
@@ -72,10 +81,13 @@ class Pool::Crew {
   }
 
   void run(ForkJoin::Range range) {
-    const Call call(calls_);
-    if (call.during_resize()) return ForkJoin(range, 1, seat_left_).run({}, SpinPolicy::none());
-    ForkJoin loop(range, mailboxes_.size() + 1, seat_left_);
-    loop.run(start_helpers(loop.seat_count() - 1), policy_);
+    const bool resizing = calls_.fetch_add(1) >= kResizing;
+    const ScopeExit end_call([this] { calls_.fetch_sub(1); });
+    // A call that meets a resize runs on the calling thread alone.
+    if (resizing)
+      return ForkJoin(range, /*max_queues=*/1, helper_done_).run({}, SpinPolicy::none());
+    ForkJoin fork_join(range, mailboxes_.size() + 1, helper_done_);
+    fork_join.run(start_helpers(fork_join.queue_count() - 1), policy_);
   }
 
   void resize(int size, std::atomic<int>& published_size) {
@@ -84,39 +96,22 @@ class Pool::Crew {
     if (!calls_.compare_exchange_strong(idle, kResizing)) {
       throw Error("cannot resize or shut down a pool while a call is using its threads");
     }
-    try {
-      prepare(size);
-    } catch (const std::bad_alloc&) {
-      calls_.fetch_sub(kResizing);
-      throw;
-    }
+    const ScopeExit end_resize([this] { calls_.fetch_sub(kResizing); });
+    prepare(size);
     published_size.store(size, std::memory_order_relaxed);
-    calls_.fetch_sub(kResizing);
   }
 
  private:
   static constexpr uint32_t kResizing = uint32_t{1} << 31;
 
   struct Helper {
-    Mailbox mailbox{bell, true};
-    Bell bell;
+    Mailbox mailbox{wakeup, /*open=*/true};
+    EventCount wakeup;
     std::atomic<bool> stopping{false};
     std::thread thread;
   };
 
-  // Counts a call in progress.
-  class Call {
-   public:
-    explicit Call(std::atomic<uint32_t>& calls) : calls_(calls), before_(calls.fetch_add(1)) {}
-    ~Call() { calls_.fetch_sub(1); }
-    bool during_resize() const { return before_ >= kResizing; }
-
-   private:
-    std::atomic<uint32_t>& calls_;
-    uint32_t before_;
-  };
-
-  // Ends the threads, and makes room for those of that size. If it throws, the old size stays.
+  // Ends the threads, and reserves room for a pool of `size`. If it throws, the old size stays.
   void prepare(int size) PLAIT_REQUIRES(mutex_) {
     stop();
     helpers_.reserve(size - 1);
@@ -124,7 +119,8 @@ class Pool::Crew {
     policy_ = spin_policy(size);
   }
 
-  // Returns all that have been started. Fewer than `wanted` if the system refuses a thread.
+  // Returns the mailboxes of all started helpers: fewer than `wanted` if the system refuses a
+  // thread.
   std::span<Mailbox* const> start_helpers(size_t wanted) {
     if (started_.load(std::memory_order_acquire) < wanted) {
       const ScopedLock lock(mutex_);
@@ -153,15 +149,15 @@ class Pool::Crew {
   void help(Helper& self) {
     const SpinPolicy policy = policy_;
     while (!self.stopping) {
-      wait_until(self.bell, policy, [&] { return self.mailbox.has_offer() || self.stopping; });
-      self.mailbox.serve(seat_left_);
+      wait_until(self.wakeup, policy, [&] { return self.mailbox.has_offer() || self.stopping; });
+      self.mailbox.serve(helper_done_);
     }
   }
 
   void stop() PLAIT_REQUIRES(mutex_) {
     for (const auto& helper : helpers_) {
       helper->stopping = true;
-      helper->bell.ring();
+      helper->wakeup.notify();
     }
     for (const auto& helper : helpers_) helper->thread.join();
     helpers_.clear();
@@ -183,7 +179,7 @@ class Pool::Crew {
   std::vector<std::unique_ptr<Helper>> helpers_ PLAIT_GUARDED_BY(mutex_);
   bool warned_ PLAIT_GUARDED_BY(mutex_) = false;
 
-  alignas(kCacheLineBytes) Bell seat_left_;
+  alignas(kCacheLineBytes) EventCount helper_done_;
 };
 
 TaskError::TaskError(std::vector<TaskFailure> failures)
@@ -194,14 +190,15 @@ Pool::Pool(PoolOptions options)
     : options_(checked(options)), size_(choose_size(options.threads, options.ranks_on_host)) {}
 
 Pool::~Pool() {
-  // A parent's crew is left as it is: its threads do not exist here, and its locks may be held.
-  const Crew* crew = crew_.load();
-  if (crew != nullptr && !crew->in_child()) delete crew;
+  // A forked child leaks its parent's Threads: the threads do not exist here, and the lock may be
+  // held.
+  const Threads* current = threads_.load();
+  if (current != nullptr && !current->in_child()) delete current;
 }
 
 void Pool::run(std::span<const Task> tasks) {
   TaskFailures failures;
-  parallel_for(tasks.size(), 1, [&](size_t begin, size_t end) {
+  parallel_for(tasks.size(), /*grain=*/1, [&](size_t begin, size_t end) {
     for (size_t index = begin; index < end; ++index) {
       try {
         tasks[index].body()();
@@ -214,20 +211,21 @@ void Pool::run(std::span<const Task> tasks) {
 }
 
 void Pool::resize(int threads) {
-  crew().resize(choose_size(threads, options_.ranks_on_host), size_);
+  own_threads().resize(choose_size(threads, options_.ranks_on_host), size_);
 }
 
-SpinPolicy Pool::spin_policy() { return crew().spin_policy(size()); }
+SpinPolicy Pool::spin_policy() { return own_threads().spin_policy(size()); }
 
-void Pool::share(size_t count, size_t grain, void (*call)(void*, size_t, size_t), void* body) {
-  crew().run({count, grain, call, body});
+void Pool::run_parallel(size_t count, size_t grain, void (*call)(void*, size_t, size_t),
+                        void* body) {
+  own_threads().run({count, grain, call, body});
 }
 
-Pool::Crew& Pool::crew() {
-  Crew* crew = crew_.load(std::memory_order_acquire);
-  if (crew != nullptr && !crew->in_child()) return *crew;
-  auto fresh = std::make_unique<Crew>(options_, size());
-  return crew_.compare_exchange_strong(crew, fresh.get()) ? *fresh.release() : *crew;
+Pool::Threads& Pool::own_threads() {
+  Threads* current = threads_.load(std::memory_order_acquire);
+  if (current != nullptr && !current->in_child()) return *current;
+  auto fresh = std::make_unique<Threads>(options_, size());
+  return threads_.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
 }
 
 }  // namespace plait

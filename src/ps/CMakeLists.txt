@@ -1,7 +1,10 @@
 plait_layer(ps USES runtime SOURCES
-  agreement.cc batches.cc checkpoint.cc chores.cc client.cc files.cc gradient_sum.cc
-  job.cc link.cc loans.cc manifest.cc member.cc pending_update.cc roles.cc route.cc row_kernels.cc
-  row_map.cc safetensors.cc safetensors_header.cc server.cc shard.cc spec.cc store.cc waits.cc)
+  job.cc job_channel.cc job_core.cc roles.cc row_kernels.cc shared_batches.cc table_spec.cc
+  checkpoint/checkpoint.cc checkpoint/checkpoint_task.cc checkpoint/file.cc checkpoint/manifest.cc
+  checkpoint/safetensors.cc checkpoint/safetensors_header.cc
+  client/client.cc client/client_rows.cc client/sharded_batch.cc
+  server/gradient_sum.cc server/server.cc server/server_steps.cc server/server_waits.cc
+  store/deferred_update.cc store/row_map.cc store/shard.cc store/store.cc)
 # These loops are vectorised by the compiler. A fused multiply-add would change the bits.
 set_source_files_properties(row_kernels.cc PROPERTIES COMPILE_OPTIONS
                             "-O3;-ffp-contract=off;-fno-math-errno;-fno-trapping-math")

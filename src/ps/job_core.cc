@@ -1,53 +1,38 @@
-#include "ps/member.h"
+// Starts and closes one rank's part in a parameter-server job, and implements the call lock
+// (`mutex_`), which makes the user's calls run one at a time. A colocated server (one on a rank
+// that may also work) has its own thread, which takes no call lock and reports its end through an
+// atomic flag.
+
+#include "ps/job_core.h"
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <tuple>
 
 #include "base/text.h"
 #include "base/thread.h"
-#include "runtime/group_handle.h"
 #include "transport/tcp/endpoint.h"
 
 namespace plait::ps {
 namespace {
 
 constexpr int kMaxStaleness = 1000;
-// Back-pressure in async mode: steps that a server has not yet seen.
+// Back-pressure in async mode: how many of a worker's steps may be unacknowledged.
 constexpr uint64_t kAsyncWindow = 64;
 
 std::string describe(const JobOptions& options) {
   constexpr std::array kLayouts = {"block", "interleaved", "colocated"};
   constexpr std::array kModes = {"sync", "stale", "async"};
   const auto given = [](const char* name, std::optional<int> value) {
-    return value ? concat(", ", name, '=', *value) : "";
+    return value ? str_format(", {}={}", name, *value) : "";
   };
-  return concat("layout=", kLayouts.at(static_cast<size_t>(options.layout)),
-                ", mode=", kModes.at(static_cast<size_t>(options.mode)),
-                given("servers", options.servers), given("workers", options.workers),
-                given("staleness", options.staleness));
+  return str_format("layout={}, mode={}{}{}{}", kLayouts.at(static_cast<size_t>(options.layout)),
+                    kModes.at(static_cast<size_t>(options.mode)), given("servers", options.servers),
+                    given("workers", options.workers), given("staleness", options.staleness));
 }
 
-// Comes first, so that a wrong option on one rank leaves no other waiting.
-void require_agreement(const Group& group, const JobOptions& options) {
-  constexpr size_t kTextBytes = 128;
-  std::string own = describe(options);
-  own.resize(kTextBytes);
-  std::string all(kTextBytes * group.size(), '\0');
-  group.all_gather(Array(all), own);
-  std::map<std::string, std::vector<Rank>> holders;
-  for (Rank rank = 0; rank < group.size(); ++rank) {
-    holders[&all[rank * kTextBytes]].push_back(group.members()[rank]);
-  }
-  if (holders.size() == 1) return;
-  std::string text = "ranks disagree on ps.init";
-  for (const auto& [given, ranks] : holders) {
-    text += concat("\n  ", describe_ranks(ranks), ": ", given);
-  }
-  throw MismatchError(text);
-}
-
+// How many steps a worker may be ahead of the slowest one. Nothing in async mode, which has no
+// limit.
 std::optional<uint64_t> staleness_of(const JobOptions& options) {
   if (options.mode != Mode::stale) {
     if (options.staleness) throw ArgumentError("ps.init: staleness is for the stale mode only");
@@ -56,51 +41,46 @@ std::optional<uint64_t> staleness_of(const JobOptions& options) {
   const int staleness = options.staleness.value_or(1);
   if (staleness >= 0 && staleness <= kMaxStaleness) return staleness;
   throw ArgumentError(
-      concat("ps.init: staleness is ", staleness, ", but must be from 0 to ", kMaxStaleness));
+      str_format("ps.init: staleness is {}, but must be from 0 to {}", staleness, kMaxStaleness));
 }
 
 std::string ip_of(const Process& process) {
   const std::vector<Ip> ips = Endpoint::parse(process.network_address).ips;
-  return ips.empty() ? process.host : ips.front().text();
+  return ips.empty() ? process.host_name : ips.front().text();
 }
 
-std::vector<uint64_t> sites_of(const Group& group) {
-  std::vector<uint64_t> sites(group.size());
-  for (Rank rank = 0; rank < group.size(); ++rank) sites[rank] = process_of(group, rank).site;
-  return sites;
-}
-
-// How many of `ranks` are below `rank`.
-int place_in(const std::vector<Rank>& ranks, Rank rank) {
+// How many of the sorted `ranks` are below `rank`.
+int count_below(const std::vector<Rank>& ranks, Rank rank) {
   return static_cast<int>(std::ranges::lower_bound(ranks, rank) - ranks.begin());
 }
 
 }  // namespace
 
-// The analysis cannot tell that `member` and `member_` are one.
-Member::Entry::Entry(Member& member, const char* call) PLAIT_NO_THREAD_SAFETY_ANALYSIS
-    : member_(member) {
-  member.runtime_->require_own_process();
-  if (member.holder_.load() == std::this_thread::get_id()) {
+// The thread-safety analysis cannot tell that `core` and `core_` are the same object.
+JobCore::CallLock::CallLock(JobCore& core, const char* call) PLAIT_NO_THREAD_SAFETY_ANALYSIS
+    : core_(core) {
+  core.runtime_->require_own_process();
+  if (core.lock_holder_.load() == std::this_thread::get_id()) {
     throw ArgumentError("a callback or signal handler cannot use the job whose call it interrupts");
   }
-  member.lock(call != nullptr ? call : "close()");
-  if (call != nullptr && member.closed_) {
-    member.unlock();
-    throw CancelledError(concat(call, ": the parameter-server job is closed"));
+  core.lock(call != nullptr ? call : "close()");
+  if (call != nullptr && core.closed_) {
+    core.unlock();
+    throw CancelledError(str_format("{}: the parameter-server job is closed", call));
   }
 }
 
-Member::Entry::~Entry() PLAIT_NO_THREAD_SAFETY_ANALYSIS {
-  if (std::uncaught_exceptions() > exceptions_ && member_.link_ && member_.link_->has_failed()) {
-    member_.failure_known_ = true;
+JobCore::CallLock::~CallLock() PLAIT_NO_THREAD_SAFETY_ANALYSIS {
+  if (std::uncaught_exceptions() > exceptions_ && core_.channel_ && core_.channel_->has_failed()) {
+    core_.failure_known_ = true;
   }
-  member_.unlock();
+  core_.unlock();
 }
 
-// The call that holds the lock has the deadline and the warning, but Ctrl-C must end this wait too.
-// The analysis cannot follow a lock that is taken in a lambda.
-void Member::lock(const char* call) PLAIT_NO_THREAD_SAFETY_ANALYSIS {
+// The wait for the lock has no deadline or warning, since the call that holds the lock has both. It
+// is still a BlockingWait, so that Ctrl-C ends it. The analysis cannot follow a lock taken in a
+// lambda.
+void JobCore::lock(const char* call) PLAIT_NO_THREAD_SAFETY_ANALYSIS {
   const auto locked = [this]() PLAIT_NO_THREAD_SAFETY_ANALYSIS { return mutex_.try_lock(); };
   if (!locked()) {
     BlockingWait wait(runtime_->loop());
@@ -114,24 +94,25 @@ void Member::lock(const char* call) PLAIT_NO_THREAD_SAFETY_ANALYSIS {
       std::ignore = wait.check(report);
     }
   }
-  holder_ = std::this_thread::get_id();
+  lock_holder_ = std::this_thread::get_id();
 }
 
-void Member::unlock() {
-  holder_ = std::thread::id();
+void JobCore::unlock() {
+  lock_holder_ = std::thread::id();
   mutex_.unlock();
-  unlocked_.ring();
+  unlocked_.notify();
 }
 
-std::shared_ptr<Member> Member::join(const Group& group, const JobOptions& options) {
-  require_agreement(group, options);
-  std::shared_ptr<Member> member(new Member(group, options), release);
-  member->start(group, options);
-  return member;
+std::shared_ptr<JobCore> JobCore::join(const Group& group, const JobOptions& options) {
+  // Compare before validating, so that a wrong option on one rank leaves no other rank waiting.
+  detail::require_agreement(group, "ps.init", describe(options));
+  std::shared_ptr<JobCore> core(new JobCore(group, options), destroy);
+  core->start(group, options);
+  return core;
 }
 
-Member::Member(const Group& group, const JobOptions& options)
-    : roles(options, sites_of(group)),
+JobCore::JobCore(const Group& group, const JobOptions& options)
+    : roles(options, GroupHandle::of(group).channel().topology()),
       runtime_(GroupHandle::of(group).runtime()),
       rank_(group.rank()),
       timeout_(group.timeout()) {
@@ -143,151 +124,155 @@ Member::Member(const Group& group, const JobOptions& options)
   }
 }
 
-void Member::start(const Group& group, const JobOptions& options) {
+void JobCore::start(const Group& group, const JobOptions& options) {
   const std::optional<uint64_t> staleness = staleness_of(options);
   const RowKernels& kernels = RowKernels::for_isa(Settings::from_environment().isa);
-  std::vector<Rank> active;
+  std::vector<Rank> active;  // The members of the job's own group: all servers and workers.
   std::ranges::set_union(roles.servers, roles.workers, std::back_inserter(active));
   if (!is_server && !is_worker) {
-    index = rank_ - place_in(active, rank_);
+    index = rank_ - count_below(active, rank_);
     return;
   }
-  index = place_in(is_server ? roles.servers : roles.workers, rank_);
+  index = count_below(is_server ? roles.servers : roles.workers, rank_);
   {
-    const Loop::Access access(runtime_->loop());
-    if (is_server) runtime_->node().add_role(concat("server ", index));
-    if (is_worker) runtime_->node().add_role(concat("worker ", index));
+    const Loop::Lock access(runtime_->loop());
+    if (is_server) runtime_->stack().add_role(str_format("server {}", index));
+    if (is_worker) runtime_->stack().add_role(str_format("worker {}", index));
   }
-  const auto peers = [&](std::vector<Rank> ranks) {
-    for (Rank& rank : ranks) rank = place_in(active, rank);
+  const auto to_members = [&](std::vector<Rank> ranks) {
+    for (Rank& rank : ranks) rank = count_below(active, rank);
     return ranks;
   };
   if (is_server) server_group = group.subgroup(roles.servers, {"ps servers"});
   if (is_worker) worker_group = group.subgroup(roles.workers, {"ps workers"});
-  link_.emplace(group.subgroup(active, {"ps"}), peers(roles.servers), peers(roles.workers));
+  channel_.emplace(group.subgroup(active, {"ps"}), to_members(roles.servers),
+                   to_members(roles.workers));
   if (options.layout == Layout::colocated) {
-    const Loop::Access access(runtime_->loop());
-    GroupHandle::of(link_->group()).core().channel().set_served_in_background();
+    const Loop::Lock access(runtime_->loop());
+    channel_->core().channel().set_served_in_background();
   }
-  if (is_worker) client_.emplace(*link_, kernels, options.mode, staleness.value_or(kAsyncWindow));
+  const uint64_t window = staleness.value_or(kAsyncWindow);
+  if (is_worker) client_.emplace(*channel_, kernels, options.mode, window);
   if (!is_server) return;
-  const Slice slice{static_cast<size_t>(index), roles.servers.size()};
-  server_.emplace(*link_, Workshop{runtime_->node().pool(), kernels, slice}, options.mode,
-                  staleness);
-  if (options.layout != Layout::colocated) return;
-  const ScopedLock held(mutex_);
-  start_server_thread();
+  const Partition partition{static_cast<size_t>(index), roles.servers.size()};
+  server_.emplace(*channel_, ShardContext{runtime_->stack().pool(), kernels, partition},
+                  options.mode, staleness);
+  if (options.layout == Layout::colocated) start_server_thread();
 }
 
-// NOLINTBEGIN(bugprone-unchecked-optional-access): start() has made the link and the server.
-void Member::start_server_thread() {
-  server_->set_caller(Server::Caller::works);
+// NOLINTBEGIN(bugprone-unchecked-optional-access): start() has made the channel and the server.
+void JobCore::start_server_thread() {
+  const ScopedLock held(mutex_);
+  server_->set_caller_state(Server::CallerState::working);
   server_thread_ = start_thread("plait-server", [this] {
     try {
-      server_->run(false);
+      server_->run(/*until_barrier=*/false);
     } catch (...) {
-      server_error_ = std::current_exception();  // Calls mostly throw it as the job's failure.
+      server_error_ = std::current_exception();  // For close(), if the job's failure lacks it.
     }
     server_ended_ = true;
-    link_->loop().bell().ring(kLocalTopic);
+    channel_->loop().wakeup().notify(kLocalTopic);  // Wakes close_gracefully().
   });
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
 
-// The thread is left only if close() has run out of memory.
-Member::~Member() {
+// The server's thread is still running here only if close() ran out of memory.
+JobCore::~JobCore() {
   if (!server_ || !server_thread_.joinable()) return;
-  server_->set_caller(Server::Caller::is_gone);
+  server_->set_caller_state(Server::CallerState::destroyed);
   server_thread_.join();
 }
 
-void Member::release(Member* member) {
-  if (member->runtime_->in_forked_child()) return;  // Its threads and locks are the parent's.
+// The deleter. It closes the job, after aborting it if an exception is unwinding the stack.
+void JobCore::destroy(JobCore* core) {
+  if (core->runtime_->in_forked_child()) return;  // Its threads and locks are the parent's.
   try {
     try {
-      if (std::uncaught_exceptions() > 0) member->abort();
-      member->close();
+      if (std::uncaught_exceptions() > 0) core->abort();
+      core->close();
     } catch (const std::exception& error) {
       warn(Failure::from(error).text);
     }
   } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt, or no memory for the warning.
   }
-  delete member;
+  delete core;
 }
 
-void Member::refuse(const char* call, const char* role) const {
+void JobCore::throw_wrong_role(const char* call, const char* role) const {
   const char* const own = is_server ? "a server" : is_worker ? "a worker" : "idle";
-  throw ArgumentError(concat(call, " is for ", role, ", and rank ", rank_, " is ", own));
+  throw ArgumentError(str_format("{} is for {}, and rank {} is {}", call, role, rank_, own));
 }
 
-void Member::set_timeout(Seconds timeout) {
+void JobCore::set_timeout(Seconds timeout) {
   require_timeout(timeout);
   timeout_ = timeout;
-  if (link_) link_->group().set_timeout(timeout);
+  if (channel_) channel_->group().set_timeout(timeout);
 }
 
-void Member::serve() {
-  const Entry entry(*this, "serve()");
-  if (!is_server && is_worker) refuse("serve()", "servers");
-  if (server_ && !server_thread_.joinable()) server_->run(false);
+void JobCore::serve() {
+  const CallLock call_lock(*this, "serve()");
+  if (!is_server && is_worker) throw_wrong_role("serve()", "servers");
+  if (server_ && !server_thread_.joinable()) server_->run(/*until_barrier=*/false);
 }
 
-void Member::barrier() {
-  const Entry entry(*this, "barrier()");
+void JobCore::barrier() {
+  const CallLock call_lock(*this, "barrier()");
   if (client_) {
     client_->as_call("barrier()", [](Client& client) {
-      client.meet(std::string(kBarrierCall), [] { return 0; });
+      client.run_jointly(std::string(kBarrierOperation), [] { return 0; });
     });
-  } else if (server_ && !server_thread_.joinable() && !server_->run(true)) {
-    server_group->barrier();  // No worker is left to tell when all have come.
+  } else if (server_ && !server_thread_.joinable() && !server_->run(/*until_barrier=*/true)) {
+    server_group->barrier();  // All workers have closed, so the servers synchronise by themselves.
   }
 }
 
-void Member::abort() {
+void JobCore::abort() {
   runtime_->require_own_process();
-  if (!link_) return;
+  if (!channel_) return;
   failure_known_ = true;
-  link_->abort();
+  channel_->abort();
 }
 
-void Member::close() {
+void JobCore::close() {
   if (runtime_->in_forked_child()) return;
-  const Entry entry(*this, nullptr);
-  if (std::exchange(closed_, true) || !link_) return;
+  const CallLock call_lock(*this, /*call=*/nullptr);
+  if (std::exchange(closed_, true) || !channel_) return;
   try {
-    if (!failure_known_) finish();
+    if (!failure_known_) close_gracefully();
   } catch (...) {
-    leave();
+    tear_down();
     throw;
   }
-  leave();
+  tear_down();
 }
 
-void Member::finish() {
-  link_->throw_if_failed();
-  std::exception_ptr lost_push;
+// Closes the worker, and then serves until all other workers have closed too.
+void JobCore::close_gracefully() {
+  channel_->throw_if_failed();
+  std::exception_ptr lost_push;  // An error of an earlier push. It must not cut the serving short.
   try {
     if (client_) client_->as_call("close()", [](Client& client) { client.close(); });
   } catch (const Error&) {
-    if (link_->group().error()) throw;
+    if (channel_->group().error()) throw;
     lost_push = std::current_exception();
   }
-  // Now, so that other workers' collectives fail rather than wait while this rank only serves.
+  // Close the workers' group now, so that other workers' collectives fail rather than wait while
+  // this rank only serves.
   if (worker_group) worker_group->close();
   if (server_ && server_thread_.joinable()) {
-    server_->set_caller(Server::Caller::closes);
-    Loop::Waiter waiter(link_->loop());
-    link_->wait(waiter, [this] { return server_ended_.load(); }, kNever);
-    link_->throw_if_failed();
+    server_->set_caller_state(Server::CallerState::closing);
+    Loop::Waiter waiter(channel_->loop());
+    channel_->wait(waiter, [this] { return server_ended_.load(); }, kNever);
+    channel_->throw_if_failed();
     if (server_error_) std::rethrow_exception(server_error_);
   } else if (server_) {
-    server_->run(false);
+    server_->run(/*until_barrier=*/false);
   }
   if (lost_push) std::rethrow_exception(lost_push);
 }
 
-void Member::leave() {
-  link_->group().close();  // Ends the server's thread, if nothing else has.
+void JobCore::tear_down() {
+  channel_->group().close();  // This also ends the server's thread, if it still runs.
   if (server_thread_.joinable()) server_thread_.join();
   server_.reset();
   if (server_group) server_group->close();

@@ -2,74 +2,89 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
 #include <optional>
-#include <span>
+#include <vector>
 
-#include "base/arithmetic.h"
-#include "base/buffers.h"
 #include "base/failure.h"
-#include "ps/spec.h"
-#include "transport/window.h"
+#include "base/text.h"
+#include "shm/shared_buffer.h"
 
-// What workers and servers say to each other. A server takes each worker's requests in order.
-// A receive must know its size, so every request starts with a fixed head.
+// The messages between workers and parameter servers, as plain values with no shared state. A
+// server handles each worker's requests in order. A receive must know its size in advance, so every
+// request and reply starts with a struct of fixed size, which announces what follows.
+//
+// A worker is "open" until it has sent `close`. A "joint operation" is one that all open workers
+// must call, such as save() or barrier(). The open worker with the lowest index, the "leader",
+// performs it while the others wait for its outcome.
 
 namespace plait::ps {
 
 enum Tag : uint8_t {
-  kRequestTag,   // To a server: a Request,
-  kArgumentTag,  // then its arguments, then its pieces.
-  kResultTag,    // From a server: a pull's pieces, or the body that a Reply announces.
-  kReplyTag,
-  kStepTag,  // Replies to steps, which later replies may overtake.
+  kRequestTag,   // To a server: a Request.
+  kArgumentTag,  // To a server: the request's arguments, or its RowChunks.
+  kResultTag,    // From a server: the chunks of a pull, or the body of a reply.
+  kReplyTag,     // From a server: a ReplyHeader.
+  kStepTag,      // A ReplyHeader for a step. Replies to later requests may overtake these.
 };
 
+// `count` and `value` below are the fields of the Request.
 enum class Command : uint32_t {
-  // The arguments are `count` keys. Pieces of weights come back, then the reply.
-  pull,
-  // Pieces of keys and floats follow, for `count` keys. Only `assign` has a reply.
-  push,
-  assign,
-  set_lr,  // `value` is the rate. Nothing comes back.
-  step,
-  close,
-  // The arguments name a call. Once all open workers are here, each is told who leads, and then
-  // gets a second reply with the Reply that the leader passes to `part`.
-  meet,
-  part,
+  pull,    // The arguments are `count` keys. Chunks of weights come back, and then the reply.
+  push,    // RowChunks with `count` gradients follow. No reply.
+  assign,  // RowChunks with `count` rows of weights follow.
+  set_lr,  // `value` has the bits of the learning rate, a double. No reply.
+  step,    // Ends the worker's training step. The reply says that the server acknowledges it.
+  close,   // The worker's last request.
+  // The arguments describe a joint operation. The reply comes once all open workers have sent this,
+  // and its value is 1 for the leader and 0 for the others.
+  begin_joint,
+  // From the leader, with the outcome as a ReplyHeader. The server sends that to all open workers.
+  end_joint,
 
-  // The Store answers the rest.
-  declare,
-  size,
-  find_changed,
-  evict,
-  read,
-  list,
-  begin_save,
-  begin_load,
-  proceed,
-  commit,
+  // The Store executes the rest.
+  declare,       // The arguments are the table's name and its TableSpec.
+  size,          // Replies with the number of rows.
+  find_changed,  // Replies with a byte for each key: whether it changed since step `value`.
+  evict,         // `value` is max_age and `count` is min_count. Replies with the rows removed.
+  read,          // Replies with a RowChunk of `count` rows, from row number `value` on.
+  list,          // Replies with a Manifest that has all tables and no files.
+  begin_save,    // The arguments are a folder and a Manifest. Starts a CheckpointTask.
+  begin_load,    // Like begin_save.
+  proceed,       // CheckpointTask::proceed().
+  commit,        // CheckpointTask::commit().
 };
 
-// The meeting at which a server's barrier() returns.
-inline constexpr std::string_view kBarrierCall = "barrier()";
+// The joint operation at whose end a server's own barrier() returns.
+inline constexpr std::string_view kBarrierOperation = "barrier()";
 
 struct Request {
   Command command;
-  uint32_t create = 0;
-  uint64_t table = 0;  // The hash of its name.
+  uint32_t create = 0;  // Whether a pull may add rows.
+  uint64_t table = 0;   // The hash of the table's name.
   uint64_t count = 0;
   uint64_t value = 0;
   uint64_t argument_bytes = 0;
-  // The worker's memory that holds the pieces, if they do not travel (see loans.h). Then an empty
-  // message announces each piece of a pull.
-  SharedBuffer place = {};
+  // If set, the rows lie in this memory of the worker and are not sent (see shared_batches.h). An
+  // empty message then announces each finished chunk of a pull.
+  SharedBuffer shared = {};
 };
 
-struct Reply {
-  static Reply of(uint64_t value, const std::optional<Failure>& failure = std::nullopt);
-  std::optional<Failure> failure() const;
+// A reply as it travels. `body_bytes` more follow under kResultTag. A failure's text is cut to fit.
+struct ReplyHeader {
+  static ReplyHeader of(uint64_t value, const std::optional<Failure>& failure = std::nullopt) {
+    ReplyHeader header{.value = value};
+    if (!failure) return header;
+    const std::string_view text = shorten(failure->text, header.failure_text.size());
+    std::ranges::copy(text, header.failure_text.begin());
+    header.failure_bytes = text.size();
+    header.failure_kind = failure->kind;
+    return header;
+  }
+  std::optional<Failure> failure() const {
+    if (failure_bytes == 0) return std::nullopt;
+    Reader::require(failure_bytes <= failure_text.size());
+    return Failure{failure_kind, {failure_text.data(), failure_bytes}};
+  }
 
   uint64_t value = 0;
   uint32_t body_bytes = 0;
@@ -79,58 +94,11 @@ struct Reply {
   std::array<char, 2032> failure_text = {};
 };
 
-// Distinct keys, and `dim` floats for each. The buffer has the keys and then the floats.
-struct Piece {
-  static size_t size_bytes(size_t count, size_t dim) {
-    return count * (sizeof(Key) + dim * sizeof(float));
-  }
-  Piece(Buffer memory, size_t count)
-      : buffer(std::move(memory)),
-        keys(buffer.as<Key>(), count),
-        values(reinterpret_cast<float*>(keys.data() + count)) {}
-
-  Buffer buffer;
-  std::span<Key> keys;
-  float* values;
-};
-
-// Rows travel in pieces that stay in the cache, so that one side computes while the other copies.
-class Cut {
- public:
-  Cut() = default;
-  Cut(size_t rows, size_t dim)
-      : rows_(rows),
-        dim_(dim),
-        step_(std::max(divide_up(kPieceBytes, Piece::size_bytes(1, dim)),
-                       divide_up(rows, kMaxPieces))) {}
-
-  size_t pieces() const { return divide_up(rows_, step_); }
-  size_t first(size_t piece) const { return piece * step_; }
-  size_t count(size_t piece) const { return std::min(step_, rows_ - first(piece)); }
-
-  // A pull's rows lie without gaps.
-  size_t pull_bytes() const { return rows_ * dim_ * sizeof(float); }
-  Buffer of_pull(const Buffer& all, size_t piece) const {
-    return all.slice(first(piece) * dim_ * sizeof(float), count(piece) * dim_ * sizeof(float));
-  }
-  // A push's Pieces lie at equal distances, in whole cache lines.
-  size_t push_bytes() const {
-    return rows_ == 0 ? 0 : offset(pieces() - 1) + piece_bytes(pieces() - 1);
-  }
-  size_t piece_bytes(size_t piece) const { return Piece::size_bytes(count(piece), dim_); }
-  Buffer of_push(const Buffer& all, size_t piece) const {
-    return all.slice(offset(piece), piece_bytes(piece));
-  }
-
- private:
-  static constexpr size_t kPieceBytes = 240 << 10;
-  static constexpr size_t kMaxPieces = 256;
-
-  size_t offset(size_t piece) const { return piece * round_up(piece_bytes(0), kCacheLineBytes); }
-
-  size_t rows_ = 0;
-  size_t dim_ = 0;
-  size_t step_ = 1;
+// A whole reply, as a server computes it and a worker uses it.
+struct Reply {
+  uint64_t value = 0;
+  std::vector<std::byte> body = {};
+  std::optional<Failure> failure = std::nullopt;
 };
 
 }  // namespace plait::ps

@@ -1,17 +1,17 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
 #include <vector>
 
+#include "cluster/topology.h"
 #include "plait/ps.h"
 
 namespace plait::ps {
 
-// Who does what. Both lists ascend.
+// Which members of a group are servers and which are workers, in ascending order. Every rank
+// computes the same lists from the job's options. Immutable after construction.
 struct Roles {
-  // `sites` is equal for the ranks of one host. Throws ArgumentError.
-  Roles(const JobOptions& options, std::span<const uint64_t> sites);
+  // Throws ArgumentError if the options do not fit the group of `topology`.
+  Roles(const JobOptions& options, const Topology& topology);
 
   std::vector<Rank> servers;
   std::vector<Rank> workers;

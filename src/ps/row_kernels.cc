@@ -1,3 +1,7 @@
+// The arithmetic on one row of a table: optimiser updates, random initial weights and checked
+// copies. No state. The results must be the same bits on every instruction set, so CMakeLists.txt
+// compiles this file without fused multiply-adds.
+
 #include "ps/row_kernels.h"
 
 #include <algorithm>
@@ -12,7 +16,7 @@ namespace {
 // Each loop is inlined into one function for each instruction set, and vectorised there.
 #define PLAIT_LOOP [[gnu::always_inline]] inline
 
-// Sums in 16 lanes whatever the width of the registers, so that the order is always the same.
+// Sums in 16 SIMD lanes whatever the width of the registers, so that the order is always the same.
 PLAIT_LOOP float sum_of_squares(const float* values, size_t count) {
   using Eight = float __attribute__((vector_size(32)));
   Eight low{};
@@ -32,12 +36,12 @@ PLAIT_LOOP float sum_of_squares(const float* values, size_t count) {
   return sum;
 }
 
-PLAIT_LOOP void descend(float* __restrict weights, const float* __restrict gradient, size_t dim,
-                        float rate) {
+PLAIT_LOOP void sgd(float* __restrict weights, const float* __restrict gradient, size_t dim,
+                    float rate) {
   for (size_t i = 0; i < dim; ++i) weights[i] -= rate * gradient[i];
 }
 
-PLAIT_LOOP void adagrad(Update u, float* __restrict weights, float* __restrict sums,
+PLAIT_LOOP void adagrad(UpdateParams u, float* __restrict weights, float* __restrict sums,
                         const float* __restrict gradient, size_t dim) {
   for (size_t i = 0; i < dim; ++i) {
     const float g = gradient[i] * u.scale;
@@ -46,7 +50,7 @@ PLAIT_LOOP void adagrad(Update u, float* __restrict weights, float* __restrict s
   }
 }
 
-PLAIT_LOOP void adam(Update u, float* __restrict weights, float* __restrict means,
+PLAIT_LOOP void adam(UpdateParams u, float* __restrict weights, float* __restrict means,
                      float* __restrict squares, const float* __restrict gradient, size_t dim) {
   for (size_t i = 0; i < dim; ++i) {
     const float g = gradient[i] * u.scale;
@@ -57,8 +61,8 @@ PLAIT_LOOP void adam(Update u, float* __restrict weights, float* __restrict mean
 }
 
 // McMahan et al., "Ad click prediction: a view from the trenches", algorithm 1.
-PLAIT_LOOP void ftrl(Update u, float* __restrict weights, float* __restrict z, float* __restrict n,
-                     const float* __restrict gradient, size_t dim) {
+PLAIT_LOOP void ftrl(UpdateParams u, float* __restrict weights, float* __restrict z,
+                     float* __restrict n, const float* __restrict gradient, size_t dim) {
   for (size_t i = 0; i < dim; ++i) {
     const float g = gradient[i] * u.scale;
     const float old_root = std::sqrt(n[i]);
@@ -71,30 +75,31 @@ PLAIT_LOOP void ftrl(Update u, float* __restrict weights, float* __restrict z, f
   }
 }
 
-PLAIT_LOOP void update_row(const Update& u, float* row, const float* gradient, size_t dim) {
-  switch (u.rule) {
-    case Rule::sgd:
-      return descend(row, gradient, dim, u.rate * u.scale);
-    case Rule::adagrad:
+PLAIT_LOOP void update_row(const UpdateParams& u, float* row, const float* gradient, size_t dim) {
+  switch (u.optimizer) {
+    case OptimizerKind::sgd:
+      return sgd(row, gradient, dim, u.rate * u.scale);
+    case OptimizerKind::adagrad:
       return adagrad(u, row, row + dim, gradient, dim);
-    case Rule::rowwise_adagrad:
+    case OptimizerKind::rowwise_adagrad:
       row[dim] += sum_of_squares(gradient, dim) * (u.scale * u.scale / static_cast<float>(dim));
-      return descend(row, gradient, dim, u.rate * u.scale / (std::sqrt(row[dim]) + u.eps));
-    case Rule::adam:
+      return sgd(row, gradient, dim, u.rate * u.scale / (std::sqrt(row[dim]) + u.eps));
+    case OptimizerKind::adam:
       return adam(u, row, row + dim, row + 2 * dim, gradient, dim);
-    case Rule::ftrl:
+    case OptimizerKind::ftrl:
       return ftrl(u, row, row + dim, row + 2 * dim, gradient, dim);
   }
 }
 
+// The finaliser of MurmurHash3.
 PLAIT_LOOP uint32_t mix(uint32_t bits) {
   bits = (bits ^ (bits >> 16)) * 0x85ebca6bU;
   bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
   return bits ^ (bits >> 16);
 }
 
-// Uniform in (-1, 1).
-PLAIT_LOOP float draw(uint64_t row_seed, uint32_t column) {
+// Uniform in (-1, 1), and a pure function of the arguments.
+PLAIT_LOOP float random_uniform(uint64_t row_seed, uint32_t column) {
   const uint32_t bits = mix(mix(static_cast<uint32_t>(row_seed) + column * 0x9e3779b9U) ^
                             static_cast<uint32_t>(row_seed >> 32));
   return static_cast<float>((static_cast<int32_t>(bits) >> 7) | 1) * 0x1p-24F;
@@ -125,24 +130,27 @@ PLAIT_LOOP float inverse_erf(float x) {
   return (w < 5 ? centre : tail) * x;
 }
 
-PLAIT_LOOP void initialize_row(const Spec& spec, uint64_t row_seed, float* __restrict weights) {
+PLAIT_LOOP void initialize_row(const TableSpec& spec, uint64_t row_seed,
+                               float* __restrict weights) {
   const uint32_t dim = spec.shape.dim;
   if (spec.distribution == Distribution::normal) {
     const auto mean = static_cast<float>(spec.init_first);
     const auto width = static_cast<float>(spec.init_second * std::numbers::sqrt2);
-    for (uint32_t i = 0; i < dim; ++i) weights[i] = mean + width * inverse_erf(draw(row_seed, i));
+    for (uint32_t i = 0; i < dim; ++i)
+      weights[i] = mean + width * inverse_erf(random_uniform(row_seed, i));
   } else if (spec.distribution == Distribution::uniform) {
     const auto middle = static_cast<float>((spec.init_first + spec.init_second) / 2);
     const auto reach = static_cast<float>((spec.init_second - spec.init_first) / 2);
-    for (uint32_t i = 0; i < dim; ++i) weights[i] = middle + reach * draw(row_seed, i);
+    for (uint32_t i = 0; i < dim; ++i) weights[i] = middle + reach * random_uniform(row_seed, i);
   } else {
     std::fill_n(weights, dim, 0.0F);
   }
 }
 
+// Copies or adds `from` to `to`, and returns whether all results are finite.
 template <bool kAdd>
 PLAIT_LOOP bool write_checked(float* __restrict to, const float* __restrict from, size_t dim) {
-  // Only an exponent of all ones carries into the sign bit.
+  // Adding 1 to the exponent carries into the sign bit only for infinities and NaNs.
   uint32_t carries = 0;
   for (size_t i = 0; i < dim; ++i) {
     const float value = kAdd ? to[i] + from[i] : from[i];
@@ -153,20 +161,21 @@ PLAIT_LOOP bool write_checked(float* __restrict to, const float* __restrict from
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a name and an attribute.
-#define PLAIT_ROW_KERNELS(Name, attribute)                                                     \
-  struct Name {                                                                                \
-    attribute static void update(const Update& u, float* row, const float* from, size_t dim) { \
-      update_row(u, row, from, dim);                                                           \
-    }                                                                                          \
-    attribute static void initialize(const Spec& spec, uint64_t row_seed, float* weights) {    \
-      initialize_row(spec, row_seed, weights);                                                 \
-    }                                                                                          \
-    attribute static bool copy(float* to, const float* from, size_t dim) {                     \
-      return write_checked<false>(to, from, dim);                                              \
-    }                                                                                          \
-    attribute static bool add(float* to, const float* from, size_t dim) {                      \
-      return write_checked<true>(to, from, dim);                                               \
-    }                                                                                          \
+#define PLAIT_ROW_KERNELS(Name, attribute)                                                       \
+  struct Name {                                                                                  \
+    attribute static void update(const UpdateParams& u, float* row, const float* from,           \
+                                 size_t dim) {                                                   \
+      update_row(u, row, from, dim);                                                             \
+    }                                                                                            \
+    attribute static void initialize(const TableSpec& spec, uint64_t row_seed, float* weights) { \
+      initialize_row(spec, row_seed, weights);                                                   \
+    }                                                                                            \
+    attribute static bool copy(float* to, const float* from, size_t dim) {                       \
+      return write_checked<false>(to, from, dim);                                                \
+    }                                                                                            \
+    attribute static bool add(float* to, const float* from, size_t dim) {                        \
+      return write_checked<true>(to, from, dim);                                                 \
+    }                                                                                            \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -181,16 +190,17 @@ constexpr RowKernels kKernels{Set::update, Set::initialize, Set::copy, Set::add}
 
 }  // namespace
 
-Update Update::of(const Spec& spec, double lr, uint64_t number, double gradient_scale) {
+UpdateParams UpdateParams::of(const TableSpec& spec, double lr, uint64_t number,
+                              double gradient_scale) {
   const auto count = static_cast<double>(number);
-  const auto make = [&](double rate, double eps, double first, double second) {
-    return Update{spec.shape.rule,           static_cast<float>(gradient_scale),
-                  static_cast<float>(rate),  static_cast<float>(eps),
-                  static_cast<float>(first), static_cast<float>(second)};
+  const auto make = [&](float rate, float eps, float first, float second) {
+    const auto scale = static_cast<float>(gradient_scale);
+    return UpdateParams{spec.shape.optimizer, scale, rate, eps, first, second};
   };
-  if (spec.shape.rule == Rule::ftrl) return make(1 / lr, spec.beta1, spec.l1, spec.l2);
-  if (spec.shape.rule != Rule::adam) {
-    return make(lr / (1 + (count - 1) * spec.lr_decay), spec.eps, 0, 0);
+  if (spec.shape.optimizer == OptimizerKind::ftrl)
+    return make(1 / lr, spec.beta1, spec.l1, spec.l2);
+  if (spec.shape.optimizer != OptimizerKind::adam) {
+    return make(lr / (1 + (count - 1) * spec.lr_decay), spec.eps, /*first=*/0, /*second=*/0);
   }
   return make(lr * std::sqrt(1 - std::pow(spec.beta2, count)) / (1 - std::pow(spec.beta1, count)),
               spec.eps, 1 - spec.beta1, 1 - spec.beta2);

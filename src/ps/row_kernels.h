@@ -4,30 +4,32 @@
 #include <cstdint>
 
 #include "kernels/isa.h"
-#include "ps/spec.h"
+#include "ps/table_spec.h"
 
 namespace plait::ps {
 
-// The constants of one optimiser step.
-struct Update {
+// The constants of one optimiser step on one table. A plain value.
+struct UpdateParams {
   // `number` counts the table's updates from 1. Gradients are multiplied by `gradient_scale`.
-  static Update of(const Spec& spec, double lr, uint64_t number, double gradient_scale);
+  static UpdateParams of(const TableSpec& spec, double lr, uint64_t number, double gradient_scale);
 
-  Rule rule = Rule::sgd;
-  float scale = 1;
-  float rate = 0;               // With decay and bias correction; its inverse for FTRL.
-  float eps = 0;                // FTRL's beta.
-  float first = 0, second = 0;  // Adam's 1 - beta1 and 1 - beta2; FTRL's l1 and l2.
+  OptimizerKind optimizer = OptimizerKind::sgd;
+  float scale = 1;  // Of the gradients.
+  float rate = 0;   // The learning rate after decay and bias correction. FTRL: its inverse.
+  float eps = 0;    // FTRL: beta.
+  float first = 0, second = 0;  // Adam: 1 - beta1 and 1 - beta2. FTRL: l1 and l2.
 };
 
-// Loops over one row. Every instruction set gives the same bits. Arguments must not overlap.
+// The vectorised loops over one row of a table, for one instruction set. All sets give the same
+// bits. They keep no state, so any thread may call them. Arguments must not overlap.
 struct RowKernels {
   static const RowKernels& for_isa(Isa isa);
 
-  // `row` is `dim` weights, then the optimiser's state.
-  void (*update)(const Update& update, float* row, const float* gradient, size_t dim);
-  void (*initialize)(const Spec& spec, uint64_t row_seed, float* weights);
-  // Both say whether all that they wrote is finite.
+  // Applies one gradient. `row` is `dim` weights, then the optimiser's state.
+  void (*update)(const UpdateParams& update, float* row, const float* gradient, size_t dim);
+  // Writes a new row's weights, which depend only on `spec` and `row_seed`.
+  void (*initialize)(const TableSpec& spec, uint64_t row_seed, float* weights);
+  // Both return whether all values that they wrote are finite.
   bool (*copy)(float* to, const float* from, size_t dim);
   bool (*add)(float* to, const float* from, size_t dim);
 };

@@ -1,4 +1,7 @@
-#include "ps/spec.h"
+// Validates a user's TableOptions into a TableSpec, and describes specs for error messages. Pure
+// functions: no shared state.
+
+#include "ps/table_spec.h"
 
 #include <array>
 #include <charconv>
@@ -11,48 +14,45 @@ namespace plait::ps {
 namespace {
 
 constexpr int64_t kMaxDenseRows = int64_t{1} << 40;
-constexpr std::array kRuleNames = {"SGD", "Adagrad", "RowwiseAdagrad", "Adam", "Ftrl"};
+constexpr std::array kOptimizerNames = {"SGD", "Adagrad", "RowwiseAdagrad", "Adam", "Ftrl"};
 
 // The shortest text that reads back as `value`.
-std::string exact(double value) {
+std::string exact(auto value) {
   std::array<char, 32> text{};
   return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
 }
 
+// Each check returns the value, or throws an ArgumentError that names the table and the option.
 struct Checker {
   const std::string& table;
 
-  void require(bool holds, const char* what, const std::string& value, const char* wanted) const {
-    if (holds) return;
-    throw ArgumentError(concat(title_of(table), ": ", what, " is ", value, ", but must ", wanted));
+  template <typename Number>
+  Number require(bool holds, const char* what, Number value, std::string_view wanted) const {
+    if (holds) return value;
+    throw ArgumentError(
+        str_format("{}: {} is {}, but must {}", title_of(table), what, exact(value), wanted));
   }
   double finite(const char* what, double value) const {
-    require(std::abs(value) <= std::numeric_limits<float>::max(), what, exact(value),
-            "be a finite float32");
-    return value;
+    const bool fits = std::abs(value) <= std::numeric_limits<float>::max();
+    return require(fits, what, value, "be a finite float32");
   }
   double not_negative(const char* what, double value) const {
-    require(finite(what, value) >= 0, what, exact(value), "be 0 or more");
-    return value;
+    return require(finite(what, value) >= 0, what, value, "be 0 or more");
   }
   double positive(const char* what, double value) const {
-    require(finite(what, value) >= std::numeric_limits<float>::min(), what, exact(value),
-            "be more than 0");
-    return value;
+    const bool is_positive = finite(what, value) >= std::numeric_limits<float>::min();
+    return require(is_positive, what, value, "be more than 0");
   }
   double fraction(const char* what, double value) const {
-    require(value >= 0 && value < 1, what, exact(value), "be at least 0 and less than 1");
-    return value;
+    return require(value >= 0 && value < 1, what, value, "be at least 0 and less than 1");
   }
   int64_t up_to(const char* what, int64_t value, int64_t high) const {
-    require(value >= 1 && value <= high, what, concat(value),
-            concat("be from 1 to ", high).c_str());
-    return value;
+    return require(value >= 1 && value <= high, what, value, str_format("be from 1 to {}", high));
   }
 };
 
-void read_optimizer(const Checker& check, const Optimizer& optimizer, Spec& spec) {
-  spec.shape.rule = static_cast<Rule>(optimizer.index());
+void read_optimizer(const Checker& check, const Optimizer& optimizer, TableSpec& spec) {
+  spec.shape.optimizer = static_cast<OptimizerKind>(optimizer.index());
   const auto read = [&]<typename Kind>(const Kind& given) {
     spec.lr = given.lr;
     if constexpr (std::is_same_v<Kind, Adam>) {
@@ -74,7 +74,7 @@ void read_optimizer(const Checker& check, const Optimizer& optimizer, Spec& spec
   spec.check_lr(check.table, spec.lr);
 }
 
-void read_initializer(const Checker& check, const Initializer& init, Spec& spec) {
+void read_initializer(const Checker& check, const Initializer& init, TableSpec& spec) {
   spec.distribution = static_cast<Distribution>(init.index());
   if (const auto* normal = std::get_if<Normal>(&init)) {
     spec.init_first = check.finite("mean", normal->mean);
@@ -82,17 +82,18 @@ void read_initializer(const Checker& check, const Initializer& init, Spec& spec)
   } else if (const auto* uniform = std::get_if<Uniform>(&init)) {
     spec.init_first = check.finite("low", uniform->low);
     spec.init_second = check.finite("high", uniform->high);
-    check.require(uniform->high >= uniform->low, "high", exact(uniform->high), "be at least low");
+    check.require(uniform->high >= uniform->low, "high", uniform->high, "be at least low");
   }
 }
 
-std::string describe_optimizer(const Spec& spec) {
-  std::string text =
-      concat(kRuleNames[static_cast<size_t>(spec.shape.rule)], "(lr=", exact(spec.lr));
-  if (spec.shape.rule == Rule::adam) {
-    text += concat(", betas=(", exact(spec.beta1), ", ", exact(spec.beta2), ')');
-  } else if (spec.shape.rule == Rule::ftrl) {
-    text += concat(", beta=", exact(spec.beta1), ", l1=", exact(spec.l1), ", l2=", exact(spec.l2));
+std::string describe_optimizer(const TableSpec& spec) {
+  std::string text = str_format(
+      "{}(lr={}", kOptimizerNames[static_cast<size_t>(spec.shape.optimizer)], exact(spec.lr));
+  if (spec.shape.optimizer == OptimizerKind::adam) {
+    text += str_format(", betas=({}, {})", exact(spec.beta1), exact(spec.beta2));
+  } else if (spec.shape.optimizer == OptimizerKind::ftrl) {
+    text +=
+        str_format(", beta={}, l1={}, l2={}", exact(spec.beta1), exact(spec.l1), exact(spec.l2));
   }
   if (spec.lr_decay != 0) text += ", lr_decay=" + exact(spec.lr_decay);
   if (spec.initial_accumulator != 0) {
@@ -102,73 +103,67 @@ std::string describe_optimizer(const Spec& spec) {
   return text + ')';
 }
 
-std::string describe_initializer(const Spec& spec) {
+std::string describe_initializer(const TableSpec& spec) {
   if (spec.distribution == Distribution::zeros) return "Zeros()";
-  const bool normal = spec.distribution == Distribution::normal;
-  return concat(normal ? "Normal(mean=" : "Uniform(low=", exact(spec.init_first),
-                normal ? ", std=" : ", high=", exact(spec.init_second), ')');
+  const std::string first = exact(spec.init_first), second = exact(spec.init_second);
+  return spec.distribution == Distribution::normal
+             ? str_format("Normal(mean={}, std={})", first, second)
+             : str_format("Uniform(low={}, high={})", first, second);
 }
 
 }  // namespace
 
 std::string title_of(const std::string& name) { return "table " + quote(name); }
 
-bool Shape::valid() const {
-  return dim >= 1 && dim <= kMaxDim && rule <= Rule::ftrl && dense_rows <= kMaxDenseRows;
+bool TableShape::valid() const {
+  return dim >= 1 && dim <= kMaxDim && optimizer <= OptimizerKind::ftrl &&
+         dense_rows <= kMaxDenseRows;
 }
 
-size_t Shape::state_floats() const {
-  switch (rule) {
-    case Rule::sgd:
-      return 0;
-    case Rule::rowwise_adagrad:
-      return 1;
-    case Rule::adagrad:
-      return dim;
-    default:
-      return 2 * size_t{dim};
-  }
+size_t TableShape::state_floats() const {
+  if (optimizer == OptimizerKind::sgd) return 0;
+  if (optimizer == OptimizerKind::rowwise_adagrad) return 1;
+  return optimizer == OptimizerKind::adagrad ? dim : 2 * size_t{dim};
 }
 
-std::string Shape::describe() const {
-  return concat("dim=", dim, dense() ? concat(", rows=", dense_rows) : "",
-                ", optimizer=", kRuleNames[static_cast<size_t>(rule)]);
+std::string TableShape::describe() const {
+  return str_format("dim={}{}, optimizer={}", dim,
+                    dense() ? str_format(", rows={}", dense_rows) : "",
+                    kOptimizerNames[static_cast<size_t>(optimizer)]);
 }
 
-Spec Spec::from(const std::string& name, const TableOptions& options) {
+TableSpec TableSpec::from(const std::string& name, const TableOptions& options) {
   if (name.empty() || name.size() > kMaxTableNameBytes) {
-    throw ArgumentError(
-        concat("a table's name has from 1 to ", kMaxTableNameBytes, " bytes, not ", name.size()));
+    throw ArgumentError(str_format("a table's name has from 1 to {} bytes, not {}",
+                                   kMaxTableNameBytes, name.size()));
   }
   const Checker check{name};
-  Spec spec;
+  TableSpec spec;
   spec.shape.dim = check.up_to("dim", options.dim, kMaxDim);
   spec.seed = options.seed;
   spec.admit_after = check.up_to("admit_after", options.admit_after, kMaxCount);
   if (options.max_bytes) spec.max_bytes = check.up_to("max_bytes", *options.max_bytes, INT64_MAX);
   if (options.rows) {
     spec.shape.dense_rows = check.up_to("rows", *options.rows, kMaxDenseRows);
-    check.require(spec.admit_after == 1, "admit_after", concat(spec.admit_after),
-                  "be 1 in a dense table");
+    check.require(spec.admit_after == 1, "admit_after", spec.admit_after, "be 1 in a dense table");
   }
   read_optimizer(check, options.optimizer, spec);
   read_initializer(check, options.init, spec);
   return spec;
 }
 
-void Spec::check_lr(const std::string& name, double rate) const {
-  if (shape.rule == Rule::ftrl) {
-    Checker{name}.positive("lr", rate);
-  } else {
-    Checker{name}.not_negative("lr", rate);
-  }
+void TableSpec::check_lr(const std::string& name, double rate) const {
+  const Checker check{name};
+  if (shape.optimizer == OptimizerKind::ftrl) check.positive("lr", rate);  // FTRL divides by it.
+  check.not_negative("lr", rate);
 }
 
-std::string Spec::describe() const {
-  return concat("dim=", shape.dim, shape.dense() ? concat(", rows=", shape.dense_rows) : "",
-                ", optimizer=", describe_optimizer(*this), ", init=", describe_initializer(*this),
-                ", seed=", seed, admit_after != 1 ? concat(", admit_after=", admit_after) : "",
-                max_bytes != 0 ? concat(", max_bytes=", max_bytes) : "");
+std::string TableSpec::describe() const {
+  return str_format("dim={}{}, optimizer={}, init={}, seed={}{}{}", shape.dim,
+                    shape.dense() ? str_format(", rows={}", shape.dense_rows) : "",
+                    describe_optimizer(*this), describe_initializer(*this), seed,
+                    admit_after != 1 ? str_format(", admit_after={}", admit_after) : "",
+                    max_bytes != 0 ? str_format(", max_bytes={}", max_bytes) : "");
 }
 
 }  // namespace plait::ps

@@ -6,33 +6,40 @@
 #include "base/hash.h"
 #include "plait/ps.h"
 
+// What defines a table, and which server holds each key. Plain values with no shared state, which
+// are copied as bytes into messages and checkpoints.
+
 namespace plait::ps {
 
-// In the order of Optimizer's and Initializer's alternatives. Checkpoints hold the first: append.
-enum class Rule : uint32_t { sgd, adagrad, rowwise_adagrad, adam, ftrl };
+// In the order of the alternatives of Optimizer and Initializer. Checkpoints store an
+// OptimizerKind, so add new ones only at the end.
+enum class OptimizerKind : uint32_t { sgd, adagrad, rowwise_adagrad, adam, ftrl };
 enum class Distribution : uint32_t { normal, uniform, zeros };
 
 inline constexpr size_t kMaxDim = 1 << 20;
 inline constexpr size_t kMaxTableNameBytes = 256;
-inline constexpr uint32_t kMaxCount = (1U << 30) - 1;
+inline constexpr uint32_t kMaxCount = (1U << 30) - 1;  // Where a key's count of pulls saturates.
 
 constexpr uint64_t hash_key(Key key) { return hash_mix(0, static_cast<uint64_t>(key)); }
 
-// What fixes the bytes of a table's rows, and where they live.
-struct Shape {
+// The properties that fix the layout of a table's rows and their assignment to servers. A row is
+// `dim` weights and then the optimiser's state. A dense table has exactly the keys below
+// `dense_rows`.
+struct TableShape {
   uint32_t dim = 0;
-  Rule rule = Rule::sgd;
+  OptimizerKind optimizer = OptimizerKind::sgd;
   uint64_t dense_rows = 0;  // 0 for a sparse table.
 
-  bool operator==(const Shape&) const = default;
+  bool operator==(const TableShape&) const = default;
   bool valid() const;
   bool dense() const { return dense_rows != 0; }
   size_t state_floats() const;
   size_t row_floats() const { return dim + state_floats(); }
   bool holds(Key key) const { return !dense() || static_cast<uint64_t>(key) < dense_rows; }
 
-  // Each key has a place in [0, 1), and each server an equal interval of that. Checkpoints rely on
-  // this never changing.
+  // Maps each key to a point in [0, 1), of which each server owns an equal interval, and returns
+  // that server's index. holds(key) must be true. Checkpoints depend on this function, so it must
+  // never change.
   size_t server_of(Key key, size_t servers) const {
     return dense() ? static_cast<uint64_t>(key) * servers / dense_rows
                    : (hash_key(key) & UINT32_MAX) * servers >> 32;
@@ -40,37 +47,38 @@ struct Shape {
   std::string describe() const;
 };
 
-// One server's part of every table.
-struct Slice {
+// The keys that belong to one of `servers` servers: an interval of TableShape::server_of().
+struct Partition {
   size_t server = 0;
   size_t servers = 1;
 
-  bool overlaps(const Slice& other) const {
+  // Whether the two intervals meet. `other` may be from a job with another number of servers.
+  bool overlaps(const Partition& other) const {
     return server * other.servers < (other.server + 1) * servers &&
            other.server * servers < (server + 1) * other.servers;
   }
 };
 
-// TableOptions, checked and flat, as they travel.
-struct Spec {
-  Shape shape;
+// TableOptions after validation, in a flat form that can be sent and compared.
+struct TableSpec {
+  TableShape shape;
   double lr = 0, lr_decay = 0, initial_accumulator = 0, eps = 0, beta1 = 0, beta2 = 0;
-  double l1 = 0, l2 = 0;
+  double l1 = 0, l2 = 0;  // FTRL's. Its beta is in `beta1`.
   Distribution distribution = Distribution::zeros;
-  uint32_t admit_after = 1;
+  uint32_t admit_after = 1;                // A key gets a row at this many pulls.
   double init_first = 0, init_second = 0;  // Mean and deviation, or low and high.
   int64_t seed = 0;
   uint64_t max_bytes = 0;  // 0 is no limit.
 
   // Both throw ArgumentError.
-  static Spec from(const std::string& name, const TableOptions& options);
+  static TableSpec from(const std::string& name, const TableOptions& options);
   void check_lr(const std::string& name, double rate) const;
 
-  bool operator==(const Spec&) const = default;
+  bool operator==(const TableSpec&) const = default;
   std::string describe() const;
 };
 
-// 'table "items"'.
+// How messages name a table: 'table "items"'.
 std::string title_of(const std::string& name);
 
 }  // namespace plait::ps

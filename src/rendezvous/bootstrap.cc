@@ -1,24 +1,35 @@
-#include "runtime/bootstrap.h"
+// Starts a process's part in a job: works out its rank and the size, picks a Rendezvous, and uses
+// that to publish (on rank 0) or fetch rank 0's addresses and token. It runs on the thread that
+// starts the job and needs no lock. The only shared state is two atomics that count contexts.
+
+#include "rendezvous/bootstrap.h"
 
 #include <unistd.h>
 
 #include <atomic>
 
+#include "base/environment.h"
 #include "base/failure.h"
 #include "base/hash.h"
+#include "base/limits.h"
+#include "base/random.h"
 #include "base/text.h"
-#include "cluster/protocol.h"
 #include "plait/error.h"
-#include "runtime/environment.h"
+#include "rendezvous/broadcast_rendezvous.h"
+#include "rendezvous/file_rendezvous.h"
+#include "rendezvous/master_addr_rendezvous.h"
+#include "rendezvous/torch_store_rendezvous.h"
 #include "transport/shm/unix_socket.h"
 
 namespace plait {
 namespace {
 
+using Awaited = BootstrapWaiter::Awaited;
 using Spread = Launch::Spread;
 
-// How many contexts this process has had in its latest job. Like the environment that names the
-// job, this belongs to the process. It takes no lock, which a fork could leave held.
+// A hash of the name of this process's latest series of contexts (see select_series() in the
+// header), and how many contexts that series has had. Like the environment that names the job, they
+// belong to the process. They have no lock, since a fork could leave one held.
 std::atomic<uint64_t> counted_job{0};
 std::atomic<uint64_t> contexts_in_job{0};
 
@@ -35,17 +46,19 @@ std::optional<Launch> given_launch(const ContextOptions& options) {
   if (!options.rank || !options.size) return std::nullopt;
   const Launch launch{*options.rank, *options.size};
   if (launch.size < 1 || launch.size > kMaxRanks) {
-    throw ArgumentError(concat("size is ", launch.size, ", but must be 1 to ", kMaxRanks));
+    throw ArgumentError(str_format("size is {}, but must be 1 to {}", launch.size, kMaxRanks));
   }
   if (launch.rank < 0 || launch.rank >= launch.size) {
-    throw ArgumentError(concat("rank is ", launch.rank, ", but must be 0 to ", launch.size - 1));
+    throw ArgumentError(
+        str_format("rank is {}, but must be 0 to {}", launch.rank, launch.size - 1));
   }
   return launch;
 }
 
-// What the launcher says, if that may be about the job that `given` describes. The program may have
-// numbered the ranks anew, unless PLAIT_JOB hints at a job of its own making.
-std::optional<Launch> confirm(const Launch& given) {
+// What the launcher says, if it may describe the same job as `given`. The program may have
+// renumbered the ranks, so a different rank is no objection, unless PLAIT_JOB suggests that the
+// program has made a job of its own.
+std::optional<Launch> matching_launch(const Launch& given) {
   try {
     std::optional<Launch> launched = Launch::from_environment();
     if (!launched || launched->size != given.size) return std::nullopt;
@@ -54,17 +67,23 @@ std::optional<Launch> confirm(const Launch& given) {
     }
     launched->rank = given.rank;
     return launched;
-  } catch (const ArgumentError&) {  // The arguments overrule it.
+  } catch (const ArgumentError&) {  // The arguments overrule bad variables.
     return std::nullopt;
   }
 }
 
-std::optional<Launch> ask_launcher(Vigil& vigil) {
+std::optional<Launch> ask_launcher(BootstrapWaiter& waiter) {
   if (const std::optional<Launch> launched = Launch::from_environment()) return launched;
   const ProcessManager manager = find_process_manager();
-  if (manager == ProcessManager::pmi_port) return ask_pmi_for_launch(vigil);
-  if (manager == ProcessManager::pmix) return ask_pmix_for_launch(vigil);
-  return std::nullopt;
+  if (manager == ProcessManager::pmi_port) return ask_pmi_for_launch(waiter);
+  if (manager != ProcessManager::pmix) return std::nullopt;
+  // Without a namespace, libpmix would make this process a job of its own.
+  if (environment::variable("PMIX_NAMESPACE").empty()) {
+    throw ArgumentError(
+        "PMIX_RANK is set, but PMIX_NAMESPACE is not, so the job's size is unknown: set RANK and "
+        "WORLD_SIZE, or unset PMIX_RANK for a world of one");
+  }
+  return ask_pmix_for_launch(waiter);
 }
 
 }  // namespace
@@ -79,72 +98,69 @@ Launch choose_launch(const ContextOptions& options) {
   return {rank, rank + 1};
 }
 
-Bootstrap::Bootstrap(const ContextOptions& options, const Settings& settings, Seconds timeout,
-                     Loop& loop, Poller& poller,
-                     const std::function<void(const Launch&)>& on_launch)
-    : settings_(settings), vigil_(loop, poller, timeout, settings.host_timeout) {
+Bootstrap::Bootstrap(const ContextOptions& options, const NetworkSettings& settings,
+                     Seconds timeout, Loop& loop, Poller& poller)
+    : settings_(settings), waiter_(loop, poller, timeout, settings.host_timeout) {
   const std::optional<Launch> given = given_launch(options);
-  const std::optional<Launch> launched = given ? confirm(*given) : ask_launcher(vigil_);
+  const std::optional<Launch> launched = given ? matching_launch(*given) : ask_launcher(waiter_);
   launch = launched.value_or(given.value_or(Launch{}));
   launcher_ = Launcher::from_environment(launched);
-  if (on_launch) on_launch(launch);
-  if (launch.rank == 0) {
-    vigil_.await_all();
-  } else {
-    vigil_.await_leader();
-  }
-  route_ = choose_route(options);
-  if (launch.rank == 0 && (route_ || launch.size == 1)) {
+  waiter_.set_awaited(launch.rank == 0 ? Awaited::all : Awaited::leader);
+  rendezvous_ = choose_rendezvous(options);
+  if (launch.rank == 0 && (rendezvous_ || launch.size == 1)) {
     // A broadcast may join ranks of several launches, whatever this rank's launcher says.
-    lead(options.broadcast != nullptr);
-  } else if (route_) {
-    follow();
+    start_as_leader(options.broadcast != nullptr);
+  } else if (rendezvous_) {
+    start_as_follower();
   } else {
-    meet_locally();
+    start_without_rendezvous();
   }
-  vigil_.finish();
+  waiter_.finish();
 }
 
 bool Bootstrap::expects_one_host() const {
   return launch.spread == Spread::one_host && settings_.shared_memory && !settings_.leader;
 }
 
-uint64_t Bootstrap::take_round(const std::string& meeting, const std::string& job) {
-  meeting_ = meeting;
-  const uint64_t count = contexts_so_far(meeting_);
+uint64_t Bootstrap::select_series(const std::string& series, const std::string& job) {
+  series_ = series;
+  const uint64_t count = contexts_so_far(series_);
   return job.empty() ? count : hash_mix(hash_text(job), count);
 }
 
-void Bootstrap::mark_used() const {
-  if (meeting_.empty()) return;
-  contexts_in_job = contexts_so_far(meeting_) + 1;
-  counted_job = hash_text(meeting_);
+void Bootstrap::mark_job_formed() const {
+  if (series_.empty()) return;
+  contexts_in_job = contexts_so_far(series_) + 1;
+  counted_job = hash_text(series_);
 }
 
-// Null if no ticket is needed.
-std::unique_ptr<Route> Bootstrap::choose_route(const ContextOptions& options) {
-  if (options.broadcast) return broadcast_route(vigil_, options.broadcast);
+// Null if none is needed: the job has one rank, or its ranks can compute the name of rank 0's
+// socket.
+std::unique_ptr<Rendezvous> Bootstrap::choose_rendezvous(const ContextOptions& options) {
+  if (options.broadcast) return std::make_unique<BroadcastRendezvous>(waiter_, options.broadcast);
   if (launch.size == 1) return nullptr;
   if (const std::optional<HostPort>& leader = settings_.leader) {
     if (settings_.secret.empty()) {
       throw ArgumentError("PLAIT_LEADER is set, but PLAIT_SECRET is not");
     }
-    return leader_route(vigil_, *leader, settings_.secret,
-                        take_round(concat(leader->port), launcher_.global_job));
+    const uint64_t generation = select_series(std::to_string(leader->port), launcher_.global_job);
+    return std::make_unique<LeaderPortRendezvous>(waiter_, *leader, settings_.secret, generation);
   }
   if (!settings_.file.empty()) {
-    return file_route(vigil_, settings_.file, take_round(settings_.file, launcher_.global_job));
+    return std::make_unique<FileRendezvous>(settings_.file,
+                                            select_series(settings_.file, launcher_.global_job));
   }
-  const bool may_meet_locally = launch.spread != Spread::many_hosts && !launcher_.job.empty();
-  if (launch.spread != Spread::one_host || !may_meet_locally) {
-    if (auto route = launchers_route()) return route;
+  const bool has_local_name = launch.spread != Spread::many_hosts && !launcher_.job.empty();
+  if (launch.spread != Spread::one_host || !has_local_name) {
+    if (auto rendezvous = launcher_rendezvous()) return rendezvous;
   }
-  if (!may_meet_locally) refuse_without_route();
-  return settings_.shared_memory ? nullptr : local_route(vigil_, local_name());
+  if (!has_local_name) throw_no_rendezvous();
+  if (settings_.shared_memory) return nullptr;
+  return std::make_unique<UnixSocketRendezvous>(waiter_, local_name());
 }
 
-void Bootstrap::refuse_without_route() const {
-  const std::string who = concat("rank ", launch.rank, " of ", launch.size);
+void Bootstrap::throw_no_rendezvous() const {
+  const std::string who = str_format("rank {} of {}", launch.rank, launch.size);
   if (launch.spread != Spread::many_hosts) {
     throw ArgumentError(
         who +
@@ -152,156 +168,169 @@ void Bootstrap::refuse_without_route() const {
         "or mpirun, or pass a broadcast function; or set PLAIT_JOB on one host, and "
         "PLAIT_LEADER and PLAIT_SECRET across hosts");
   }
-  throw ArgumentError(concat(
-      who,
-      " cannot find rank 0 on another host: set PLAIT_LEADER=host:port and PLAIT_SECRET on all ",
-      "ranks, or PLAIT_FILE to a path that all hosts share",
-      launcher_.has_pmix ? ", or add libpmix.so.2's folder to LD_LIBRARY_PATH" : "",
-      launcher_.slurm_leader ? "; under srun, PLAIT_SECRET alone will do" : ""));
+  throw ArgumentError(
+      str_format("{} cannot find rank 0 on another host: set PLAIT_LEADER=host:port and "
+                 "PLAIT_SECRET on all ranks, or PLAIT_FILE to a path that all hosts share{}{}",
+                 who, launcher_.has_pmix ? str_format(", or {}", pmix_remedy()) : "",
+                 launcher_.slurm_leader ? "; under srun, PLAIT_SECRET alone will do" : ""));
 }
 
-// The routes that reach other hosts with what the launcher gives. Null if there is none.
-std::unique_ptr<Route> Bootstrap::launchers_route() {
-  const uint64_t round = take_round(launcher_.job + "/launcher");
+// The first rendezvous that reaches other hosts with what the launcher offers. Null if none does.
+std::unique_ptr<Rendezvous> Bootstrap::launcher_rendezvous() {
+  const uint64_t generation = select_series(launcher_.job + "/launcher");
   if (launcher_.agent_store) {
-    return store_route(vigil_, *launcher_.agent_store,
-                       concat("/plait/ticket/", launcher_.run_id, '/', round));
+    return std::make_unique<TorchStoreRendezvous>(
+        waiter_, *launcher_.agent_store,
+        str_format("/plait/ticket/{}/{}", launcher_.run_id, generation));
   }
   if (launcher_.slurm_leader && !settings_.secret.empty()) {
-    return leader_route(vigil_, *launcher_.slurm_leader, settings_.secret,
-                        take_round(meeting_, launcher_.global_job));
+    return std::make_unique<LeaderPortRendezvous>(waiter_, *launcher_.slurm_leader,
+                                                  settings_.secret,
+                                                  select_series(series_, launcher_.global_job));
   }
-  if (launcher_.pmi) return pmi_route(vigil_, *launcher_.pmi, round);
-  if (auto route = launcher_.has_pmix ? pmix_route(vigil_, round) : nullptr) return route;
+  if (launcher_.pmi) return pmi_rendezvous(waiter_, *launcher_.pmi, generation);
+  if (auto pmix = launcher_.has_pmix ? pmix_rendezvous(waiter_, generation) : nullptr) return pmix;
   if (!launcher_.master_leader) return nullptr;
   const std::string socket_name = local_name();
-  return master_route(vigil_, socket_name, *launcher_.master_leader, settings_.secret,
-                      take_round(meeting_, launcher_.master_job),
-                      launch.spread == Spread::many_hosts);
+  return std::make_unique<MasterAddrRendezvous>(
+      waiter_, socket_name, *launcher_.master_leader, settings_.secret,
+      select_series(series_, launcher_.master_job), launch.spread == Spread::many_hosts);
 }
 
+// A name for a Unix socket that all of this context's ranks on this host compute alike.
 std::string Bootstrap::local_name() {
   const std::string& job = launcher_.job;
-  return "plait-" + to_hex(hash_mix(hash_mix(hash_text(job), ::geteuid()), take_round(job)));
+  return "plait-" + to_hex(hash_mix(hash_mix(hash_text(job), ::geteuid()), select_series(job)));
 }
 
-void Bootstrap::listen_anywhere() {
+void Bootstrap::listen_on_random_name() {
   address = "plait-" + random_hex();
   listener = listen_unix(address);
 }
 
-void Bootstrap::open_tcp(std::vector<Ip> preferred, bool later) {
-  tcp = TcpListener::open({settings_.interface, std::move(preferred), 0, later});
+void Bootstrap::open_tcp(std::vector<Ip> preferred, bool deferred) {
+  tcp = TcpListener::open({settings_.interface, std::move(preferred), /*port=*/0, deferred});
 }
 
-// The user's name for rank 0's host is the best guess at the network that the job should use.
+// The addresses from which this host would send to rank 0's host. The name that the user gave for
+// rank 0's host is the best guess at the network that the job should use.
 std::vector<Ip> Bootstrap::likely_addresses() {
   const std::string& host = settings_.leader ? settings_.leader->host : launcher_.master_host;
   std::vector<Ip> sources;
   if (host.empty() || expects_one_host()) return sources;
-  for (const Ip& ip : vigil_.resolve(host)) {
+  for (const Ip& ip : waiter_.resolve(host)) {
     if (const std::optional<Ip> source = source_for(ip)) sources.push_back(*source);
   }
   return sources;
 }
 
-void Bootstrap::set_key(const std::string& token) { key = Key(token + '/' + settings_.secret); }
+void Bootstrap::set_key(const std::string& token) { key = JobKey(token + '/' + settings_.secret); }
 
-// Sockets admit only this user's processes, so on one host the token need not be secret.
-void Bootstrap::meet_locally() {
+// For a job on one host. The sockets admit only this user's processes, so the token need not be
+// secret.
+void Bootstrap::start_without_rendezvous() {
   leader_address = local_name();
   set_key(leader_address);
   if (launch.rank == 0) listener = listen_unix(address = leader_address);
-  // A second rank 0 applies to the first, which refuses it by name.
-  if (!listener) listen_anywhere();
+  // If the name is taken, this is a second rank 0. It applies for admission to the first rank 0,
+  // which reports the clash.
+  if (!listener) listen_on_random_name();
 }
 
-void Bootstrap::lead(bool may_span_launches) {
-  listen_anywhere();
+void Bootstrap::start_as_leader(bool may_span_launches) {
+  listen_on_random_name();
   leader_address = address;
-  Ticket ticket{random_hex(), settings_.shared_memory ? address : "", std::nullopt};
-  set_key(ticket.token);
-  const bool certain = !settings_.shared_memory || settings_.leader.has_value() ||
-                       launch.spread == Spread::many_hosts;
-  const bool possible = launch.spread == Spread::unknown || settings_.transport.has_value();
-  if (launch.size > 1 && (certain || possible || may_span_launches)) {
+  BootstrapInfo info{random_hex(), settings_.shared_memory ? address : "", std::nullopt};
+  set_key(info.token);
+  // Unless other hosts are certain, only reserve the port. It opens if a rank is late.
+  const bool needs_tcp = !settings_.shared_memory || settings_.leader.has_value() ||
+                         launch.spread == Spread::many_hosts;
+  const bool may_need_tcp = launch.spread == Spread::unknown || settings_.transport.has_value();
+  if (launch.size > 1 && (needs_tcp || may_need_tcp || may_span_launches)) {
     std::vector<Ip> preferred = likely_addresses();
     try {
-      open_tcp(std::move(preferred), !certain);
-      ticket.endpoint = tcp->endpoint;
-      ticket.listens_later = !certain;
+      open_tcp(std::move(preferred), !needs_tcp);
+      info.endpoint = tcp->endpoint;
+      info.listens_later = !needs_tcp;
     } catch (const Error&) {
       // A sandbox without a network can still run a job of one host.
-      if (certain || (possible && !settings_.interface.empty())) throw;
+      if (needs_tcp || (may_need_tcp && !settings_.interface.empty())) throw;
     }
   }
-  if (route_) route_->offer(ticket.text());
+  if (rendezvous_) rendezvous_->publish(info.text());
 }
 
-void Bootstrap::follow() {
-  for (std::string obstacle;; vigil_.pause(obstacle)) {
-    const std::string text = route_->fetch();
-    const std::optional<Ticket> ticket = Ticket::parse(text);
-    if (!ticket) {
+std::string Bootstrap::fetch_info() {
+  for (std::string detail;; waiter_.pause(detail)) {
+    if (std::optional<std::string> text = rendezvous_->try_fetch(detail)) return std::move(*text);
+  }
+}
+
+// Fetches the info again while it may be that of an earlier run, whose rank 0 is gone.
+void Bootstrap::start_as_follower() {
+  for (std::string reason;; waiter_.pause(reason)) {
+    const std::string text = fetch_info();
+    const std::optional<BootstrapInfo> info = BootstrapInfo::parse(text);
+    if (!info) {
       throw Error("cannot start the job: rank 0's ticket is malformed: " +
                   quote(shorten(text, 100)));
     }
-    set_key(ticket->token);
-    if (join_leaders_site(*ticket, obstacle) || join_from_afar(*ticket, obstacle)) return;
-    if (route_->keeps_old_tickets()) continue;
-    const char* const cure = ticket->endpoint ? ""
+    set_key(info->token);
+    if (join_on_leader_host(*info, reason) || join_from_other_host(*info, reason)) return;
+    if (rendezvous_->may_be_stale()) continue;
+    const char* const remedy = info->endpoint ? ""
                                               : "; if it lives on another host than the launcher "
                                                 "says, set PLAIT_TRANSPORT=tcp on all ranks";
-    throw PeerError(concat("cannot start the job: rank ", launch.rank, " cannot reach rank 0 (",
-                           obstacle, ')', cure),
+    throw PeerError(str_format("cannot start the job: rank {} cannot reach rank 0 ({}){}",
+                               launch.rank, reason, remedy),
                     {0});
   }
 }
 
-bool Bootstrap::join_leaders_site(const Ticket& ticket, std::string& obstacle) {
-  obstacle = "PLAIT_SHM is 0 here, but not there";
-  if (!settings_.shared_memory || ticket.socket_name.empty()) return false;
+// This and the next function return false, and set `reason`, if rank 0 cannot be reached that way.
+bool Bootstrap::join_on_leader_host(const BootstrapInfo& info, std::string& reason) {
+  reason = "PLAIT_SHM is 0 here, but not there";
+  if (!settings_.shared_memory || info.socket_name.empty()) return false;
   try {
-    connect_unix(ticket.socket_name);  // A full queue, too, shows that rank 0 is on this host.
+    connect_unix(info.socket_name);  // A full queue, too, shows that rank 0 is on this host.
   } catch (const Error& error) {
-    obstacle = Failure::from(error).text;
+    reason = Failure::from(error).text;
     return false;
   }
-  listen_anywhere();
-  leader_address = ticket.socket_name;
-  if (ticket.endpoint) open_tcp(ticket.endpoint->ips, ticket.listens_later);
+  listen_on_random_name();
+  leader_address = info.socket_name;
+  if (info.endpoint) open_tcp(info.endpoint->ips, info.listens_later);
   return true;
 }
 
-bool Bootstrap::join_from_afar(const Ticket& ticket, std::string& obstacle) {
-  if (!ticket.endpoint) return false;
-  const bool may_be_old = route_->keeps_old_tickets();
-  const auto replaced = [&] { return may_be_old && route_->fetch() != ticket.text(); };
-  Knock knock = vigil_.knock(*ticket.endpoint, key, replaced);
-  while (!knock.socket) {
-    obstacle = knock.detail;
-    if (knock.denied()) {
-      throw MismatchError("cannot start the job: rank 0 refuses this rank (" + obstacle + ')');
-    }
-    if (may_be_old || !ticket.listens_later || knock.loss == Loss::unreachable) return false;
-    vigil_.pause(obstacle);
-    knock = vigil_.knock(*ticket.endpoint, key);
+bool Bootstrap::join_from_other_host(const BootstrapInfo& info, std::string& reason) {
+  if (!info.endpoint) return false;
+  const bool may_be_stale = rendezvous_->may_be_stale();
+  const auto replaced = [&] { return may_be_stale && fetch_info() != info.text(); };
+  DialResult result = waiter_.dial(*info.endpoint, key, replaced);
+  while (!result.socket) {
+    reason = result.detail;
+    const bool opens_later = info.listens_later && result.cause != DisconnectCause::unreachable;
+    if (may_be_stale || !opens_later) return false;
+    waiter_.pause(reason);
+    result = waiter_.dial(*info.endpoint, key);
   }
-  // What has reached rank 0 will do best for the other ranks too.
-  open_tcp({Ip::local_end(knock.socket).value_or(Ip())}, false);
-  Endpoint leader = *ticket.endpoint;
-  if (const std::optional<Ip> reached = Ip::remote_end(knock.socket)) {
+  // The address that has reached rank 0 is the most likely to reach the other ranks too.
+  open_tcp({Ip::local_end(result.socket).value_or(Ip())}, /*deferred=*/false);
+  Endpoint leader = *info.endpoint;
+  if (const std::optional<Ip> reached = Ip::remote_end(result.socket)) {
     leader.ips = {*reached};
     leader_ip = reached->text();
   }
   leader_address = leader.text();
-  site = launch.rank;
-  // The first of a host to take this name is its gateway.
-  const std::string gateway = "plait-" + key.derive(concat("gateway of user ", ::geteuid()));
+  host_id = launch.rank;
+  // The first rank of a host to take this name is the gateway: the others apply to rank 0 through
+  // it.
+  const std::string gateway = "plait-" + key.derive(str_format("gateway of user {}", ::geteuid()));
   if (settings_.shared_memory) listener = listen_unix(address = gateway);
   if (listener) return true;
   if (settings_.shared_memory) leader_address = gateway;
-  listen_anywhere();
+  listen_on_random_name();
   return true;
 }
 

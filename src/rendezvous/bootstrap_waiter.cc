@@ -1,4 +1,8 @@
-#include "runtime/routes/vigil.h"
+// Blocking I/O for the start of a job, cut into short polls so that a timeout or Ctrl-C can end any
+// of it. It runs on the thread that starts the job, which takes the event loop's lock only for what
+// the loop's thread shares: a Connector, and the registry of pending operations.
+
+#include "rendezvous/bootstrap_waiter.h"
 
 #include <poll.h>
 
@@ -8,61 +12,38 @@
 #include <thread>
 #include <utility>
 
+#include "base/scope_exit.h"
 #include "base/thread.h"
-#include "transport/tcp/switchboard.h"
+#include "transport/tcp/connector.h"
 
 namespace plait {
 namespace {
 
 constexpr int kTickMilliseconds = kTick / std::chrono::milliseconds(1);
 
-// Dials one listener.
-class Caller final : private Switchboard::Owner {
- public:
-  Caller(Loop& loop, Poller& poller, const RemoteOptions& options, const Endpoint& endpoint)
-      : loop_(loop), options_(options), id_(endpoint.id) {
-    loop_.locked([&] {
-      // Local until it has dialled, so that an exception destroys it under the lock.
-      auto made = std::make_unique<Switchboard>(loop_, poller, options_, TcpListener{},
-                                                static_cast<Owner&>(*this));
-      made->dial(endpoint);
-      switchboard_ = std::move(made);
-    });
-  }
-  ~Caller() override {
-    const Loop::Access access(loop_);
-    switchboard_.reset();
-  }
-
-  bool done() const { return done_; }
-  Knock take() { return std::move(knock_); }
-  std::string progress() const {
-    const Loop::Access access(loop_);
-    return done_ ? knock_.detail : switchboard_->describe_call(id_);
-  }
-
- private:
-  bool has_met(uint64_t /*id*/) const override { return false; }
+// Receives the outcome of one dial from the loop's thread.
+struct DialOutcome final : Connector::Owner {
   void on_connected(uint64_t /*id*/, Fd socket) override {
-    knock_.socket = std::move(socket);
-    done_ = true;
+    result.socket = std::move(socket);
+    done = true;
   }
-  void on_not_connected(uint64_t /*id*/, Loss loss, const std::string& detail) override {
-    knock_ = {{}, loss, detail};
-    done_ = true;
+  void on_dial_failed(uint64_t /*id*/, DisconnectCause cause, const std::string& detail) override {
+    result = {{}, cause, detail};
+    done = true;
   }
 
-  Loop& loop_;
-  const RemoteOptions options_;
-  const uint64_t id_;
-  std::unique_ptr<Switchboard> switchboard_;
-  Knock knock_;
-  std::atomic<bool> done_{false};  // Publishes knock_.
+  DialResult result;
+  std::atomic<bool> done{false};  // Publishes `result`.
 };
 
-// A pending operation of a thread that cannot look after it. As a client it keeps the loop's own
-// thread ticking.
-class UnattendedWait final : private PendingOperation::Owner, private Loop::Client {
+DialResult throw_if_denied(DialResult result) {
+  if (result.detail.find(kWrongKeyDetail) == std::string::npos) return result;
+  throw MismatchError("cannot start the job: rank 0 refuses this rank (" + result.detail + ')');
+}
+
+// Registers a pending operation for a thread that is inside the user's code and cannot update one.
+// It is also a Pollable, so that the loop's thread keeps ticking and can warn of the wait.
+class UnattendedWait final : private PendingOperation::Owner, private Loop::Pollable {
  public:
   UnattendedWait(Loop& loop, WaitReport report)
       : loop_(loop),
@@ -74,7 +55,7 @@ class UnattendedWait final : private PendingOperation::Owner, private Loop::Clie
     });
   }
   ~UnattendedWait() override {
-    const Loop::Access access(loop_);
+    const Loop::Lock access(loop_);
     operation_.end();
     loop_.remove(*this);
   }
@@ -92,12 +73,10 @@ class UnattendedWait final : private PendingOperation::Owner, private Loop::Clie
 
 }  // namespace
 
-bool Knock::denied() const { return detail.find(kOtherKey) != std::string::npos; }
-
-Vigil::Vigil(Loop& loop, Poller& poller, Seconds timeout, Seconds host_timeout)
+BootstrapWaiter::BootstrapWaiter(Loop& loop, Poller& poller, Seconds timeout, Seconds host_timeout)
     : loop_(loop), poller_(poller), host_timeout_(host_timeout), wait_(loop, timeout) {}
 
-WaitReport Vigil::report() const {
+WaitReport BootstrapWaiter::report() const {
   WaitReport report{.subject = "starting the job", .detail = " for the launcher"};
   if (awaited_ == Awaited::all) report.detail = " for all ranks to join";
   if (awaited_ == Awaited::leader) {
@@ -107,7 +86,7 @@ WaitReport Vigil::report() const {
   return report;
 }
 
-void Vigil::check(const std::string& detail) {
+void BootstrapWaiter::check(const std::string& detail) {
   loop_.raise_if_failed();
   const std::optional<Failure> timeout = wait_.check([&] {
     WaitReport shown = report();
@@ -118,27 +97,28 @@ void Vigil::check(const std::string& detail) {
   if (timeout) timeout->raise();
 }
 
-void Vigil::call_program(const std::string& name, const std::function<void()>& function) {
+std::string BootstrapWaiter::call_program(const std::string& name,
+                                          const std::function<std::string()>& function) {
   WaitReport shown = report();
   shown.call = name;
   const UnattendedWait unattended(loop_, std::move(shown));
-  function();
+  return function();
 }
 
-void Vigil::pause(const std::string& detail) {
+void BootstrapWaiter::pause(const std::string& detail) {
   check(detail);
   std::this_thread::sleep_for(
       std::clamp<Seconds>(wait_.waited() / 8, std::chrono::milliseconds(2), 4 * kTick));
 }
 
-bool Vigil::watch(int fd, short events, const std::string& detail) {
+bool BootstrapWaiter::watch(int fd, short events, const std::string& detail) {
   pollfd entry{.fd = fd, .events = events, .revents = 0};
   if (::poll(&entry, 1, kTickMilliseconds) > 0) return true;
   check(detail);
   return false;
 }
 
-void Vigil::write(int fd, std::string_view bytes, const std::string& detail) {
+void BootstrapWaiter::write(int fd, std::string_view bytes, const std::string& detail) {
   while (!bytes.empty()) {
     if (!watch(fd, POLLOUT, detail)) continue;
     const ssize_t sent = ::send(fd, bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
@@ -150,29 +130,22 @@ void Vigil::write(int fd, std::string_view bytes, const std::string& detail) {
   }
 }
 
-std::string Vigil::read_some(int fd, size_t max_bytes, const std::string& detail) {
+std::string BootstrapWaiter::read(int fd, size_t max_bytes, const std::string& detail) {
   std::string bytes(max_bytes, '\0');
-  while (true) {
+  size_t filled = 0;
+  while (filled < max_bytes) {
     if (!watch(fd, POLLIN, detail)) continue;
-    const ssize_t received = ::recv(fd, bytes.data(), bytes.size(), MSG_DONTWAIT);
-    if (received >= 0) return bytes.substr(0, received);
-    if (errno == ECONNRESET) return {};
-    if (errno != EAGAIN && errno != EINTR) throw_system_error("cannot start the job: " + detail);
+    const ssize_t received = ::recv(fd, &bytes[filled], max_bytes - filled, MSG_DONTWAIT);
+    if (received < 0 && (errno == EAGAIN || errno == EINTR)) continue;
+    if (received < 0 && errno != ECONNRESET) throw_system_error("cannot start the job: " + detail);
+    if (received <= 0) break;
+    filled += received;
   }
+  return bytes.substr(0, filled);
 }
 
-std::string Vigil::read(int fd, size_t size_bytes, const std::string& detail) {
-  std::string bytes;
-  while (bytes.size() < size_bytes) {
-    const std::string more = read_some(fd, size_bytes - bytes.size(), detail);
-    if (more.empty()) throw Error("cannot start the job: " + detail + ": it closed the connection");
-    bytes += more;
-  }
-  return bytes;
-}
-
-void Vigil::run(std::function<void()> task, const std::function<bool()>& await_end,
-                const std::string& detail) {
+void BootstrapWaiter::run(std::function<void()> task, const std::function<bool()>& await_end,
+                          const std::string& detail) {
   std::thread thread = start_thread("plait-start", std::move(task));
   try {
     while (!await_end()) check(detail);
@@ -183,12 +156,12 @@ void Vigil::run(std::function<void()> task, const std::function<bool()>& await_e
   thread.join();
 }
 
-std::vector<Ip> Vigil::resolve(const std::string& host) {
+std::vector<Ip> BootstrapWaiter::resolve(const std::string& host) {
   if (Ip::parse(host)) return plait::resolve(host);
   return call("looking up the host name " + quote(host), [host] { return plait::resolve(host); });
 }
 
-Fd Vigil::connect(const HostPort& server, const std::string& detail) {
+Fd BootstrapWaiter::connect(const HostPort& server, const std::string& detail) {
   for (std::string tried;; pause(detail + (tried.empty() ? " has no address" : tried))) {
     tried.clear();
     for (const Ip& ip : resolve(server.host)) {
@@ -197,14 +170,14 @@ Fd Vigil::connect(const HostPort& server, const std::string& detail) {
           socket && (ip.connect(socket, server.port) == 0 || errno == EINPROGRESS);
       const int error = dialling ? await_connection(socket, detail) : errno;
       if (error == 0) return socket;
-      tried +=
-          concat("; tried ", ip.text(server.port), ": ", std::generic_category().message(error));
+      tried += str_format("; tried {}: {}", ip.text(server.port),
+                          std::generic_category().message(error));
     }
   }
 }
 
 // Returns 0 or an errno.
-int Vigil::await_connection(const Fd& socket, const std::string& detail) {
+int BootstrapWaiter::await_connection(const Fd& socket, const std::string& detail) {
   constexpr int kTicksToConnect = 60;
   int error = ETIMEDOUT;
   socklen_t size_bytes = sizeof(error);
@@ -216,14 +189,29 @@ int Vigil::await_connection(const Fd& socket, const std::string& detail) {
   return error;
 }
 
-Knock Vigil::knock(const Endpoint& endpoint, const Key& key,
-                   const std::function<bool()>& obsolete) {
-  Caller caller(loop_, poller_, {key, host_timeout_}, endpoint);
-  while (!Loop::Waiter(loop_).wait([&] { return caller.done(); }, loop_.now() + 2 * kTick)) {
-    if (obsolete && obsolete()) return {{}, Loss::never_connected, caller.progress()};
-    check(caller.progress());
+DialResult BootstrapWaiter::dial(const Endpoint& endpoint, const JobKey& key,
+                                 const std::function<bool()>& give_up) {
+  const RemoteOptions options{key, host_timeout_};
+  DialOutcome outcome;
+  std::optional<Connector> connector;
+  const ScopeExit destroy_under_lock([&] {
+    const Loop::Lock lock(loop_);
+    connector.reset();
+  });
+  loop_.locked([&] {
+    connector.emplace(loop_, poller_, options, TcpListener{}, outcome);
+    connector->dial(endpoint);
+  });
+  const auto progress = [&] {
+    const Loop::Lock lock(loop_);
+    return outcome.done ? outcome.result.detail : connector->describe_dial(endpoint.id);
+  };
+  const auto is_done = [&] { return outcome.done.load(); };
+  while (!Loop::Waiter(loop_).wait(is_done, loop_.now() + 2 * kTick)) {
+    if (give_up && give_up()) return throw_if_denied({.detail = progress()});
+    check(progress());
   }
-  return caller.take();
+  return throw_if_denied(std::move(outcome.result));
 }
 
 }  // namespace plait

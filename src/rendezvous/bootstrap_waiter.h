@@ -3,7 +3,6 @@
 #include <functional>
 #include <future>
 #include <memory>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,49 +10,51 @@
 #include "base/blocking_wait.h"
 #include "base/loop.h"
 #include "base/poller.h"
-#include "runtime/launch.h"
-#include "transport/remote.h"
+#include "rendezvous/launch.h"
+#include "transport/remote_transport.h"
 #include "transport/tcp/endpoint.h"
 
 namespace plait {
 
-// The outcome of one call on a listener.
-struct Knock {
-  Fd socket;  // Past the handshake, if that succeeded.
-  Loss loss = Loss::never_connected;
-  std::string detail;
-
-  bool denied() const;
+// The outcome of BootstrapWaiter::dial().
+struct DialResult {
+  Fd socket = {};  // Authenticated. If it is empty, the other fields say why.
+  DisconnectCause cause = DisconnectCause::never_connected;
+  std::string detail = {};
 };
 
-// The blocking waits of a process that looks for rank 0. Together they are one pending operation,
-// with one deadline. Each `detail` says what is awaited. The loop's lock must not be held.
-class Vigil {
+// Does all the blocking of a process that looks for rank 0. Its waits together are one pending
+// operation (base/pending_operations.h): they share a deadline, show in `plait status`, and throw
+// on a timeout or Ctrl-C. Each `detail` says in those reports what is awaited.
+//
+// Only the thread that starts the job uses it, and that thread must not hold the event loop's lock.
+class BootstrapWaiter {
  public:
-  Vigil(Loop& loop, Poller& poller, Seconds timeout, Seconds host_timeout);
+  enum class Awaited : uint8_t { launcher, leader, all };
+
+  BootstrapWaiter(Loop& loop, Poller& poller, Seconds timeout, Seconds host_timeout);
 
   Loop& loop() const { return loop_; }
   Poller& poller() const { return poller_; }
   Seconds host_timeout() const { return host_timeout_; }
-  // Before either is called, it waits for the launcher.
-  void await_leader() { awaited_ = Awaited::leader; }
-  void await_all() { awaited_ = Awaited::all; }
+  // Whom the reports name. At first that is the launcher.
+  void set_awaited(Awaited awaited) { awaited_ = awaited; }
   // Ends the pending operation, after the last wait.
   void finish() { wait_.restart(); }
 
-  // Between two tries. Longer, the longer the wait has been.
+  // Sleeps between two tries. The pause grows with the time waited.
   void pause(const std::string& detail);
-  // Waits for poll()'s `events`, for at most a tick.
+  // Waits at most kTick for poll()'s `events`, and returns whether they came.
   bool watch(int fd, short events, const std::string& detail);
 
-  // Both throw Error if the other end has gone.
+  // Throws Error if the other end has gone.
   void write(int fd, std::string_view bytes, const std::string& detail);
-  // At least one byte and at most `max_bytes`; nothing at the end of the stream.
-  std::string read_some(int fd, size_t max_bytes, const std::string& detail);
-  std::string read(int fd, size_t size_bytes, const std::string& detail);
+  // Reads until it has `max_bytes`, or the stream ends or is reset.
+  std::string read(int fd, size_t max_bytes, const std::string& detail);
 
-  // For a library's call that has no timeout and ignores signals. It runs on a thread of its own,
-  // which is left behind if the wait ends early, so `function` must own all that it uses.
+  // Runs a library's call that has no timeout and ignores signals, on a helper thread, and returns
+  // its result. That thread is detached if the wait ends early, so `function` must own all that it
+  // uses.
   template <typename Function>
   auto call(const std::string& detail, Function function) {
     const auto task =
@@ -63,23 +64,25 @@ class Vigil {
         detail);
     return result.get();
   }
-  // For the program's own code, which has to run on this thread. The wait is shown and warned of,
-  // but only `function` itself can end it.
-  void call_program(const std::string& name, const std::function<void()>& function);
+  // Runs the user's code, which has to stay on this thread. The wait shows in reports, under
+  // `name`, and in warnings, but no timeout ends it.
+  std::string call_program(const std::string& name, const std::function<std::string()>& function);
   // Empty if the name is unknown.
   std::vector<Ip> resolve(const std::string& host);
-  // To a TCP server, which need not be there yet.
+  // Connects to a TCP server, and tries again until the server is there.
   Fd connect(const HostPort& server, const std::string& detail);
 
-  // Gives up early once `obsolete`, if any, says so.
-  Knock knock(const Endpoint& endpoint, const Key& key,
-              const std::function<bool()>& obsolete = nullptr);
+  // Connects to rank 0 through the TCP transport's handshake. Returns early once `give_up`, if any,
+  // returns true. Throws MismatchError if rank 0 has another key.
+  DialResult dial(const Endpoint& endpoint, const JobKey& key,
+                  const std::function<bool()>& give_up = nullptr);
 
  private:
-  enum class Awaited : uint8_t { launcher, leader, all };
-
   WaitReport report() const;
+  // Updates the report, and throws on a timeout, an interrupt or a failed loop.
   void check(const std::string& detail);
+  // Runs `task` on a helper thread. `await_end` waits briefly, and returns whether the task is
+  // done.
   void run(std::function<void()> task, const std::function<bool()>& await_end,
            const std::string& detail);
   int await_connection(const Fd& socket, const std::string& detail);

@@ -1,14 +1,22 @@
-#include "runtime/launch.h"
+// Interprets the environment variables of torchrun, Open MPI, MPICH (PMI), PMIx and Slurm: this
+// process's rank, the job's size and name, and where rank 0 may be found. Launchers nest, so a
+// process may have several sets of variables. No state.
+//
+// A Launch is this process's rank and its job's size, and a Launcher is what the launcher offers
+// for finding rank 0. A job is "managed" if its ranks are the very processes that a process manager
+// (mpirun or srun) started, with no torchrun in between.
 
-#include <sys/socket.h>
+#include "rendezvous/launch.h"
+
 #include <unistd.h>
 
 #include <algorithm>
 
+#include "base/environment.h"
 #include "base/hash.h"
-#include "cluster/protocol.h"
-#include "runtime/environment.h"
-#include "transport/tcp/endpoint.h"
+#include "base/limits.h"
+#include "transport/shm/unix_socket.h"
+#include "transport/tcp/ip.h"
 
 namespace plait {
 namespace {
@@ -21,6 +29,7 @@ bool is_set(const char* name) { return !variable(name).empty(); }
 
 std::optional<int> number_in(const char* name) { return parse<int>(variable(name)); }
 
+// The names under which one launcher gives these three numbers.
 struct Variables {
   const char* rank = "";
   const char* size = "";
@@ -31,7 +40,7 @@ constexpr Variables kTorchrun = {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"};
 constexpr Variables kOpenMpi = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
                                 "OMPI_COMM_WORLD_LOCAL_SIZE"};
 constexpr Variables kPmi = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"};
-// A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process.
+// Not SLURM_NTASKS: a batch script has that and SLURM_PROCID too, but is one process.
 constexpr Variables kSlurm = {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"};
 
 Variables variables_of(ProcessManager manager) {
@@ -46,12 +55,13 @@ std::optional<Launch> read_launch(const Variables& names) {
   if (rank && size) {
     return Launch{*rank, *size, Launch::spread_of(number_in(names.local_size), *size)};
   }
-  if (rank) throw ArgumentError(concat(names.rank, " is set, but ", names.size, " is not"));
-  if (size) throw ArgumentError(concat(names.size, " is set, but ", names.rank, " is not"));
+  if (rank) throw ArgumentError(str_format("{} is set, but {} is not", names.rank, names.size));
+  if (size) throw ArgumentError(str_format("{} is set, but {} is not", names.size, names.rank));
   return std::nullopt;
 }
 
-// Whether the step's variables describe these processes. Under mpirun they describe its daemons.
+// Whether the variables of Slurm's step (one run of srun) describe this job's processes. Under
+// mpirun they describe mpirun's daemons.
 bool is_srun(ProcessManager manager) {
   if (manager != ProcessManager::pmi) return manager == ProcessManager::slurm;
   return !is_set(kPmi.local_size) && variable(kPmi.size) == variable(kSlurm.size);
@@ -67,17 +77,16 @@ Launch::Spread spread_under(ProcessManager manager, int size) {
 }
 
 std::string slurm_step() {
-  return concat("slurm/", variable("SLURM_JOB_ID"), '.', variable("SLURM_STEP_ID"));
+  return str_format("slurm/{}.{}", variable("SLURM_JOB_ID"), variable("SLURM_STEP_ID"));
 }
 
-// MPICH names no job, but on each host one process holds the other end of all ranks' sockets.
+// MPICH gives the job no name. But on each host one process holds the other end of all ranks'
+// sockets, so its pid serves as the name. Empty if that pid is unknown.
 std::string pmi_job(const PmiAddress& address) {
-  if (!address.fd) return concat("pmi/", variable("PMI_PORT"));
-  ucred peer{};
-  socklen_t size_bytes = sizeof(peer);
-  ::getsockopt(*address.fd, SOL_SOCKET, SO_PEERCRED, &peer, &size_bytes);
+  if (!address.fd) return str_format("pmi/{}", variable("PMI_PORT"));
+  const int pid = peer_pid(*address.fd);
   // Some sandboxes answer with the caller's own pid.
-  return peer.pid != 0 && peer.pid != ::getpid() ? concat("pmi/", peer.pid) : "";
+  return pid != 0 && pid != ::getpid() ? str_format("pmi/{}", pid) : "";
 }
 
 std::optional<PmiAddress> pmi_under(ProcessManager manager) {
@@ -85,36 +94,41 @@ std::optional<PmiAddress> pmi_under(ProcessManager manager) {
   return speaks_pmi ? PmiAddress::from_environment() : std::nullopt;
 }
 
+// The process manager's name for the job, if it has one that is equal on all hosts.
 std::string global_job_under(ProcessManager manager) {
   if (is_srun(manager)) return slurm_step();
   return pmi_under(manager) ? "" : std::string(variable("PMIX_NAMESPACE"));
 }
 
-// Unrelated jobs often export one MASTER_PORT, so the port alone is no name.
+// A name that tells apart the jobs that share a MASTER_ADDR. Unrelated jobs often export the same
+// MASTER_PORT, so the name includes the process manager's name for the job.
 std::string master_job(const std::string& managers_job) {
-  return concat(variable("MASTER_PORT"), '/', variable("TORCHELASTIC_RUN_ID"), '/',
-                managers_job.empty() ? variable("SLURM_JOB_ID") : managers_job);
+  return str_format("{}/{}/{}", variable("MASTER_PORT"), variable("TORCHELASTIC_RUN_ID"),
+                    managers_job.empty() ? variable("SLURM_JOB_ID") : managers_job);
 }
 
+// A name that is equal on this job's ranks on this host, and on no other job's. May be empty.
 std::string job_name(ProcessManager manager, bool managed) {
   std::string text = global_job_under(manager);
   if (const auto pmi = pmi_under(manager); pmi && text.empty()) text = pmi_job(*pmi);
   if (is_set("PLAIT_JOB")) {
     text = variable("PLAIT_JOB");
   } else if (is_set("MASTER_PORT")) {
-    // The ranks of a job that is not managed may come from several steps.
-    text = concat(variable("MASTER_ADDR"), ':', master_job(managed ? text : ""));
+    // Unless the job is Launch::managed, its ranks may come from several steps, so leave the step
+    // out.
+    text = str_format("{}:{}", variable("MASTER_ADDR"), master_job(managed ? text : ""));
   }
-  return text.empty() ? text : concat(text, '/', variable("TORCHELASTIC_RESTART_COUNT"));
+  return text.empty() ? text : str_format("{}/{}", text, variable("TORCHELASTIC_RESTART_COUNT"));
 }
 
 uint16_t port_for(std::string_view job) {
-  constexpr uint16_t kFirstPort = 15000;  // These lie below the kernel's own choices.
+  constexpr uint16_t kFirstPort = 15000;  // The range ends below the kernel's ephemeral ports.
   constexpr uint16_t kPorts = 14000;
   return static_cast<uint16_t>(kFirstPort + hash_text(job) % kPorts);
 }
 
-// Goes by the text, since a host's own name may resolve to loopback there and not elsewhere.
+// False if `host` is empty or plainly loopback. Decides without a lookup, since a host's name may
+// resolve to loopback on that host alone, and all ranks must decide alike.
 bool may_be_remote(std::string_view host) {
   const std::optional<Ip> ip = Ip::parse(host);
   return ip ? !ip->is_loopback() : !host.empty() && host != "localhost";
@@ -161,12 +175,14 @@ std::optional<Launch> Launch::from_environment() {
   const Variables names = variables_of(manager);
   const bool sizes_agree = variable(kTorchrun.size) == variable(names.size);
   // Batch scripts often export WORLD_SIZE, and leave the rank to srun.
-  const bool has_own_rank = is_set(kTorchrun.rank) || (is_set(kTorchrun.size) && !sizes_agree);
-  std::optional<Launch> launch = read_launch(has_own_rank ? kTorchrun : names);
+  const bool uses_torch_names = is_set(kTorchrun.rank) || (is_set(kTorchrun.size) && !sizes_agree);
+  std::optional<Launch> launch = read_launch(uses_torch_names ? kTorchrun : names);
   if (!launch) return std::nullopt;
-  // Sizes decide, and ranks do not, so that all ranks come to the same conclusion.
-  const bool may_agree = !is_set(names.size) && launch->spread == Spread::many_hosts;
-  launch->managed = !has_own_rank || (!is_set("TORCHELASTIC_RUN_ID") && (sizes_agree || may_agree));
+  // Compare sizes and not ranks, so that all ranks come to the same conclusion. A process manager
+  // that sets no size may still have started a job that spans hosts.
+  const bool manager_may_match = !is_set(names.size) && launch->spread == Spread::many_hosts;
+  launch->managed =
+      !uses_torch_names || (!is_set("TORCHELASTIC_RUN_ID") && (sizes_agree || manager_may_match));
   if (launch->managed && launch->spread == Spread::unknown) {
     launch->spread = spread_under(manager, launch->size);
   }
@@ -188,16 +204,11 @@ std::optional<HostPort> HostPort::parse(std::string_view text) {
 }
 
 std::optional<PmiAddress> PmiAddress::from_environment() {
-  PmiAddress address;
-  address.fd = number_in("PMI_FD");
-  address.id = variable("PMI_ID");
-  address.local_size = number_in(kPmi.local_size);
-  if (address.fd) return address;
-  if (!is_set("PMI_PORT") || address.id.empty()) return std::nullopt;
+  const std::optional<int> fd = number_in("PMI_FD");
   const std::optional<HostPort> port = HostPort::parse(variable("PMI_PORT"));
-  if (!port) return std::nullopt;
-  address.port = *port;
-  return address;
+  const std::string id(variable("PMI_ID"));
+  if (!fd && (!port || id.empty())) return std::nullopt;
+  return PmiAddress{fd, port.value_or(HostPort{}), id, number_in(kPmi.local_size)};
 }
 
 Launcher Launcher::from_environment(const std::optional<Launch>& launched) {
@@ -209,13 +220,14 @@ Launcher Launcher::from_environment(const std::optional<Launch>& launched) {
   const std::optional<uint16_t> port = parse<uint16_t>(variable("MASTER_PORT"));
   if (!is_set("PLAIT_JOB")) {
     if (managed) launcher.global_job = global_job_under(manager);
-    launcher.master_job =
-        concat(plait::master_job(launcher.global_job), '/', variable("TORCHELASTIC_RESTART_COUNT"));
+    launcher.master_job = str_format("{}/{}", plait::master_job(launcher.global_job),
+                                     variable("TORCHELASTIC_RESTART_COUNT"));
     if (port && may_be_remote(launcher.master_host)) {
+      // Where rank 0 listens. MASTER_PORT itself is left to torch's store.
       launcher.master_leader = {launcher.master_host, port_for(launcher.master_job)};
     }
   } else if (!launched || launched->spread != Launch::Spread::many_hosts) {
-    return launcher;  // PLAIT_JOB is for one host.
+    return launcher;  // PLAIT_JOB finds rank 0, unless the job is known to span hosts.
   }
   if (!launched) return launcher;
   if (variable("TORCHELASTIC_USE_AGENT_STORE") == "True" && port) {
@@ -226,7 +238,8 @@ Launcher Launcher::from_environment(const std::optional<Launch>& launched) {
     launcher.pmi = pmi_under(manager);
     launcher.has_pmix = is_set("PMIX_NAMESPACE");
   }
-  // This also serves a step whose tasks each start several ranks.
+  // Whether the job is the whole Slurm step, so that rank 0 is on the step's first host. That
+  // includes a step whose tasks each start several ranks.
   const bool fills_step =
       managed || (launcher.run_id.empty() && launched->spread == Launch::Spread::many_hosts);
   if (fills_step && is_srun(manager) && is_set("SLURM_STEP_NODELIST")) {

@@ -1,9 +1,6 @@
-plait_layer(runtime USES collective SOURCES
-  bootstrap.cc cluster_sync.cc context.cc controller.cc features.cc group.cc group_handle.cc
-  launch.cc network.cc node.cc orders.cc parcel.cc placement.cc runtime.cc settings.cc status.cc
-  syncs.cc ticket.cc trace_file.cc work.cc worker.cc
-  joining.cc share.cc store_exchange.cc
-  routes/direct.cc routes/pmi.cc routes/pmix.cc routes/stored.cc routes/vigil.cc)
+plait_layer(runtime USES controller_rpc group rendezvous SOURCES
+  cluster_sync.cc context.cc context_core.cc cpu_share.cc features.cc group.cc group_handle.cc
+  joining.cc network.cc protocol_stack.cc require_agreement.cc runtime.cc settings.cc
+  status_server.cc store_exchange.cc syncs.cc trace_file.cc work.cc)
 set_source_files_properties(context.cc PROPERTIES
                             COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(plait_runtime PUBLIC ${CMAKE_DL_LIBS})

@@ -12,29 +12,32 @@
 
 namespace plait {
 
-// The failed instructions of some ranks.
+// The ranks on which an instruction (a task of the context's Engine) has failed, and the name and
+// error text of that instruction on the lowest of them.
 struct SyncReport {
   static constexpr size_t kMaxTextBytes = 16 << 10;
 
   std::vector<Rank> failed;  // Ascending.
-  // Of the first of them.
+  // These two are from failed[0].
   std::string instruction;
   std::string text;
 
   void merge(const SyncReport& other);
 };
 
-// A barrier of the world that carries failures and can be withdrawn from. It shares nothing with
-// the world's collectives. Runs under the loop's lock.
+// The protocol behind Context::cluster_sync(): a barrier of all ranks that spreads their failures,
+// and from which a rank can withdraw. It shares nothing with the world's collectives. The event
+// loop's lock guards it, and callers hold that lock unless a function says otherwise.
 //
-// Ranks tell rank 0 that they have arrived, and it tells all once all have. As soon as only one is
-// missing it sends that one its verdict in advance, so the last to arrive waits for no answer. If
-// another rank then withdraws, that verdict is revoked. Should the revocation come too late, the
-// sync counts as passed, and those that withdrew find its verdict at their next call.
-class ClusterSync final : private Messenger::Mailbox, private Loop::Client {
+// Ranks tell rank 0 that they have arrived, and once all have, it sends each a release with the
+// merged report. As soon as only one rank is missing, rank 0 releases that one early, so the last
+// to arrive waits for no answer. If another rank then withdraws, the early release is revoked.
+// Should the revocation come too late, the sync counts as passed, and the ranks that withdrew find
+// their release at their next call.
+class ClusterSync final : private GroupMailbox, private Loop::Pollable {
  public:
   struct Outcome {
-    std::optional<Failure> failure;
+    std::optional<Failure> failure;  // The barrier itself failed: a rank is gone, or cancel().
     SyncReport report;
   };
 
@@ -44,77 +47,86 @@ class ClusterSync final : private Messenger::Mailbox, private Loop::Client {
   explicit ClusterSync(Messenger& messenger);
   ~ClusterSync() override;
 
-  // Arrives. Not again before ended() or abandon().
+  // Arrives at the barrier. Must not be called again before ended() or abandon().
   void begin(SyncReport own);
-  // Asks who is late. With `withdraw`, the answer also takes the arrival back.
+  // Asks rank 0 who is late. With `withdraw`, rank 0 also takes the arrival back.
   void ask(bool withdraw);
-  // Keeps late() up to date. The earlier answer stands while rank 0 has time for the next.
+  // Repeats the question every kAnswerTime. late() keeps the earlier answer until the next is due.
   void ask_again();
   // Takes the arrival back without waiting for an answer.
   void abandon();
+  // Whether abandon() has ever been called.
   bool was_abandoned() const { return was_abandoned_; }
   // Fails this sync and all later ones, on this rank.
   void cancel(const Failure& failure);
 
-  // These two need no lock. Once it has ended, neither does outcome().
+  // Whether the sync has ended, and whether rank 0 has answered the last ask(). These two need no
+  // lock. Once the sync has ended, neither does outcome(), which is valid until the next begin().
   bool ended() const { return ended_.load(std::memory_order_acquire); }
   bool answered() const { return answered_.load(std::memory_order_acquire); }
   const Outcome& outcome() const { return outcome_; }
-  // Rank 0 itself, unless it has answered.
+  // The ranks that rank 0 has named as late, or rank 0 itself if it has not answered.
   const std::vector<Rank>& late() const { return late_; }
 
  private:
   enum class State : uint8_t { idle, arriving, waiting, withdrawing };
-  enum class Step : uint32_t { arrive, ask, withdraw, verdict, revoke, late, withdrawn, broken };
-  struct Head {
-    uint64_t number;
-    Step step;
-    uint32_t revocations = 0;  // Of this sync, that an arriving rank has seen.
+  // The first three go to rank 0, and the others come from it. `late` answers `ask`, and
+  // `withdrawn` answers `withdraw`.
+  enum class Kind : uint32_t { arrive, ask, withdraw, release, revoke, late, withdrawn, failed };
+  static constexpr uint32_t kKindCount = 8;
+  struct Header {
+    uint64_t number;  // Of the sync.
+    Kind kind;
+    uint32_t revocations = 0;  // In `arrive`: how many the sender has seen in this sync.
+
+    bool is_question() const { return kind == Kind::ask || kind == Kind::withdraw; }
   };
+  // What rank 0 has said about one sync.
   struct Slot {
-    std::optional<SyncReport> verdict;
+    std::optional<SyncReport> release;
     uint32_t revocations = 0;
   };
 
-  void on_message(Rank sender, MessageKind kind, Reader& body) override;
+  void on_message(ProcessId sender, MessageKind kind, Reader& body) override;
   void on_departures(std::span<const Rank> ranks) override;
   bool poll() override;
   Topics topics() const override { return state_ == State::idle ? 0 : kMessageTopic; }
 
-  void send(Rank to, Head head, Bytes body = {});
-  void receive(Rank sender, Head head, Reader& body);
+  void send(ProcessId to, Header header, Bytes body = {});
+  void receive(ProcessId sender, Header header, Reader& body);
   void end_if_decided();
   Failure blame(std::vector<Rank> gone) const;
 
   // Rank 0's side.
-  void on_arrival(Rank rank, Head head, SyncReport report);
-  void on_question(Rank rank, Head head);
-  void review();
-  void pass(bool tell_invited);
+  void on_arrival(ProcessId rank, Header header, SyncReport report);
+  void on_question(ProcessId rank, Header header);
+  void check_arrivals();
+  void release_all(bool tell_released_early);
   SyncReport merged_reports() const;
 
   Messenger& messenger_;
 
   State state_ = State::idle;
   uint64_t number_ = 0;  // How many syncs this rank has passed.
-  // By the parity of a sync's number: the next verdict may come before this one is taken.
+  // By the parity of a sync's number: the next release may come before this one is taken.
   std::array<Slot, 2> slots_;
-  std::optional<Failure> broken_;
+  std::optional<Failure> failure_;  // Once set, all syncs fail.
   Outcome outcome_;
   std::vector<Rank> late_;
   Time asked_at_;
   bool was_abandoned_ = false;
-  // Release: the waiting thread acquires them.
+  // Set with release order, for the waiting thread.
   std::atomic<bool> ended_{false};
   std::atomic<bool> answered_{false};
 
-  uint64_t round_ = 0;  // The sync that rank 0 is collecting.
-  std::vector<uint8_t> present_;
-  size_t present_count_ = 0;
+  // Rank 0's side.
+  uint64_t round_ = 0;            // The number of the sync whose arrivals it collects.
+  std::vector<uint8_t> arrived_;  // By rank.
+  size_t arrived_count_ = 0;
   std::map<Rank, SyncReport> reports_;
-  std::optional<Rank> invited_;  // It has its verdict in advance.
-  std::map<Rank, uint32_t> revocations_;
-  std::vector<Rank> gone_;
+  std::optional<Rank> released_early_;
+  std::map<Rank, uint32_t> revocations_;  // How many each rank was sent in this round.
+  std::vector<Rank> gone_;                // Dead or left, ascending. Every rank keeps this list.
 };
 
 }  // namespace plait

@@ -1,4 +1,7 @@
-#include "runtime/placement.h"
+// Finds the cores and the CPU quota of this process, and divides them among the ranks of its
+// machine. No state.
+
+#include "runtime/cpu_share.h"
 
 #include <unistd.h>
 
@@ -30,10 +33,10 @@ bool intersect(const CoreMask& a, const CoreMask& b) {
 }
 
 bool share_cores(const Process& a, const Process& b) {
-  return a.machine == b.machine && (a.machine != 0 || a.host == b.host);
+  return a.machine == b.machine && (a.machine != 0 || a.host_name == b.host_name);
 }
 
-// Containers have names of their own, but one kernel.
+// Containers on one machine have different host names, but the same boot id. 0 if that is unknown.
 uint64_t this_machine() {
   std::string boot_id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
@@ -45,7 +48,7 @@ uint64_t this_machine() {
 void describe_this_process(Process& process) {
   std::array<char, HOST_NAME_MAX + 1> host{};
   ::gethostname(host.data(), HOST_NAME_MAX);
-  process.host = host.data();
+  process.host_name = host.data();
   process.machine = this_machine();
   process.pid = ::getpid();
   const std::vector<int> cores = allowed_cores();
@@ -54,7 +57,7 @@ void describe_this_process(Process& process) {
   process.cpu_quota = cpu_quota().value_or(0);
 }
 
-Placement::Placement(const Process& self, std::span<const Process> neighbours) {
+CpuShare::CpuShare(const Process& self, std::span<const Process> neighbours) {
   CoreMask shared = self.core_mask;
   int under_quota = 1;  // Ranks with an equal quota are taken to be in one cgroup.
   for (const Process& other : neighbours) {

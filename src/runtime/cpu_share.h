@@ -10,14 +10,15 @@ namespace plait {
 // Fills in what the system knows of the calling process: its pid, host, cores and quota.
 void describe_this_process(Process& process);
 
-// How a rank fits on its host beside the others.
-struct Placement {
-  // `neighbours` may hold `self` and ranks of other hosts, which do not count.
-  Placement(const Process& self, std::span<const Process> neighbours);
+// This rank's share of its machine's cores, given the other ranks that run there. It decides the
+// size of the thread pool and how waiting threads spin. Immutable once constructed.
+struct CpuShare {
+  // `neighbours` may hold `self` and ranks of other machines, which do not count.
+  CpuShare(const Process& self, std::span<const Process> neighbours);
 
   int sharers = 1;       // Ranks that may run on this rank's cores, counting it.
   int sharer_index = 0;  // This rank's place among them.
-  int threads = 1;       // Its share of those cores and of the quota.
+  int threads = 1;       // This rank's share of those cores and of the cgroup's CPU quota.
   SpinPolicy (*spin_policy)() = SpinPolicy::dedicated;
 };
 

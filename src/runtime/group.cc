@@ -1,8 +1,11 @@
+// The public Group: each method checks its arguments and passes the call to the GroupHandle that
+// all copies of the Group share. A Group holds only that pointer. The event loop's lock guards the
+// group's state behind it, and is taken here or in the handle.
+
 #include "plait/group.h"
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 
 #include "base/text.h"
 #include "runtime/group_handle.h"
@@ -12,21 +15,18 @@ namespace {
 
 void check_options(const GroupOptions& options) {
   if (options.timeout) require_timeout(*options.timeout);
-  if (options.name.size() > kMaxNameBytes) {
-    throw ArgumentError(
-        concat("name has ", options.name.size(), " bytes, but may have at most ", kMaxNameBytes));
-  }
+  check_name_length("name", options.name);
 }
 
-// Returns whether the list holds this rank.
+// Throws unless `ranks` are distinct members of the group. Returns whether this rank is among them.
 bool check_members(const Group& group, std::string_view argument, const std::vector<Rank>& ranks) {
   std::vector<bool> listed(group.size());
   for (const Rank rank : ranks) {
     if (rank < 0 || rank >= group.size()) {
-      throw ArgumentError(concat(argument, " holds rank ", rank, ", but the group has ranks 0 to ",
-                                 group.size() - 1));
+      throw ArgumentError(str_format("{} holds rank {}, but the group has ranks 0 to {}", argument,
+                                     rank, group.size() - 1));
     }
-    if (listed[rank]) throw ArgumentError(concat(argument, " holds rank ", rank, " twice"));
+    if (listed[rank]) throw ArgumentError(str_format("{} holds rank {} twice", argument, rank));
     listed[rank] = true;
   }
   return listed[group.rank()];
@@ -53,12 +53,11 @@ const std::string& Group::name() const { return handle_->channel().name(); }
 const std::vector<Rank>& Group::members() const { return handle_->channel().members(); }
 Seconds Group::timeout() const { return handle_->core().timeout(); }
 uint64_t Group::sequence_number() const { return handle_->sequence_number(); }
-uint64_t Group::key_resolutions() const { return handle_->core().key_resolutions(); }
+uint64_t Group::key_resolutions() const { return handle_->core().calls().keyed.resolutions(); }
 std::exception_ptr Group::error() const { return handle_->core().error(); }
 
 std::vector<Rank> Group::failed_ranks() const {
-  handle_->runtime()->require_own_process();
-  const Loop::Access access(handle_->runtime()->loop());
+  const Loop::Lock access(handle_->own_loop());
   return handle_->channel().failed_members();
 }
 
@@ -145,16 +144,12 @@ Work Group::recv(const Array& data, Rank peer, int64_t tag, const CallOptions& o
 Group Group::subgroup(const std::vector<Rank>& ranks, const GroupOptions& options) const {
   check_options(options);
   if (!check_members(*this, "subgroup: ranks", ranks)) {
-    throw ArgumentError(
-        concat("subgroup: ranks does not hold this rank, ", rank(), "; only its members call it"));
+    throw ArgumentError(str_format(
+        "subgroup: ranks does not hold this rank, {}; only its members call it", rank()));
   }
-  const std::shared_ptr<Runtime>& runtime = handle_->runtime();
   const Channel& parent = handle_->channel();
-  return GroupHandle::wrap(runtime, runtime->form([&] {
-    if (parent.has_left()) parent.failure()->raise();
-    return runtime->node().form({parent.id(), options.name, parent.ranks_of(ranks)},
-                                options.timeout.value_or(timeout()), handle_->core().services());
-  }));
+  return GroupHandle::form(handle_->context(), {parent.id(), options.name, parent.ranks_of(ranks)},
+                           options.timeout.value_or(timeout()), &parent);
 }
 
 std::optional<Group> Group::split(std::optional<int64_t> color, int64_t order,
@@ -181,30 +176,29 @@ Group Group::shrink(const std::vector<Rank>& exclude, const GroupOptions& option
   check_options(options);
   if (check_members(*this, "shrink: exclude", exclude)) {
     throw ArgumentError(
-        concat("shrink: exclude holds this rank, ", rank(), "; only the survivors call it"));
+        str_format("shrink: exclude holds this rank, {}; only the survivors call it", rank()));
   }
   const std::shared_ptr<Runtime>& runtime = handle_->runtime();
-  Group survivors = GroupHandle::wrap(runtime, runtime->form([&] {
-    auto forming = runtime->node().shrink(handle_->core(), exclude,
-                                          options.name.empty() ? name() : options.name,
-                                          options.timeout.value_or(timeout()));
+  Group survivors = GroupHandle::wrap(handle_->context(), runtime->form([&] {
+    auto pending = runtime->stack().shrink(handle_->core(), exclude,
+                                           options.name.empty() ? name() : options.name,
+                                           options.timeout.value_or(timeout()));
     if (options.force) handle_->core().shrink().force();
-    return forming;
+    return pending;
   }));
   close();
   return survivors;
 }
 
 void Group::abort() const {
-  handle_->runtime()->require_own_process();
-  handle_->runtime()->loop().locked_noexcept([&] {
+  handle_->own_loop().locked_noexcept([&] {
     Channel& channel = handle_->core().channel();
     const Failure aborted{Failure::Kind::cancelled, channel.title() + " was aborted"};
     channel.fail(aborted);
-    Resolver::of(channel.messenger()).cancel_subgroups(channel.id(), aborted);
+    GroupResolver::of(channel.messenger()).cancel_subgroups(channel.id(), aborted);
   });
 }
 
-void Group::close() const { handle_->runtime()->close(handle_->core()); }
+void Group::close() const { handle_->close(/*with_context=*/false); }
 
 }  // namespace plait

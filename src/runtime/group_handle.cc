@@ -1,77 +1,65 @@
+// Takes a user's call to its group. A blocking collective first tries to run on the caller's
+// thread. Every other call is submitted to the loop, whose lock guards the GroupCore. The handle's
+// own counters are atomic.
+
 #include "runtime/group_handle.h"
+
+#include <algorithm>
 
 #include "base/blocking_wait.h"
 #include "base/text.h"
-#include "engine/scheduler.h"
-#include "runtime/share.h"
 
 namespace plait {
 namespace {
 
 constexpr size_t kMaxRefusalBytes = 2048;
-// How far a program may be ahead of its collectives while they make progress.
+// How many asynchronous collectives a program may queue before await_room() holds it back.
 constexpr size_t kCollectivesAhead = 1024;
-
-bool has_ended(const Completion& completion) {
-  return completion.done.load(std::memory_order_acquire);
-}
-
-void raise_if_failed(const Completion& completion) {
-  if (!completion.failure) return;
-  completion.reported = true;
-  completion.failure->raise();
-}
-
-// While it lives, the registry of pending operations shows that a thread is blocked on a call.
-class BlockedOn {
- public:
-  BlockedOn(Loop& loop, Completion& completion) : loop_(loop), completion_(completion) {
-    const Loop::Access access(loop_);
-    if (has_ended(completion_)) return;
-    completion_.operation.set_kind(PendingOperation::Kind::blocking);
-    completion_.operation.start(loop_.now());
-  }
-  BlockedOn(const BlockedOn&) = delete;
-  BlockedOn& operator=(const BlockedOn&) = delete;
-  ~BlockedOn() {
-    if (has_ended(completion_)) return;
-    const Loop::Access access(loop_);
-    if (has_ended(completion_)) return;
-    completion_.operation.set_kind(PendingOperation::Kind::background);
-    // A send or a receive that nobody has waited for in earnest may stay open for ever.
-    if (completion_.open_ended && completion_.operation.deadline() == kNever) {
-      completion_.operation.end();
-    }
-  }
-
- private:
-  Loop& loop_;
-  Completion& completion_;
-};
 
 }  // namespace
 
-Group GroupHandle::wrap(std::shared_ptr<Runtime> runtime, std::shared_ptr<GroupCore> core) {
-  return Group(std::make_shared<GroupHandle>(std::move(runtime), std::move(core)));
+void check_name_length(std::string_view what, std::string_view name) {
+  if (name.size() <= kMaxNameBytes) return;
+  throw ArgumentError(
+      str_format("{} has {} bytes, but may have at most {}", what, name.size(), kMaxNameBytes));
 }
 
-GroupHandle::GroupHandle(std::shared_ptr<Runtime> runtime, std::shared_ptr<GroupCore> core)
-    : runtime_(std::move(runtime)),
+Group GroupHandle::form(const std::shared_ptr<ContextCore>& context, GroupRequest request,
+                        Seconds timeout, const Channel* parent) {
+  Runtime& runtime = context->runtime();
+  return wrap(context, runtime.form([&] {
+    if (parent != nullptr && parent->has_left()) parent->failure()->raise();
+    return runtime.stack().form(std::move(request), timeout, context->services());
+  }));
+}
+
+GroupHandle::GroupHandle(std::shared_ptr<ContextCore> context, std::shared_ptr<GroupCore> core)
+    : context_(std::move(context)),
+      runtime_(context_, &context_->runtime()),
       core_(std::move(core)),
       scheduler_(detail::Scheduler::of(core_->services().engine)) {
-  Share::of(runtime_).add(core_);
+  context_->add(core_);
 }
 
-// In a forked child the runtime keeps the core, and is itself never destroyed.
-GroupHandle::~GroupHandle() { runtime_->close(*core_, is_world_); }
+Seconds GroupHandle::timeout_or_default(std::optional<Seconds> timeout) const {
+  if (timeout) require_timeout(*timeout);
+  return timeout.value_or(core_->timeout());
+}
+
+WaitReport GroupHandle::require_open_contexts(WaitReport report) const {
+  context_->require_open();
+  for (const ProcessId rank : channel().closed_contexts()) {
+    if (std::ranges::find(report.missing, rank) == report.missing.end()) continue;
+    const auto who = channel().messenger().roster().describe(rank, {Departure::Kind::left_job});
+    throw PeerError(str_format("{}: {}", report.subject, who), {rank});
+  }
+  return report;
+}
 
 void GroupHandle::check(const CallOptions& options) {
   if (!options.refusal.empty()) throw ArgumentError(std::string(options.refusal));
   if (options.timeout) require_timeout(*options.timeout);
-  if (options.key.size() > kMaxNameBytes) {
-    throw ArgumentError(
-        concat("key has ", options.key.size(), " bytes, but may have at most ", kMaxNameBytes));
-  }
+  check_name_length("key", options.key);
 }
 
 Call GroupHandle::refused(Operation operation, const std::exception& error) {
@@ -80,24 +68,26 @@ Call GroupHandle::refused(Operation operation, const std::exception& error) {
   return call;
 }
 
-// `submit(timeout)` hands the call to the core, and may move from it.
+// `submit(timeout)` hands `call` to the GroupCore, and may move from `call`. A refused call (one
+// with invalid arguments) is submitted too, and then throws here.
 template <typename Submit>
-Work GroupHandle::on_loop(const Call& call, const CallOptions& options, Submit submit) {
+Work GroupHandle::submit_to_loop(const Call& call, const CallOptions& options, Submit submit) {
   if (!call.refusal.empty()) {
     // The peers fail when they get to this call. This rank need not wait for that.
-    const std::string text = concat(name(call.operation), ": ", call.refusal);
+    const std::string text = str_format("{}: {}", name(call.operation), call.refusal);
     submit(std::nullopt);
     throw ArgumentError(text);
   }
   if (options.async_op) return {shared_from_this(), submit(options.timeout)};
   Loop::Waiter waiter(runtime_->loop());
   std::shared_ptr<Completion> completion = submit(options.timeout);
-  await(waiter, *completion);
+  await_call(*this, waiter, *completion);
   return {shared_from_this(), std::move(completion)};
 }
 
-// Calls pair up by their order. So a callback that has overtaken others makes its calls after
-// theirs, as it does on the ranks where nothing was overtaken.
+// Ranks pair their calls up by order. A callback may start while an earlier one is still blocked
+// (CallbackOptions::overtaken_after). The later callback's calls then wait for the earlier callback
+// to return, which gives the same order as on the ranks where nothing was overtaken.
 void GroupHandle::await_earlier_callbacks() const {
   BlockingWait wait(runtime_->loop(), core_->timeout());
   const std::optional<Failure> failure = scheduler_.await_overtaken(wait);
@@ -106,36 +96,39 @@ void GroupHandle::await_earlier_callbacks() const {
   failure->raise();
 }
 
+// A collective without a key.
 Work GroupHandle::ordered(Call& call, const CallOptions& options) {
   issued_.fetch_add(1, std::memory_order_relaxed);
   if (!options.async_op && call.refusal.empty() &&
-      core_->try_call(call, options.timeout, runtime_->hooks())) {
+      core_->submitter().try_call(call, options.timeout, runtime_->hooks())) {
     return {};
   }
-  if (options.async_op && core_->queued_collectives() >= kCollectivesAhead) await_room();
-  return on_loop(call, options, [&](GroupCore::Timeout timeout) {
-    return core_->submit(std::move(call), timeout);
+  if (options.async_op && core_->calls().ordered.queued() >= kCollectivesAhead) await_room();
+  return submit_to_loop(call, options, [&](CallSubmitter::Timeout timeout) {
+    return core_->submitter().submit(std::move(call), timeout);
   });
 }
 
 // A program that issues calls faster than they run is held back, which bounds its memory. But the
-// peers may be waiting for something that it does next, so once the calls stall it may go on.
+// peers may be waiting for something that the program does next, so once the calls stall the
+// program may go on, up to kMaxPendingCalls.
 void GroupHandle::await_room() {
   if (detail::Scheduler::Scope::inside_any()) return;  // The calls may be waiting for this thread.
   Loop& loop = runtime_->loop();
-  const auto has_room = [&] { return core_->queued_collectives() <= kCollectivesAhead / 2; };
+  const auto& calls = core_->calls().ordered;
+  const auto has_room = [&] { return calls.queued() <= kCollectivesAhead / 2; };
   try {
-    while (stalled_at_.exchange(core_->collectives_begun()) != core_->collectives_begun()) {
+    while (stalled_at_.exchange(calls.begun()) != calls.begun()) {
       if (Loop::Waiter(loop).wait(has_room, loop.now() + kTick)) return;
       loop.pending().check_interrupt();
     }
-    const auto is_below_limit = [&] { return core_->queued_collectives() < kMaxPendingCalls; };
+    const auto is_below_limit = [&] { return calls.queued() < kMaxPendingCalls; };
     // No deadline: the call at the head of the queue gets one as it starts, and fails all the rest.
     std::ignore = BlockingWait(loop).until(is_below_limit, [&] {
       return WaitReport{
           .subject = "a collective",
           .group = channel().name(),
-          .detail = concat(" for one of its ", kMaxPendingCalls, " pending collectives"),
+          .detail = str_format(" for one of its {} pending collectives", kMaxPendingCalls),
           .local = true};
     });
   } catch (...) {
@@ -145,103 +138,19 @@ void GroupHandle::await_room() {
 }
 
 Work GroupHandle::keyed(KeyedRequest request, const CallOptions& options) {
-  return on_loop(request.call, options, [&](GroupCore::Timeout timeout) {
-    return core_->submit_keyed(std::move(request), timeout, !options.async_op);
+  return submit_to_loop(request.call, options, [&](CallSubmitter::Timeout timeout) {
+    return core_->submitter().submit_keyed(std::move(request), timeout, !options.async_op);
   });
 }
 
 Work GroupHandle::transfer(Call call, Rank peer, int64_t tag, const CallOptions& options) {
   const bool has_peer = (peer >= 0 && peer < channel().size()) ||
                         (peer == kAnySource && call.operation == Operation::recv);
-  const auto waiting = options.async_op || !call.refusal.empty() ? GroupCore::Waiting::later
-                                                                 : GroupCore::Waiting::at_once;
-  return on_loop(call, options, [&](GroupCore::Timeout timeout) {
-    return has_peer ? core_->submit_transfer(std::move(call), peer, tag, timeout, waiting)
-                    : nullptr;
-  });
-}
-
-// Says whether the call ended before `deadline`. Throws an interrupt.
-bool GroupHandle::block_on(Loop::Waiter& waiter, Completion& completion, Time deadline) const {
-  Loop& loop = runtime_->loop();
-  std::optional<BlockedOn> blocked;  // From the first tick, so that a short wait takes no lock.
-  const auto on_tick = [&] {
-    if (!blocked) blocked.emplace(loop, completion);
-    loop.pending().check_interrupt();
-  };
-  return waiter.wait([&] { return has_ended(completion); }, deadline, std::ref(on_tick));
-}
-
-void GroupHandle::await(Loop::Waiter& waiter, Completion& completion) const {
-  try {
-    block_on(waiter, completion, kNever);
-  } catch (...) {
-    if (!has_ended(completion)) core_->give_up();
-    completion.reported = true;
-    throw;
-  }
-  raise_if_failed(completion);
-}
-
-void GroupHandle::wait(Completion& completion, std::optional<Seconds> timeout) const {
-  if (timeout) require_timeout(*timeout);
-  if (has_ended(completion)) return raise_if_failed(completion);
-  runtime_->require_own_process();
-  Loop& loop = runtime_->loop();
-  Loop::Waiter waiter(loop);
-  {
-    const Loop::Access access(loop);
-    const bool is_pending = !has_ended(completion);
-    if (is_pending && timeout) {
-      completion.operation.start(loop.now(), *timeout);
-    } else if (is_pending && completion.open_ended) {
-      completion.start_waiting(loop.now(), core_->timeout());
-    }
-  }
-  await(waiter, completion);
-}
-
-bool GroupHandle::wait_for(Completion& completion, Seconds duration) const {
-  if (has_ended(completion)) return true;
-  runtime_->require_own_process();
-  require_timeout(duration);
-  Loop& loop = runtime_->loop();
-  Loop::Waiter waiter(loop);
-  return block_on(waiter, completion, deadline_after(loop.now(), duration));
-}
-
-std::vector<Rank> GroupHandle::awaited_ranks(const Completion& completion) const {
-  runtime_->require_own_process();
-  const Loop::Access access(runtime_->loop());
-  return has_ended(completion) ? std::vector<Rank>() : completion.operation.report().missing;
-}
-
-void GroupHandle::then(Completion& completion, std::function<void(std::exception_ptr)> callback,
-                       const CallbackOptions& options) const {
-  if (!has_ended(completion)) {
-    runtime_->require_own_process();
-    const Loop::Access access(runtime_->loop());
-    if (!has_ended(completion)) {
-      const Time never_or_after =
-          deadline_after(Time(), options.overtaken_after.value_or(Seconds::max()));
-      core_->services().then(completion, {std::move(callback), never_or_after.time_since_epoch()});
-      if (options.is_awaited) completion.operation.set_awaited_elsewhere();
-      if (completion.open_ended && options.starts_timeout) {
-        completion.start_waiting(runtime_->loop().now(), core_->timeout());
-      }
-      return;
-    }
-  }
-  callback(completion.error());
-}
-
-void GroupHandle::cancel(const Completion& completion) const {
-  if (has_ended(completion)) return;
-  runtime_->require_own_process();
-  runtime_->loop().locked_noexcept([&] {
-    if (has_ended(completion)) return;
-    core_->channel().fail(
-        {Failure::Kind::cancelled, "a call on " + channel().title() + " was cancelled"});
+  const auto waiting = options.async_op || !call.refusal.empty() ? CallSubmitter::Waiting::later
+                                                                 : CallSubmitter::Waiting::at_once;
+  return submit_to_loop(call, options, [&](CallSubmitter::Timeout timeout) {
+    if (!has_peer) return std::shared_ptr<Completion>();
+    return core_->submitter().submit_transfer(std::move(call), peer, tag, timeout, waiting);
   });
 }
 

@@ -3,37 +3,69 @@
 #include <atomic>
 #include <memory>
 #include <new>
-#include <string>
 
 #include "collective/call_builder.h"
 #include "engine/scheduler.h"
 #include "plait/group.h"
-#include "runtime/runtime.h"
+#include "runtime/context_core.h"
 
 namespace plait {
 
-// What the copies of a Group and its Work share. Takes users' calls to the group's core, by the
-// fastest way that is open, and waits for them.
+// Throws ArgumentError if `name`, the argument called `what`, is longer than kMaxNameBytes.
+void check_name_length(std::string_view what, std::string_view name);
+
+// What the copies of a public Group and its Works share. It checks a user's call, hands it to the
+// GroupCore, and waits for it unless it is asynchronous. Destroying it closes the group.
+//
+// Any thread may call it, without the event loop's lock. Its own state is constant or atomic.
 class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
  public:
-  static Group wrap(std::shared_ptr<Runtime> runtime, std::shared_ptr<GroupCore> core);
+  static Group wrap(std::shared_ptr<ContextCore> context, std::shared_ptr<GroupCore> core) {
+    return Group(std::make_shared<GroupHandle>(std::move(context), std::move(core)));
+  }
+  // Forms a group of `context`, and waits for its other members. Throws if this rank has already
+  // left the group `parent`.
+  static Group form(const std::shared_ptr<ContextCore>& context, GroupRequest request,
+                    Seconds timeout, const Channel* parent = nullptr);
   static GroupHandle& of(const Group& group) { return *group.handle_; }
 
-  GroupHandle(std::shared_ptr<Runtime> runtime, std::shared_ptr<GroupCore> core);
+  GroupHandle(std::shared_ptr<ContextCore> context, std::shared_ptr<GroupCore> core);
   GroupHandle(const GroupHandle&) = delete;
   GroupHandle& operator=(const GroupHandle&) = delete;
-  ~GroupHandle();
+  // In a forked child this closes nothing: the runtime keeps the core, and is never destroyed.
+  ~GroupHandle() { close(is_world_); }
 
+  const std::shared_ptr<ContextCore>& context() const { return context_; }
+  // A copy of this pointer keeps the context alive too.
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
+  // The loop. Throws in a forked child, which must not take its parent's locks.
+  Loop& own_loop() const {
+    runtime_->require_own_process();
+    return runtime_->loop();
+  }
   GroupCore& core() const { return *core_; }
-  // Of its context.
-  Engine& engine() const { return core_->services().engine; }
-  // It is a context's world, so its end is the context's. Precedes any use by another thread.
-  void mark_as_world() { is_world_ = true; }
   const Channel& channel() const { return core_->channel(); }
+  // How many collectives without a key this rank has issued.
   uint64_t sequence_number() const { return issued_.load(std::memory_order_relaxed); }
+  // `timeout` if it is set, else the group's. Throws ArgumentError if `timeout` is invalid.
+  Seconds timeout_or_default(std::optional<Seconds> timeout) const;
 
-  // Lets `fill` check the arguments. If it refuses them, so does the call that is returned.
+  // Makes this its context's world group, whose destruction tells the peers that the context has
+  // closed. Call it before another thread can use the handle.
+  void mark_as_world() { is_world_ = true; }
+  // `with_context` tells the peers that the group's context closes too.
+  void close(bool with_context) const { runtime_->close(core_, with_context); }
+
+  // For a world group. A rank that closes one of several contexts stays in the job, so the syncs
+  // and the controller, which use no group, would wait for that rank in vain. They pass each report
+  // of their waits through this, under the loop's lock. It returns `report` unchanged, but throws
+  // CancelledError if the context is closed here, and PeerError if it is closed on one of the
+  // missing ranks.
+  WaitReport require_open_contexts(WaitReport report) const;
+
+  // Lets `fill` check the arguments and put them into a call. If they are invalid, the returned
+  // call is "refused": its `refusal` holds the error's text. It must still be submitted, so that
+  // the peers fail too instead of hanging.
   template <typename Fill>
   Call build(Operation operation, const CallOptions& options, Fill&& fill) const {
     runtime_->require_own_process();
@@ -56,23 +88,14 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
       if (options.key.empty()) return ordered(call, options);
       return keyed(KeyedRequest(std::move(call), options.key), options);
     } catch (const std::bad_alloc&) {
-      core_->give_up();  // Else this rank's next call would meet the peers' present one.
+      core_->give_up();  // Else this rank's next call would be paired with the peers' current one.
       throw;
     }
   }
+  // A collective that the ranks pair up by its key, instead of by its order.
   Work keyed(KeyedRequest request, const CallOptions& options);
-  // A refused call reaches `peer` only if that is a member, or any source.
+  // A send or a receive. A refused one is submitted only if `peer` is valid.
   Work transfer(Call call, Rank peer, int64_t tag, const CallOptions& options);
-
-  // These start the group's timeout for a send or receive that had none.
-  void wait(Completion& completion, std::optional<Seconds> timeout) const;
-  void then(Completion& completion, std::function<void(std::exception_ptr)> callback,
-            const CallbackOptions& options) const;
-
-  bool wait_for(Completion& completion, Seconds duration) const;
-  std::vector<Rank> awaited_ranks(const Completion& completion) const;
-  // Breaks the group, unless `completion` has ended.
-  void cancel(const Completion& completion) const;
 
  private:
   static void check(const CallOptions& options);
@@ -81,18 +104,21 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
   void await_earlier_callbacks() const;
   Work ordered(Call& call, const CallOptions& options);
   template <typename Submit>
-  Work on_loop(const Call& call, const CallOptions& options, Submit submit);
+  Work submit_to_loop(const Call& call, const CallOptions& options, Submit submit);
   void await_room();
-  bool block_on(Loop::Waiter& waiter, Completion& completion, Time deadline) const;
-  void await(Loop::Waiter& waiter, Completion& completion) const;
 
+  const std::shared_ptr<ContextCore> context_;
   const std::shared_ptr<Runtime> runtime_;
-  std::shared_ptr<GroupCore> core_;
+  const std::shared_ptr<GroupCore> core_;
   detail::Scheduler& scheduler_;
   bool is_world_ = false;
-  std::atomic<uint64_t> issued_{0};
+  std::atomic<uint64_t> issued_{0};  // Collectives without a key.
   // The number of the running collective when a caller last waited for room.
   std::atomic<uint64_t> stalled_at_{UINT64_MAX};
 };
+
+// Blocks until the call has ended, and throws its failure. An interrupt fails the group.
+// Defined in work.cc, beside the other waits for a call.
+void await_call(const GroupHandle& group, Loop::Waiter& waiter, Completion& completion);
 
 }  // namespace plait

@@ -1,105 +1,105 @@
-#include "runtime/joining.h"
+// Context's constructors: how a context gets its world group. A process that already has a Runtime
+// reuses it if all ranks agree that every rank of the new job is in that Runtime. They agree
+// through a collective, or through the caller's key-value store. Otherwise each starts a new
+// Runtime.
+//
+// No state: this runs on the constructing thread, and reads the protocols under the event loop's
+// lock.
 
 #include <algorithm>
 #include <array>
-#include <numeric>
-#include <sstream>
 #include <utility>
 
 #include "base/hash.h"
+#include "base/random.h"
 #include "base/text.h"
+#include "base/thread.h"
 #include "runtime/group_handle.h"
-#include "runtime/share.h"
 #include "runtime/store_exchange.h"
-#include "transport/key.h"
 
 namespace plait {
 namespace {
 
+using ContextPointer = std::shared_ptr<ContextCore>;
+
 constexpr const char* kWorldName = "world";
 
 // Rank 0's answer through a store starts with one of these.
-constexpr char kTicketFollows = 't';
-constexpr char kMembersFollow = 'm';
+constexpr char kBootstrapInfoFollows = 't';  // For a new runtime.
+constexpr char kMembersFollow = 'm';         // For the shared one.
 
-Group start_runtime(const ContextOptions& options) {
-  Runtime::Started started = Runtime::start(options);
-  return GroupHandle::wrap(Share::first(std::move(started.runtime)), std::move(started.world));
+Group start_runtime(const ContextOptions& options, const Settings& settings) {
+  auto [runtime, world] = Runtime::start(options, settings);
+  auto context =
+      std::make_shared<ContextCore>(runtime, runtime->stack().world_services(), /*is_first=*/true);
+  return GroupHandle::wrap(std::move(context), std::move(world));
 }
 
-// Null if there is no group, or if its runtime has closed.
-std::shared_ptr<Runtime> share_with(const std::optional<Group>& group) {
-  return group ? Share::of(GroupHandle::of(*group).runtime()).another() : nullptr;
+// A new context on the group's runtime. Null if there is no group, or if its runtime has closed.
+ContextPointer share_with(const std::optional<Group>& group) {
+  return group ? GroupHandle::of(*group).context()->open_sibling() : nullptr;
 }
 
-Group form_group(const std::shared_ptr<Runtime>& runtime, const GroupRequest& request,
-                 Seconds timeout) {
-  return GroupHandle::wrap(runtime, runtime->form([&] {
-    return runtime->node().form(request, timeout, Share::of(runtime).services());
-  }));
-}
-
-Group form_copy(const std::shared_ptr<Runtime>& runtime, const Group& group, std::string name,
+// A new group of `context` with the members of `group`.
+Group form_copy(const ContextPointer& context, const Group& group, std::string name,
                 Seconds timeout) {
   const GroupId parent = GroupHandle::of(group).channel().id();
-  return form_group(runtime, {parent, std::move(name), group.members()}, timeout);
+  return GroupHandle::form(context, {parent, std::move(name), group.members()}, timeout);
 }
 
-bool any_has_died(Runtime& runtime, const std::vector<Rank>& ranks) {
-  const Loop::Access access(runtime.loop());
-  return std::ranges::any_of(ranks, [&](Rank rank) {
-    const Departure* const departure = runtime.node().messenger().departure(rank);
-    return departure != nullptr && !departure->intended();
-  });
-}
-
-// The syncs and the controller belong to the runtime. A new context must not take over the orders,
-// or the unfinished sync, of an earlier one.
+// The syncs and the controller belong to the runtime. A new context must not take over the
+// requests, or the unfinished sync, of an earlier context.
 bool has_leftovers(Runtime& runtime) {
-  const Loop::Access access(runtime.loop());
-  return runtime.node().orders().has_issued() || runtime.node().cluster_sync().was_abandoned();
+  const Loop::Lock access(runtime.loop());
+  ProtocolStack& stack = runtime.stack();
+  return stack.controller_rpc().has_issued() || stack.cluster_sync().was_abandoned();
 }
 
-// Nothing unless the members of `options.share` are the job that `options` describes. Every rank
-// comes to the same conclusion: all see the same size, and they compare ranks before they go on.
+// The new world, on the runtime of `options.share`. Nothing unless that group's members are the job
+// that `options` describes. Every rank comes to the same conclusion: all see the same size, and
+// they compare ranks before they go on.
 std::optional<Group> join_same_job(const ContextOptions& options, Seconds timeout) {
-  const std::shared_ptr<Runtime> runtime = share_with(options.share);
-  if (!runtime || !options.share || options.rank.has_value() != options.size.has_value()) return {};
+  const ContextPointer context = share_with(options.share);
+  if (!context || options.rank.has_value() != options.size.has_value()) return {};
   const Group& group = *options.share;
+  Runtime& runtime = context->runtime();
+  const Roster& roster = runtime.stack().messenger().roster();
   bool has_its_rank = options.rank == group.rank();
   if (!options.size) {
-    // A group that was shrunk stands for the launcher's job.
+    // Compare with the roster, which lists all ranks that the runtime started with, so that a group
+    // which was shrunk still stands for the launcher's job.
     const Launch launch = Launch::from_environment().value_or(Launch{});
-    const Messenger& messenger = runtime->node().messenger();
-    if (launch.size != std::ssize(messenger.roster())) return {};
-    has_its_rank = launch.rank == messenger.rank();
+    if (launch.size != roster.size()) return {};
+    has_its_rank = launch.rank == roster.self().rank;
   } else if (*options.size != group.size() || *options.rank < 0 || *options.rank >= group.size()) {
     return {};
   }
   try {
-    std::array<int32_t, 1> agreed = {has_its_rank && !has_leftovers(*runtime) ? 1 : 0};
-    form_copy(runtime, group, "init", timeout).all_reduce(agreed, ReduceOp::min);
+    std::array<int32_t, 1> agreed = {has_its_rank && !has_leftovers(runtime) ? 1 : 0};
+    form_copy(context, group, "init", timeout).all_reduce(agreed, ReduceOp::min);
     if (agreed[0] == 0) return {};
-    return form_copy(runtime, group, kWorldName, timeout);
+    return form_copy(context, group, kWorldName, timeout);
   } catch (const PeerError& error) {
-    // A rank that has left the group first joins the job by itself, and waits for the others there.
-    if (any_has_died(*runtime, error.ranks())) throw;
+    // A peer that has closed its context is starting a new runtime, and waits there for this rank.
+    // So only a lost peer is an error.
+    const Loop::Lock access(runtime.loop());
+    if (std::ranges::any_of(error.ranks(), [&](Rank rank) { return roster.is_lost(rank); })) throw;
     return {};
   }
 }
 
-// "job rank", where the first word is equal on exactly the ranks of one runtime. Empty if the
-// runtime has lost a rank, since that may be one that it would now have to take back.
+// How a rank offers to share its runtime: "<job> <rank>", where <job> is equal on exactly the ranks
+// of that runtime. Empty if the runtime has lost a rank, which the new job might include again.
 std::string offer_of(Runtime& runtime) {
-  const Loop::Access access(runtime.loop());
-  const Messenger& messenger = runtime.node().messenger();
-  if (messenger.has_losses()) return {};
-  const Process& leader = messenger.roster()[0];
-  return to_hex(hash_mix(hash_text(leader.address + leader.host), leader.pid)) + ' ' +
-         std::to_string(messenger.rank());
+  const Loop::Lock access(runtime.loop());
+  const Roster& roster = runtime.stack().messenger().roster();
+  if (roster.has_losses()) return {};
+  const uint64_t job = hash_mix(hash_text(roster[0].address + roster[0].host_name), roster[0].pid);
+  return str_format("{} {}", to_hex(job), roster.self().rank);
 }
 
-// A unique word and each rank's place in the runtime that all have offered. Else empty.
+// If all ranks offer the same runtime: a unique word, then the rank of each in that runtime.
+// Otherwise empty.
 std::string members_of(const std::vector<std::string>& offers) {
   const std::string job = offers[0].substr(0, offers[0].find(' ') + 1);
   std::string members = random_hex();
@@ -110,66 +110,71 @@ std::string members_of(const std::vector<std::string>& offers) {
   return members;
 }
 
-Group form_members(const std::shared_ptr<Runtime>& runtime, const std::string& members, Rank rank,
+// Forms the group that members_of() has described.
+Group form_members(const ContextPointer& context, const std::string& text, Rank rank,
                    Seconds timeout) {
-  std::istringstream words(members);
-  words.imbue(std::locale::classic());
-  std::string unique;
-  words >> unique;
-  // No group has this id. As the parent, it keeps the request apart from all others of this name.
-  GroupRequest request{GroupId{hash_text(unique)}, kWorldName, {}};
-  for (Rank member = 0; words >> member;) request.members.push_back(member);
-  Reader::require(runtime != nullptr && rank < std::ssize(request.members) &&
-                  request.members[rank] == runtime->node().messenger().rank());
-  runtime->node().messenger().require_ranks(request.members);
-  return form_group(runtime, request, timeout);
+  const std::string unique = text.substr(0, text.find(' '));
+  const std::vector<Rank> members = parse_ranks(text.substr(unique.size()));
+  Reader::require(context != nullptr && rank < std::ssize(members));
+  const Roster& roster = context->runtime().stack().messenger().roster();
+  Reader::require(members[rank] == roster.self().rank);
+  roster.require_ranks(members);
+  // The parent's id is made up, to keep the request apart from all others of this name.
+  return GroupHandle::form(context, {GroupId{hash_text(unique)}, kWorldName, members}, timeout);
 }
 
-Group join_through_store(ContextOptions options, const Settings& settings, Seconds timeout) {
-  StoreExchange exchange(options, timeout, {.after = settings.warn_after});
+Group join_through_store(ContextOptions options, const Settings& settings) {
+  StoreExchange exchange(options, settings);
   const Rank rank = options.rank.value_or(0);
-  std::shared_ptr<Runtime> runtime = share_with(options.share);
-  const std::string offer = runtime ? offer_of(*runtime) : "";
+  ContextPointer context = share_with(options.share);
+  const std::string offer = context ? offer_of(context->runtime()) : "";
   if (rank == 0) {
     if (const std::string members = members_of(exchange.gather(offer)); !members.empty()) {
       exchange.answer(kMembersFollow + members);
-      return form_members(runtime, members, rank, timeout);
+      return form_members(context, members, rank, settings.timeout);
     }
-    options.broadcast = [&](const std::string& ticket) {
-      exchange.answer(kTicketFollows + ticket);
-      return ticket;
+    options.broadcast = [&](const std::string& info) {
+      exchange.answer(kBootstrapInfoFollows + info);
+      return info;
     };
   } else {
     const std::string answer = exchange.ask(offer);
-    if (answer[0] == kMembersFollow) return form_members(runtime, answer.substr(1), rank, timeout);
-    options.broadcast = [answer](const std::string&) { return answer.substr(1); };
+    const std::string rest = answer.substr(1);
+    if (answer[0] == kMembersFollow) return form_members(context, rest, rank, settings.timeout);
+    options.broadcast = [rest](const std::string&) { return std::string(rest); };
   }
-  runtime.reset();
-  return start_runtime(options);
+  context.reset();
+  return start_runtime(options, settings);
+}
+
+Group join_job(const ContextOptions& options) {
+  allocate_thread_locals();
+  Settings settings = Settings::from_environment();
+  settings.timeout = options.timeout.value_or(settings.timeout);
+  require_timeout(settings.timeout);
+  if (options.broadcast) return start_runtime(options, settings);
+  if (options.store.set || options.store.find) return join_through_store(options, settings);
+  std::optional<Group> world = join_same_job(options, settings.timeout);
+  return world ? std::move(*world) : start_runtime(options, settings);
 }
 
 }  // namespace
 
-Group join_job(const ContextOptions& options) {
-  if (options.broadcast) return start_runtime(options);
-  const Settings settings = Settings::from_environment();
-  const Seconds timeout = options.timeout.value_or(settings.timeout);
-  require_timeout(timeout);
-  if (options.store.set || options.store.find) {
-    return join_through_store(options, settings, timeout);
-  }
-  std::optional<Group> world = join_same_job(options, timeout);
-  return world ? std::move(*world) : start_runtime(options);
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is public.
+Context::Context(ContextOptions options) : Context(join_job(options)) {}
+
+Context::Context(Group world)
+    : runtime_(GroupHandle::of(world).runtime()), world_(std::move(world)) {
+  GroupHandle::of(world_).mark_as_world();
 }
 
-Group join_within(const Group& group, const GroupOptions& options) {
+Context Context::within(const Group& group, const GroupOptions& options) {
   GroupHandle::of(group).runtime()->require_own_process();
-  const Seconds timeout = options.timeout.value_or(group.timeout());
-  require_timeout(timeout);
-  const std::shared_ptr<Runtime> runtime = share_with(group);
-  if (!runtime) context_closed().raise();
+  const Seconds timeout = GroupHandle::of(group).timeout_or_default(options.timeout);
+  const ContextPointer context = share_with(group);
+  if (!context) context_closed().raise();
   const std::string_view name = options.name.empty() ? kWorldName : std::string_view(options.name);
-  return form_copy(runtime, group, std::string(shorten(name, kMaxNameBytes)), timeout);
+  return Context(form_copy(context, group, std::string(shorten(name, kMaxNameBytes)), timeout));
 }
 
 }  // namespace plait

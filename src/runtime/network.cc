@@ -1,3 +1,7 @@
+// Opens a process's transports: shared memory always, and TCP behind a Router if ranks may be on
+// other hosts. open_fabric() decides whether the Router gets UCX (the "fabric") too. Callers hold
+// the event loop's lock.
+
 #include "runtime/network.h"
 
 #include <atomic>
@@ -10,8 +14,8 @@
 namespace plait {
 namespace {
 
-// UCX, if it is asked for or can use an RDMA device; else null. Two ranks fall back to TCP unless
-// both have it.
+// The UCX transport, or null. `wanted` (PLAIT_TRANSPORT) decides if it is set. Otherwise UCX opens
+// if the job may span hosts and has an RDMA device. Two ranks use TCP unless both have UCX.
 std::unique_ptr<RemoteTransport> open_fabric(Loop& loop, Poller& poller,
                                              const RemoteOptions& options,
                                              std::optional<TransportKind> wanted,
@@ -23,9 +27,10 @@ std::unique_ptr<RemoteTransport> open_fabric(Loop& loop, Poller& poller,
   } catch (const Error& error) {
     static std::atomic<bool> warned{false};
     if (!warned.exchange(true)) {
-      warn(concat("this host's RDMA device cannot be used (", Failure::from(error).text,
-                  "), so this rank uses TCP; check `ucx_info -d` and `ulimit -l`, or set ",
-                  "PLAIT_TRANSPORT=tcp"));
+      warn(
+          str_format("this host's RDMA device cannot be used ({}), so this rank uses TCP; check "
+                     "`ucx_info -d` and `ulimit -l`, or set PLAIT_TRANSPORT=tcp",
+                     Failure::from(error).text));
     }
     return nullptr;
   }
@@ -43,7 +48,7 @@ Network::Network(Loop& loop, Poller& poller, const SharedDoorbell& doorbell,
   shm_ = shm.get();
   transport_ = std::move(shm);
   self.address = bootstrap.address;
-  self.site = bootstrap.site;
+  self.host_id = bootstrap.host_id;
   if (!bootstrap.tcp) return;
   auto router = std::make_unique<Router>(std::move(transport_));
   const RemoteOptions options{bootstrap.key, settings.host_timeout};

@@ -1,23 +1,27 @@
-#include "runtime/node.h"
+// Wires one rank's protocols together, starts forming and shrinking groups, and keeps the lists of
+// open groups and of the contexts' engines. The event loop's lock guards all of it. Callers hold
+// that lock, except where protocol_stack.h says otherwise.
+
+#include "runtime/protocol_stack.h"
 
 #include <algorithm>
 
 #include "engine/scheduler.h"
-#include "runtime/placement.h"
+#include "runtime/cpu_share.h"
 
 namespace plait {
 
 Failure context_closed() { return {Failure::Kind::cancelled, "the context is closed"}; }
 
-ContextServices::ContextServices(Messenger& messenger, Resolver& resolver, Pool& pool, Trace& trace,
-                                 const NodeOptions& options)
+ContextServices::ContextServices(Messenger& messenger, GroupResolver& resolver, Pool& pool,
+                                 Trace& trace, const StackOptions& options)
     : engine(pool, options.engine),
       services{messenger, resolver, pool, engine, trace, options.tuning} {
   detail::Scheduler::of(engine).set_trace(trace);
   detail::Scheduler::of(engine).set_loop(messenger.loop());
 }
 
-Node::Node(Loop& loop, Transport& transport, Rank rank, NodeOptions options)
+ProtocolStack::ProtocolStack(Loop& loop, Transport& transport, ProcessId rank, StackOptions options)
     : options_(std::move(options)),
       trace_(options_.trace_events),
       messenger_(loop, transport, rank),
@@ -27,128 +31,129 @@ Node::Node(Loop& loop, Transport& transport, Rank rank, NodeOptions options)
   loop.pending().set_trace(trace_.on() ? &trace_ : nullptr);
 }
 
-std::shared_ptr<Forming> Node::begin_forming() const {
+std::shared_ptr<PendingGroup> ProtocolStack::new_pending_group() const {
   messenger_.loop().assert_held();
   if (left_) context_closed().raise();
-  return std::make_shared<Forming>();
+  return std::make_shared<PendingGroup>();
 }
 
-OnFormed Node::answer(std::shared_ptr<Forming> forming, Seconds group_timeout, bool timed_from_now,
-                      const Services* services) {
+OnFormed ProtocolStack::on_formed(std::shared_ptr<PendingGroup> pending, Seconds group_timeout,
+                                  bool timed_from_now, const GroupServices* services) {
   const Time asked = messenger_.loop().now();
-  return [=, this, forming = std::move(forming)](Formed outcome) {
+  return [=, this, pending = std::move(pending)](Formed outcome) {
     if (auto* const membership = std::get_if<Membership>(&outcome)) {
-      const Services& used = services != nullptr ? *services : start_services();
+      const GroupServices& used = services != nullptr ? *services : start_services();
       const Time ready_by =
           deadline_after(timed_from_now ? asked : messenger_.loop().now(), group_timeout);
-      forming->group =
+      pending->group =
           std::make_shared<GroupCore>(used, std::move(*membership), group_timeout, ready_by);
-      groups_.push_back(forming->group);
+      groups_.push_back(pending->group);
     } else {
-      forming->failure = std::get<Failure>(std::move(outcome));
+      pending->failure = std::get<Failure>(std::move(outcome));
     }
-    forming->answered.store(true, std::memory_order_release);
+    pending->resolved.store(true, std::memory_order_release);
   };
 }
 
-const Services& Node::start_services() {
+const GroupServices& ProtocolStack::start_services() {
   wait_probe_.on_world_formed();
-  const Placement placement(messenger_.roster()[messenger_.rank()], messenger_.roster());
-  if (options_.may_spin) messenger_.loop().set_spin_policy(placement.spin_policy);
-  pool_.emplace(PoolOptions{.threads = options_.threads > 0 ? options_.threads : placement.threads,
-                            .ranks_on_host = placement.sharers,
-                            .rank_on_host = placement.sharer_index});
-  return contexts_.emplace_back(make_services())->services;
+  const CpuShare cpu_share(messenger_.roster().self(), messenger_.roster().processes());
+  if (options_.may_spin) messenger_.loop().set_spin_policy(cpu_share.spin_policy);
+  pool_.emplace(PoolOptions{.threads = options_.threads > 0 ? options_.threads : cpu_share.threads,
+                            .ranks_on_host = cpu_share.sharers,
+                            .rank_on_host = cpu_share.sharer_index});
+  contexts_.push_back(
+      std::make_shared<ContextServices>(messenger_, resolver_, *pool_, trace_, options_));
+  return contexts_.back()->services;
 }
 
-std::shared_ptr<ContextServices> Node::make_services() {
-  return std::make_shared<ContextServices>(messenger_, resolver_, *pool_, trace_, options_);
-}
-
-std::shared_ptr<ContextServices> Node::world_services() {
-  const Loop::Access access(messenger_.loop());
+std::shared_ptr<ContextServices> ProtocolStack::world_services() {
+  const Loop::Lock access(messenger_.loop());
   return contexts_.front();
 }
 
-std::shared_ptr<ContextServices> Node::add_services() {
-  std::shared_ptr<ContextServices> added = make_services();
-  const Loop::Access access(messenger_.loop());
+std::shared_ptr<ContextServices> ProtocolStack::add_services() {
+  auto added = std::make_shared<ContextServices>(messenger_, resolver_, *pool_, trace_, options_);
+  const Loop::Lock access(messenger_.loop());
   contexts_.push_back(added);
   return added;
 }
 
 // A loop that has failed keeps its groups, and so their services too.
-void Node::remove_services(const ContextServices& services) noexcept {
+void ProtocolStack::remove_services(const ContextServices& services) noexcept {
   messenger_.loop().locked_noexcept(
       [&] { std::erase_if(contexts_, [&](const auto& each) { return each.get() == &services; }); });
 }
 
-std::shared_ptr<Forming> Node::join(Process self, const std::string& leader_address,
-                                    Seconds timeout) {
-  auto forming = begin_forming();
+std::shared_ptr<PendingGroup> ProtocolStack::join(Process self, const std::string& leader_address,
+                                                  Seconds timeout) {
+  auto pending = new_pending_group();
   admission_.emplace(messenger_, resolver_, std::move(self), leader_address, timeout,
-                     answer(forming, timeout, true, nullptr));
-  forming->cancel = [this](const Failure& failure) { admission_->cancel(failure); };
-  return forming;
+                     on_formed(pending, timeout, /*timed_from_now=*/true, /*services=*/nullptr));
+  pending->cancel = [this](const Failure& failure) { admission_->cancel(failure); };
+  return pending;
 }
 
-std::shared_ptr<Forming> Node::form(GroupRequest request, Seconds timeout,
-                                    const Services& services) {
-  auto forming = begin_forming();
-  const uint64_t ticket =
-      resolver_.form(std::move(request), timeout, answer(forming, timeout, true, &services));
-  forming->cancel = [this, ticket](const Failure& failure) { resolver_.cancel(ticket, failure); };
-  return forming;
+std::shared_ptr<PendingGroup> ProtocolStack::form(GroupRequest request, Seconds timeout,
+                                                  const GroupServices& services) {
+  auto pending = new_pending_group();
+  const uint64_t id = resolver_.form(
+      std::move(request), timeout, on_formed(pending, timeout, /*timed_from_now=*/true, &services));
+  pending->cancel = [this, id](const Failure& failure) { resolver_.cancel(id, failure); };
+  return pending;
 }
 
-std::shared_ptr<Forming> Node::shrink(GroupCore& group, const std::vector<Rank>& exclude,
-                                      std::string name, Seconds timeout) {
-  auto forming = begin_forming();
+std::shared_ptr<PendingGroup> ProtocolStack::shrink(GroupCore& group,
+                                                    const std::vector<Rank>& exclude,
+                                                    std::string name, Seconds timeout) {
+  auto pending = new_pending_group();
   const std::string title = group.channel().title();
   if (group.closed()) throw CancelledError("shrink: " + title + " is closed");
   if (group.shrink().running()) throw ArgumentError("shrink: another thread shrinks " + title);
-  group.shrink().start(exclude, std::move(name), timeout,
-                       answer(forming, group.timeout(), false, &group.services()));
-  forming->cancel = [&group](const Failure& failure) { group.shrink().cancel(failure); };
-  return forming;
+  group.shrink().start(
+      exclude, std::move(name), timeout,
+      on_formed(pending, group.timeout(), /*timed_from_now=*/false, &group.services()));
+  pending->cancel = [&group](const Failure& failure) { group.shrink().cancel(failure); };
+  return pending;
 }
 
-void Node::add_role(const std::string& role) {
+void ProtocolStack::add_role(const std::string& role) {
   if (role_.find(role) == std::string::npos) role_ += (role_.empty() ? "" : ", ") + role;
 }
 
-void Node::close(GroupCore& group, bool with_context) {
+void ProtocolStack::close(GroupCore& group, bool with_context) {
   messenger_.loop().assert_held();
   group.close(with_context);
   std::erase_if(groups_, [&](const auto& open) { return open.get() == &group; });
 }
 
-void Node::leave() {
+void ProtocolStack::leave() {
   messenger_.loop().assert_held();
   if (std::exchange(left_, true)) return;
   if (admission_) admission_->cancel(context_closed());
   resolver_.cancel_all(context_closed());
   cluster_sync_.cancel(context_closed());
-  orders_.cancel(context_closed());
-  // First, so that the peers take what follows for the end of this rank's part in the job.
-  messenger_.say_goodbye();
+  controller_rpc_.cancel(context_closed());
+  // The goodbye goes first, so that peers see this rank leave the job and not merely its groups.
+  messenger_.failure_detector().say_goodbye();
   for (const auto& group : groups_) group->close();
   groups_.clear();
 }
 
-void Node::abandon(const Failure& failure) {
+void ProtocolStack::abandon(const Failure& failure) {
   left_ = true;
   for (const auto& group : groups_) group->abandon(failure);
   for (const auto& context : contexts_) context->services.finish_all(failure);
 }
 
-void Node::stop_threads(bool interruptible) {
+void ProtocolStack::stop_threads(bool interruptible) {
   if (!pool_) return;
-  // From the last, so that none is passed over if another thread removes one meanwhile.
+  // A shutdown blocks, so it runs without the lock. Going backwards skips no context if another
+  // thread removes one meanwhile.
   for (size_t index = SIZE_MAX;;) {
     std::shared_ptr<ContextServices> context;
     {
-      const Loop::Access access(messenger_.loop());
+      const Loop::Lock access(messenger_.loop());
       index = std::min(index, contexts_.size());
       if (index == 0) break;
       context = contexts_[--index];
@@ -157,7 +162,7 @@ void Node::stop_threads(bool interruptible) {
   }
   try {
     pool_->shutdown();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its destructor ends them.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): ~Pool ends the threads.
   }
 }
 

@@ -8,68 +8,75 @@
 #include <vector>
 
 #include "base/trace.h"
-#include "cluster/admission.h"
-#include "cluster/wait_probe.h"
-#include "collective/group_core.h"
+#include "cluster/admission/admission.h"
+#include "cluster/liveness/wait_probe.h"
+#include "controller/rpc/controller_rpc.h"
+#include "group/group_core.h"
 #include "runtime/cluster_sync.h"
-#include "runtime/orders.h"
 
 namespace plait {
 
-struct NodeOptions {
+struct StackOptions {
   WarningPolicy warnings = {};
   Tuning tuning = {};
   int threads = 0;  // Of the pool; 0 is this rank's share of its host.
   EngineOptions engine = {};
-  bool may_spin = true;
-  size_t trace_events = 0;
+  bool may_spin = true;     // Whether waiting threads may spin. The simulator says no.
+  size_t trace_events = 0;  // 0 turns the trace off.
 };
 
-// A group that is being formed. The loop's lock guards it until it is answered.
-struct Forming {
-  std::atomic<bool> answered{false};  // Release: done() acquires it.
+// A group that is being formed. The event loop's lock guards it until `resolved` is set.
+struct PendingGroup {
+  std::atomic<bool> resolved{false};  // Set with release order, for done().
   std::shared_ptr<GroupCore> group;
   std::optional<Failure> failure;
-  // Ends the wait for the answer. Needs the loop's lock.
+  // Gives up forming, with the failure that it is passed. Callers hold the loop's lock.
   std::function<void(const Failure&)> cancel;
 
   // Whether it has failed, or the group can take calls. Needs no lock.
   bool done() const {
-    return answered.load(std::memory_order_acquire) && (group == nullptr || group->ready());
+    return resolved.load(std::memory_order_acquire) && (group == nullptr || group->ready());
   }
 };
 
-// What a context has for itself, though it may share all else: its engine, and its groups'
-// services.
+// What each context has for itself, although contexts share one ProtocolStack: its engine, and the
+// services that its groups use.
 struct ContextServices {
-  ContextServices(Messenger& messenger, Resolver& resolver, Pool& pool, Trace& trace,
-                  const NodeOptions& options);
+  ContextServices(Messenger& messenger, GroupResolver& resolver, Pool& pool, Trace& trace,
+                  const StackOptions& options);
 
   Engine engine;
-  Services services;
+  GroupServices services;
 };
 
-// One rank's protocols, wired together on whatever loop and transport it is given. Never blocks.
-// Everything needs the loop's lock, unless it says otherwise.
-class Node {
+// Owns one rank's protocols and open groups, and wires them to the loop and the transport that it
+// is given, real or simulated. The loop's lock guards it, and callers hold that lock unless a
+// function says otherwise. Only stop_threads() blocks.
+class ProtocolStack {
  public:
-  Node(Loop& loop, Transport& transport, Rank rank, NodeOptions options);
+  ProtocolStack(Loop& loop, Transport& transport, ProcessId rank, StackOptions options);
 
-  // Applies to the leader. Once only, and before anything else.
-  std::shared_ptr<Forming> join(Process self, const std::string& leader_address, Seconds timeout);
+  // Asks rank 0 for admission to the job, which yields the world, the group of all ranks. Call it
+  // once, before anything else.
+  std::shared_ptr<PendingGroup> join(Process self, const std::string& leader_address,
+                                     Seconds timeout);
   // The group borrows `services`.
-  std::shared_ptr<Forming> form(GroupRequest request, Seconds timeout, const Services& services);
-  std::shared_ptr<Forming> shrink(GroupCore& group, const std::vector<Rank>& exclude,
-                                  std::string name, Seconds timeout);
+  std::shared_ptr<PendingGroup> form(GroupRequest request, Seconds timeout,
+                                     const GroupServices& services);
+  // Forms a group of the survivors of `group`, which must outlive the forming.
+  std::shared_ptr<PendingGroup> shrink(GroupCore& group, const std::vector<Rank>& exclude,
+                                       std::string name, Seconds timeout);
 
   const Messenger& messenger() const { return messenger_; }
   // What this rank is for, such as "server 1", for `plait status` and the trace.
   const std::string& role() const { return role_; }
   void add_role(const std::string& role);
 
+  // `with_context` tells the peers that the group's context closes too.
   void close(GroupCore& group, bool with_context = false);
   const std::vector<std::shared_ptr<GroupCore>>& open_groups() const { return groups_; }
-  // Closes all groups, cancels those being formed, and says goodbye.
+  // Closes all groups, cancels those being formed, and tells the peers that this rank is leaving
+  // the job.
   void leave();
   // For a loop that has failed: ends all calls and tells nobody. Allocates nothing.
   void abandon(const Failure& failure);
@@ -77,7 +84,7 @@ class Node {
   // These need no lock, though what they return may.
   Trace& trace() { return trace_; }
   ClusterSync& cluster_sync() { return cluster_sync_; }
-  Orders& orders() { return orders_; }
+  ControllerRpc& controller_rpc() { return controller_rpc_; }
   std::atomic<bool>& in_cluster_sync() { return in_cluster_sync_; }
   // Needs no lock, but a world that has formed.
   Pool& pool() { return *pool_; }
@@ -85,28 +92,30 @@ class Node {
   // These take the lock themselves, and need a world that has formed.
   std::shared_ptr<ContextServices> world_services();
   std::shared_ptr<ContextServices> add_services();
-  // Their engine must have been shut down.
+  // The engine of `services` must have been shut down.
   void remove_services(const ContextServices& services) noexcept;
-  // Ends the threads. The loop's lock must not be held. Throws only an interrupt.
+  // Ends the threads of all engines and of the pool. The loop's lock must not be held. Throws only
+  // an interrupt.
   void stop_threads(bool interruptible);
 
  private:
-  std::shared_ptr<Forming> begin_forming() const;
-  // The timeout also bounds the wait for the group's boards, from now or else from the answer.
-  // The world has no `services` yet.
-  OnFormed answer(std::shared_ptr<Forming> forming, Seconds group_timeout, bool timed_from_now,
-                  const Services* services);
-  const Services& start_services();
-  std::shared_ptr<ContextServices> make_services();
+  std::shared_ptr<PendingGroup> new_pending_group() const;
+  // The callback that resolves `pending`. `group_timeout` also bounds the wait for the group's
+  // workspaces (its shared memory), counted from now if `timed_from_now`, and else from when the
+  // members are known. `services` is null for the world, whose services cannot be made before the
+  // roster (the list of the job's processes) has come.
+  OnFormed on_formed(std::shared_ptr<PendingGroup> pending, Seconds group_timeout,
+                     bool timed_from_now, const GroupServices* services);
+  const GroupServices& start_services();
 
-  const NodeOptions options_;
+  const StackOptions options_;
   Trace trace_;
   Messenger messenger_;
-  Resolver resolver_;
+  GroupResolver resolver_;
   WaitProbe wait_probe_{messenger_};
   ClusterSync cluster_sync_{messenger_};
-  Orders orders_{messenger_};
-  std::atomic<bool> in_cluster_sync_{false};
+  ControllerRpc controller_rpc_{messenger_};
+  std::atomic<bool> in_cluster_sync_{false};  // A thread is in Context::cluster_sync().
   std::optional<Admission> admission_;
   // Made once the roster tells how many ranks share this host.
   std::optional<Pool> pool_;

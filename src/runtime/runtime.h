@@ -4,52 +4,64 @@
 #include <memory>
 #include <optional>
 
-#include "base/fork.h"
+#include "base/fork_guard.h"
 #include "base/poller.h"
 #include "plait/context.h"
 #include "runtime/network.h"
-#include "runtime/node.h"
+#include "runtime/protocol_stack.h"
 #include "runtime/settings.h"
-#include "runtime/status.h"
+#include "runtime/status_server.h"
 #include "runtime/trace_file.h"
 
 namespace plait {
 
-// A Node in a real process: its clock, sockets and thread, and the waits that users' threads do.
-// Nothing here may be called with the loop's lock.
+// A rank's presence in a job: a ProtocolStack, together with the real clock, transports and loop
+// thread that it runs on. It starts and shuts down all of that, and blocks its callers while groups
+// form and close.
+//
+// Any thread may call it. The functions take the event loop's lock themselves, so only the plain
+// accessors may be called with it held. The members are set during start(), and the loop's lock
+// guards the network, the stack and the status server.
 class Runtime {
  public:
-  struct Started {
-    std::shared_ptr<Runtime> runtime;
-    std::shared_ptr<GroupCore> world;
-  };
-  // Waits for all ranks.
-  static Started start(const ContextOptions& options);
+  // Waits for all ranks, and returns the runtime and its world group. The timeout is that of
+  // `settings`.
+  static std::pair<std::shared_ptr<Runtime>, std::shared_ptr<GroupCore>> start(
+      const ContextOptions& options, const Settings& settings);
 
   Loop& loop() { return loop_; }
-  Node& node() { return *node_; }
+  ProtocolStack& stack() { return *stack_; }
   const CallerHooks& hooks() const { return hooks_; }
   const std::string& leader_ip() const { return leader_ip_; }
+  // How many ContextCores are open on it. It starts at 1, for the first. Once 0, it stays 0.
+  std::atomic<int>& open_contexts() { return open_contexts_; }
 
   bool in_forked_child() const { return fork_guard_.in_child(); }
+  // Throws Error in a forked child.
   void require_own_process() const {
     if (in_forked_child()) refuse_child();
   }
 
   // Calls `begin` under the loop's lock and waits for the group. Throws if it cannot form.
-  std::shared_ptr<GroupCore> form(const std::function<std::shared_ptr<Forming>()>& begin) {
-    return form(begin, hooks_.check_interrupt);
-  }
-  std::shared_ptr<void> allocate(size_t size_bytes);
+  // `on_tick`, by default the check for an interrupt, runs about every kTick (50 ms) meanwhile.
+  std::shared_ptr<GroupCore> form(const std::function<std::shared_ptr<PendingGroup>()>& begin,
+                                  const std::function<void()>& on_tick = nullptr);
+  // Memory that the other ranks of this host can map.
+  std::shared_ptr<void> allocate(size_t size_bytes) { return arena()->allocate(size_bytes); }
   // Where memory from allocate() lies, for map() on a rank of this host.
-  SharedBuffer locate(Bytes memory);
-  // As ShmTransport::map().
+  SharedBuffer locate(Bytes memory) { return arena()->locate(memory.data(), memory.size()); }
+  // Maps the allocation of `owner` that holds `buffer`. Null if `owner` is not connected through
+  // shared memory.
   std::shared_ptr<Mapping> map(const Process& owner, const SharedBuffer& buffer);
 
-  // Both give pending work a moment to finish.
-  void close(GroupCore& group, bool with_context = false) noexcept;
-  void close() { shut_down(true); }
-  // The same for a destructor, on a thread that is not Plait's.
+  // Gives the groups' pending sends and collectives up to two seconds to finish, or none if the
+  // loop has failed. The result is the end of those two seconds, even if the wait was shorter.
+  Time await_drained(std::span<const std::shared_ptr<GroupCore>> groups);
+  // Both start with await_drained(). `with_context` tells the peers that the group's context closes
+  // too. `interruptible` lets Ctrl-C end the wait for the engines' threads.
+  void close(const std::shared_ptr<GroupCore>& group, bool with_context = false) noexcept;
+  void shut_down(bool interruptible);
+  // shut_down() for a destructor. It joins Plait's threads, and so must not run on one.
   void end() noexcept;
 
  private:
@@ -57,19 +69,14 @@ class Runtime {
   ~Runtime() { end(); }
   static void release(Runtime* runtime);
   [[noreturn]] static void refuse_child();
-  void open_to_view(std::optional<TraceFile> trace_file);
   std::shared_ptr<Arena> arena();
-  void write_trace();
-  std::shared_ptr<GroupCore> join(const ContextOptions& options, const Settings& settings,
-                                  Seconds timeout, NodeOptions node_options);
-  std::shared_ptr<GroupCore> form(const std::function<std::shared_ptr<Forming>()>& begin,
-                                  const std::function<void()>& on_tick);
+  std::shared_ptr<GroupCore> join(const ContextOptions& options, const Settings& settings);
   void on_loop_failure(const Failure& failure);
   void leave();
-  void shut_down(bool interruptible);
 
   const ForkGuard fork_guard_;
   const CallerHooks hooks_;
+  std::atomic<int> open_contexts_{1};
   std::atomic<bool> closing_{false};
   SystemClock clock_;
   SharedDoorbell doorbell_;
@@ -77,12 +84,12 @@ class Runtime {
   Loop loop_;
   std::shared_ptr<Arena> arena_;  // Guarded by the loop's lock; null once closed.
   Seconds host_timeout_{};        // Zero until the world has formed.
-  bool had_failure_ = false;      // In any group. Guarded by the loop's lock.
+  bool had_failure_ = false;      // A group had failed. Guarded by the loop's lock.
   std::string leader_ip_;
   std::optional<Network> network_;
-  std::optional<Node> node_;
-  std::optional<StatusDesk> status_desk_;
-  std::optional<TraceFile> trace_file_;
+  std::optional<ProtocolStack> stack_;
+  std::optional<StatusServer> status_server_;
+  std::optional<TraceFile> trace_file_;  // Set only once the world has formed.
 };
 
 }  // namespace plait

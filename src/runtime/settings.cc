@@ -1,6 +1,8 @@
+// Reads and checks the PLAIT_* environment variables. No state: each call reads them afresh.
+
 #include "runtime/settings.h"
 
-#include "runtime/environment.h"
+#include "base/environment.h"
 
 namespace plait {
 namespace {
@@ -24,7 +26,7 @@ Isa isa(const char* name) {
   const std::optional<Isa> chosen = parse_isa(variable(name));
   if (!chosen) refuse(name, "baseline, avx2 or avx512");
   if (!supported(*chosen)) {
-    refuse(name, concat("at most ", plait::name(best_isa()), " on this processor"));
+    refuse(name, str_format("at most {} on this processor", plait::name(best_isa())));
   }
   return *chosen;
 }

@@ -1,32 +1,26 @@
 #pragma once
 
 #include "base/poller.h"
-#include "runtime/launch.h"
-#include "runtime/node.h"
+#include "runtime/protocol_stack.h"
 
 namespace plait {
 
 // Tells `plait status` what this rank is doing. Whoever connects to its abstract Unix socket, as
 // the same user, gets one packet of JSON; nothing is read. The loop's thread answers, so it works
-// while the user's threads are stuck. Needs the loop's lock.
-class StatusDesk {
+// while the user's threads are stuck. The event loop's lock guards it, and whoever constructs or
+// destroys it holds that lock.
+class StatusServer {
  public:
-  // For a rank that is starting. Such ranks count as one job if they have one parent process.
-  StatusDesk(Poller& poller, Loop& loop, const Launch& launch);
-  // For a job that has formed. Borrows all three.
-  StatusDesk(Poller& poller, Loop& loop, Node& node);
-  StatusDesk(const StatusDesk&) = delete;
-  StatusDesk& operator=(const StatusDesk&) = delete;
-  ~StatusDesk() { poller_.unwatch(listener_); }
+  // Borrows `poller`, `loop` and `stack`. `stack` is null for a rank that is still starting. Such
+  // ranks count as one job if they have the same parent process.
+  StatusServer(Poller& poller, Loop& loop, ProcessId rank, int size,
+               const ProtocolStack* stack = nullptr);
+  StatusServer(const StatusServer&) = delete;
+  StatusServer& operator=(const StatusServer&) = delete;
+  ~StatusServer() { poller_.unwatch(listener_); }
 
  private:
-  void listen(uint64_t job, Rank rank, int size);
-  void answer_all();
-  std::string report() const;
-
   Poller& poller_;
-  Loop& loop_;
-  Node* const node_;  // Null during the start.
   Fd listener_;
 };
 

@@ -1,16 +1,22 @@
+// Lets the ranks of a job that has yet to form talk through the program's key-value store: each
+// sends rank 0 a text, and rank 0 answers all. Keys hold random words, so that leftovers of earlier
+// attempts do no harm. One thread uses an exchange, so there is no lock.
+
 #include "runtime/store_exchange.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 #include <sstream>
 #include <thread>
 #include <utility>
 
 #include "base/blocking_wait.h"
+#include "base/random.h"
 #include "base/text.h"
 #include "cluster/protocol.h"
-#include "runtime/status.h"
-#include "transport/key.h"
+#include "rendezvous/launch.h"
+#include "runtime/status_server.h"
 
 namespace plait {
 namespace {
@@ -21,35 +27,36 @@ std::string key_in(const std::string& round, const std::string& name) {
   return "plait/" + round + '/' + name;
 }
 
-// A loop for the wait of a process that has no runtime yet, or has one with other ranks.
-class WaitingRoom final : private PendingOperations::Peers {
+// An event loop for the exchange alone, which gives the exchange's wait its warnings, timeout and
+// `plait status`. The process has no runtime yet, or only one of another job.
+class WaitLoop final : private PendingOperations::Peers {
  public:
-  WaitingRoom(const Launch& launch, const WarningPolicy& warnings,
-              const std::function<void()>& check_interrupt)
+  WaitLoop(const Launch& launch, const WarningPolicy& warnings,
+           const std::function<void()>& check_interrupt)
       : launch_(launch), loop_(clock_, doorbell_, [this] { poller_.wake(); }) {
     loop_.pending().set_rank(launch.rank);
     loop_.pending().set_warnings(warnings);
     loop_.pending().set_interrupt_check(check_interrupt);
     loop_.pending().set_peers(this);
   }
-  ~WaitingRoom() override {
+  ~WaitLoop() override {
     poller_.stop();
-    const Loop::Access access(loop_);
-    desk_.reset();
+    const Loop::Lock access(loop_);
+    status_server_.reset();
   }
 
   Loop& loop() { return loop_; }
 
-  // Answers `plait status` from now on, which takes a thread.
-  void open_to_view() {
-    if (desk_) return;
+  // Answers `plait status` from now on. This starts a thread.
+  void serve_status() {
+    if (status_server_) return;
     poller_.start(loop_);
-    const Loop::Access access(loop_);
-    desk_.emplace(poller_, loop_, launch_);
+    const Loop::Lock access(loop_);
+    status_server_.emplace(poller_, loop_, launch_.rank, launch_.size);
   }
 
  private:
-  // A few one by one, as PyTorch's messages do; many in ranges.
+  // Lists a few ranks one by one, as PyTorch's messages do, and many in ranges.
   std::string describe(std::span<const Rank> ranks) const override {
     if (ranks.size() == 1 || ranks.size() > 8) return describe_ranks(ranks);
     std::string text;
@@ -67,29 +74,36 @@ class WaitingRoom final : private PendingOperations::Peers {
   Doorbell doorbell_;
   Poller poller_;
   Loop loop_;
-  std::optional<StatusDesk> desk_;
+  std::optional<StatusServer> status_server_;
 };
 
 }  // namespace
 
-StoreExchange::StoreExchange(const ContextOptions& options, Seconds timeout, WarningPolicy warnings)
+std::vector<Rank> parse_ranks(const std::string& text) {
+  std::istringstream words(text);
+  words.imbue(std::locale::classic());
+  return {std::istream_iterator<Rank>(words), std::istream_iterator<Rank>()};
+}
+
+StoreExchange::StoreExchange(const ContextOptions& options, const Settings& settings)
     : options_(options),
+      settings_(settings),
       store_(options.store),
       rank_(options.rank.value_or(-1)),
-      size_(options.size.value_or(0)),
-      timeout_(timeout),
-      warnings_(std::move(warnings)) {
+      size_(options.size.value_or(0)) {
   if (!store_.set || !store_.find) throw ArgumentError("a store needs both set and find");
   if (rank_ < 0 || rank_ >= size_ || size_ > kMaxRanks) {
-    throw ArgumentError(concat("a store needs a size of 1 to ", kMaxRanks, " and a rank below it"));
+    throw ArgumentError(
+        str_format("a store needs a size of 1 to {} and a rank below it", kMaxRanks));
   }
 }
 
-// Polls, because the waits of PyTorch's stores are deaf to signals and log every timeout.
-void StoreExchange::poll_until(const std::function<bool()>& done, const Late& late) {
+// Polls, because the waits of PyTorch's stores ignore signals and log every timeout.
+void StoreExchange::poll_until(const std::function<bool()>& done,
+                               const std::function<std::vector<Rank>()>& late) {
   constexpr Seconds kShortestPause = std::chrono::milliseconds(1);
-  WaitingRoom room({rank_, size_}, warnings_, options_.check_interrupt);
-  BlockingWait wait(room.loop(), timeout_);
+  WaitLoop wait_loop({rank_, size_}, {.after = settings_.warn_after}, options_.check_interrupt);
+  BlockingWait wait(wait_loop.loop(), settings_.timeout);
   const auto report = [&] {
     return WaitReport{.subject = "meeting through the store",
                       .missing = late(),
@@ -97,7 +111,7 @@ void StoreExchange::poll_until(const std::function<bool()>& done, const Late& la
   };
   while (!done()) {
     if (const std::optional<Failure> failure = wait.check(report)) failure->raise();
-    if (wait.waited() > kTick) room.open_to_view();
+    if (wait.waited() > kTick) wait_loop.serve_status();
     std::this_thread::sleep_for(std::clamp<Seconds>(wait.waited() / 8, kShortestPause, kTick));
   }
 }
@@ -161,16 +175,13 @@ std::string StoreExchange::ask(const std::string& own) {
   return answer;
 }
 
-// Rank 0 itself is late if it has not seen this rank's request.
+// The ranks that rank 0 lists as late. Rank 0 itself is late if it has not seen this rank's
+// request.
 std::vector<Rank> StoreExchange::late_in(const std::string& round) const {
-  std::istringstream list(round.empty() ? "" : store_.find(key_in(round, "late")).value_or(""));
-  list.imbue(std::locale::classic());
-  std::vector<Rank> late;
-  for (Rank rank = 0; list >> rank;) {
-    if (rank == rank_ || rank < 0 || rank >= size_) return {0};
-    late.push_back(rank);
-  }
-  return late.empty() ? std::vector<Rank>{0} : late;
+  const std::string list = round.empty() ? "" : store_.find(key_in(round, "late")).value_or("");
+  const std::vector<Rank> late = parse_ranks(list);
+  const auto is_peer = [&](Rank rank) { return rank != rank_ && rank >= 0 && rank < size_; };
+  return !late.empty() && std::ranges::all_of(late, is_peer) ? late : std::vector<Rank>{0};
 }
 
 }  // namespace plait

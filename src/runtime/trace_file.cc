@@ -1,3 +1,6 @@
+// Appends a rank's timeline to the trace file that the job shares, a JSON array in Chrome's trace
+// format. Each append overwrites the closing bracket, and holds an flock() on the file meanwhile.
+
 #include "runtime/trace_file.h"
 
 #include <fcntl.h>
@@ -18,9 +21,10 @@ using WallClock = std::chrono::system_clock;
 
 constexpr std::string_view kEnding = "\n]\n";
 
-// When this process first opened a trace. No rank of its job can have closed before that.
+// When this process first opened a trace. No rank of its job can have closed before that, so a file
+// that was last written earlier belongs to another job.
 WallClock::time_point job_start() {
-  // Files are stamped by a coarser clock.
+  // The margin allows for files' timestamps, which come from a coarser clock.
   static const WallClock::time_point start = WallClock::now() - std::chrono::milliseconds(20);
   return start;
 }
@@ -48,14 +52,15 @@ TraceFile::TraceFile(std::string path)
     : path_(std::move(path)), file_(::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666)) {
   if (!file_) {
     throw ArgumentError(
-        concat("PLAIT_TRACE is ", quote(path_), ", which cannot be written: ", last_error()));
+        str_format("PLAIT_TRACE is {}, which cannot be written: {}", quote(path_), last_error()));
   }
   job_start();
 }
 
-// Viewers take a track's number to be unique in the whole file, to which any contexts of any
-// processes add. So numbers come from the place of their names in the file. The spans, which take
-// long to format, follow in a second step, so that the lock is not held meanwhile.
+// Viewers need the number of a track (a row of the timeline) to be unique in the whole file, to
+// which many processes add. So the numbers are derived from the file offset of the tracks' names.
+// The spans take long to format, so they are formatted without the lock and appended in a second
+// step.
 void TraceFile::add(Trace& trace, Rank rank, std::string_view process_name) {
   constexpr uint64_t kLeastBytesPerName = 64;
   const Trace::Layout layout = trace.take();
@@ -83,7 +88,7 @@ bool TraceFile::append(const std::function<std::string(uint64_t)>& events) {
   text = (continues ? ",\n" : "[\n") + text + std::string(kEnding);
   has_written_ = write_at(file_, text, offset);
   if (!has_written_) {
-    warn(concat("cannot write the trace to ", quote(path_), ": ", last_error()));
+    warn(str_format("cannot write the trace to {}: {}", quote(path_), last_error()));
     text = continues ? kEnding : "";
     write_at(file_, text, offset);
   }

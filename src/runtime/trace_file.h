@@ -8,21 +8,24 @@
 
 namespace plait {
 
-// The file that a job's ranks add their timelines to, each when it closes. It is whole JSON after
-// each of them.
+// The PLAIT_TRACE file, to which each rank of a job appends its timeline when it closes. The file
+// is a complete JSON array after each append. One thread uses an object, and flock() keeps the
+// processes apart.
 class TraceFile {
  public:
   // How many events a rank keeps.
   static constexpr size_t kEvents = 200'000;
 
-  // Throws ArgumentError if it cannot be written.
+  // Opens the file. Throws ArgumentError if it cannot be written.
   explicit TraceFile(std::string path);
 
-  // Replaces what an earlier job left. Warns if it fails.
+  // Appends the rank's events, once. The job's first rank to do so replaces what an earlier job
+  // left. Only warns if it cannot write.
   void add(Trace& trace, Rank rank, std::string_view process_name);
 
  private:
-  // Adds what `events` returns for the offset at which it will stand. Says whether that worked.
+  // Calls `events` with the file offset at which its result will stand, and appends that result,
+  // which must be JSON objects that are each followed by ",\n". Says whether the write worked.
   bool append(const std::function<std::string(uint64_t)>& events);
 
   const std::string path_;

@@ -1,4 +1,8 @@
-#include "transport/shm/arena.h"
+// Allocates buffers in a memory file that the other processes of this host can map, and tells them
+// through the file's header when one is freed. `mutex_` guards the allocations, the list of peers
+// and writes to the header, which peers read as atomics.
+
+#include "shm/arena.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -8,10 +12,10 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "base/random.h"
 #include "base/text.h"
 #include "plait/error.h"
-#include "transport/key.h"
-#include "transport/shm/neighbour.h"
+#include "shm/local_peer.h"
 
 namespace plait {
 namespace {
@@ -22,8 +26,9 @@ void refuse_more_than_the_host_has(size_t size_bytes) {
   if (::sysinfo(&host) != 0) return;
   const uint64_t host_bytes = (uint64_t{host.totalram} + host.totalswap) * host.mem_unit;
   if (size_bytes > host_bytes) {
-    throw ArgumentError(concat("empty: the shape needs ", size_bytes, " bytes, but this host has ",
-                               host_bytes, " bytes of memory"));
+    throw ArgumentError(
+        str_format("empty: the shape needs {} bytes, but this host has {} bytes of memory",
+                   size_bytes, host_bytes));
   }
 }
 
@@ -32,7 +37,7 @@ void refuse_more_than_the_host_has(size_t size_bytes) {
 // The header stays mapped in a forked child, since the child may destroy the arena.
 Arena::Arena()
     : file_(create_memory_file("plait-buffers", sizeof(ArenaHeader))),
-      header_(file_, sizeof(ArenaHeader), 0, Mapping::InChildren::shared),
+      header_(file_, sizeof(ArenaHeader), /*offset=*/0, Mapping::InChildren::shared),
       cookie_(random_value<uint64_t>()) {
   header().cookie = {cookie_, address_of(&cookie_)};
 }
@@ -66,19 +71,20 @@ void Arena::free(std::byte* data) {
               static_cast<off_t>(entry.mapped().mapping.size_bytes()));
 }
 
+// Logs the offset in the header, and wakes the peers so that they unmap the buffer.
 void Arena::announce_free(uint64_t offset) {
   ArenaHeader& log = header();
   log.freed[log.freed_count % log.freed.size()] = offset;
   ++log.freed_count;
-  for (const auto& known : neighbours_) {
-    if (const auto neighbour = known.lock()) neighbour->ring(kUrgentTopic);
+  for (const auto& known : peers_) {
+    if (const auto peer = known.lock()) peer->notify(kUrgentTopic);
   }
 }
 
-void Arena::notify_of_frees(std::weak_ptr<const Neighbour> neighbour) {
+void Arena::notify_of_frees(std::weak_ptr<const LocalPeer> peer) {
   const ScopedLock lock(mutex_);
-  std::erase_if(neighbours_, [](const auto& known) { return known.expired(); });
-  neighbours_.push_back(std::move(neighbour));
+  std::erase_if(peers_, [](const auto& known) { return known.expired(); });
+  peers_.push_back(std::move(peer));
 }
 
 SharedBuffer Arena::locate(const void* data, size_t size_bytes) {
@@ -95,7 +101,7 @@ SharedBuffer Arena::locate(const void* data, size_t size_bytes) {
 void Arena::revoke(void* data, size_t size_bytes) {
   const size_t head = round_up(address_of(data), page_bytes()) - address_of(data);
   if (size_bytes < head + page_bytes()) return;
-  const size_t length = (size_bytes - head) / page_bytes() * page_bytes();
+  const size_t length = round_down(size_bytes - head, page_bytes());
   const ScopedLock lock(mutex_);
   allocations_.lower_bound(static_cast<const std::byte*>(data))->second.revoked = true;
   // Private pages take their place. Peers keep the old ones, which nobody reads any more.

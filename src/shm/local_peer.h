@@ -6,12 +6,12 @@
 #include "base/doorbell.h"
 #include "base/fd.h"
 #include "base/poller.h"
-#include "transport/shm/mapped_buffers.h"
-#include "transport/shm/mapping.h"
+#include "shm/mapped_buffers.h"
+#include "shm/mapping.h"
 
 namespace plait {
 
-// A Doorbell in memory that can be passed to other processes.
+// A Doorbell, which wakes a rank's threads, in a memory file that can be passed to other processes.
 class SharedDoorbell {
  public:
   SharedDoorbell() : SharedDoorbell(create_memory_file("plait-doorbell", sizeof(Doorbell))) {}
@@ -20,7 +20,8 @@ class SharedDoorbell {
   Doorbell& get() const { return *reinterpret_cast<Doorbell*>(mapping_.data()); }
   const Fd& file() const { return file_; }
 
-  // Gives back the file. The doorbell stays where it is, for this process's threads alone.
+  // Closes the file. The doorbell is reset and stays at its address, for this process's threads
+  // alone.
   void make_private() {
     mapping_.make_private();
     file_ = {};
@@ -31,24 +32,29 @@ class SharedDoorbell {
   Mapping mapping_;
 };
 
-// What another process of this host has handed over. Safe on any thread.
-class Neighbour {
+// Another process of this host: the means to wake it, to map its shared buffers and to read its
+// memory. Safe on any thread: the fields are constant or atomic, and MappedBuffers has its own
+// lock.
+class LocalPeer {
  public:
-  // `pid` is what the system reports for it in this process's namespace, or 0.
-  Neighbour(Fd doorbell, Fd wake_fd, Fd arena, int pid);
+  // Takes the peer's doorbell file, the eventfd of its event loop's thread, and its Arena's file.
+  // `pid` is the peer's pid as the system reports it in this process's namespace, or 0 if unknown.
+  LocalPeer(Fd doorbell, Fd wake_fd, Fd arena, int pid);
 
-  // Follows a Bell::full_fence().
-  void ring_fenced(Topics topics) const {
-    if (doorbell_.get().ring_fenced(topics)) Poller::signal(wake_fd_);
+  // Wakes the peer's threads that wait for `topics`, the kinds of event in doorbell.h. Call
+  // EventCount::full_fence() first.
+  void notify_fenced(Topics topics) const {
+    if (doorbell_.get().notify_fenced(topics)) Poller::signal(wake_fd_);
   }
-  void ring(Topics topics) const {
-    Bell::full_fence();
-    ring_fenced(topics);
+  void notify(Topics topics) const {
+    EventCount::full_fence();
+    notify_fenced(topics);
   }
 
   MappedBuffers& buffers() const { return buffers_; }
 
-  // As Window::read(). Also false if the pid turns out to be another process's.
+  // Fills `to` from any `address` in the peer's memory. False if the system forbids it, the bytes
+  // are not mapped, the peer has ended, or the pid is unknown or another process's.
   bool read(uint64_t address, std::span<std::byte> to) const;
 
  private:

@@ -1,4 +1,8 @@
-#include "transport/shm/mapped_buffers.h"
+// A least-recently-used cache of mappings of one peer's shared buffers. It drops the buffers that
+// the peer has freed, which the peer logs in the header of its arena's file. `mutex_` guards the
+// cache; the header is read as atomics.
+
+#include "shm/mapped_buffers.h"
 
 #include <algorithm>
 
@@ -38,7 +42,7 @@ std::shared_ptr<Mapping> MappedBuffers::find(const SharedBuffer& buffer) {
   return mapping;
 }
 
-// This waits for the first use, since a peer of another protocol version may have no header, and
+// The header is mapped only at first use. A peer of another protocol version may have none, and
 // must still be told why it is refused.
 void MappedBuffers::map_header() {
   header_mapping_ = Mapping(file_, sizeof(ArenaHeader));
@@ -55,7 +59,7 @@ void MappedBuffers::read_frees(const ArenaHeader& header) {
     const uint64_t freed = header.freed[index % capacity].load();
     std::erase_if(entries_, [&](const Entry& entry) { return entry.allocation == freed; });
   }
-  // The owner may have overwritten offsets before they were read, so any buffer may be freed.
+  // If the ring has wrapped, offsets may have been lost unread, so any buffer may have been freed.
   if (header.freed_count.load() - first >= capacity) entries_.clear();
   seen_count_ = end;
 }

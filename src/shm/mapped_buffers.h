@@ -5,14 +5,15 @@
 #include <memory>
 
 #include "plait/mutex.h"
-#include "transport/shm/arena.h"
-#include "transport/shm/mapping.h"
-#include "transport/window.h"
+#include "shm/arena.h"
+#include "shm/mapping.h"
+#include "shm/shared_buffer.h"
 
 namespace plait {
 
-// The buffers of one Arena that were used last, as another process maps them. All groups share it.
-// It keeps at most 512, and at most its share of 16,384 for the process. Safe on any thread.
+// A least-recently-used cache of this process's mappings of one peer's shared buffers (its Arena).
+// All groups share it. It keeps at most 512 mappings, and fewer if an equal share of the 16,384
+// for all of this process's caches is less. Safe on any thread: `mutex_` guards the entries.
 class MappedBuffers {
  public:
   // Borrows the arena's `file`.
@@ -25,7 +26,7 @@ class MappedBuffers {
   // not lie in the file.
   std::shared_ptr<Mapping> find(const SharedBuffer& buffer);
 
-  // Drops the buffers that the owner has freed. Takes no lock if there are none.
+  // Drops the buffers that the peer has freed. Takes no lock if there are none.
   void drop_freed() {
     const ArenaHeader* const header = header_.load(std::memory_order_acquire);
     if (header == nullptr || header->freed_count.load(std::memory_order_relaxed) ==
@@ -38,7 +39,7 @@ class MappedBuffers {
 
  private:
   struct Entry {
-    uint64_t allocation;
+    uint64_t allocation;  // Its offset in the file.
     std::shared_ptr<Mapping> mapping;
   };
 
@@ -48,11 +49,11 @@ class MappedBuffers {
   const Fd& file_;
   // These two are stored under the lock.
   std::atomic<const ArenaHeader*> header_{nullptr};  // Null until the first find().
-  std::atomic<uint64_t> seen_count_{0};              // Of the header's `freed_count`.
+  std::atomic<uint64_t> seen_count_{0};              // The header's `freed_count`, as last read.
 
   Mutex mutex_;
   Mapping header_mapping_ PLAIT_GUARDED_BY(mutex_);
-  std::list<Entry> entries_ PLAIT_GUARDED_BY(mutex_);  // The last used first.
+  std::list<Entry> entries_ PLAIT_GUARDED_BY(mutex_);  // Most recently used first.
 };
 
 }  // namespace plait

@@ -1,4 +1,6 @@
-#include "transport/shm/mapping.h"
+// Creates, grows and maps memory files (memfd), with errors that name the cause. No shared state.
+
+#include "shm/mapping.h"
 
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -20,16 +22,16 @@ void grow_memory_file(const Fd& file, uint64_t size_bytes) {
   // Going over this limit would end the process with SIGXFSZ.
   rlimit limit{};
   if (::getrlimit(RLIMIT_FSIZE, &limit) == 0 && size_bytes > limit.rlim_cur) {
-    throw Error(concat("shared memory of ", size_bytes,
-                       " bytes exceeds the limit on file sizes; raise it with `ulimit -f`"));
+    throw Error(str_format(
+        "shared memory of {} bytes exceeds the limit on file sizes; raise it with `ulimit -f`",
+        size_bytes));
   }
   if (::ftruncate(file.get(), static_cast<off_t>(size_bytes)) != 0) {
     throw_system_error("cannot grow shared memory");
   }
 }
 
-Mapping::Mapping(const Fd& file, size_t size_bytes, uint64_t offset, InChildren in_children)
-    : size_bytes_(size_bytes) {
+Mapping::Mapping(const Fd& file, size_t size_bytes, uint64_t offset, InChildren in_children) {
   struct stat status{};
   if (::fstat(file.get(), &status) != 0) throw_system_error("cannot inspect shared memory");
   const auto file_bytes = static_cast<uint64_t>(status.st_size);
@@ -39,20 +41,16 @@ Mapping::Mapping(const Fd& file, size_t size_bytes, uint64_t offset, InChildren 
   void* const data = ::mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(),
                             static_cast<off_t>(offset));
   if (data == MAP_FAILED) {
-    throw_system_error(concat("cannot map ", size_bytes, " bytes of shared memory"));
+    throw_system_error(str_format("cannot map {} bytes of shared memory", size_bytes));
   }
-  data_ = static_cast<std::byte*>(data);
+  memory_ = MappedMemory(static_cast<std::byte*>(data), Unmap{size_bytes});
   if (in_children == InChildren::absent) ::madvise(data, size_bytes, MADV_DONTFORK);
 }
 
 void Mapping::make_private() const {
   // NOLINTNEXTLINE(bugprone-unused-return-value): if it fails, the file merely lives longer.
-  (void)::mmap(data_, size_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
-               -1, 0);
-}
-
-Mapping::~Mapping() {
-  if (data_ != nullptr) ::munmap(data_, size_bytes_);
+  (void)::mmap(data(), size_bytes(), PROT_READ | PROT_WRITE,
+               MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
 }
 
 }  // namespace plait

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-#include <span>
 #include <string>
 #include <string_view>
 
@@ -12,36 +11,25 @@ namespace plait {
 
 using Digest = std::array<uint8_t, 32>;
 
+// This and JobKey's methods throw Error if OpenSSL fails, as it does when it has no memory.
 Digest sha256(Bytes message);
 
-// What the processes of a job prove to one another. It never leaves a process.
-class Key {
+// The secret that a job's processes share. They authenticate one another by signing with it, and
+// never send it. Immutable, so any thread may use it.
+class JobKey {
  public:
-  Key() = default;
-  explicit Key(std::string_view secret);
+  explicit JobKey(std::string_view secret = {}) : secret_(secret) {}
 
   // HMAC-SHA-256.
   Digest sign(Bytes message) const;
-  // Takes the same time wherever the signature is wrong.
+  // Compares in constant time.
   bool verify(Bytes message, const Digest& signature) const;
-  // 32 hexadecimal digits that tell nothing of the key, or of those for another purpose.
+  // A name or token for `purpose`: 32 hexadecimal digits that are equal on all holders of the key.
+  // They reveal neither the key nor the result for any other purpose.
   std::string derive(std::string_view purpose) const;
 
  private:
-  std::array<uint8_t, 64> block_{};
+  std::string secret_;
 };
-
-// From the system's generator. At most 256 bytes.
-void fill_randomly(std::span<std::byte> bytes);
-
-template <Plain T>
-T random_value() {
-  T value{};
-  fill_randomly(std::as_writable_bytes(std::span(&value, 1)));
-  return value;
-}
-
-// 32 hexadecimal digits.
-std::string random_hex();
 
 }  // namespace plait

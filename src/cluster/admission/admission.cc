@@ -1,7 +1,10 @@
-#include "cluster/admission.h"
+// Starts the job. Every process applies to the leader (rank 0), directly or through a gateway rank
+// on its host. The leader checks the applications and sends out the roster, the list of all
+// processes. Each rank then connects to the others of its host and joins the world group, the group
+// of all ranks. Callers hold the event loop's lock.
 
-#include <algorithm>
-#include <numeric>
+#include "cluster/admission/admission.h"
+
 #include <utility>
 
 #include "base/text.h"
@@ -13,22 +16,20 @@ namespace {
 constexpr Duration kRefusingTime = std::chrono::seconds(1);
 
 Failure cannot_start(Failure::Kind kind, std::string_view reason, std::vector<Rank> ranks) {
-  return {kind, concat("cannot start the job: ", reason), std::move(ranks)};
+  return {kind, str_format("cannot start the job: {}", reason), std::move(ranks)};
 }
 
 }  // namespace
 
-Admission::Admission(Messenger& messenger, Resolver& resolver, Process self,
+Admission::Admission(Messenger& messenger, GroupResolver& resolver, Process self,
                      const std::string& leader_address, Seconds timeout, OnFormed on_formed)
     : messenger_(messenger),
       resolver_(resolver),
       self_(std::move(self)),
       leader_(messenger.transport().peer(leader_address)),
       is_leader_(self_.address == leader_address),
-      on_formed_(std::move(on_formed)),
-      gateway_(messenger, self_, leader_),
-      wait_(messenger.loop().pending(), *this, PendingOperation::Kind::blocking) {
-  messenger_.set_doorman(this);
+      on_formed_(std::move(on_formed)) {
+  messenger_.set_admission_handler(this);
   messenger_.loop().activate(*this);
   wait_.start(messenger_.loop().now(), timeout);
   if (is_leader_) {
@@ -39,16 +40,14 @@ Admission::Admission(Messenger& messenger, Resolver& resolver, Process self,
 }
 
 Admission::~Admission() {
-  messenger_.set_doorman(nullptr);
+  messenger_.set_admission_handler(nullptr);
   messenger_.loop().remove(*this);
 }
 
 void Admission::apply() {
-  unreachable_.reset();
+  connect_error_.reset();
   messenger_.transport().connect(leader_);
-  Writer application;
-  self_.write(application);
-  messenger_.send_to_peer(leader_, MessageKind::apply, application.bytes());
+  messenger_.send_to_peer(leader_, MessageKind::apply, to_wire(self_).bytes());
   gateway_.repeat_applications();
 }
 
@@ -60,32 +59,36 @@ void Admission::on_admission_message(PeerId sender, MessageKind kind, Reader& bo
   if (kind == MessageKind::refuse) return on_refusal(sender, Failure::read(body));
   Reader::require(sender == leader_);
   if (kind == MessageKind::absent) {
-    leader_rank_ = body.get<Rank>();
+    leader_rank_ = body.get<ProcessId>();
     absent_ = body.get_list<Rank>();
-    gateway_.tell_absentees(absent_);
+    gateway_.relay_absent(absent_);
   } else if (state_ == State::applying) {
-    gateway_.pass_roster_part(body.rest());
+    gateway_.send_to_applicants(MessageKind::roster, body.rest());
     on_roster_part(body);
   }
 }
 
-// The leader hears one from a gateway that has lost an applicant.
+// A refusal comes from the leader, or else goes to the leader from a gateway that has lost an
+// applicant.
 void Admission::on_refusal(PeerId sender, const Failure& failure) {
   Reader::require(is_leader_ || sender == leader_);
-  if (failure.kind == Failure::Kind::mismatch && !messenger_.roster().empty()) {
-    return gateway_.refuse(failure, true);
+  // Once the job has its roster, a mismatch is about a latecomer that this rank has relayed.
+  if (failure.kind == Failure::Kind::mismatch && !roster_.empty()) {
+    return gateway_.refuse(failure, /*latecomers_only=*/true);
   }
   fail(failure);
 }
 
-void Admission::on_applicant_lost(PeerId peer, Loss loss, const std::string& detail) {
+void Admission::on_applicant_lost(PeerId peer, DisconnectCause cause, const std::string& detail) {
   if (state_ != State::applying) return;
-  const std::string fate =
-      loss == Loss::unreachable ? concat(" became unreachable (", detail, ')') : " ended";
-  if (peer == leader_ && loss == Loss::never_connected) {
-    unreachable_ = detail;
+  const std::string fate = cause == DisconnectCause::unreachable
+                               ? str_format(" became unreachable ({})", detail)
+                               : " ended";
+  if (peer == leader_ && cause == DisconnectCause::never_connected) {
+    connect_error_ = detail;
   } else if (peer == leader_) {
-    const std::string reason = concat("rank ", leader_rank_, fate, " before all ranks had joined");
+    const std::string reason =
+        str_format("rank {}{} before all ranks had joined", leader_rank_, fate);
     fail(cannot_start(Failure::Kind::peer, reason, {leader_rank_}));
   } else if (const Process* const applicant = gateway_.applicant(peer)) {
     const std::string reason = applicant->describe() + fate + " before all ranks had joined";
@@ -94,10 +97,10 @@ void Admission::on_applicant_lost(PeerId peer, Loss loss, const std::string& det
   }
   for (const auto& [rank, applicant] : admitted_) {
     if (applicant.peer != peer || applicant.process.relayed) continue;
-    report_absentees();
-    const std::string reason =
-        concat(applicant.process.describe(), fate, " before ", describe_ranks(absent_), " joined");
-    // It may have ended only because it gave up on those who are absent.
+    send_absent();
+    const std::string reason = str_format("{}{} before {} joined", applicant.process.describe(),
+                                          fate, describe_ranks(absent_));
+    // The applicant may have ended only because it gave up on those who are absent.
     std::vector<Rank> blamed = absent_;
     blamed.insert(blamed.begin(), rank);
     return fail(cannot_start(Failure::Kind::peer, reason, std::move(blamed)));
@@ -110,7 +113,8 @@ void Admission::on_roster_part(Reader& body) {
     Reader::require(roster_parts_.back().rank + 1 == std::ssize(roster_parts_) &&
                     std::ssize(roster_parts_) <= self_.world_size);
   }
-  // A duplicate may get the roster from its gateway, and then the refusal.
+  // A duplicate (a second process with the same rank) may get the roster from its gateway. It
+  // ignores that roster, and is refused later.
   if (std::ssize(roster_parts_) == self_.world_size &&
       roster_parts_[self_.rank].address == self_.address) {
     adopt(std::move(roster_parts_));
@@ -120,39 +124,38 @@ void Admission::on_roster_part(Reader& body) {
 void Admission::adopt(std::vector<Process> roster) {
   messenger_.set_roster(std::move(roster));
   state_ = State::connecting;
-  for (const Rank rank : lower_neighbours()) messenger_.transport().connect(messenger_.peer(rank));
+  for (const Rank rank : lower_local_ranks()) messenger_.transport().connect(roster_.peer(rank));
 }
 
-std::vector<Rank> Admission::lower_neighbours() const {
-  std::vector<Rank> ranks = messenger_.sites().ranks(messenger_.sites().of(self_.rank));
-  std::erase_if(ranks, [&](Rank rank) { return rank >= self_.rank; });
+std::vector<Rank> Admission::lower_local_ranks() const {
+  std::vector<Rank> ranks = roster_.topology().local_members();
+  std::erase_if(ranks, [&](ProcessId rank) { return rank >= self_.rank; });
   return ranks;
 }
 
-// A rank joins the group once it has reached all below it on its site, so in a formed world every
-// site is fully connected.
+// A rank joins the world group once it is connected to all lower ranks of its host. So when the
+// group has formed, every host is fully connected.
 bool Admission::poll() {
   if (state_ != State::connecting) return false;
   absent_.clear();
-  for (const Rank rank : lower_neighbours()) {
-    if (const Departure* const departure = messenger_.departure(rank)) {
-      fail(cannot_start(Failure::Kind::peer, messenger_.describe(rank, *departure), {rank}));
+  for (const ProcessId rank : lower_local_ranks()) {
+    if (const Departure* const departure = roster_.departure(rank)) {
+      fail(cannot_start(Failure::Kind::peer, roster_.describe(rank, *departure), {rank}));
       return true;
     }
-    if (!messenger_.transport().connected(messenger_.peer(rank))) absent_.push_back(rank);
+    if (!messenger_.transport().connected(roster_.peer(rank))) absent_.push_back(rank);
   }
   if (!absent_.empty()) return false;
-  std::vector<Rank> all(self_.world_size);
-  std::iota(all.begin(), all.end(), 0);
   state_ = State::resolving;
   const Seconds left = wait_.deadline() - messenger_.loop().now();
   wait_.end();
-  ticket_ = resolver_.form({kNoGroup, "world", std::move(all)}, left, [this](Formed outcome) {
-    if (const auto* const failure = std::get_if<Failure>(&outcome)) return fail(*failure);
-    state_ = State::done;
-    messenger_.on_world_formed();
-    on_formed_(std::move(outcome));
-  });
+  world_request_ =
+      resolver_.form({kNoGroup, "world", roster_.ranks()}, left, [this](Formed outcome) {
+        if (const auto* const failure = std::get_if<Failure>(&outcome)) return fail(*failure);
+        state_ = State::done;
+        messenger_.failure_detector().on_world_formed();
+        on_formed_(std::move(outcome));
+      });
   return true;
 }
 
@@ -161,14 +164,15 @@ void Admission::tick(Time now) {
     cancel(failure_);
   }
   if (state_ > State::connecting) return;
-  if (absent_changed_) report_absentees();
-  if (unreachable_ && now < wait_.deadline()) apply();
+  if (absent_changed_) send_absent();
+  if (connect_error_ && now < wait_.deadline()) apply();
 }
 
+// The leader prints the warning for all, unless it is the one that is absent.
 WaitReport Admission::describe(const PendingOperation& /*operation*/) const {
   return {.subject = "starting the job",
           .missing = absent_,
-          .detail = unreachable_ ? concat(" to join (", *unreachable_, ")") : " to join",
+          .detail = connect_error_ ? str_format(" to join ({})", *connect_error_) : " to join",
           .warns = is_leader_ || absent_ == std::vector{0}};
 }
 
@@ -183,10 +187,8 @@ void Admission::fail(const Failure& failure) {
   state_ = State::refusing;
   wait_.end();
   failure_ = failure;
-  Writer body;
-  failure.write(body);
-  tell_applicants(MessageKind::refuse, body.bytes());
-  gateway_.refuse(failure, false);
+  send_to_applicants(MessageKind::refuse, to_wire(failure).bytes());
+  gateway_.refuse(failure, /*latecomers_only=*/false);
   refusing_until_ = messenger_.loop().now() + kRefusingTime;
   if (!others_may_come) cancel(failure_);
 }
@@ -194,48 +196,51 @@ void Admission::fail(const Failure& failure) {
 void Admission::cancel(const Failure& failure) {
   if (std::exchange(state_, State::done) == State::done) return;
   wait_.end();
-  resolver_.cancel(ticket_, failure);
+  resolver_.cancel(world_request_, failure);
   on_formed_(failure);
 }
 
 void Admission::admit(Applicant applicant) {
   ++applications_;
   if (state_ == State::refusing) return refuse(applicant.peer, failure_);
-  if (const std::optional<std::string> reason = objection(applicant.process)) {
-    const std::string text = concat(applicant.process.describe(), " is refused: ", *reason);
+  if (const std::optional<std::string> reason = refusal_reason(applicant.process)) {
+    const std::string text = str_format("{} is refused: {}", applicant.process.describe(), *reason);
     if (state_ != State::applying) return refuse(applicant.peer, {Failure::Kind::mismatch, text});
-    // Its place would stay empty, so nobody can start.
+    // The applicant's rank would stay absent, so nobody can start.
     fail(cannot_start(Failure::Kind::mismatch, text, {}));
     return refuse(applicant.peer, failure_);
   }
-  const Rank rank = applicant.process.rank;
+  const ProcessId rank = applicant.process.rank;
   admitted_.emplace(rank, std::move(applicant));
   absent_changed_ = true;
   if (state_ == State::applying && std::ssize(admitted_) == self_.world_size) send_roster();
 }
 
-std::optional<std::string> Admission::objection(const Process& applicant) const {
+std::optional<std::string> Admission::refusal_reason(const Process& applicant) const {
   if (applicant.protocol_version != self_.protocol_version) {
-    return concat("it speaks protocol version ", applicant.protocol_version,
-                  ", and rank 0 version ", self_.protocol_version,
-                  "; install one version of Plait everywhere");
+    return str_format(
+        "it speaks protocol version {}, and rank 0 version {}; install one version of Plait "
+        "everywhere",
+        applicant.protocol_version, self_.protocol_version);
   }
   if (applicant.world_size != self_.world_size) {
-    return concat("its world size is ", applicant.world_size, ", and rank 0's is ",
-                  self_.world_size);
+    return str_format("its world size is {}, and rank 0's is {}", applicant.world_size,
+                      self_.world_size);
   }
   Reader::require(applicant.rank >= 0 && applicant.rank < self_.world_size);
   const auto holder = admitted_.find(applicant.rank);
   if (holder == admitted_.end()) return std::nullopt;
   const std::string holder_text = holder->second.process.describe();
-  if (!messenger_.roster().empty() && messenger_.departure(applicant.rank) != nullptr) {
-    return concat("it is a restarted process, a new incarnation of ", holder_text,
-                  "; restart the whole job, or shrink it");
+  if (!roster_.empty() && roster_.has_departed(applicant.rank)) {
+    return str_format(
+        "it is a restarted process, a new incarnation of {}; restart the whole job, or shrink it",
+        holder_text);
   }
-  return concat("it is a duplicate of ", holder_text);
+  return str_format("it is a duplicate of {}", holder_text);
 }
 
-void Admission::tell_applicants(MessageKind kind, Bytes body) {
+// Sends only to those that have applied directly. Gateways pass the message on to the others.
+void Admission::send_to_applicants(MessageKind kind, Bytes body) {
   for (const auto& [rank, applicant] : admitted_) {
     if (applicant.peer == leader_ || applicant.process.relayed) continue;
     messenger_.send_to_peer(applicant.peer, kind, body);
@@ -243,9 +248,7 @@ void Admission::tell_applicants(MessageKind kind, Bytes body) {
 }
 
 void Admission::refuse(PeerId peer, const Failure& failure) {
-  Writer body;
-  failure.write(body);
-  messenger_.send_to_peer(peer, MessageKind::refuse, body.bytes());
+  messenger_.send_to_peer(peer, MessageKind::refuse, to_wire(failure).bytes());
 }
 
 void Admission::send_roster() {
@@ -255,18 +258,18 @@ void Admission::send_roster() {
     if (parts.back().bytes().size() > kMaxMessageBytes / 2) parts.emplace_back();
     roster.emplace_back(applicant.process).write(parts.back());
   }
-  for (const Writer& part : parts) tell_applicants(MessageKind::roster, part.bytes());
+  for (const Writer& part : parts) send_to_applicants(MessageKind::roster, part.bytes());
   absent_changed_ = false;
   adopt(std::move(roster));
 }
 
-void Admission::report_absentees() {
+void Admission::send_absent() {
   absent_changed_ = false;
   absent_.clear();
-  for (Rank rank = 0; rank < self_.world_size; ++rank) {
+  for (ProcessId rank = 0; rank < self_.world_size; ++rank) {
     if (!admitted_.contains(rank)) absent_.push_back(rank);
   }
-  tell_applicants(MessageKind::absent, Writer().put(self_.rank).put_list(absent_).bytes());
+  send_to_applicants(MessageKind::absent, Writer().put(self_.rank).put_list(absent_).bytes());
 }
 
 }  // namespace plait

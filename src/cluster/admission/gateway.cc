@@ -1,4 +1,7 @@
-#include "cluster/gateway.h"
+// While the job starts, relays messages between the job's leader (rank 0) and the ranks of this
+// host that apply to join through this rank (its applicants). Callers hold the event loop's lock.
+
+#include "cluster/admission/gateway.h"
 
 #include <algorithm>
 #include <utility>
@@ -6,44 +9,32 @@
 namespace plait {
 
 void Gateway::on_application(PeerId sender, Process applicant) {
-  applicant.site = self_.site;
+  applicant.host_id = self_.host_id;
   applicant.relayed = true;
-  forward(applicant);
+  messenger_.send_to_peer(leader_, MessageKind::apply, to_wire(applicant).bytes());
   applicants_.push_back({std::move(applicant), sender});
-  messenger_.send_to_peer(sender, MessageKind::absent,
-                          Writer().put(self_.rank).put_list(absent_).bytes());
-}
-
-void Gateway::forward(const Process& applicant) {
-  Writer application;
-  applicant.write(application);
-  messenger_.send_to_peer(leader_, MessageKind::apply, application.bytes());
+  messenger_.send_to_peer(sender, MessageKind::absent, absent_.bytes());
 }
 
 void Gateway::repeat_applications() {
-  for (const Applicant& each : applicants_) forward(each.process);
-}
-
-void Gateway::tell_absentees(const std::vector<Rank>& absent) {
-  absent_ = absent;
-  const Writer news = Writer().put(self_.rank).put_list(absent_);
   for (const Applicant& each : applicants_) {
-    messenger_.send_to_peer(each.peer, MessageKind::absent, news.bytes());
+    messenger_.send_to_peer(leader_, MessageKind::apply, to_wire(each.process).bytes());
   }
 }
 
-void Gateway::pass_roster_part(Bytes part) {
-  for (const Applicant& each : applicants_) {
-    messenger_.send_to_peer(each.peer, MessageKind::roster, part);
-  }
+void Gateway::relay_absent(const std::vector<Rank>& absent) {
+  absent_ = Writer().put(self_.rank).put_list(absent);
+  send_to_applicants(MessageKind::absent, absent_.bytes());
+}
+
+void Gateway::send_to_applicants(MessageKind kind, Bytes body) {
+  for (const Applicant& each : applicants_) messenger_.send_to_peer(each.peer, kind, body);
 }
 
 void Gateway::refuse(const Failure& failure, bool latecomers_only) {
-  Writer body;
-  failure.write(body);
   std::erase_if(applicants_, [&](const Applicant& each) {
-    if (latecomers_only && messenger_.rank_of(each.peer)) return false;
-    messenger_.send_to_peer(each.peer, MessageKind::refuse, body.bytes());
+    if (latecomers_only && messenger_.roster().rank_of(each.peer)) return false;
+    messenger_.send_to_peer(each.peer, MessageKind::refuse, to_wire(failure).bytes());
     return true;
   });
 }

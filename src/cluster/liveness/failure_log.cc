@@ -1,65 +1,57 @@
-#include "cluster/failure_log.h"
+// Finds the root cause behind an error from the reports of all ranks. A report holds the failure
+// that its author has seen (its cause) and the ranks that it accuses of being late or gone. Callers
+// hold the event loop's lock.
+
+#include "cluster/liveness/failure_log.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "base/text.h"
-#include "cluster/channel.h"
-#include "cluster/messenger.h"
+#include "cluster/groups/channel.h"
 
 namespace plait {
 namespace {
 
-// Reports go from every rank to every rank, and a root cause stands at the start of its text.
+// Reports go from every rank to every rank, so they are cut short. A failure's text starts with its
+// root cause, which therefore survives the cut.
 constexpr size_t kMaxCauseBytes = 1024;
 constexpr size_t kMaxCauseRanks = 1024;
-
-bool holds(std::span<const Rank> ranks, Rank rank) {
-  return std::ranges::find(ranks, rank) != ranks.end();
-}
-
-// Returns whether it was new.
-bool insert_sorted(std::vector<Rank>& ranks, Rank rank) {
-  const auto place = std::ranges::lower_bound(ranks, rank);
-  if (place != ranks.end() && *place == rank) return false;
-  ranks.insert(place, rank);
-  return true;
-}
 
 }  // namespace
 
 Failure consequence_of(const Failure& cause, std::string_view consequence) {
-  return {Failure::Kind::peer, concat(cause.text, "; after that, ", consequence), cause.ranks};
+  return {Failure::Kind::peer, str_format("{}; after that, {}", cause.text, consequence),
+          cause.ranks};
 }
 
 FailureLog::~FailureLog() { messenger_.loop().remove(*this); }
 
-bool FailureLog::accuses(Rank author, Rank rank) const {
-  const auto report = reports_.find(author);
-  return report != reports_.end() && std::ranges::binary_search(report->second.accused, rank);
+FailureLog::Report& FailureLog::own_report() { return reports_[messenger_.rank()]; }
+
+bool FailureLog::accuses(ProcessId author, ProcessId rank) const {
+  return reports_.contains(author) && reports_.at(author).accused.contains(rank);
 }
 
 void FailureLog::set_cause(Report& report, Failure cause) {
   cause.text.resize(shorten(cause.text, kMaxCauseBytes).size());
   cause.ranks.resize(std::min(cause.ranks.size(), kMaxCauseRanks));
-  if (!report.cause || report.cause->text != cause.text) {
-    report.cause_since = Mark{++reports_taken_};
-  }
+  if (!report.cause || report.cause->text != cause.text) report.cause_since = Mark{++causes_seen_};
   report.cause = std::move(cause);
 }
 
 void FailureLog::note(const Failure& failure) {
-  const Rank self = messenger_.rank();
+  const ProcessId self = messenger_.rank();
   const bool late = failure.kind == Failure::Kind::timeout;
-  if ((!late && failure.kind != Failure::Kind::peer) || holds(failure.ranks, self)) return;
-  Report& own = reports_[self];
+  if ((!late && failure.kind != Failure::Kind::peer) || has_rank(failure.ranks, self)) return;
+  Report& own = own_report();
   const bool withdrew = withdraw_stale_accusations();
   bool changed = false;
-  for (const Rank rank : failure.ranks) {
-    // A rank that comes back after a pause finds those absent who have given up on it.
+  for (const ProcessId rank : failure.ranks) {
+    // After a pause of its own, this rank times out on those that have given up on it. They are not
+    // to blame.
     if (late && accuses(rank, self)) continue;
-    if (late || messenger_.is_out(rank)) changed |= insert_sorted(own.accused, rank);
+    if (late || roster_.is_leaving_or_gone(rank)) changed |= own.accused.insert(rank).second;
     changed |= !own.cause;
   }
   if (changed) set_cause(own, failure);
@@ -68,145 +60,137 @@ void FailureLog::note(const Failure& failure) {
 }
 
 void FailureLog::watch_groups_of_accused() {
-  std::vector<Rank> living = reports_[messenger_.rank()].accused;
-  std::erase_if(living, [&](Rank rank) { return messenger_.is_out(rank); });
-  issued_before_.clear();
-  for (const GroupId group : messenger_.groups()) {
-    const Channel* const channel = Channel::find(messenger_, group);
-    if (channel == nullptr || channel->failure()) continue;
-    if (std::ranges::any_of(living,
-                            [&](Rank rank) { return channel->member_of(rank).has_value(); })) {
-      issued_before_[group] = channel->issued_calls().collectives;
+  watched_.clear();
+  for (const Channel* channel : Channel::healthy(messenger_)) {
+    if (std::ranges::any_of(own_report().accused, [&](ProcessId rank) {
+          return !roster_.is_leaving_or_gone(rank) && channel->has_member(rank);
+        })) {
+      watched_[channel->id()] = channel->delegate().issued_calls().collectives;
     }
   }
   messenger_.loop().activate(*this);
 }
 
-// Returns whether the report has changed.
+// If a collective issued after the accusation has succeeded in a watched group, withdraws this
+// rank's accusations against that group's members. Returns whether this rank's report has changed.
 bool FailureLog::withdraw_stale_accusations() {
-  if (issued_before_.empty()) return false;
-  Report& own = reports_[messenger_.rank()];
+  if (watched_.empty()) return false;
+  Report& own = own_report();
   const size_t before = own.accused.size();
-  std::erase_if(issued_before_, [&](const auto& watched) {
+  std::erase_if(watched_, [&](const auto& watched) {
     const Channel* const channel = Channel::find(messenger_, watched.first);
     if (channel == nullptr) return true;
-    if (channel->latest_success() <= watched.second) return channel->failure().has_value();
-    std::erase_if(own.accused, [&](Rank rank) { return channel->member_of(rank).has_value(); });
+    if (channel->delegate().latest_success() <= watched.second) return channel->has_failed();
+    std::erase_if(own.accused, [&](ProcessId rank) { return channel->has_member(rank); });
     return true;
   });
   if (own.accused.size() == before) return false;
-  const auto is_accused = [&](Rank rank) { return holds(own.accused, rank); };
+  const auto is_accused = [&](ProcessId rank) { return own.accused.contains(rank); };
   if (own.cause && std::ranges::none_of(own.cause->ranks, is_accused)) own.cause.reset();
   return true;
 }
 
-void FailureLog::clear(Rank rank) {
-  if (const auto own = reports_.find(rank); own != reports_.end()) own->second.cause.reset();
+// `rank` has recovered: drops its cause, and every accusation against it.
+void FailureLog::clear(ProcessId rank) {
+  if (reports_.contains(rank)) reports_.at(rank).cause.reset();
   if (accused_.erase(rank) == 0) return;
-  for (auto& [author, report] : reports_) {
-    const auto [first, last] = std::ranges::equal_range(report.accused, rank);
-    report.accused.erase(first, last);
-  }
+  for (auto& [author, report] : reports_) report.accused.erase(rank);
 }
 
 void FailureLog::note_shrink(std::span<const Rank> survivors, std::span<const Rank> left_behind) {
-  // The survivors' own reports say the same, but the new group must not have to wait for them.
-  for (const Rank rank : survivors) clear(rank);
-  for (const Rank rank : left_behind) insert_sorted(reports_[messenger_.rank()].accused, rank);
+  // The survivors' own reports will clear them too, but the new group must not have to wait for
+  // those reports.
+  for (const ProcessId rank : survivors) clear(rank);
+  own_report().accused.insert(left_behind.begin(), left_behind.end());
   publish();
 }
 
 void FailureLog::publish() {
-  Report& own = reports_[messenger_.rank()];
+  Report& own = own_report();
   ++own.number;
   accused_.insert(own.accused.begin(), own.accused.end());
-  publish_later_ = false;
-  std::vector<Rank> all(messenger_.roster().size());
-  std::iota(all.begin(), all.end(), 0);
-  std::erase_if(all, [&](Rank rank) { return messenger_.departure(rank) != nullptr; });
-  tell(all);
+  publish_due_ = false;
+  std::vector<Rank> ranks = roster_.ranks();
+  std::erase_if(ranks, [&](ProcessId rank) { return roster_.has_departed(rank); });
+  send_report(ranks);
 }
 
-// Many accused ranks may answer at once, and each publication goes to the whole job.
-void FailureLog::publish_soon() {
-  publish_later_ = true;
-  messenger_.loop().activate(*this);
-  tick(messenger_.loop().now());
-}
-
+// Publishes at most once a tick, since many accused ranks may answer at once, and each publication
+// goes to the whole job.
 void FailureLog::tick(Time now) {
-  publish_later_ |= withdraw_stale_accusations();
-  if (!publish_later_ || now < next_publication_) return;
+  publish_due_ |= withdraw_stale_accusations();
+  if (!publish_due_ || now < next_publication_) return;
   next_publication_ = now + kTick;
   publish();
 }
 
-void FailureLog::tell(std::span<const Rank> ranks) {
-  const Report& own = reports_[messenger_.rank()];
+void FailureLog::send_report(std::span<const Rank> ranks) {
+  const Report& own = own_report();
   Writer body;
-  body.put(own.number).put_list(own.accused);
+  body.put(own.number).put_list(std::vector(own.accused.begin(), own.accused.end()));
   if (own.cause) own.cause->write(body);
-  messenger_.tell(ranks, kNoGroup, MessageKind::report, body.bytes());
+  messenger_.multicast(ranks, kNoGroup, MessageKind::report, body.bytes());
 }
 
-void FailureLog::on_report(Rank author, Reader& body) {
+void FailureLog::on_report(ProcessId author, Reader& body) {
   const auto number = body.get<uint64_t>();
-  auto accused = body.get_list<Rank>();
+  const auto accused = body.get_list<Rank>();
   std::optional<Failure> cause;
   if (!body.rest().empty()) cause = Failure::read(body);
-  messenger_.require_ranks(accused);
-  if (cause) messenger_.require_ranks(cause->ranks);
+  roster_.require_ranks(accused);
+  if (cause) roster_.require_ranks(cause->ranks);
   Reader::require(std::ranges::is_sorted(accused));
 
-  const Rank self = messenger_.rank();
+  const ProcessId self = messenger_.rank();
   Report& report = reports_[author];
   if (number < report.number) return;
   const bool knew_accusation = accuses(author, self);
   report.number = number;
-  report.accused = std::move(accused);
-  accused_.insert(report.accused.begin(), report.accused.end());
+  report.accused = std::set(accused.begin(), accused.end());
+  accused_.insert(accused.begin(), accused.end());
   if (!cause) return clear(author);
   set_cause(report, *cause);
 
-  Report& own = reports_[self];
-  if (accuses(self, author) && !holds(cause->ranks, self)) {
-    std::erase(own.accused, author);
-    if (own.cause && holds(own.cause->ranks, author)) set_cause(own, *cause);
-    publish_soon();
+  Report& own = own_report();
+  if (accuses(self, author) && !has_rank(cause->ranks, self)) {
+    // The author was late only because of `cause`, so blame that instead.
+    own.accused.erase(author);
+    if (own.cause && has_rank(own.cause->ranks, author)) set_cause(own, *cause);
+    publish_due_ = true;
+    messenger_.loop().activate(*this);
+    tick(messenger_.loop().now());
   } else if (own.cause && !knew_accusation && accuses(author, self)) {
-    tell({&author, 1});
+    send_report(std::vector<Rank>{author});  // It tells the accuser why this rank is late.
   }
 }
 
-const Failure* FailureLog::cause(Rank rank, Mark since) const {
-  const auto found = reports_.find(rank);
-  if (found == reports_.end() || messenger_.is_unreachable(rank)) return nullptr;
-  const Report& report = found->second;
+const Failure* FailureLog::cause(ProcessId rank, Mark since) const {
+  if (!reports_.contains(rank) || roster_.is_unreachable(rank)) return nullptr;
+  const Report& report = reports_.at(rank);
   return report.cause && report.cause_since > since ? &*report.cause : nullptr;
-}
-
-bool FailureLog::is_root_cause(const Failure& failure) const {
-  return std::ranges::any_of(
-      failure.ranks, [&](Rank rank) { return messenger_.is_out(rank) || accused_.contains(rank); });
 }
 
 Failure FailureLog::explain(Failure failure, Mark since) const {
   if (failure.kind != Failure::Kind::peer) return failure;
   const Failure* first = nullptr;
   std::vector<Rank> blamed;
-  const auto add = [&](Rank rank) {
-    if (!holds(blamed, rank)) blamed.push_back(rank);
+  const auto blame = [&](ProcessId rank) {
+    if (!has_rank(blamed, rank)) blamed.push_back(rank);
   };
-  for (const Rank rank : failure.ranks) {
+  const auto is_late_or_gone = [&](ProcessId rank) {
+    return roster_.is_leaving_or_gone(rank) || accused_.contains(rank);
+  };
+  for (const ProcessId rank : failure.ranks) {
     const Failure* const seen = cause(rank, since);
-    // An abort that a rank has heard of does not explain its death.
-    if (seen == nullptr || (messenger_.is_lost(rank) && !is_root_cause(*seen))) continue;
+    if (seen == nullptr) continue;
+    // A rank's death is not explained by an abort that it has heard of from a healthy rank.
+    if (roster_.is_lost(rank) && std::ranges::none_of(seen->ranks, is_late_or_gone)) continue;
     if (first == nullptr) first = seen;
-    std::ranges::for_each(seen->ranks, add);
+    std::ranges::for_each(seen->ranks, blame);
   }
   if (first == nullptr) return failure;
-  for (const Rank rank : failure.ranks) {
-    if (cause(rank, since) == nullptr || messenger_.is_lost(rank)) add(rank);
+  for (const ProcessId rank : failure.ranks) {
+    if (cause(rank, since) == nullptr || roster_.is_lost(rank)) blame(rank);
   }
   if (!failure.text.starts_with(first->text)) failure = consequence_of(*first, failure.text);
   failure.ranks = std::move(blamed);
@@ -214,20 +198,21 @@ Failure FailureLog::explain(Failure failure, Mark since) const {
 }
 
 std::vector<Rank> FailureLog::failed_among(std::span<const Rank> ranks) const {
-  std::vector<bool> accused(messenger_.roster().size());
+  std::vector<bool> accused(roster_.size());
   for (const auto& [author, report] : reports_) {
-    if (messenger_.is_unreachable(author)) continue;
-    // One that has gone cannot take an accusation back, and this rank's own answer is on its way.
-    const bool gone = messenger_.departure(author) != nullptr;
-    for (const Rank rank : report.accused) {
-      const bool is_self = rank == messenger_.rank();
-      const Failure* const excuse = gone || is_self ? cause(rank, Mark{}) : nullptr;
-      if (excuse == nullptr || holds(excuse->ranks, author)) accused[rank] = true;
+    if (roster_.is_unreachable(author)) continue;
+    // An author that has left or died cannot withdraw an accusation, and one that accuses this rank
+    // may not have this rank's answer yet. In those two cases, apply the rule of on_report() on the
+    // author's behalf.
+    for (const ProcessId rank : report.accused) {
+      const bool may_be_stale = roster_.has_departed(author) || rank == messenger_.rank();
+      const Failure* const excuse = may_be_stale ? cause(rank, Mark{}) : nullptr;
+      if (excuse == nullptr || has_rank(excuse->ranks, author)) accused[rank] = true;
     }
   }
   std::vector<Rank> failed;
   for (Rank index = 0; index < std::ssize(ranks); ++index) {
-    if (accused[ranks[index]] || messenger_.is_lost(ranks[index])) failed.push_back(index);
+    if (accused[ranks[index]] || roster_.is_lost(ranks[index])) failed.push_back(index);
   }
   return failed;
 }

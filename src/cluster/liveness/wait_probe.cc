@@ -1,4 +1,8 @@
-#include "cluster/wait_probe.h"
+// Finds the rank at the end of a chain of waits, so that a warning or a timeout can name it. In a
+// probe, this rank asks each rank that it waits for: whom do you wait for? It then asks the ranks
+// that the answers name. Callers hold the event loop's lock.
+
+#include "cluster/liveness/wait_probe.h"
 
 #include <algorithm>
 #include <functional>
@@ -9,64 +13,62 @@
 namespace plait {
 namespace {
 
-// Each question may open a connection, so one probe asks only so many ranks, and as many more
-// that their answers name. The next probe begins with those that this one has passed over.
+// Each question may open a connection. So one probe asks at most this many ranks, and at most as
+// many again that their answers name. The next probe begins with the ranks that were passed over.
 constexpr size_t kMaxAsked = 16;
 constexpr size_t kMaxRanksInAnswer = 64;
 constexpr size_t kMaxTitleBytes = 300;
-constexpr size_t kLinksInText = 4;
+constexpr size_t kStepsInText = 4;  // How many waits of a chain the text spells out.
 // An answer still counts this long after it came, since the wait in it may have just timed out.
-constexpr Duration kAnswerLife = std::chrono::seconds(1);
-// A shorter wait explains nothing, unless the asker's own is short too.
+constexpr Duration kAnswerLifetime = std::chrono::seconds(1);
+// A rank that has only just begun to wait is itself the cause. That is one that has waited less
+// than this, and also less than a quarter of the asker's wait.
 constexpr Seconds kLongWait{1};
-
-bool is_listed(const std::vector<Rank>& ranks, Rank rank) {
-  return std::ranges::find(ranks, rank) != ranks.end();
-}
 
 }  // namespace
 
 WaitProbe::WaitProbe(Messenger& messenger) : messenger_(messenger) {
-  messenger_.attach(kProbeGroup, *this);
+  messenger_.mailboxes().attach(kProbeGroup, *this);
   messenger_.loop().pending().set_peers(this);
 }
 
 WaitProbe::~WaitProbe() { messenger_.loop().pending().set_peers(nullptr); }
 
 std::string WaitProbe::describe(std::span<const Rank> ranks) const {
-  return messenger_.roster().empty() ? describe_ranks(ranks) : messenger_.describe(ranks);
+  return messenger_.roster().empty() ? describe_ranks(ranks) : messenger_.roster().describe(ranks);
 }
 
 void WaitProbe::probe(std::span<const Rank> ranks) {
   if (!world_formed_) return;
   const Time now = messenger_.loop().now();
-  std::erase_if(answers_, [&](const auto& at) { return now - at.second.received > kAnswerLife; });
-  std::erase_if(asked_at_, [&](const auto& at) { return now - at.second > kAnswerLife; });
+  std::erase_if(answers_,
+                [&](const auto& at) { return now - at.second.received > kAnswerLifetime; });
+  std::erase_if(asked_at_, [&](const auto& at) { return now - at.second > kAnswerLifetime; });
   probed_at_ = now;
   follow_ups_ = 0;
   ask({ranks.begin(), ranks.end()}, kMaxAsked);
 }
 
 size_t WaitProbe::ask(std::vector<Rank> ranks, size_t limit) {
-  const auto last_asked = [this](Rank rank) {
+  const auto last_asked = [this](ProcessId rank) {
     const auto found = asked_at_.find(rank);
     return found == asked_at_.end() ? Time::min() : found->second;
   };
-  std::ranges::sort(ranks, {}, [&](Rank rank) { return std::pair(last_asked(rank), rank); });
+  std::ranges::sort(ranks, {}, [&](ProcessId rank) { return std::pair(last_asked(rank), rank); });
   size_t asked = 0;
-  for (const Rank rank : ranks) {
+  for (const ProcessId rank : ranks) {
     if (asked == limit) break;
     if (rank == messenger_.rank() || last_asked(rank) == probed_at_) continue;
     asked_at_[rank] = probed_at_;
     ++asked;
     // A rank that reads nothing must not make this rank's queue grow.
-    if (messenger_.departure(rank) != nullptr || !messenger_.has_room(rank, 0)) continue;
-    messenger_.send(rank, kProbeGroup, MessageKind::inquiry, Urgency::urgent);
+    if (messenger_.roster().has_departed(rank) || !messenger_.has_room(rank, 0)) continue;
+    messenger_.send(rank, kProbeGroup, MessageKind::probe, Urgency::urgent);
   }
   return asked;
 }
 
-void WaitProbe::answer(Rank asker) {
+void WaitProbe::answer(ProcessId asker) {
   Loop& loop = messenger_.loop();
   auto wait = loop.pending().blocked_on();
   if (!wait) return;
@@ -78,44 +80,45 @@ void WaitProbe::answer(Rank asker) {
   messenger_.send(asker, kProbeGroup, MessageKind::stragglers, Urgency::urgent, body.bytes());
 }
 
-void WaitProbe::on_message(Rank sender, MessageKind kind, Reader& body) {
-  if (kind == MessageKind::inquiry) return answer(sender);
+void WaitProbe::on_message(ProcessId sender, MessageKind kind, Reader& body) {
+  if (kind == MessageKind::probe) return answer(sender);
   Reader::require(kind == MessageKind::stragglers);
-  const Answer heard{messenger_.loop().now(), Seconds(body.get<double>()), body.get_list<Rank>(),
+  const Answer reply{messenger_.loop().now(), Seconds(body.get<double>()), body.get_list<Rank>(),
                      body.get_text()};
-  messenger_.require_ranks(heard.missing);
-  answers_[sender] = heard;
-  follow_ups_ += ask(heard.missing, kMaxAsked - follow_ups_);
+  messenger_.roster().require_ranks(reply.missing);
+  answers_[sender] = reply;
+  follow_ups_ += ask(reply.missing, kMaxAsked - follow_ups_);
 }
 
 std::optional<PendingOperations::RootCause> WaitProbe::root_cause(std::span<const Rank> missing,
                                                                   Seconds waited) const {
   const Time now = messenger_.loop().now();
   PendingOperations::RootCause cause;
-  size_t links = 0;
+  size_t steps = 0;
   std::vector<Rank> reached(missing.begin(), missing.end());
-  for (size_t next = 0; next < reached.size(); ++next) {  // It grows.
-    const Rank rank = reached[next];
+  for (size_t next = 0; next < reached.size(); ++next) {  // A breadth-first search: it grows.
+    const ProcessId rank = reached[next];
     const auto found = answers_.find(rank);
-    if (found == answers_.end() || now - found->second.received > kAnswerLife ||
+    if (found == answers_.end() || now - found->second.received > kAnswerLifetime ||
         found->second.waited < std::min(waited / 4, kLongWait)) {
       cause.ranks.push_back(rank);
       continue;
     }
-    const Answer& heard = found->second;
-    if (links++ < kLinksInText) {
-      cause.chain += concat("; rank ", rank, " waits for ", describe_ranks(heard.missing), " in ",
-                            heard.title);
+    const Answer& reply = found->second;
+    if (steps++ < kStepsInText) {
+      cause.chain += str_format("; rank {} waits for {} in {}", rank, describe_ranks(reply.missing),
+                                reply.title);
     }
-    for (const Rank other : heard.missing) {
-      if (other != messenger_.rank() && !is_listed(reached, other)) reached.push_back(other);
+    for (const ProcessId other : reply.missing) {
+      if (other != messenger_.rank() && !has_rank(reached, other)) reached.push_back(other);
     }
   }
-  if (links == 0) return std::nullopt;
+  if (steps == 0) return std::nullopt;
   // Nothing is known of a rank that was not asked. It is blamed only if no other can be.
-  const auto was_asked = [this](Rank rank) { return asked_at_.contains(rank); };
-  if (std::ranges::any_of(cause.ranks, was_asked))
+  const auto was_asked = [this](ProcessId rank) { return asked_at_.contains(rank); };
+  if (std::ranges::any_of(cause.ranks, was_asked)) {
     std::erase_if(cause.ranks, std::not_fn(was_asked));
+  }
   std::ranges::sort(cause.ranks);
   return cause;
 }

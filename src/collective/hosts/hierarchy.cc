@@ -1,73 +1,76 @@
+// Runs one collective at a time in a group that spans hosts: first the check that all members have
+// made the same call, then the data. Also works out whom that call waits for, and whether it needs
+// a member that is gone (has died or left, and so has a Departure). Callers hold the event loop's
+// lock.
+
 #include "collective/hosts/hierarchy.h"
 
 #include <algorithm>
 
 namespace plait {
 
-Routine<bool> Errand::on_host(Call part) const {
-  co_return co_await attempt_on_board(bench, part, sequence);
-}
-
-Routine<bool> Hierarchy::attempt(Workbench& bench, const Call& call, uint32_t sequence) {
+Coroutine<bool> Hierarchy::attempt(CollectiveContext& context, const Call& call,
+                                   uint32_t sequence) {
   gone_at_start_ = !channel_.gone().empty();
-  inquiry_.begin(call.fingerprint(sequence), call.data.count);
-  const Errand errand{*this, bench, call, sequence};
-  const Agreement agreement = co_await agree_across_hosts(errand);
+  probe_.begin(call.fingerprint(sequence), call.data.count);
+  const HierarchicalCall collective{call,      sequence, channel_.self(), channel_.size(),
+                                    topology_, context,  streams_,        staging_};
+  const Agreement agreement = co_await agree_across_hosts(collective);
   if (agreement == Agreement::agreed) {
-    Routine<bool> rest =
-        reduces(call.operation) ? reduce_across_hosts(errand) : move_across_hosts(errand);
+    Coroutine<bool> rest =
+        reduces(call.operation) ? reduce_across_hosts(collective) : move_across_hosts(collective);
     co_await rest;
   }
-  inquiry_.end();
+  probe_.end();
   co_return agreement != Agreement::differs;
 }
 
-void Hierarchy::reserve_staging(size_t size_bytes) {
-  if (size_bytes <= staging_bytes_) return;
-  for (auto& buffer : staging_) buffer = std::make_unique_for_overwrite<std::byte[]>(size_bytes);
-  staging_bytes_ = size_bytes;
-}
-
-void Hierarchy::on_message(Rank member, MessageKind kind, Reader& body, const Board* board) {
-  if (kind == MessageKind::inquiry || kind == MessageKind::stragglers) {
-    inquiry_.on_message(member, kind, body, awaited(board));
-    // Only this member knows that the one who went cannot have finished that call.
-    if (inquiry_.is_awaited() && !channel_.gone().empty()) {
-      channel_.fail(channel_.blame("a collective of " + channel_.title(), channel_.gone()));
-    }
-  } else {
-    wires_.on_message(member, kind, body);
+void Hierarchy::on_message(MemberIndex member, MessageKind kind, Reader& body,
+                           const Workspace* workspace) {
+  if (handler_of(kind) == MessageHandler::leader_streams) {
+    return streams_.on_message(member, kind, body);
+  }
+  probe_.on_message(member, kind, body, awaited(workspace));
+  // Another member waits in a call that this member has yet to begin. Nobody can have finished that
+  // call, so it needs the members that are gone. Only this member knows that, so it fails the
+  // group.
+  if (probe_.is_awaited() && !channel_.gone().empty()) {
+    channel_.fail(channel_.blame("a collective of " + channel_.title(), channel_.gone()));
   }
 }
 
-std::vector<Rank> Hierarchy::awaited(const Board* board) const {
-  std::vector<Rank> members = wires_.awaited();
-  if (board != nullptr) {
-    for (const Rank seat : board->missing()) members.push_back(hosts_.neighbours()[seat]);
+// The members that this one waits for directly, on its streams or in its host's workspace (shared
+// memory). Sorted.
+std::vector<Rank> Hierarchy::awaited(const Workspace* workspace) const {
+  std::vector<Rank> members = streams_.awaited();
+  if (workspace != nullptr) {
+    for (const int index : workspace->missing())
+      members.push_back(topology_.local_members()[index]);
   }
   std::ranges::sort(members);
   members.erase(std::unique(members.begin(), members.end()), members.end());
   return members;
 }
 
-std::vector<Straggler> Hierarchy::stragglers(const Board& board) const {
-  const std::vector<Rank> members = awaited(&board);
-  std::vector<Straggler> found = inquiry_.stragglers(members);
+std::vector<Straggler> Hierarchy::stragglers(const Workspace& workspace) const {
+  const std::vector<Rank> members = awaited(&workspace);
+  std::vector<Straggler> found = probe_.stragglers(members);
   if (!found.empty()) return found;
-  for (const Rank member : members) found.push_back({member});
+  for (const MemberIndex member : members) found.push_back({member});
   return found;
 }
 
-bool Hierarchy::deserted(const Board& board) const {
-  // Nobody can have finished a call that some member had yet to begin.
+bool Hierarchy::peer_lost(const Workspace& workspace) const {
+  // A member that was gone before this one began the call cannot have finished it.
   if (gone_at_start_) return true;
-  const std::vector<Rank> members = awaited(&board);
-  if (std::ranges::any_of(members,
-                          [&](Rank member) { return channel_.departure(member) != nullptr; })) {
+  const std::vector<Rank> members = awaited(&workspace);
+  if (std::ranges::any_of(
+          members, [&](MemberIndex member) { return channel_.departure(member) != nullptr; })) {
     return true;
   }
-  // A partner may never have heard of the group, if the one who was to tell it has died.
-  return inquiry_.has_gone_quiet(members) && std::ranges::any_of(channel_.gone(), [&](Rank member) {
+  // A silent partner may never have heard of the group, if the member that was to tell it has died.
+  return probe_.has_gone_quiet(members) &&
+         std::ranges::any_of(channel_.gone(), [&](MemberIndex member) {
            return !channel_.departure(member)->intended();
          });
 }

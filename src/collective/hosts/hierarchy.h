@@ -1,76 +1,44 @@
 #pragma once
 
-#include <array>
-#include <memory>
-
-#include "collective/algorithms.h"
-#include "collective/hosts/host_map.h"
-#include "collective/hosts/inquiry.h"
-#include "collective/hosts/wires.h"
+#include "collective/hosts/hierarchical_call.h"
+#include "collective/hosts/straggler_probe.h"
 
 namespace plait {
 
-// One lane's collectives in a group that spans hosts. Members work on their host's board, and the
-// hosts' leaders exchange over the wires. Runs under the loop's lock.
+// Runs the collectives of one CallOrder (with or without a key), one at a time, in a group that
+// spans hosts, and knows whom the running call waits for. It keeps what outlives a call: the
+// streams to other hosts, the straggler probe and the staging buffers. Callers hold the event
+// loop's lock, which guards it.
 class Hierarchy {
  public:
-  Hierarchy(Channel& channel, const HostMap& hosts, Lane lane, const Tuning& tuning)
-      : channel_(channel), hosts_(hosts), wires_(channel, lane, tuning), inquiry_(channel, lane) {}
+  // Borrows `channel`, `topology` and `tuning`.
+  Hierarchy(Channel& channel, const Topology& topology, CallOrder order, const Tuning& tuning)
+      : channel_(channel),
+        topology_(topology),
+        streams_(channel, order, tuning),
+        probe_(channel, order) {}
 
-  // As attempt() in algorithms.h.
-  Routine<bool> attempt(Workbench& bench, const Call& call, uint32_t sequence);
+  // As attempt() in algorithms.h: returns false if the members have not all made the same call.
+  Coroutine<bool> attempt(CollectiveContext& context, const Call& call, uint32_t sequence);
 
-  // `board` is null until this member has it.
-  void on_message(Rank member, MessageKind kind, Reader& body, const Board* board);
-  void tick(const Board& board) { inquiry_.tick(awaited(&board)); }
-  // Who holds up the running call, as far as is known. By member.
-  std::vector<Straggler> stragglers(const Board& board) const;
-  // Whether the running call needs one of the members that are gone. One that went after it had
-  // done its part is not missed.
-  bool deserted(const Board& board) const;
-
-  // For the algorithms:
-  Rank self() const { return channel_.self(); }
-  int size() const { return channel_.size(); }
-  const HostMap& hosts() const { return hosts_; }
-  bool leads() const { return hosts_.leader(hosts_.own()) == self(); }
-  Wires& wires() { return wires_; }
-  // One of two buffers, which segments use in turn. Only ever grows between calls.
-  std::byte* staging(size_t segment) const { return staging_[segment % 2].get(); }
-  void reserve_staging(size_t size_bytes);
+  // `workspace` is null while the group is still forming on this member.
+  void on_message(MemberIndex member, MessageKind kind, Reader& body, const Workspace* workspace);
+  void tick(const Workspace& workspace) { probe_.tick(awaited(&workspace)); }
+  // Who holds up the running call, as far as is known. Sorted by member.
+  std::vector<Straggler> stragglers(const Workspace& workspace) const;
+  // Whether the running call needs one of the members that are gone (have died or left). It does
+  // not need one that went after doing its part.
+  bool peer_lost(const Workspace& workspace) const;
 
  private:
-  std::vector<Rank> awaited(const Board* board) const;
+  std::vector<Rank> awaited(const Workspace* workspace) const;
 
   Channel& channel_;
-  const HostMap& hosts_;
-  Wires wires_;
-  Inquiry inquiry_;
-  bool gone_at_start_ = false;
-  std::array<std::unique_ptr<std::byte[]>, 2> staging_;
-  size_t staging_bytes_ = 0;
+  const Topology& topology_;
+  LeaderStreams streams_;
+  StragglerProbe probe_;
+  SegmentBuffers staging_;
+  bool gone_at_start_ = false;  // A member was gone when the running call began.
 };
-
-// What the algorithms between hosts work on: one call, on one member.
-struct Errand {
-  Hierarchy& hierarchy;
-  Workbench& bench;
-  const Call& call;
-  uint32_t sequence;
-
-  bool alone() const { return bench.board.size() == 1; }
-  // Runs a part of the call among this host's members. Roots are seats.
-  Routine<bool> on_host(Call part) const;
-};
-
-// The agreement check, whose route depends on nothing that members might disagree on: up to the
-// host's leader, by recursive doubling among the leaders, and down. A small reduction or broadcast
-// rides along, and is then done. ceil(log2(hosts)) + 1 rounds at most.
-enum class Agreement : uint8_t { differs, agreed, done };
-Routine<Agreement> agree_across_hosts(const Errand& errand);
-
-// These follow the check.
-Routine<bool> reduce_across_hosts(const Errand& errand);
-Routine<bool> move_across_hosts(const Errand& errand);
 
 }  // namespace plait

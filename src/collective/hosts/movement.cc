@@ -1,129 +1,109 @@
-// The collectives that only move data, across hosts.
+// The collectives that only move data, in a group that spans hosts: broadcast, all_gather, gather,
+// scatter and all_to_all. The members have already agreed on the call. The state of a call lives in
+// its coroutine, and whoever polls that holds the event loop's lock. The coroutines always return
+// true.
+//
+// A host's leader is its first member, and a part is what one member sends to another. Broadcast
+// and AllGather cut the data into segments, which run_in_segments() takes through collect() within
+// the host, exchange() between hosts, and spread() within the host.
 
 #include <algorithm>
 
-#include "collective/hosts/exchange.h"
-#include "collective/pieces.h"
+#include "collective/hosts/block_exchange.h"
 
 namespace plait {
 namespace {
 
-Call broadcast_on_host(Rank seat, std::span<std::byte> data) {
-  Call part(Operation::broadcast);
-  part.root = seat;
-  part.data = {data.data(), data.size()};
-  return part;
-}
-
-// Pieces flow from the root down a tree of hosts. With a piece for each host or more the tree is a
-// chain, so that no host sends the data twice. Otherwise it is binary, and log2(hosts) deep.
-class Broadcast {
+// Segments flow from the root down a tree of hosts. In each host one member relays them: the root
+// in its own host, and the leader in the others. With at least as many segments as hosts the tree
+// is a chain, so that no host sends the data twice. Otherwise it is binary, and log2(hosts) deep.
+class Broadcast : HierarchicalCall {
  public:
-  explicit Broadcast(const Errand& errand)
-      : errand_(errand),
-        hosts_(errand.hierarchy.hosts()),
-        whole_{0, errand.call.data.count * size_bytes(errand.call.type)},
-        piece_bytes_(errand.bench.tuning.relay_bytes),
-        first_host_(hosts_.host_of(errand.call.root)),
-        place_((hosts_.own() - first_host_ + hosts_.count()) % hosts_.count()),
-        fan_out_(std::cmp_less(segments(), hosts_.count()) ? 2 : 1) {}
+  explicit Broadcast(const HierarchicalCall& collective) : HierarchicalCall(collective) {}
 
-  size_t segments() const { return divide_up(whole_.size, piece_bytes_); }
+  size_t segments() const { return divide_up(whole_.size, context.tuning.relay_bytes); }
 
-  static Routine<bool> collect(size_t /*segment*/) { co_return true; }
+  static Coroutine<bool> collect(size_t /*segment*/) { co_return true; }
 
-  Routine<bool> exchange(size_t segment) const {
-    if (relay_at(place_) != errand_.hierarchy.self()) co_return true;
-    Wires& wires = errand_.hierarchy.wires();
-    if (place_ > 0) {
-      wires.receive(relay_at((place_ - 1) / fan_out_), data(segment));
-      co_await wires.complete();
+  Coroutine<bool> exchange(size_t segment) const {
+    if (relay_at(position_) != self) co_return true;
+    if (position_ > 0) {
+      streams.receive(relay_at((position_ - 1) / fan_out_), data(segment));
+      co_await streams.complete();
     }
-    const int end = std::min((place_ + 1) * fan_out_ + 1, hosts_.count());
-    for (int child = place_ * fan_out_ + 1; child < end; ++child) {
-      wires.send(relay_at(child), data(segment));
+    const int end = std::min((position_ + 1) * fan_out_ + 1, hosts_);
+    for (int child = position_ * fan_out_ + 1; child < end; ++child) {
+      streams.send(relay_at(child), data(segment));
     }
-    co_return co_await wires.complete();
+    co_return co_await streams.complete();
   }
 
-  Routine<bool> spread(size_t segment) const {
-    if (errand_.alone()) co_return true;
-    Routine<bool> part =
-        errand_.on_host(broadcast_on_host(hosts_.seat_of(relay_at(place_)), data(segment)));
-    co_return co_await part;
+  Coroutine<bool> spread(size_t segment) const {
+    return broadcast_on_host(topology.local_index(relay_at(position_)), DataType::uint8,
+                             {data(segment).data(), data(segment).size()});
   }
 
  private:
-  Rank relay_at(int place) const {
-    return place == 0 ? errand_.call.root : hosts_.leader((first_host_ + place) % hosts_.count());
+  MemberIndex relay_at(int position) const {
+    return position == 0 ? call.root : topology.leader((root_host_ + position) % hosts_);
   }
   std::span<std::byte> data(size_t segment) const {
-    const Piece piece = whole_.at(segment, piece_bytes_);
-    return {errand_.call.data.data + piece.start, piece.size};
+    const Chunk chunk = whole_.at(segment, context.tuning.relay_bytes);
+    return {call.data.data + chunk.start, chunk.size};
   }
 
-  const Errand& errand_;
-  const HostMap& hosts_;
-  const Piece whole_;
-  const size_t piece_bytes_;
-  const int first_host_;
-  const int place_;  // This host's, in the tree.
-  const int fan_out_;
+  const Chunk whole_{0, call.data.count * size_bytes(call.type)};
+  const int hosts_ = topology.host_count();
+  const int root_host_ = topology.host_of(call.root);
+  // This host's position in the tree, which is numbered like a heap from the root's host.
+  const int position_ = (topology.own_host() - root_host_ + hosts_) % hosts_;
+  const int fan_out_ = std::cmp_less(segments(), hosts_) ? 2 : 1;
 };
 
-// A segment has a piece of every member's part, in the order of their hosts. Each byte reaches
-// each other host once.
-class AllGather {
+// A segment has a chunk of every member's part, in the order of their hosts. Each leader gathers
+// its host's chunks, swaps them with the other leaders, and broadcasts the segment in its host. So
+// each byte reaches each other host once.
+class AllGather : HierarchicalCall {
  public:
-  explicit AllGather(const Errand& errand)
-      : errand_(errand),
-        hierarchy_(errand.hierarchy),
-        hosts_(hierarchy_.hosts()),
-        call_(errand.call),
-        largest_bytes_(std::ranges::max(call_.receives, {}, &Region::count).count *
-                       size_bytes(call_.type)),
-        piece_bytes_(
-            round_up(divide_up(errand.bench.tuning.segment_bytes, hierarchy_.size()), kCutBytes)) {
-    hierarchy_.reserve_staging(std::min(largest_bytes_, piece_bytes_) * hierarchy_.size());
+  explicit AllGather(const HierarchicalCall& collective) : HierarchicalCall(collective) {
+    staging.reserve(std::min(largest_bytes_, chunk_bytes_) * size);
   }
 
-  size_t segments() const { return divide_up(largest_bytes_, piece_bytes_); }
+  size_t segments() const { return divide_up(largest_bytes_, chunk_bytes_); }
 
-  Routine<bool> collect(size_t segment) const {
-    const Rank self = hierarchy_.self();
-    const Piece own = piece(self, segment);
+  Coroutine<bool> collect(size_t segment) const {
+    const Chunk own = chunk(self, segment);
     Call part(Operation::gather);
     part.root = 0;
-    part.sends.resize(hosts_.neighbours().size());
-    part.receives.resize(hosts_.neighbours().size());
-    part.sends[0] = {call_.sends[self].data + own.start, own.size};
-    if (hierarchy_.leads()) {
-      std::byte* next = cut(segment).of(hosts_.own()).data();
-      for (const Rank member : hosts_.neighbours()) {
-        part.receives[hosts_.seat_of(member)] = {next, piece(member, segment).size};
-        next += piece(member, segment).size;
+    part.sends.resize(topology.local_members().size());
+    part.receives.resize(topology.local_members().size());
+    part.sends[0] = {call.sends[self].data + own.start, own.size};
+    if (is_leader()) {
+      std::byte* next = blocks_of(segment).of(topology.own_host()).data();
+      for (const MemberIndex member : topology.local_members()) {
+        part.receives[topology.local_index(member)] = {next, chunk(member, segment).size};
+        next += chunk(member, segment).size;
       }
     }
-    return errand_.on_host(std::move(part));
+    return on_host(std::move(part));
   }
 
-  Routine<bool> exchange(size_t segment) const {
-    if (!hierarchy_.leads()) co_return true;
-    const Blocks blocks = cut(segment);
-    co_return co_await share_blocks(hierarchy_, blocks);
+  Coroutine<bool> exchange(size_t segment) const {
+    if (!is_leader()) co_return true;
+    const Blocks blocks = blocks_of(segment);
+    co_return co_await share_blocks(*this, blocks);
   }
 
-  Routine<bool> spread(size_t segment) const {
-    std::byte* next = hierarchy_.staging(segment);
-    if (!errand_.alone()) {
-      Routine<bool> part =
-          errand_.on_host(broadcast_on_host(0, {next, cut(segment).starts.back()}));
-      co_await part;
+  Coroutine<bool> spread(size_t segment) const {
+    std::byte* next = staging[segment];
+    if (!alone_on_host()) {
+      const Region whole{next, blocks_of(segment).starts.back()};
+      co_await broadcast_on_host(/*local_root=*/0, DataType::uint8, whole);
     }
-    for (int host = 0; host < hosts_.count(); ++host) {
-      for (const Rank member : hosts_.members(host)) {
-        const Piece part = piece(member, segment);
-        copy_bytes(call_.receives[member].data + part.start, next, part.size);
+    for (int host = 0; host < topology.host_count(); ++host) {
+      for (const MemberIndex member : topology.members(host)) {
+        const Chunk part = chunk(member, segment);
+        copy_bytes(call.receives[member].data + part.start, next, part.size);
         next += part.size;
       }
     }
@@ -131,61 +111,59 @@ class AllGather {
   }
 
  private:
-  Piece piece(Rank member, size_t segment) const {
-    return Piece{0, call_.receives[member].count * size_bytes(call_.type)}.at(segment,
-                                                                              piece_bytes_);
+  Chunk chunk(MemberIndex member, size_t segment) const {
+    return Chunk{0, call.receives[member].count * size_bytes(call.type)}.at(segment, chunk_bytes_);
   }
-  Blocks cut(size_t segment) const {
-    return Blocks::by_host(hosts_, hierarchy_.staging(segment),
-                           [&](Rank member) { return piece(member, segment).size; });
+  Blocks blocks_of(size_t segment) const {
+    return Blocks::by_host(topology, staging[segment],
+                           [&](MemberIndex member) { return chunk(member, segment).size; });
   }
 
-  const Errand& errand_;
-  Hierarchy& hierarchy_;
-  const HostMap& hosts_;
-  const Call& call_;
-  const size_t largest_bytes_;
-  const size_t piece_bytes_;
+  const size_t largest_bytes_ = largest_count(call.receives) * size_bytes(call.type);
+  const size_t chunk_bytes_ =
+      round_up(divide_up(context.tuning.segment_bytes, size), kChunkAlignmentBytes);
 };
 
-// gather, scatter and all_to_all. No part is wanted twice, so each goes straight to its receiver:
-// on the board or on a wire, all in one round.
-Routine<bool> move_parts(const Errand& errand) {
-  const HostMap& hosts = errand.hierarchy.hosts();
-  Wires& wires = errand.hierarchy.wires();
-  const Call& call = errand.call;
-  const size_t element_bytes = size_bytes(call.type);
-  const int size = errand.hierarchy.size();
-  for (int distance = 1; distance < size; ++distance) {
-    const Rank member = (errand.hierarchy.self() + distance) % size;
-    if (hosts.host_of(member) == hosts.own()) continue;
-    wires.receive(member,
-                  {call.receives[member].data, call.receives[member].count * element_bytes});
-    wires.send(member, {call.sends[member].data, call.sends[member].count * element_bytes});
+// gather, scatter and all_to_all. No part has two receivers, so each goes straight to its receiver,
+// through the host's shared memory or over a stream, and all in one round.
+Coroutine<bool> move_parts(const HierarchicalCall& collective) {
+  const Topology& topology = collective.topology;
+  LeaderStreams& streams = collective.streams;
+  const Call& call = collective.call;
+  const auto bytes = [&](Region part) {
+    return std::span(part.data, part.count * size_bytes(call.type));
+  };
+  for (int distance = 1; distance < collective.size; ++distance) {
+    const MemberIndex member = (collective.self + distance) % collective.size;
+    if (topology.host_of(member) == topology.own_host()) continue;
+    streams.receive(member, bytes(call.receives[member]));
+    streams.send(member, bytes(call.sends[member]));
   }
-  if (call.root != kNoRoot && hosts.host_of(call.root) != hosts.own()) return wires.complete();
+  if (call.root != kNoRoot && topology.host_of(call.root) != topology.own_host()) {
+    return streams.complete();
+  }
 
   Call part(call.operation);
   part.type = call.type;
-  if (call.root != kNoRoot) part.root = hosts.seat_of(call.root);
-  for (const Rank member : hosts.neighbours()) {
+  if (call.root != kNoRoot) part.root = topology.local_index(call.root);
+  for (const MemberIndex member : topology.local_members()) {
     part.sends.push_back(call.sends[member]);
     part.receives.push_back(call.receives[member]);
   }
-  return both(wires.complete(), errand.on_host(std::move(part)));
+  return both(streams.complete(), collective.on_host(std::move(part)));
 }
 
 }  // namespace
 
-Routine<bool> move_across_hosts(const Errand& errand) {
-  switch (errand.call.operation) {
+Coroutine<bool> move_across_hosts(const HierarchicalCall& collective) {
+  switch (collective.call.operation) {
     case Operation::broadcast:
-      return run_in_segments(Broadcast(errand));
+      return run_in_segments(Broadcast(collective));
     case Operation::all_gather:
     case Operation::split:
-      return run_in_segments(AllGather(errand));
+      return run_in_segments(AllGather(collective));
     default:
-      return move_parts(errand);
+      return move_parts(collective);
   }
 }
 

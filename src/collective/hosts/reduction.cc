@@ -1,202 +1,186 @@
-// Large all_reduce, reduce and reduce_scatter across hosts.
+// Large all_reduce, reduce and reduce_scatter in a group that spans hosts. The members have already
+// agreed on the call. The call's state lives in its coroutine, and whoever polls that holds the
+// event loop's lock. The coroutines always return true.
 //
-// A host's members reduce a segment into their leader. The leaders combine it so that each has one
-// block of the result, and hand those to whoever wants them. A leader sends (hosts - 1) / hosts of
-// the partial results, and for all_reduce as much of the values again.
+// The data is cut into segments, which run_in_segments() takes through collect(), exchange() and
+// spread(). A host's members reduce a segment into their leader (first member), as partial results:
+// values in a form that can be combined again without loss, such as float32 for bfloat16. The
+// leaders combine those so that each has one block of the result, and send their blocks to whoever
+// gets the result. A leader sends (hosts - 1) / hosts of the partial results, and for all_reduce as
+// much of the values again.
 
 #include <algorithm>
 
-#include "collective/hosts/exchange.h"
-#include "collective/pieces.h"
+#include "collective/hosts/block_exchange.h"
 
 namespace plait {
 namespace {
 
-class Stages {
+// What the two algorithms below share. Their chunks count elements, not bytes.
+class ReductionStages : protected HierarchicalCall {
  protected:
-  explicit Stages(const Errand& errand)
-      : errand_(errand),
-        hierarchy_(errand.hierarchy),
-        hosts_(hierarchy_.hosts()),
-        call_(errand.call),
-        self_(hierarchy_.self()),
-        partials_(call_.type, call_.reduction, hierarchy_.size(), errand.bench.tuning.isa) {}
+  explicit ReductionStages(const HierarchicalCall& collective) : HierarchicalCall(collective) {}
 
-  Routine<bool> reduce_to_leader(std::byte* partials, size_t count) const {
+  Coroutine<bool> reduce_to_leader(std::byte* partials, size_t count) const {
     Call part(Operation::reduce);
     part.type = partials_.type();
     part.reduction = partials_.op();
     part.root = 0;
-    part.data = {partials, count * partials_.partial_bytes() / size_bytes(part.type)};
-    return errand_.on_host(std::move(part));
+    part.data = {partials, count * partial_bytes_ / size_bytes(part.type)};
+    return on_host(std::move(part));
   }
 
-  // Closes partial results, which it may overwrite, and gets the values to `member`'s `values`.
-  void deliver(std::byte* partials, size_t count, Rank member, std::byte* values) const {
-    partials_.close(partials, member == self_ ? values : partials, count);
-    if (member != self_)
-      hierarchy_.wires().send(member, {partials, count * partials_.value_bytes()});
+  // Turns partial results into values for `member`. This member's own go to `values`. Another's
+  // overwrite the partial results, and are sent from there.
+  void deliver(std::byte* partials, size_t count, MemberIndex member, std::byte* values) const {
+    partials_.finish(partials, member == self ? values : partials, count);
+    if (member != self) streams.send(member, {partials, count * value_bytes_});
   }
 
-  const Errand& errand_;
-  Hierarchy& hierarchy_;
-  const HostMap& hosts_;
-  const Call& call_;
-  const Rank self_;
-  const Partials partials_;
+  const Partials partials_{call.type, call.reduction, size, context.tuning.isa};
+  const size_t partial_bytes_ = partials_.partial_bytes();  // Of one element, as is the next.
+  const size_t value_bytes_ = partials_.value_bytes();
 };
 
-// all_reduce and reduce. Pieces count elements.
-class WholeArray : Stages {
+// all_reduce and reduce.
+class WholeArray : ReductionStages {
  public:
-  explicit WholeArray(const Errand& errand)
-      : Stages(errand),
-        per_segment_(errand.bench.tuning.segment_bytes / partials_.partial_bytes()),
-        // A leader's partial results are overwritten; the other members' are only read.
-        in_place_(partials_.opens_in_place() &&
-                  (!hierarchy_.leads() || call_.root == kNoRoot || call_.root == self_)) {
-    if (!in_place_) hierarchy_.reserve_staging(piece(0).size * partials_.partial_bytes());
+  explicit WholeArray(const HierarchicalCall& collective) : ReductionStages(collective) {
+    if (!in_place_) staging.reserve(chunk(0).size * partial_bytes_);
   }
 
-  size_t segments() const { return divide_up(call_.data.count, per_segment_); }
+  size_t segments() const { return divide_up(call.data.count, per_segment_); }
 
-  Routine<bool> collect(size_t segment) const {
-    partials_.open(values(segment), partials(segment), piece(segment).size);
-    if (!errand_.alone()) co_await reduce_to_leader(partials(segment), piece(segment).size);
+  Coroutine<bool> collect(size_t segment) const {
+    partials_.prepare(values(segment), partials(segment), chunk(segment).size);
+    if (!alone_on_host()) co_await reduce_to_leader(partials(segment), chunk(segment).size);
     co_return true;
   }
 
-  Routine<bool> exchange(size_t segment) const {
-    const Blocks results = cut(segment, values(segment), partials_.value_bytes());
-    if (hierarchy_.leads() && swaps_whole()) {
-      const size_t count = piece(segment).size;
-      hierarchy_.wires().combine_with(hosts_.leader(1 - hosts_.own()),
-                                      {partials(segment), count * partials_.partial_bytes()},
-                                      partials_);
-      co_await hierarchy_.wires().complete();
-      partials_.close(partials(segment), values(segment), count);
-    } else if (hierarchy_.leads()) {
-      const Blocks sums = cut(segment, partials(segment), partials_.partial_bytes());
-      co_await combine_blocks(hierarchy_, sums, partials_);
-      const std::span<std::byte> own = sums.of(hosts_.own());
-      deliver(own.data(), own.size() / partials_.partial_bytes(),
-              call_.root == kNoRoot ? self_ : call_.root, results.of(hosts_.own()).data());
-      if (call_.root == kNoRoot) co_await share_blocks(hierarchy_, results);
+  Coroutine<bool> exchange(size_t segment) const {
+    const Blocks results = blocks_of(segment, values(segment), value_bytes_);
+    if (is_leader() && swaps_whole_segments()) {
+      const size_t count = chunk(segment).size;
+      streams.combine_with(topology.leader(1 - topology.own_host()),
+                           {partials(segment), count * partial_bytes_}, partials_);
+      co_await streams.complete();
+      partials_.finish(partials(segment), values(segment), count);
+    } else if (is_leader()) {
+      const Blocks sums = blocks_of(segment, partials(segment), partial_bytes_);
+      co_await combine_blocks(*this, sums, partials_);
+      const std::span<std::byte> own = sums.of(topology.own_host());
+      deliver(own.data(), own.size() / partial_bytes_, has_root_ ? MemberIndex(call.root) : self,
+              results.of(topology.own_host()).data());
+      if (!has_root_) co_await share_blocks(*this, results);
     }
-    for (int host = 0; call_.root == self_ && host < hosts_.count(); ++host) {
-      const Rank leader = hosts_.leader(host);
-      if (leader != self_) hierarchy_.wires().receive(leader, results.of(host));
+    for (int host = 0; call.root == self && host < topology.host_count(); ++host) {
+      if (topology.leader(host) != self) streams.receive(topology.leader(host), results.of(host));
     }
-    co_return co_await hierarchy_.wires().complete();
+    co_return co_await streams.complete();
   }
 
-  Routine<bool> spread(size_t segment) const {
-    if (call_.root != kNoRoot || errand_.alone()) co_return true;
-    Call part(Operation::broadcast);
-    part.type = call_.type;
-    part.root = 0;
-    part.data = {values(segment), piece(segment).size};
-    co_return co_await errand_.on_host(std::move(part));
+  Coroutine<bool> spread(size_t segment) const {
+    const Region result{values(segment), chunk(segment).size};
+    if (!has_root_ && !alone_on_host())
+      co_await broadcast_on_host(/*local_root=*/0, call.type, result);
+    co_return true;
   }
 
  private:
-  // Between two hosts that sends as many bytes, in one round and while they are in the cache.
-  bool swaps_whole() const {
-    return hosts_.count() == 2 && call_.root == kNoRoot &&
-           partials_.partial_bytes() == partials_.value_bytes();
+  // Between two hosts, each leader can send its whole segment and combine all of it. That sends no
+  // more bytes, takes one round instead of two, and touches the data while it is in the cache.
+  bool swaps_whole_segments() const {
+    return topology.host_count() == 2 && !has_root_ && partial_bytes_ == value_bytes_;
   }
 
-  Piece piece(size_t segment) const { return Piece{0, call_.data.count}.at(segment, per_segment_); }
+  Chunk chunk(size_t segment) const { return Chunk{0, call.data.count}.at(segment, per_segment_); }
   std::byte* values(size_t segment) const {
-    return call_.data.data + piece(segment).start * partials_.value_bytes();
+    return call.data.data + chunk(segment).start * value_bytes_;
   }
   std::byte* partials(size_t segment) const {
-    return in_place_ ? values(segment) : hierarchy_.staging(segment);
+    return in_place_ ? values(segment) : staging[segment];
   }
 
-  Blocks cut(size_t segment, std::byte* data, size_t element_bytes) const {
-    const size_t count = piece(segment).size;
+  Blocks blocks_of(size_t segment, std::byte* data, size_t element_bytes) const {
     Blocks blocks{data, {}};
-    for (int host = 0; host <= hosts_.count(); ++host) {
-      blocks.starts.push_back(count * host / hosts_.count() * element_bytes);
+    for (int host = 0; host <= topology.host_count(); ++host) {
+      blocks.starts.push_back(chunk(segment).size * host / topology.host_count() * element_bytes);
     }
     return blocks;
   }
 
-  const size_t per_segment_;
-  const bool in_place_;
+  const bool has_root_ = call.root != kNoRoot;
+  const size_t per_segment_ = context.tuning.segment_bytes / partial_bytes_;
+  // Whether the user's array serves as the partial results. A leader overwrites its partial
+  // results, so it may use the array only if it gets the result.
+  const bool in_place_ =
+      partials_.prepares_in_place() && (!is_leader() || !has_root_ || call.root == self);
 };
 
-// reduce_scatter. A segment has a piece of every member's part, in the order of their hosts.
-class ScatteredParts : Stages {
+// reduce_scatter. A segment has a chunk of every member's part (the input that is reduced for that
+// member), in the order of their hosts.
+class ScatteredParts : ReductionStages {
  public:
-  explicit ScatteredParts(const Errand& errand)
-      : Stages(errand),
-        largest_(std::ranges::max(call_.sends, {}, &Region::count).count),
-        per_piece_(std::max<size_t>(
-            errand.bench.tuning.segment_bytes / partials_.partial_bytes() / hierarchy_.size(), 1)) {
-    hierarchy_.reserve_staging(std::min(largest_, per_piece_) * hierarchy_.size() *
-                               partials_.partial_bytes());
+  explicit ScatteredParts(const HierarchicalCall& collective) : ReductionStages(collective) {
+    staging.reserve(std::min(largest_, per_chunk_) * size * partial_bytes_);
   }
 
-  size_t segments() const { return divide_up(largest_, per_piece_); }
+  size_t segments() const { return divide_up(largest_, per_chunk_); }
 
-  Routine<bool> collect(size_t segment) const {
-    std::byte* const staging = hierarchy_.staging(segment);
+  Coroutine<bool> collect(size_t segment) const {
     size_t count = 0;
-    for (int host = 0; host < hosts_.count(); ++host) {
-      for (const Rank member : hosts_.members(host)) {
-        const Piece part = piece(member, segment);
-        partials_.open(call_.sends[member].data + part.start * partials_.value_bytes(),
-                       staging + count * partials_.partial_bytes(), part.size);
+    for (int host = 0; host < topology.host_count(); ++host) {
+      for (const MemberIndex member : topology.members(host)) {
+        const Chunk part = chunk(member, segment);
+        partials_.prepare(call.sends[member].data + part.start * value_bytes_,
+                          staging[segment] + count * partial_bytes_, part.size);
         count += part.size;
       }
     }
-    if (!errand_.alone()) co_await reduce_to_leader(staging, count);
+    if (!alone_on_host()) co_await reduce_to_leader(staging[segment], count);
     co_return true;
   }
 
-  Routine<bool> exchange(size_t segment) const {
-    const Piece own = piece(self_, segment);
-    std::byte* const values = call_.receives[self_].data + own.start * partials_.value_bytes();
-    if (hierarchy_.leads()) {
-      const Blocks sums = cut(segment);
-      co_await combine_blocks(hierarchy_, sums, partials_);
-      std::byte* next = sums.of(hosts_.own()).data();
-      for (const Rank member : hosts_.neighbours()) {
-        const size_t count = piece(member, segment).size;
+  Coroutine<bool> exchange(size_t segment) const {
+    const Chunk own = chunk(self, segment);
+    std::byte* const values = call.receives[self].data + own.start * value_bytes_;
+    if (is_leader()) {
+      const Blocks sums = blocks_of(segment);
+      co_await combine_blocks(*this, sums, partials_);
+      std::byte* next = sums.of(topology.own_host()).data();
+      for (const MemberIndex member : topology.local_members()) {
+        const size_t count = chunk(member, segment).size;
         deliver(next, count, member, values);
-        next += count * partials_.partial_bytes();
+        next += count * partial_bytes_;
       }
     } else {
-      hierarchy_.wires().receive(hosts_.leader(hosts_.own()),
-                                 {values, own.size * partials_.value_bytes()});
+      streams.receive(topology.leader(topology.own_host()), {values, own.size * value_bytes_});
     }
-    co_return co_await hierarchy_.wires().complete();
+    co_return co_await streams.complete();
   }
 
-  static Routine<bool> spread(size_t /*segment*/) { co_return true; }
+  static Coroutine<bool> spread(size_t /*segment*/) { co_return true; }
 
  private:
-  Piece piece(Rank member, size_t segment) const {
-    return Piece{0, call_.sends[member].count}.at(segment, per_piece_);
+  Chunk chunk(MemberIndex member, size_t segment) const {
+    return Chunk{0, call.sends[member].count}.at(segment, per_chunk_);
   }
-
-  Blocks cut(size_t segment) const {
-    return Blocks::by_host(hosts_, hierarchy_.staging(segment), [&](Rank member) {
-      return piece(member, segment).size * partials_.partial_bytes();
+  Blocks blocks_of(size_t segment) const {
+    return Blocks::by_host(topology, staging[segment], [&](MemberIndex member) {
+      return chunk(member, segment).size * partial_bytes_;
     });
   }
 
-  const size_t largest_;
-  const size_t per_piece_;
+  const size_t largest_ = largest_count(call.sends);
+  const size_t per_chunk_ =
+      std::max<size_t>(context.tuning.segment_bytes / partial_bytes_ / size, 1);
 };
 
 }  // namespace
 
-Routine<bool> reduce_across_hosts(const Errand& errand) {
-  if (has_parts(errand.call.operation)) return run_in_segments(ScatteredParts(errand));
-  return run_in_segments(WholeArray(errand));
+Coroutine<bool> reduce_across_hosts(const HierarchicalCall& collective) {
+  if (has_parts(collective.call.operation)) return run_in_segments(ScatteredParts(collective));
+  return run_in_segments(WholeArray(collective));
 }
 
 }  // namespace plait

@@ -1,21 +1,26 @@
-#include "collective/hosts/inquiry.h"
+// Finds the members (stragglers) that hold up a collective between hosts. On a tick (the event
+// loop's periodic timer), a waiting member sends a round of `probe` messages to those that it waits
+// for. Each answers with itself if it is late, or with the members that hold it up in turn. Callers
+// hold the event loop's lock, which guards all state.
+
+#include "collective/hosts/straggler_probe.h"
 
 #include <algorithm>
 
 namespace plait {
 namespace {
 
-// It asks at each of a call's first ticks, and then seldom.
+// A round of probes goes out at each of a call's first ticks, and then less often.
 constexpr int kEagerTicks = 20;
 constexpr int kTicksBetweenRounds = 5;
-// A member that has skipped this many rounds counts as silent.
+// A member that has left this many rounds unanswered counts as silent.
 constexpr int kRoundsToAnswer = 3;
 constexpr int kTicksToGoQuiet = 10;
 constexpr size_t kMaxStragglers = 2048;
 
 }  // namespace
 
-void Inquiry::begin(const Fingerprint& fingerprint, uint64_t count) {
+void StragglerProbe::begin(const Fingerprint& fingerprint, uint64_t count) {
   ++calls_;
   running_ = true;
   fingerprint_ = fingerprint;
@@ -24,19 +29,19 @@ void Inquiry::begin(const Fingerprint& fingerprint, uint64_t count) {
   answers_.clear();
 }
 
-void Inquiry::tick(const std::vector<Rank>& awaited) {
+void StragglerProbe::tick(const std::vector<Rank>& awaited) {
   ++ticks_;
   if (!running_ || (ticks_ > kEagerTicks && ticks_ % kTicksBetweenRounds != 0)) return;
   ++rounds_;
-  for (const Rank member : awaited) {
-    // One that reads nothing must not make this member's queue grow.
+  for (const MemberIndex member : awaited) {
+    // Probes to a member that reads nothing must not pile up in this member's queue.
     if (!channel_.has_room(member, sizeof(Head))) continue;
-    channel_.send(member, MessageKind::inquiry, Urgency::urgent, bytes_of(Head{lane_, calls_}));
+    channel_.send(member, MessageKind::probe, Urgency::urgent, bytes_of(Head{order_, calls_}));
   }
 }
 
-void Inquiry::on_message(Rank member, MessageKind kind, Reader& body,
-                         const std::vector<Rank>& awaited) {
+void StragglerProbe::on_message(MemberIndex member, MessageKind kind, Reader& body,
+                                const std::vector<Rank>& awaited) {
   const auto call = body.get<uint64_t>();
   if (kind == MessageKind::stragglers) {
     auto found = body.get_list<Straggler>();
@@ -51,27 +56,27 @@ void Inquiry::on_message(Rank member, MessageKind kind, Reader& body,
   if (calls_ == 0) {
     found = {{channel_.self(), Straggler::State::before_first_call}};
   } else if (calls_ < call) {
-    found = {{channel_.self(), Straggler::State::after_call, fingerprint_, 0, count_}};
+    found = {{channel_.self(), Straggler::State::after_call, fingerprint_, /*unused=*/0, count_}};
   }
-  // It may be late only because it waits itself, in an earlier call.
+  // This member may be late only because it waits itself, in that call or an earlier one.
   if (running_ && calls_ <= call) found = stragglers(awaited);
-  channel_.send(member, MessageKind::stragglers, Urgency::lazy, bytes_of(Head{lane_, call}),
+  channel_.send(member, MessageKind::stragglers, Urgency::lazy, bytes_of(Head{order_, call}),
                 Writer().put_list(found).bytes());
 }
 
-bool Inquiry::is_silent(Rank member) const {
+bool StragglerProbe::is_silent(MemberIndex member) const {
   const auto answer = answers_.find(member);
   return answer == answers_.end() || rounds_ - answer->second.round >= kRoundsToAnswer;
 }
 
-bool Inquiry::has_gone_quiet(const std::vector<Rank>& awaited) const {
+bool StragglerProbe::has_gone_quiet(const std::vector<Rank>& awaited) const {
   return ticks_ > kTicksToGoQuiet &&
-         std::ranges::any_of(awaited, [&](Rank member) { return is_silent(member); });
+         std::ranges::any_of(awaited, [&](MemberIndex member) { return is_silent(member); });
 }
 
-std::vector<Straggler> Inquiry::stragglers(const std::vector<Rank>& awaited) const {
+std::vector<Straggler> StragglerProbe::stragglers(const std::vector<Rank>& awaited) const {
   std::map<Rank, Straggler> found;
-  for (const Rank member : awaited) {
+  for (const MemberIndex member : awaited) {
     if (is_silent(member)) {
       found.try_emplace(member, Straggler{member});
       continue;

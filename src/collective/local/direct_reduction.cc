@@ -1,4 +1,8 @@
-#include "collective/direct_reduction.h"
+// Reduces straight in the users' arrays, when those of all members of a host lie in shared memory.
+// No lock guards the arrays: each member reads and writes only its own slice of them, between two
+// steps (barriers among the members; see workspace.h). Pool threads share out that slice.
+
+#include "collective/local/direct_reduction.h"
 
 #include <memory>
 #include <vector>
@@ -6,7 +10,7 @@
 namespace plait {
 namespace {
 
-// The input's bytes; for reduce_scatter none unless the parts follow one another.
+// The input's bytes. For reduce_scatter it is empty unless the parts follow one another in memory.
 std::span<std::byte> input_of(const Reducer& reducer) {
   const Call& call = reducer.call;
   if (!reducer.scatters) return {call.data.data, reducer.whole().size};
@@ -20,10 +24,11 @@ std::span<std::byte> input_of(const Reducer& reducer) {
   return input;
 }
 
-// The elements that lie in whole pages of every buffer. Peers write only to these, since only
-// whole pages can be taken away from a peer that has stalled in the middle of a write.
-Piece revocable_part(const Reducer& reducer, std::span<const SharedBuffer> buffers) {
-  const size_t page = reducer.board.window().page_bytes();
+// The range, in bytes, of the elements that lie in whole pages of every buffer. Peers write only to
+// these, since only whole pages can be taken away from a peer that has stalled in the middle of a
+// write.
+Chunk revocable_part(const Reducer& reducer, std::span<const SharedBuffer> buffers) {
+  const size_t page = reducer.workspace.window().page_bytes();
   const size_t total = reducer.whole().size;
   size_t head = 0;
   size_t tail = 0;
@@ -33,35 +38,35 @@ Piece revocable_part(const Reducer& reducer, std::span<const SharedBuffer> buffe
   }
   head = round_up(head, reducer.element_bytes);
   tail = round_up(tail, reducer.element_bytes);
-  return head + tail < total ? Piece{head, total - head - tail} : Piece{};
+  return head + tail < total ? Chunk{head, total - head - tail} : Chunk{};
 }
 
-// Reduces `piece` of the inputs into the same piece of the outputs, on the pool.
+// Reduces `chunk` of the inputs into the same chunk of the outputs, on the pool.
 void reduce_on_pool(const Reducer& reducer, const std::vector<std::byte*>& inputs,
-                    const std::vector<std::byte*>& outputs, Piece piece) {
+                    const std::vector<std::byte*>& outputs, Chunk chunk) {
   constexpr size_t kGrainBytes = 128 << 10;
-  reducer.bench.pool.parallel_for(piece.size, kGrainBytes, [&](size_t begin, size_t end) {
+  reducer.context.pool.parallel_for(chunk.size, kGrainBytes, [&](size_t begin, size_t end) {
     std::vector<void*> pointers;
     pointers.reserve(inputs.size() + outputs.size());
-    for (std::byte* input : inputs) pointers.push_back(input + piece.start + begin);
-    for (std::byte* output : outputs) pointers.push_back(output + piece.start + begin);
-    reducer.reduce(std::span(pointers).first(inputs.size()),
-                   std::span(pointers).last(outputs.size()), end - begin);
+    for (std::byte* input : inputs) pointers.push_back(input + chunk.start + begin);
+    for (std::byte* output : outputs) pointers.push_back(output + chunk.start + begin);
+    reducer.run_kernel(std::span(pointers).first(inputs.size()),
+                       std::span(pointers).last(outputs.size()), end - begin);
   });
 }
 
 }  // namespace
 
-Loan::Loan(const Reducer& reducer) : reducer_(reducer) {
+SharedInputGuard::SharedInputGuard(const Reducer& reducer) : reducer_(reducer) {
   const std::span<std::byte> input = input_of(reducer);
-  if (!input.empty()) buffer_ = reducer.board.window().locate(input.data(), input.size());
+  if (!input.empty()) buffer_ = reducer.workspace.window().locate(input.data(), input.size());
 }
 
-Loan::~Loan() {
+SharedInputGuard::~SharedInputGuard() {
   if (!buffer_) return;
-  reducer_.board.abandon();
+  reducer_.workspace.abandon();
   if (!reducer_.scatters && reducer_.gets_result(reducer_.self)) {
-    reducer_.board.window().revoke(reducer_.call.data.data, reducer_.whole().size);
+    reducer_.workspace.window().revoke(reducer_.call.data.data, reducer_.whole().size);
   }
 }
 
@@ -72,54 +77,58 @@ bool can_reduce_directly(const Reducer& reducer, std::span<const SharedBuffer> b
   return reducer.scatters || revocable_part(reducer, buffers).size != 0;
 }
 
-Routine<bool> reduce_directly(const Reducer& reducer, std::span<const SharedBuffer> buffers) {
-  Board& board = reducer.board;
+Coroutine<bool> reduce_directly(const Reducer& reducer, std::span<const SharedBuffer> buffers) {
+  Workspace& workspace = reducer.workspace;
   const Call& call = reducer.call;
-  const Rank self = reducer.self;
+  const MemberIndex self = reducer.self;
   std::vector<std::shared_ptr<std::byte>> mapped(reducer.size);
   std::vector<std::byte*> inputs(reducer.size);
   std::vector<std::byte*> outputs;
-  for (Rank member = 0; member < reducer.size; ++member) {
+  for (MemberIndex member = 0; member < reducer.size; ++member) {
     if (member != self) {
-      mapped[member] = board.window().map(place_in_box(self, member), buffers[member]);
+      mapped[member] = workspace.window().map(peer_index(self, member), buffers[member]);
     }
     inputs[member] = member == self ? input_of(reducer).data() : mapped[member].get();
     if (!reducer.scatters && reducer.gets_result(member)) outputs.push_back(inputs[member]);
   }
 
-  Piece own;
-  Piece head;
-  Piece tail;
+  // This member reduces `own` for all. The `head` and `tail` lie outside the revocable pages, so
+  // each member that gets the result reduces them for itself, through the workspace.
+  Chunk own;
+  Chunk head;
+  Chunk tail;
   if (reducer.scatters) {
     size_t start = 0;
-    for (Rank member = 0; member < self; ++member) start += call.sends[member].count;
+    for (MemberIndex member = 0; member < self; ++member) start += call.sends[member].count;
     for (std::byte*& input : inputs) input += start * reducer.element_bytes;
     outputs = {call.receives[self].data};
     own = {0, call.receives[self].count * reducer.element_bytes};
   } else {
-    const Piece middle = revocable_part(reducer, buffers);
+    const Chunk middle = revocable_part(reducer, buffers);
     own = middle.slice(self, reducer.size);
     head = {0, middle.start};
     tail = {middle.start + middle.size, reducer.whole().size - middle.start - middle.size};
   }
 
-  const size_t block_bytes = reducer.bench.tuning.direct_bytes * reducer.bench.pool.size();
-  for (size_t block = 0; block * block_bytes < own.size; ++block) {
-    if (block > 0) co_await let_others_run();
-    reduce_on_pool(reducer, inputs, outputs, own.at(block, block_bytes));
+  const size_t batch_bytes = reducer.context.tuning.direct_bytes * reducer.context.pool.size();
+  for (size_t batch = 0; batch * batch_bytes < own.size; ++batch) {
+    if (batch > 0) co_await let_others_run();
+    reduce_on_pool(reducer, inputs, outputs, own.at(batch, batch_bytes));
   }
 
   std::byte* const data = call.data.data;
-  const size_t box_bytes = head.size + tail.size;
-  copy_bytes(board.outbox(box_bytes), data, head.size);
-  copy_bytes(board.outbox(box_bytes) + head.size, data + tail.start, tail.size);
-  co_await board.step();
-  // Whoever abandons a call has failed the group, and that news ends this wait.
-  co_await Until([&board] { return !board.abandoned(); });
+  const size_t buffer_bytes = head.size + tail.size;
+  copy_bytes(workspace.send_buffer(buffer_bytes), data, head.size);
+  copy_bytes(workspace.send_buffer(buffer_bytes) + head.size, data + tail.start, tail.size);
+  co_await workspace.step();
+  // If a peer has cut the call short (abandoned it), what was read may be wrong, so never go on.
+  // That peer has failed the group, and the news of that ends this wait.
+  co_await Until([&workspace] { return !workspace.abandoned(); });
   if (reducer.gets_result(self)) {
-    reducer.reduce_inboxes(data, data, head.size, box_bytes, [](Rank) { return size_t{0}; });
-    reducer.reduce_inboxes(data + tail.start, data + tail.start, tail.size, box_bytes,
-                           [&](Rank) { return head.size; });
+    reducer.reduce_peer_buffers(data, data, head.size, buffer_bytes,
+                                [](MemberIndex) { return size_t{0}; });
+    reducer.reduce_peer_buffers(data + tail.start, data + tail.start, tail.size, buffer_bytes,
+                                [&](MemberIndex) { return head.size; });
   }
   co_return true;
 }

@@ -9,57 +9,72 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "base/routine.h"
+#include "base/coroutine.h"
 #include "collective/call.h"
 #include "transport/window.h"
 
 namespace plait {
 
-// Shared memory on which the members of one host run collectives, in lock step.
+// One member's view of the shared memory on which the members of one host run collectives, in lock
+// step. Members are numbered within the host here.
 //
-// In each step a member fills its outbox, publishes it, waits until all have published, and reads
-// the inboxes. A member has two boxes and alternates between them. By the time it comes back to
-// one, all have published the step in between, and so are done with it: one flag a step is all
-// the synchronisation there is. The flag's cache line also holds the call's fingerprint, so that
-// every algorithm's first step is the agreement check, and a payload of up to 32 bytes.
-class Board {
+// In each step a member fills its send buffer, publishes it, waits until all have published, and
+// reads its peers' buffers. A member has two buffers and alternates between them. By the time it
+// comes back to one, all members have published the step in between, and so have finished reading
+// it. So one atomic step number for each buffer is all that guards the shared memory. That number's
+// cache line also holds a payload of up to 32 bytes, and the call's fingerprint and extent (its
+// kind and its sizes; see call.h). So every algorithm's first step also checks that all members
+// have made the same call.
+//
+// The object itself has no lock. Only the thread that runs the current call uses it.
+class Workspace {
  public:
-  static constexpr size_t kInlineBytes = 32;
+  static constexpr size_t kHeaderPayloadBytes = 32;
 
   static size_t size_bytes(int size, size_t slot_bytes);
 
-  // `memory` has size_bytes(), and is zero when the first member starts.
-  Board(Window& window, std::byte* memory, Rank self, int size, size_t slot_bytes);
+  // Borrows `window` (the host's shared memory) and `memory`, which lies in it, has size_bytes(),
+  // and is zero when the first member starts. `size` is the number of members, and `slot_bytes` the
+  // most that one can publish in a step.
+  Workspace(Window& window, std::byte* memory, MemberIndex self, int size, size_t slot_bytes);
 
   Window& window() const { return window_; }
-  Rank self() const { return self_; }
+  MemberIndex self() const { return self_; }
   int size() const { return size_; }
   size_t slot_bytes() const { return slot_bytes_; }
 
-  // Sets what the following steps say of this member's call.
+  // Sets the fingerprint and extent that the following steps publish.
   void begin(const Fingerprint& fingerprint, const Extent& extent) {
     fingerprint_ = fingerprint;
     extent_ = extent;
   }
 
-  // A small payload lies elsewhere than a large one, so writer and reader must pass one size.
-  std::byte* outbox(size_t size_bytes) { return box(self_, step_ + 1, size_bytes); }
-  std::byte* inbox(Rank member, size_t size_bytes) { return box(member, step_, size_bytes); }
+  // The buffer that the next step publishes, and the one that `member` published in the last step.
+  // A small payload lies in the header and a larger one in a slot, so the writer and its readers
+  // must pass the same size. A peer's buffer is valid until this member's next step.
+  std::byte* send_buffer(size_t size_bytes) { return buffer(self_, step_ + 1, size_bytes); }
+  std::byte* peer_buffer(MemberIndex member, size_t size_bytes) {
+    return buffer(member, step_, size_bytes);
+  }
 
-  // `co_await board.step()`.
+  // `co_await workspace.step()` publishes the send buffer, and waits until all members have.
   auto step() {
     publish();
     return Until([this] { return all_published(); });
   }
 
-  // These three follow a step.
+  // These three follow a step. The first says whether all members have made the same call, and none
+  // of the calls has a Call::refusal.
   bool agreed() const;
-  Fingerprint fingerprint(Rank member) const { return header(member, step_).fingerprint.load(); }
-  Extent extent(Rank member) const { return header(member, step_).extent.load(); }
+  Fingerprint fingerprint(MemberIndex member) const {
+    return header(member, step_).fingerprint.load();
+  }
+  Extent extent(MemberIndex member) const { return header(member, step_).extent.load(); }
 
-  // Says that this member's buffers, which peers may be reading, are no longer theirs to read.
+  // For a call that is cut short while peers may be reading the user's arrays: tells them, for
+  // good, that those arrays may change.
   void abandon();
-  // Follows a step: whether what was read of peers' buffers before it may be wrong.
+  // Follows a step: whether what was read of the peers' arrays before that step may be wrong.
   bool abandoned() const;
 
   // The members that have not published the current step.
@@ -68,9 +83,9 @@ class Board {
     Fingerprint fingerprint;
     Extent extent;
   };
-  // Of a missing member. Nothing if it has made none. If the member has moved on meanwhile, the
-  // result may mix two calls.
-  std::optional<LastCall> last_call(Rank member) const;
+  // The latest call of a member that is missing(), or nothing if it has made none. If the member
+  // has moved on meanwhile, the result may mix two calls.
+  std::optional<LastCall> last_call(MemberIndex member) const;
 
  private:
   // A value in atomic words, since last_call() may read it while its owner writes.
@@ -103,23 +118,27 @@ class Board {
     std::array<std::atomic<Word>, kCount> words_;
   };
 
-  // Two cache lines, since processors fetch them in pairs.
-  struct alignas(kApartBytes) Header {
-    // Release: all_published() acquires it.
+  // What a member publishes in one step. It is padded to two cache lines, since processors fetch
+  // lines in pairs.
+  struct alignas(kFalseSharingBytes) StepHeader {
+    // Stored last, with release order. all_published() acquires it.
     std::atomic<uint32_t> step;
     Words<Fingerprint, uint32_t> fingerprint;
     Words<Extent, uint64_t> extent;
-    std::array<std::byte, kInlineBytes> payload;
+    std::array<std::byte, kHeaderPayloadBytes> payload;
   };
-  struct Seat {
-    std::array<Header, 2> headers;
-    alignas(kApartBytes) std::atomic<bool> abandoned;
+  // The shared memory starts with one of these for each member. Two slots for each member follow.
+  struct RankHeader {
+    std::array<StepHeader, 2> headers;
+    alignas(kFalseSharingBytes) std::atomic<bool> abandoned;
   };
 
-  static size_t seats_bytes(int size);
-  Header& header(Rank member, uint32_t step) const { return seats_[member].headers[step % 2]; }
-  std::byte* box(Rank member, uint32_t step, size_t size_bytes) const {
-    if (size_bytes <= kInlineBytes) return header(member, step).payload.data();
+  static size_t headers_bytes(int size);
+  StepHeader& header(MemberIndex member, uint32_t step) const {
+    return rank_headers_[member].headers[step % 2];
+  }
+  std::byte* buffer(MemberIndex member, uint32_t step, size_t size_bytes) const {
+    if (size_bytes <= kHeaderPayloadBytes) return header(member, step).payload.data();
     return slots_ + (2 * static_cast<size_t>(member) + step % 2) * slot_bytes_;
   }
   void publish();
@@ -131,14 +150,14 @@ class Board {
   }
 
   Window& window_;
-  Seat* const seats_;
+  RankHeader* const rank_headers_;
   std::byte* const slots_;
-  const Rank self_;
+  const MemberIndex self_;
   const int size_;
   const size_t slot_bytes_;
 
-  uint32_t step_ = 0;  // The last one published. It may wrap around.
-  Rank awaited_ = 0;
+  uint32_t step_ = 0;        // The last one published. It may wrap around.
+  MemberIndex awaited_ = 0;  // The members before this one have published step_.
   Fingerprint fingerprint_;
   Extent extent_;
 };

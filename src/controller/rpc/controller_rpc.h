@@ -11,45 +11,46 @@
 
 #include "base/failure.h"
 #include "cluster/messenger.h"
-#include "runtime/parcel.h"
+#include "controller/rpc/rpc_message.h"
+#include "transport/byte_stream.h"
 
 namespace plait {
 
-// An order that the controller has issued. The loop's lock guards it, but `results` never changes
-// once all have answered.
-struct Receipt {
-  uint64_t number = 0;
-  std::string name;
+// A request that the controller has issued, and the responses so far. The event loop's lock guards
+// it, but `results` never changes once all workers have answered.
+struct PendingRpc {
+  uint64_t number = 0;  // Counts up from 1.
+  std::string name;     // For error messages.
   std::vector<Rank> ranks;
-  std::vector<Values> results;
-  std::vector<bool> answered;
+  std::vector<Values> results;  // In the order of `ranks`.
 
-  std::optional<Failure> loss;  // A rank is gone, or the context has closed.
-  std::vector<Rank> failed;
-  std::string failed_instruction;  // These two are from the first that failed.
+  std::optional<Failure> loss;     // A rank is gone, or the context has closed.
+  std::vector<Rank> failed;        // Those on which the instruction failed. Ascending.
+  std::string failed_instruction;  // These two are from the first error to arrive.
   std::string failure_text;
-  bool reported = false;
+  bool reported = false;  // The next cluster_sync() need not throw its error.
 
-  // Release: those who wait acquire them.
+  // Changed with release order, so that waiting threads read them without the lock.
   std::atomic<size_t> unanswered{0};
-  std::atomic<bool> troubled{false};
+  std::atomic<bool> has_error{false};
 
   bool all_answered() const { return unanswered.load(std::memory_order_acquire) == 0; }
-  bool done() const { return all_answered() || troubled.load(std::memory_order_acquire); }
-  // Null unless it is troubled.
+  bool done() const { return all_answered() || has_error.load(std::memory_order_acquire); }
+  // Null unless `has_error`.
   std::exception_ptr error() const;
 };
 
-// The messages of a single controller: orders from rank 0, and an answer to each, in order. They
-// belong to no group, so a worker may idle for ever and the loss of one spares the others.
-// Runs under the loop's lock.
-class Orders final : private Messenger::Mailbox, private Loop::Client {
+// Remote calls from the controller to its workers: rank 0 sends requests, and each worker responds
+// to its requests in order. The messages belong to no group, so a worker may idle for ever and the
+// loss of one worker spares the others. The loop's lock guards it, and callers hold that lock
+// unless a function says otherwise.
+class ControllerRpc final : private GroupMailbox, private Loop::Pollable {
  public:
   enum class Role : uint8_t { none, controller, worker };
   static constexpr Rank kController = 0;
 
-  explicit Orders(Messenger& messenger);
-  ~Orders() override;
+  explicit ControllerRpc(Messenger& messenger);
+  ~ControllerRpc() override;
 
   // Needs no lock.
   Role role() const { return role_.load(std::memory_order_relaxed); }
@@ -61,75 +62,80 @@ class Orders final : private Messenger::Mailbox, private Loop::Client {
 
   std::vector<Rank> all_workers() const;
   bool has_issued() const { return issued_ != 0; }
-  std::shared_ptr<Receipt> issue(std::string name, const Parcel& parcel, std::vector<Rank> ranks);
-  // Those of `ranks` that are at their high water mark.
+  // Queues `message` for the workers `ranks`. Never blocks, even if a backlog is full().
+  std::shared_ptr<PendingRpc> issue(std::string name, const RpcMessage& message,
+                                    std::vector<Rank> ranks);
+  // Those of `ranks` whose backlog of unanswered requests is full.
   std::vector<Rank> full(const std::vector<Rank>& ranks) const;
-  // Changes whenever a worker gets room. Needs no lock.
-  uint64_t room_news() const { return room_news_.load(std::memory_order_acquire); }
-  // Of the oldest troubled receipt that has not been reported. Forgets the others.
+  // Changes whenever a full backlog gets room. Needs no lock.
+  uint64_t room_epoch() const { return room_epoch_.load(std::memory_order_acquire); }
+  // The error of the oldest failed request that has not been reported. Forgets the others.
   std::exception_ptr take_failure();
-  // The controller's wait for an order's answers, or for `late` workers that have a backlog.
-  WaitReport describe_wait(const Receipt& receipt) const;
+  // The controller's wait for a request's responses, or for the `late` workers, each of which must
+  // have unanswered requests.
+  WaitReport describe_wait(const PendingRpc& pending) const;
   WaitReport describe_wait(const std::string& name, std::vector<Rank> late) const;
 
   // A worker's side.
 
-  // Whether there is an order or an ending. Needs no lock.
-  bool has_news() const { return has_news_.load(std::memory_order_acquire); }
-  // Why no further order will come. Orders that came before are dropped unless it is `intended`.
+  // Whether take_request() or ending() has something. Needs no lock.
+  bool has_request_or_end() const { return has_request_or_end_.load(std::memory_order_acquire); }
+  // Why no further request will come. Requests that are still queued are dropped, unless the
+  // controller's end was `intended`.
   struct Ending {
     Failure failure;
-    bool intended;
+    bool intended;  // The controller left on purpose, rather than dying or becoming unreachable.
   };
   const std::optional<Ending>& ending() const { return ending_; }
-  std::optional<Parcel::Contents> take_order();
-  void answer(const Parcel& parcel) { post(kController, parcel); }
-  // Whether all parcels have left. Needs no lock.
+  // The oldest queued request, if there is one. Each gets one answer(), in the same order.
+  std::optional<RpcMessage::Contents> take_request();
+  void answer(const RpcMessage& message) { send(kController, message); }
+  // Whether the transport has taken all messages. Needs no lock.
   bool flushed() const { return flushed_.load(std::memory_order_acquire); }
 
  private:
-  struct Stream {
-    std::deque<Parcel> parcels;
-    size_t moved_bytes = 0;  // Of the first.
-  };
+  // One worker's unanswered requests, the oldest first.
   struct Backlog {
     struct Entry {
-      std::shared_ptr<Receipt> receipt;
-      size_t index;
+      std::shared_ptr<PendingRpc> pending;
+      size_t index;  // Of the worker in `pending->ranks`.
       size_t size_bytes;
     };
     std::deque<Entry> entries;
     size_t size_bytes = 0;
-    bool full = false;
+    bool full = false;  // From a high water mark until it has halved.
   };
 
-  void on_message(Rank sender, MessageKind kind, Reader& body) override;
+  void on_message(ProcessId sender, MessageKind kind, Reader& body) override;
   void on_departures(std::span<const Rank> ranks) override;
   bool poll() override;
   Topics topics() const override;
 
-  void post(Rank to, const Parcel& parcel);
-  void on_answer(Rank worker, Parcel::Contents answer);
-  void settle_oldest(Rank worker);
-  void lose(Rank worker, const Failure& failure);
-  void note_trouble(const std::shared_ptr<Receipt>& receipt);
-  std::optional<Failure> loss_of(Rank rank) const;
+  void send(ProcessId to, const RpcMessage& message);
+  void on_complete(ProcessId sender, RpcMessage::Contents contents);
+  void on_response(ProcessId worker, RpcMessage::Contents response);
+  void finish_oldest(ProcessId worker);
+  void fail_backlog(ProcessId worker, const Failure& failure);
+  void record_error(const std::shared_ptr<PendingRpc>& pending);
+  std::optional<Failure> loss_of(ProcessId rank) const;
 
   Messenger& messenger_;
   std::atomic<Role> role_{Role::none};
   std::optional<Failure> cancelled_;
-  std::map<Rank, Stream> outgoing_;
-  std::map<Rank, Stream> incoming_;
+  std::map<Rank, StreamSender<RpcMessage>> outgoing_;  // Has no empty entries.
+  std::map<Rank, StreamReceiver<RpcMessage>> incoming_;
   std::atomic<bool> flushed_{true};
 
+  // The controller's side.
   uint64_t issued_ = 0;
-  std::map<Rank, Backlog> backlogs_;  // None is empty.
-  std::atomic<uint64_t> room_news_{0};
-  std::vector<std::shared_ptr<Receipt>> troubled_;
+  std::map<Rank, Backlog> backlogs_;  // Has no empty entries.
+  std::atomic<uint64_t> room_epoch_{0};
+  std::vector<std::shared_ptr<PendingRpc>> failed_rpcs_;
 
-  std::deque<Parcel::Contents> orders_;
+  // A worker's side.
+  std::deque<RpcMessage::Contents> requests_;
   std::optional<Ending> ending_;
-  std::atomic<bool> has_news_{false};
+  std::atomic<bool> has_request_or_end_{false};
 };
 
 }  // namespace plait

@@ -1,4 +1,5 @@
-// Floating values to and from the type that they accumulate in, with the elements in their order.
+// Vector kernels that convert floating values to and from the type that they accumulate in, such as
+// bfloat16 to float32, keeping the order of the elements. Partials uses them. No state.
 
 #pragma once
 
@@ -8,7 +9,9 @@
 namespace plait {
 namespace {
 
-// A format's two parts hold its even and its odd elements. These give one half of all, in order.
+// A format with two parts (see formats.h) decodes its even and its odd elements into separate
+// vectors. zip() gives the first or second half of all elements in their order, and unzip() undoes
+// that.
 template <size_t half, typename V, size_t... lane>
 PLAIT_INLINE V zip(V even, V odd, std::index_sequence<lane...> /*lanes*/) {
   constexpr size_t kLanes = sizeof...(lane);
@@ -20,7 +23,8 @@ PLAIT_INLINE V unzip(V low, V high, std::index_sequence<lane...> /*lanes*/) {
   return __builtin_shufflevector(low, high, (2 * lane + part)...);
 }
 
-// `reals` is 2 for a complex type, and else 1.
+// `Format` is one of formats.h. `reals` is the number of real values in an element: 2 for a complex
+// type, and else 1.
 template <typename Format, size_t reals>
 struct Converter {
   using Stored = Format::Stored;
@@ -32,7 +36,7 @@ struct Converter {
     Lanes parts[Format::kParts];
   };
 
-  static void open(const void* from, void* to, size_t count, double factor) {
+  static void prepare(const void* from, void* to, size_t count, double factor) {
     convert<Stored, Wide>(from, to, count, [factor](Stored stored) __attribute__((always_inline)) {
       const Lanes first = Format::decode(stored, 0) * static_cast<Lane>(factor);
       if constexpr (Format::kParts == 1) {
@@ -45,7 +49,7 @@ struct Converter {
     });
   }
 
-  static void close(const void* from, void* to, size_t count, int divisor) {
+  static void finish(const void* from, void* to, size_t count, int divisor) {
     convert<Wide, Stored>(from, to, count, [divisor](Wide wide) __attribute__((always_inline)) {
       if constexpr (Format::kParts == 2) {
         wide = {unzip<0>(wide.parts[0], wide.parts[1], std::make_index_sequence<kLanes>()),
@@ -76,8 +80,8 @@ struct Converter {
 };
 
 template <typename Format, size_t reals = 1>
-constexpr Conversion kConversion = {Converter<Format, reals>::open,
-                                    Converter<Format, reals>::close};
+constexpr Conversion kConversion = {Converter<Format, reals>::prepare,
+                                    Converter<Format, reals>::finish};
 
 }  // namespace
 }  // namespace plait

@@ -1,10 +1,11 @@
-// A format says how stored elements become lanes to compute with, and back:
+// The number formats of the reduction kernels. No state. A format says how stored elements become
+// SIMD lanes to compute with, and back:
 //
 //   Stored                 the vector that is loaded and stored
-//   Lanes, kParts          it holds kParts vectors of Lanes
-//   decode(stored, part)   one of those
-//   encode(parts)          all of them, rounded, with every NaN made the same: which NaN arithmetic
-//                          yields depends on the processor and on the order of the operands
+//   Lanes, kParts          the vector to compute with, and how many of them (parts) a Stored holds
+//   decode(stored, part)   one part of a Stored
+//   encode(parts)          a Stored from all its parts, rounded. Every NaN gets the same bits, as
+//                          a NaN's bits depend on the processor and on the order of the operands
 
 #pragma once
 
@@ -53,9 +54,10 @@ struct BFloat16 {
     const auto odd = bits_as<Stored>(parts[1]);
     const Halves kept = interleave(even >> 16, odd);
     const Halves dropped = interleave(even, odd << 16);
-    // The top bit says to round up. Taking 1 from a tie clears it, where `kept` is even.
+    // Round to nearest even. The top bit of `dropped` says to round up. Where `kept` is even,
+    // subtracting 1 clears that bit for an exact tie.
     const Halves rounded = kept + (subtract_to_zero(dropped, ~kept & 1) >> 15);
-    // A NaN here is an input or is quiet, so its high half shows it.
+    // A NaN here is either an unchanged input or a quiet NaN, so its high 16 bits are a NaN too.
     const auto nan = bits_of(kept & 0x7fff) > 0x7f80;
     return bits_as<Stored>(nan ? splat<Halves>(0x7fc0) : rounded);
   }
@@ -112,6 +114,7 @@ struct Converted {
   using Halves = Vector<uint16_t, kVectorBytes / 2>;
 };
 
+// What a value becomes that is too large for its format.
 enum class Overflow : uint8_t {
   infinity,  // As in IEEE 754.
   saturate,  // No infinity; the largest magnitude is NaN.
@@ -142,7 +145,8 @@ struct SmallFloatCodec {
 
   [[gnu::noinline]] static Words from_float(Floats value) {
     const Words bits = magnitude_bits(value);
-    // Added to this float, whose last place is the smallest subnormal, a value is rounded for us.
+    // This float's last place is the format's smallest subnormal, so adding it makes the processor
+    // round to a subnormal.
     const auto rounder = splat<Floats>(kSmallest * (1 << kFloatMantissaBits));
     const Words subnormal = bits_of(bits_as<Floats>(bits) + rounder) - bits_of(rounder);
     const Words below_half = ((bits >> kDroppedBits) & 1) + ((1 << (kDroppedBits - 1)) - 1);

@@ -1,5 +1,6 @@
-// The loops over memory. Each makes one pass, and reads a position of all inputs before it writes
-// that position of any output, so an output may be an input.
+// The loops of the reduction kernels, as templates over a Format (formats.h) and an Op
+// (operations.h). No state. Each makes one pass over memory, and reads a position of all inputs
+// before it writes that position of any output, so an output may be an input.
 
 #pragma once
 
@@ -24,7 +25,8 @@ struct Operands {
   const double* factors;
 };
 
-// Reduces `width` stored vectors, which read(input, i) and write(output, i, vector) reach.
+// Reduces `width` stored vectors. It loads them with read(input, i), and stores the results with
+// write(output, i, vector).
 template <typename Format, typename Op, size_t width, typename Read, typename Write>
 PLAIT_INLINE void reduce_step(const Operands& operands, Read read, Write write) {
   constexpr size_t kParts = Format::kParts;
@@ -68,8 +70,8 @@ PLAIT_INLINE size_t reduce_vectors(const Operands& operands, size_t offset, size
   return offset;
 }
 
-// Reduces the bytes from `offset` to `end`. Those that fill no vector go through the same
-// arithmetic, in pieces whose sizes are powers of two and so hold whole elements.
+// Reduces the bytes from `offset` to `end`. The tail that fills no vector goes through the same
+// arithmetic, in loads whose sizes are powers of two and so hold whole elements.
 template <typename Format, typename Op>
 [[gnu::noinline]] void reduce_range(const ReduceArgs& args, size_t offset, size_t end) {
   using Stored = Format::Stored;
@@ -77,18 +79,20 @@ template <typename Format, typename Op>
   offset = reduce_vectors<Format, Op, 1>(operands, offset, end);
   while (offset < end) {
     const size_t rest = end - offset;
-    const size_t piece = rest >= 16 ? 16 : rest & -rest;
+    const size_t size_bytes = rest >= 16 ? 16 : rest & -rest;
     reduce_step<Format, Op, 1>(
         operands,
-        [offset, piece](const void* input, size_t)
-            __attribute__((always_inline)) { return load_piece<Stored>(input, offset, piece); },
-        [offset, piece](void* output, size_t, Stored result)
-            __attribute__((always_inline)) { store_piece(output, offset, piece, result); });
-    offset += piece;
+        [offset, size_bytes](const void* input, size_t) __attribute__((always_inline)) {
+          return load_partial<Stored>(input, offset, size_bytes);
+        },
+        [offset, size_bytes](void* output, size_t, Stored result)
+            __attribute__((always_inline)) { store_partial(output, offset, size_bytes, result); });
+    offset += size_bytes;
   }
 }
 
-// With constant counts the pointers stay in registers and the inner loops vanish.
+// reduce_vectors() for two inputs. With constant counts the pointers stay in registers and the
+// inner loops vanish.
 template <typename Format, typename Op, size_t width, size_t output_count>
 PLAIT_INLINE size_t reduce_pair(const Operands& operands, size_t end) {
   const void* const inputs[] = {operands.inputs[0], operands.inputs[1]};
@@ -97,7 +101,7 @@ PLAIT_INLINE size_t reduce_pair(const Operands& operands, size_t end) {
                                            end);
 }
 
-// Takes a cache line of each input at a time.
+// Reduces the first `end` bytes, a cache line of each input at a time.
 template <typename Format, typename Op>
 [[gnu::noinline]] void reduce_lines(const ReduceArgs& args, size_t end) {
   constexpr size_t kWidth = kCacheLineBytes / sizeof(typename Format::Stored);
@@ -118,7 +122,8 @@ void compact_kernel(const ReduceArgs& args) {
   reduce_range<Format, Op>(args, 0, args.count * element_bytes);
 }
 
-// Several times the code of compact_kernel, so it is kept for what training spends its time in.
+// Faster, but several times the code of compact_kernel. So it is used only for the floating sums
+// and averages that training spends its time in.
 template <typename Format, typename Op, size_t element_bytes>
 void unrolled_kernel(const ReduceArgs& args) {
   const size_t end = args.count * element_bytes;

@@ -1,4 +1,5 @@
-// Which operation means what for which type.
+// Builds, at compile time, the table that gives the kernel for each data type and operation. Each
+// instruction set's source file includes this once. No state.
 
 #pragma once
 
@@ -16,7 +17,7 @@ consteval auto& at(Entries& entries, Enum index) {
   return entries[static_cast<size_t>(index)];
 }
 
-consteval ReduceRow bool_row() {
+consteval TypeKernels bool_kernels() {
   ReduceRow row{};
   for (const ReduceOp op : {ReduceOp::sum, ReduceOp::max, ReduceOp::bor}) {
     at(row, op) = compact_kernel<Bool, Or, 1>;
@@ -25,11 +26,11 @@ consteval ReduceRow bool_row() {
     at(row, op) = compact_kernel<Bool, And, 1>;
   }
   at(row, ReduceOp::bxor) = compact_kernel<Bool, Xor, 1>;
-  return row;
+  return {row};
 }
 
 template <typename T>
-consteval ReduceRow integer_row() {
+consteval TypeKernels integer_kernels() {
   using Wrapping = Native<std::make_unsigned_t<T>>;
   using Bytes = Native<uint8_t>;
   ReduceRow row{};
@@ -41,10 +42,10 @@ consteval ReduceRow integer_row() {
   at(row, ReduceOp::band) = compact_kernel<Bytes, And, sizeof(T)>;
   at(row, ReduceOp::bor) = compact_kernel<Bytes, Or, sizeof(T)>;
   at(row, ReduceOp::bxor) = compact_kernel<Bytes, Xor, sizeof(T)>;
-  return row;
+  return {row};
 }
 
-// The sums, which treat the two parts of a complex number as two real ones.
+// sum, avg and premul_sum. They treat the two parts of a complex number as two real numbers.
 template <typename Format, size_t element_bytes>
 consteval ReduceRow linear_row() {
   ReduceRow row{};
@@ -60,65 +61,46 @@ consteval ReduceRow linear_row() {
 }
 
 template <typename Format, size_t element_bytes>
-consteval ReduceRow real_row() {
+consteval TypeKernels real_kernels() {
   ReduceRow row = linear_row<Format, element_bytes>();
   at(row, ReduceOp::product) = compact_kernel<Format, Product, element_bytes>;
   at(row, ReduceOp::min) = compact_kernel<Format, Min, element_bytes>;
   at(row, ReduceOp::max) = compact_kernel<Format, Max, element_bytes>;
-  return row;
+  return {row, kConversion<Format>};
 }
 
 template <typename Format, size_t element_bytes>
-consteval ReduceRow complex_row() {
+consteval TypeKernels complex_kernels() {
   ReduceRow row = linear_row<Format, element_bytes>();
   at(row, ReduceOp::product) = compact_kernel<Format, ComplexProduct, element_bytes>;
-  return row;
+  return {row, kConversion<Format, 2>};
 }
 
-consteval ReduceTable make_reductions() {
-  ReduceTable table{};
-  at(table, DataType::bool_) = bool_row();
-  at(table, DataType::int8) = integer_row<int8_t>();
-  at(table, DataType::uint8) = integer_row<uint8_t>();
-  at(table, DataType::int16) = integer_row<int16_t>();
-  at(table, DataType::uint16) = integer_row<uint16_t>();
-  at(table, DataType::int32) = integer_row<int32_t>();
-  at(table, DataType::uint32) = integer_row<uint32_t>();
-  at(table, DataType::int64) = integer_row<int64_t>();
-  at(table, DataType::uint64) = integer_row<uint64_t>();
-  at(table, DataType::float16) = real_row<Float16, 2>();
-  at(table, DataType::bfloat16) = real_row<BFloat16, 2>();
-  at(table, DataType::float32) = real_row<Native<float>, 4>();
-  at(table, DataType::float64) = real_row<Native<double>, 8>();
-  at(table, DataType::complex32) = complex_row<Float16, 4>();
-  at(table, DataType::complex64) = complex_row<Native<float>, 8>();
-  at(table, DataType::complex128) = complex_row<Native<double>, 16>();
-  at(table, DataType::float8_e4m3fn) = real_row<Float8E4M3, 1>();
-  at(table, DataType::float8_e4m3fnuz) = real_row<Float8E4M3Uz, 1>();
-  at(table, DataType::float8_e5m2) = real_row<Float8E5M2, 1>();
-  at(table, DataType::float8_e5m2fnuz) = real_row<Float8E5M2Uz, 1>();
-  at(table, DataType::float8_e8m0fnu) = real_row<Float8E8M0, 1>();
+consteval Kernels make_table() {
+  Kernels table{};
+  at(table, DataType::bool_) = bool_kernels();
+  at(table, DataType::int8) = integer_kernels<int8_t>();
+  at(table, DataType::uint8) = integer_kernels<uint8_t>();
+  at(table, DataType::int16) = integer_kernels<int16_t>();
+  at(table, DataType::uint16) = integer_kernels<uint16_t>();
+  at(table, DataType::int32) = integer_kernels<int32_t>();
+  at(table, DataType::uint32) = integer_kernels<uint32_t>();
+  at(table, DataType::int64) = integer_kernels<int64_t>();
+  at(table, DataType::uint64) = integer_kernels<uint64_t>();
+  at(table, DataType::float16) = real_kernels<Float16, 2>();
+  at(table, DataType::bfloat16) = real_kernels<BFloat16, 2>();
+  at(table, DataType::float32) = real_kernels<Native<float>, 4>();
+  at(table, DataType::float64) = real_kernels<Native<double>, 8>();
+  at(table, DataType::complex32) = complex_kernels<Float16, 4>();
+  at(table, DataType::complex64) = complex_kernels<Native<float>, 8>();
+  at(table, DataType::complex128) = complex_kernels<Native<double>, 16>();
+  at(table, DataType::float8_e4m3fn) = real_kernels<Float8E4M3, 1>();
+  at(table, DataType::float8_e4m3fnuz) = real_kernels<Float8E4M3Uz, 1>();
+  at(table, DataType::float8_e5m2) = real_kernels<Float8E5M2, 1>();
+  at(table, DataType::float8_e5m2fnuz) = real_kernels<Float8E5M2Uz, 1>();
+  at(table, DataType::float8_e8m0fnu) = real_kernels<Float8E8M0, 1>();
   return table;
 }
-
-consteval ConversionTable make_conversions() {
-  ConversionTable table{};
-  at(table, DataType::float16) = kConversion<Float16>;
-  at(table, DataType::bfloat16) = kConversion<BFloat16>;
-  at(table, DataType::float32) = kConversion<Native<float>>;
-  at(table, DataType::float64) = kConversion<Native<double>>;
-  at(table, DataType::complex32) = kConversion<Float16, 2>;
-  at(table, DataType::complex64) = kConversion<Native<float>, 2>;
-  at(table, DataType::complex128) = kConversion<Native<double>, 2>;
-  at(table, DataType::float8_e4m3fn) = kConversion<Float8E4M3>;
-  at(table, DataType::float8_e4m3fnuz) = kConversion<Float8E4M3Uz>;
-  at(table, DataType::float8_e5m2) = kConversion<Float8E5M2>;
-  at(table, DataType::float8_e5m2fnuz) = kConversion<Float8E5M2Uz>;
-  at(table, DataType::float8_e8m0fnu) = kConversion<Float8E8M0>;
-  return table;
-}
-
-consteval Kernels make_table() { return {make_reductions(), make_conversions()}; }
 
 }  // namespace
 }  // namespace plait

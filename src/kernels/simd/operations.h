@@ -1,4 +1,5 @@
-// An operation computes finish(combine(...combine(weigh(x0), weigh(x1))..., weigh(xn))).
+// The arithmetic of each ReduceOp, on vectors. No state. For inputs x0 to xn an operation computes
+// finish(combine(...combine(weigh(x0), weigh(x1))..., weigh(xn))).
 
 #pragma once
 
@@ -7,22 +8,16 @@
 namespace plait {
 namespace {
 
+// The defaults: no weights, and no final step.
 struct Operation {
-  template <typename V>
-  PLAIT_INLINE static V weigh(V lanes, const double* /*factors*/, size_t /*input*/) {
+  PLAIT_INLINE static auto weigh(auto lanes, const double* /*factors*/, size_t /*input*/) {
     return lanes;
   }
-  template <typename V>
-  PLAIT_INLINE static V finish(V lanes, size_t /*input_count*/) {
-    return lanes;
-  }
+  PLAIT_INLINE static auto finish(auto lanes, size_t /*input_count*/) { return lanes; }
 };
 
 struct Sum : Operation {
-  template <typename V>
-  PLAIT_INLINE static V combine(V a, V b) {
-    return a + b;
-  }
+  PLAIT_INLINE static auto combine(auto a, auto b) { return a + b; }
 };
 
 struct Average : Sum {
@@ -40,10 +35,7 @@ struct WeightedSum : Sum {
 };
 
 struct Product : Operation {
-  template <typename V>
-  PLAIT_INLINE static V combine(V a, V b) {
-    return a * b;
-  }
+  PLAIT_INLINE static auto combine(auto a, auto b) { return a * b; }
 };
 
 // Even lanes are real parts and odd lanes imaginary ones.
@@ -68,7 +60,8 @@ struct Min : Operation {
   PLAIT_INLINE static V combine(V a, V b) {
     const V least = a < b ? a : b;
     if constexpr (std::is_floating_point_v<LaneOf<V>>) {
-      // The two orders differ only for a NaN or for zeros, and "or" keeps the NaN or the -0.
+      // Comparing in the other order gives another result only for a NaN or for zeros of both
+      // signs. The bitwise or of the two results keeps the NaN or the -0.
       return bits_as<V>(bits_of(least) | bits_of(b < a ? b : a));
     }
     return least;
@@ -84,24 +77,15 @@ struct Max : Operation {
 };
 
 struct And : Operation {
-  template <typename V>
-  PLAIT_INLINE static V combine(V a, V b) {
-    return a & b;
-  }
+  PLAIT_INLINE static auto combine(auto a, auto b) { return a & b; }
 };
 
 struct Or : Operation {
-  template <typename V>
-  PLAIT_INLINE static V combine(V a, V b) {
-    return a | b;
-  }
+  PLAIT_INLINE static auto combine(auto a, auto b) { return a | b; }
 };
 
 struct Xor : Operation {
-  template <typename V>
-  PLAIT_INLINE static V combine(V a, V b) {
-    return a ^ b;
-  }
+  PLAIT_INLINE static auto combine(auto a, auto b) { return a ^ b; }
 };
 
 }  // namespace

@@ -5,24 +5,25 @@
 #include "kernels/partials.h"
 #include "kernels/reduce.h"
 
+// The tables of kernels, one for each instruction set. They are constant.
+
 namespace plait {
 
-// By data type, then by operation.
+// By ReduceOp. Null where the operation is not defined for the type.
 using ReduceRow = std::array<ReduceKernel, kReduceOpCount>;
-using ReduceTable = std::array<ReduceRow, kDataTypeCount>;
 
+// Between values and partial results; see Partials.
 struct Conversion {
-  OpenKernel open;
-  CloseKernel close;
+  PrepareKernel prepare;
+  FinishKernel finish;
 };
-// Null but for the floating types.
-using ConversionTable = std::array<Conversion, kDataTypeCount>;
 
-// What is built for each instruction set.
-struct Kernels {
-  ReduceTable reductions;
-  ConversionTable conversions;
+struct TypeKernels {
+  ReduceRow reductions;
+  Conversion conversion = {};  // Null except for the floating types.
 };
+// By DataType.
+using Kernels = std::array<TypeKernels, kDataTypeCount>;
 
 extern const Kernels kBaselineKernels;
 #if defined(__x86_64__)

@@ -1,8 +1,9 @@
-// Vectors as wide as the instruction set that this file is compiled for.
+// SIMD vector types as wide as the instruction set that this file is compiled for, with their
+// loads, stores and casts. No state.
 //
-// The headers of this folder are compiled once for each instruction set. All that they define is
-// in an unnamed namespace, and they call no library function that is not inlined. Otherwise the
-// linker could hand an AVX copy to baseline code; a test checks the objects' symbols for that.
+// The headers of this folder are compiled once for each instruction set. All that they define is in
+// an unnamed namespace, and they call no library function that is not inlined. Otherwise the linker
+// could hand an AVX copy to baseline code; a test checks the objects' symbols for that.
 
 #pragma once
 
@@ -78,7 +79,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 // Loads 1, 2, 4, 8 or 16 bytes, at most the size of V, into the first lanes and zeroes the others.
 template <typename V>
-PLAIT_INLINE V load_piece(const void* base, size_t offset, size_t size_bytes) {
+PLAIT_INLINE V load_partial(const void* base, size_t offset, size_t size_bytes) {
   using Quads = Vector<uint64_t, sizeof(V)>;
   if (size_bytes == 8) return bits_as<V>(Quads{load<uint64_t>(base, offset)});
   if constexpr (sizeof(V) >= 16) {
@@ -93,7 +94,7 @@ PLAIT_INLINE V load_piece(const void* base, size_t offset, size_t size_bytes) {
 }
 
 template <typename V>
-PLAIT_INLINE void store_piece(void* base, size_t offset, size_t size_bytes, V lanes) {
+PLAIT_INLINE void store_partial(void* base, size_t offset, size_t size_bytes, V lanes) {
   const auto quads = bits_as<Vector<uint64_t, sizeof(V)>>(lanes);
   const uint64_t low = quads[0];
   if (size_bytes >= 8) {

@@ -1,15 +1,17 @@
 #pragma once
 
-#include "ps/client.h"
-#include "ps/files.h"
+#include "ps/checkpoint/file.h"
+#include "ps/client/client.h"
 
-// The leading worker's share of a save or a load, while the others wait. The servers write and read
-// the rows; it keeps the manifest, and tells them to commit once all have succeeded.
+// The part of a checkpoint's save or load that one worker, the first that has not closed, performs
+// while the others wait. The servers write and read the rows. This worker handles the manifest,
+// which lists the files, and tells the servers to commit once all have succeeded. No state; call
+// these under the job's call lock (in JobCore), which guards the Client. `folder` must be absolute.
 
 namespace plait::ps {
 
 void save_checkpoint(Client& client, const Path& folder, const SaveOptions& options);
-// Returns the checkpoint's steps.
+// Returns the number of steps that were complete when the checkpoint was saved.
 uint64_t load_checkpoint(Client& client, const Path& folder, const Progress& progress);
 
 }  // namespace plait::ps

@@ -1,4 +1,7 @@
-#include "ps/files.h"
+// The system calls behind checkpoints and exports, and the CRC-32C of their contents. Reads, writes
+// and syncs block the calling thread. There is no shared state.
+
+#include "ps/checkpoint/file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -7,7 +10,6 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
-#include <random>
 
 #include "base/text.h"
 
@@ -37,6 +39,7 @@ uint64_t word_at(Bytes bytes, size_t offset) {
   return word;
 }
 
+// The "slicing-by-8" algorithm, for a whole number of 8-byte words.
 uint32_t add_words(uint32_t crc, Bytes words) {
   for (size_t offset = 0; offset < words.size(); offset += 8) {
     const uint64_t word = word_at(words, offset) ^ crc;
@@ -61,7 +64,7 @@ uint32_t add_words(uint32_t crc, Bytes words) {
 uint32_t crc32c(uint32_t crc, Bytes bytes) {
   auto add = add_words;
 #if defined(__x86_64__)
-  // Short inputs take the portable way everywhere, so that tests cover both.
+  // Short inputs use the portable code on every processor, so that tests cover both versions.
   if (bytes.size() > 1024 && __builtin_cpu_supports("sse4.2")) add = add_words_in_hardware;
 #endif
   crc = add(~crc, bytes.first(bytes.size() / 8 * 8));
@@ -79,15 +82,15 @@ File::File(Path path, int flags, const char* verb) : path_(std::move(path)) {
 
 void File::fail(const char* verb) const {
   const std::error_code code(errno, std::generic_category());
-  throw Error(concat("cannot ", verb, ' ', quote(path_.native()), ": ", code.message()));
+  throw Error(str_format("cannot {} {}: {}", verb, quote(path_.native()), code.message()));
 }
 
 File File::open(const Path& path) {
-  File file(path, O_RDONLY | O_NONBLOCK, "read");  // A FIFO would block.
+  File file(path, O_RDONLY | O_NONBLOCK, "read");  // Without O_NONBLOCK, opening a FIFO blocks.
   struct stat status{};
   if (::fstat(file.fd_.get(), &status) != 0) file.fail("read");
   if (!S_ISREG(status.st_mode)) {
-    throw Error(concat("cannot read ", quote(path.native()), ": it is not a regular file"));
+    throw Error(str_format("cannot read {}: it is not a regular file", quote(path.native())));
   }
   return file;
 }
@@ -125,12 +128,12 @@ void File::sync() const {
   if (::fsync(fd_.get()) != 0) fail("write");
 }
 
-Replacement::Replacement(Path path, Path draft)
+AtomicFile::AtomicFile(Path path, Path draft)
     : path_(std::move(path)), draft_(std::move(draft)), file_(File::create(draft_)) {}
 
-Replacement::~Replacement() { ::unlink(draft_.c_str()); }
+AtomicFile::~AtomicFile() { ::unlink(draft_.c_str()); }
 
-void Replacement::commit() const {
+void AtomicFile::commit() const {
   file_.sync();
   const std::string what = "cannot write " + quote(path_.native());
   if (::rename(draft_.c_str(), path_.c_str()) != 0) throw_system_error(what);
@@ -140,7 +143,7 @@ void Replacement::commit() const {
 void sync_folder(const Path& folder) {
   const std::string what = "cannot sync " + quote(folder.native());
   const Fd fd = Fd::checked(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), what);
-  // Some network file systems have no such thing.
+  // Some network file systems cannot sync a folder, and report EINVAL.
   if (::fsync(fd.get()) != 0 && errno != EINVAL) throw_system_error(what);
 }
 
@@ -149,15 +152,10 @@ Path resolve(const Path& path) {
   Path resolved = std::filesystem::absolute(path, code);
   if (!code) resolved = std::filesystem::weakly_canonical(resolved, code);
   if (code || path.native().find('\0') != std::string::npos) {
-    throw ArgumentError(concat("cannot use the path ", quote(path.native()), ": ",
-                               code ? code.message() : "it holds a NUL"));
+    throw ArgumentError(str_format("cannot use the path {}: {}", quote(path.native()),
+                                   code ? code.message() : "it holds a NUL"));
   }
   return resolved.has_filename() ? resolved : resolved.parent_path();
-}
-
-uint64_t random_id() {
-  std::random_device device;
-  return uint64_t{device()} << 32 | device() | 1;
 }
 
 }  // namespace plait::ps

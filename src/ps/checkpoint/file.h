@@ -3,27 +3,32 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
-#include <string>
 
 #include "base/fd.h"
+#include "base/random.h"
 #include "base/wire.h"
+
+// Blocking file access for checkpoints and exports. There is no shared state, and each object is
+// used by one thread.
 
 namespace plait::ps {
 
 using Path = std::filesystem::path;
 
-// CRC-32C of what came before, whose checksum is `crc`, and `bytes`.
+// Extends the CRC-32C `crc` of earlier data by `bytes`. Start with 0.
 uint32_t crc32c(uint32_t crc, Bytes bytes);
 
-// Every failure is an Error that names the file.
+// An open file, read and written at explicit offsets. Every failure is an Error that names the
+// file.
 class File {
  public:
-  // It must be a regular file.
+  // For reading. `path` must be a regular file.
   static File open(const Path& path);
-  // It must not exist.
+  // For writing. `path` must not exist yet.
   static File create(const Path& path);
 
   uint64_t size_bytes() const;
+  // Fills all of `bytes`, or throws.
   void read(uint64_t offset, std::span<std::byte> bytes) const;
   // Starts the write-back too, so that sync() has little left to do.
   void write(uint64_t offset, Bytes bytes) const;
@@ -37,16 +42,18 @@ class File {
   Fd fd_;
 };
 
-// A file that takes the place of `path` as a whole, or not at all.
-class Replacement {
+// Replaces `path` atomically: the file is written as `draft`, and commit() renames it. Without a
+// commit the draft is removed.
+class AtomicFile {
  public:
-  Replacement(Path path, Path draft);
-  Replacement(const Replacement&) = delete;
-  Replacement& operator=(const Replacement&) = delete;
-  ~Replacement();
+  AtomicFile(Path path, Path draft);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
 
   const File& file() const { return file_; }
-  // After it returns the file is on disk. If it throws, `path` is either file.
+  // When this returns, the file is on disk. If it throws, `path` is the whole old or the whole new
+  // file.
   void commit() const;
 
  private:
@@ -55,10 +62,12 @@ class Replacement {
   File file_;
 };
 
+// Makes the folder's entries durable.
 void sync_folder(const Path& folder);
-// Absolute, so that it means the same on ranks with other working folders. Throws ArgumentError.
+// Makes a path absolute and resolves its links, so that it means the same on ranks with other
+// working folders. Throws ArgumentError.
 Path resolve(const Path& path);
-// Never 0.
-uint64_t random_id();
+// For the names of files. Never 0.
+inline uint64_t random_id() { return random_value<uint64_t>() | 1; }
 
 }  // namespace plait::ps

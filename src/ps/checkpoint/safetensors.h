@@ -1,30 +1,18 @@
 #pragma once
 
-#include <map>
-#include <string>
-#include <string_view>
-#include <vector>
+#include "ps/checkpoint/file.h"
+#include "ps/client/client.h"
 
-#include "ps/client.h"
-#include "ps/files.h"
-
-// A table as the tensors "keys" and "weights" of a safetensors file. The leading worker streams it
-// while the others wait.
+// Exports and imports a table as the tensors "keys" and "weights" of a safetensors file. The first
+// worker that has not closed streams the rows while the others wait. No state; call these under the
+// job's call lock (in JobCore), which guards the Client.
 
 namespace plait::ps {
 
+// Replaces `path` atomically.
 void export_table(Client& client, const TableState& table, const Path& path,
                   const Progress& progress);
 // Checks the whole file before it changes a row.
 void import_table(Client& client, TableState& table, const Path& path, const Progress& progress);
-
-struct TensorEntry {
-  std::string type;
-  std::vector<uint64_t> shape;
-  std::vector<uint64_t> offsets;
-};
-
-// The tensors of a file's JSON header, by name. Throws Error.
-std::map<std::string, TensorEntry> parse_safetensors_header(std::string_view json);
 
 }  // namespace plait::ps

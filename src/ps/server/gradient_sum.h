@@ -2,25 +2,27 @@
 
 #include <vector>
 
-#include "base/buffers.h"
-#include "ps/protocol.h"
+#include "ps/row_chunk.h"
 #include "ps/row_kernels.h"
 
 namespace plait::ps {
 
-// A step's gradients for one table, summed by key in the order in which they are added. It holds
-// each key once however many pushes there are, and a lone push just as it arrived.
+// One training step's gradients for one table, summed by key in the order in which they are added.
+// It holds each key once however many pushes there are. A single push is kept as it arrived, with
+// no copy and no index. Only the server's thread uses it, so there is no lock.
 class GradientSum {
  public:
-  GradientSum(size_t dim, const RowKernels& kernels, const Buffers& buffers)
+  // `kernels` and `buffers` must outlive it.
+  GradientSum(size_t dim, const RowKernels& kernels, const BufferPool& buffers)
       : dim_(dim), kernels_(kernels), buffers_(buffers) {}
 
-  // The pieces between two calls have no key in common.
-  void begin_push() { may_repeat_ = !pieces_.empty(); }
-  void add(Piece piece);
+  // Call this before the chunks of each push. The chunks of one push must have no key in common.
+  void begin_push() { may_repeat_ = !chunks_.empty(); }
+  // Both take over the memory of their argument, and may overwrite it.
+  void add(RowChunk chunk);
   void add(GradientSum other);
 
-  std::vector<Piece> take_pieces() && { return std::move(pieces_); }
+  std::vector<RowChunk> take_chunks() && { return std::move(chunks_); }
 
  private:
   struct Entry {
@@ -28,17 +30,17 @@ class GradientSum {
     float* sum;  // Null in a free entry.
   };
 
-  void index_pieces();
+  void index_chunks();
   Entry& entry_of(Key key);
-  Piece merge(Piece piece);
+  RowChunk merge(RowChunk chunk);
 
   size_t dim_;
   const RowKernels& kernels_;
-  const Buffers& buffers_;
-  std::vector<Piece> pieces_;
+  const BufferPool& buffers_;
+  std::vector<RowChunk> chunks_;
   size_t key_count_ = 0;
-  bool may_repeat_ = false;
-  std::vector<Entry> index_;  // Of the first `indexed_` pieces. Linear probing.
+  bool may_repeat_ = false;   // The current push may have keys that chunks_ has already.
+  std::vector<Entry> index_;  // A hash table with linear probing, of the first `indexed_` chunks.
   size_t indexed_ = 0;
 };
 

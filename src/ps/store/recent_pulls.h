@@ -5,32 +5,35 @@
 #include <span>
 #include <vector>
 
-#include "ps/row_map.h"
+#include "ps/store/row_map.h"
 
 namespace plait::ps {
 
-// Where the latest pulls found their rows. A push mostly has the keys of such a pull, and then
-// saves a cache miss in the index for each.
+// Remembers the row numbers that the latest pulls found in one server's part of a table. A push
+// mostly has the keys of such a pull, and then skips the RowMap's hash index, which saves a cache
+// miss for each key. Only the server's thread uses it, so there is no lock.
 class RecentPulls {
  public:
-  void remember(std::span<const Key> keys, std::span<const RowMap::Guess> places) {
+  // Copies the keys and their row numbers, `hints`. Forgets the oldest pulls to make room.
+  void remember(std::span<const Key> keys, std::span<const RowMap::Hint> hints) {
     if (keys.size() > kMaxKeys) return;
     while (key_count_ + keys.size() > kMaxKeys || pulls_.size() == kMaxPulls) {
       forget(pulls_.begin());
     }
-    pulls_.push_back({{keys.begin(), keys.end()}, {places.begin(), places.end()}});
+    pulls_.push_back({{keys.begin(), keys.end()}, {hints.begin(), hints.end()}});
     key_count_ += keys.size();
   }
 
-  // Gives the places that a pull of just these keys found, and forgets it. Else RowMap::kUnknown.
-  void recall(std::span<const Key> keys, RowMap::Guess* places) {
+  // If a pull had exactly these keys, copies its hints and forgets it. Otherwise fills `hints`,
+  // which has room for each key, with RowMap::kNoHint.
+  void recall(std::span<const Key> keys, RowMap::Hint* hints) {
     const auto found = std::ranges::find_if(
-        pulls_, [&](const Pull& pull) { return std::ranges::equal(pull.keys, keys); });
+        pulls_, [&](const Entry& pull) { return std::ranges::equal(pull.keys, keys); });
     if (found == pulls_.end()) {
-      std::fill_n(places, keys.size(), RowMap::kUnknown);
+      std::fill_n(hints, keys.size(), RowMap::kNoHint);
       return;
     }
-    std::ranges::copy(found->places, places);
+    std::ranges::copy(found->hints, hints);
     forget(found);
   }
 
@@ -38,17 +41,17 @@ class RecentPulls {
   static constexpr size_t kMaxKeys = 64 << 10;
   static constexpr size_t kMaxPulls = 128;
 
-  struct Pull {
+  struct Entry {
     std::vector<Key> keys;
-    std::vector<RowMap::Guess> places;
+    std::vector<RowMap::Hint> hints;
   };
 
-  void forget(const std::deque<Pull>::iterator& pull) {
+  void forget(const std::deque<Entry>::iterator& pull) {
     key_count_ -= pull->keys.size();
     pulls_.erase(pull);
   }
 
-  std::deque<Pull> pulls_;  // The oldest first.
+  std::deque<Entry> pulls_;  // The oldest first.
   size_t key_count_ = 0;
 };
 

@@ -1,4 +1,7 @@
-#include "ps/row_map.h"
+// The hash map in which a parameter server keeps a table's rows. There is no lock: lookups may run
+// on many threads at once, but insert(), erase() and shrink() need exclusive access.
+
+#include "ps/store/row_map.h"
 
 #include <bit>
 #include <cstring>
@@ -8,7 +11,8 @@
 namespace plait::ps {
 namespace {
 
-constexpr size_t kBlockBytes = 128 << 20;  // At most; more than half of it.
+// A block's number of rows is the largest power of two that fits in this size.
+constexpr size_t kBlockBytes = 128 << 20;
 constexpr size_t kMinSlots = 512;
 
 }  // namespace
@@ -21,7 +25,7 @@ void RowMap::Segment::place(Slot slot) const {
 
 void RowMap::Segment::resize(size_t slot_count) {
   slot_count = std::max(slot_count, kMinSlots);
-  Segment resized{Pages(slot_count * sizeof(Slot), 0), slot_count, size};
+  Segment resized{Pages(slot_count * sizeof(Slot), /*small_bytes=*/0), slot_count, size};
   for (const Slot slot : std::span(slots(), capacity)) {
     if (slot.row != 0) resized.place(slot);
   }
@@ -33,35 +37,35 @@ RowMap::RowMap(size_t floats, std::optional<Key> first_key)
       block_shift_(std::bit_width(kBlockBytes / stride_bytes_) - 1),
       first_key_(first_key) {}
 
-Row* RowMap::find(Key key, uint64_t hash) const {
+Row* RowMap::find(Key key) const {
   if (first_key_) return dense_number(key) < size_ ? &at(dense_number(key)) : nullptr;
-  const Slot* const slot = slot_of(key, hash);
+  const Slot* const slot = slot_of(key, hash_key(key));
   return slot != nullptr ? &at(slot->row - 1) : nullptr;
 }
 
-void RowMap::guess(std::span<const Key> keys, Guess* places) const {
+void RowMap::fill_hints(std::span<const Key> keys, Hint* hints) const {
   if (first_key_) {
-    std::ranges::transform(keys, places, [&](Key key) { return dense_number(key); });
+    std::ranges::transform(keys, hints, [&](Key key) { return dense_number(key); });
     return;
   }
-  constexpr size_t kAhead = 16;  // Keys between a load and its use.
+  constexpr size_t kAhead = 16;  // Keys between the prefetch of a slot and its use.
   std::array<uint64_t, kAhead> hashes{};
   for (size_t lead = 0; lead < keys.size() + kAhead; ++lead) {
     uint64_t& hash = hashes[lead % kAhead];
-    if (lead >= kAhead && places[lead - kAhead] == kUnknown) {
+    if (lead >= kAhead && hints[lead - kAhead] == kNoHint) {
       const Slot* const slot = probe(hash, [](size_t) { return true; });
-      places[lead - kAhead] = slot != nullptr ? slot->row - 1 : kMaxRows;
+      hints[lead - kAhead] = slot != nullptr ? slot->row - 1 : kMaxRows;
     }
-    if (lead < keys.size() && places[lead] == kUnknown) prefetch_slot(hash = hash_key(keys[lead]));
+    if (lead < keys.size() && hints[lead] == kNoHint) prefetch_slot(hash = hash_key(keys[lead]));
   }
 }
 
 Row& RowMap::insert(Key key) {
   if (size_ == kMaxRows) {
-    throw Error(concat("a server holds at most ", kMaxRows, " rows of a table; add servers"));
+    throw Error(str_format("a server holds at most {} rows of a table; add servers", kMaxRows));
   }
   if (size_ >> block_shift_ == blocks_.size()) {
-    // A small table does not pay for a huge page.
+    // The first block starts with small pages, so that a small table does not occupy a huge page.
     blocks_.emplace_back(stride_bytes_ << block_shift_, blocks_.empty() ? kHugePageBytes : 0);
   }
   if (!first_key_) {
@@ -80,7 +84,7 @@ void RowMap::erase(Key key) {
   if (found == nullptr) return;
   const uint32_t number = found->row - 1;
 
-  // Later slots of the run move into the hole, unless that would put them before their home.
+  // Backward-shift deletion: later slots move into the hole, unless their probe starts after it.
   Segment& segment = segments_[hash % kSegments];
   Slot* const slots = segment.slots();
   const auto distance = [&](size_t from, size_t to) {
@@ -95,6 +99,7 @@ void RowMap::erase(Key key) {
   slots[hole] = {};
   --segment.size;
 
+  // Move the last row into the gap.
   if (number == --size_) return;
   const Row& last = at(size_);
   slot_of(last.key, hash_key(last.key))->row = number + 1;

@@ -1,4 +1,10 @@
-#include "ps/shard.h"
+// One server's rows of one table: pulls, optimiser updates, admission of new keys and eviction. A
+// "candidate" is a key whose pulls are counted until it is admitted and gets a row.
+//
+// Only the server's thread calls a Shard, so there is no lock. The pool's threads work on different
+// rows, and never insert or erase.
+
+#include "ps/store/shard.h"
 
 #include <algorithm>
 #include <cstring>
@@ -9,63 +15,67 @@
 namespace plait::ps {
 namespace {
 
+// The values of Row::stamp, a row's time of last use, for a pull and for an update in `step`.
 uint32_t read_stamp(uint64_t step) { return static_cast<uint32_t>(2 * step); }
 uint32_t write_stamp(uint64_t step) { return read_stamp(step) + 1; }
 
-void touch(Row& row, uint32_t stamp) {
-  row.stamp = stamp;
+void mark_written(Row& row, uint64_t step) {
+  row.stamp = write_stamp(step);
   row.clean = 0;
 }
 
-void count_sighting(Row& row, uint32_t stamp) {
-  // As one store: a load after a narrower store would wait for it to reach the cache.
+void count_pull(Row& row, uint32_t stamp) {
+  // Write the header as one store. After a narrower store, a load would stall until that reaches
+  // the cache.
   row = {row.key, stamp, std::min<uint32_t>(row.count + 1U, kMaxCount), row.saved, 0};
 }
 
-Key first_dense_key(const Shape& shape, size_t server, size_t servers) {
-  return static_cast<Key>(divide_up(shape.dense_rows * server, servers));
+// The first key of `server` in a dense table. Nothing for a sparse one.
+std::optional<Key> first_dense_key(const TableShape& shape, size_t server, size_t servers) {
+  if (!shape.dense()) return std::nullopt;
+  return divide_up(shape.dense_rows * server, servers);
 }
 
+// What one entry counts against the memory limit.
 size_t cost_bytes(const RowMap& map) { return map.stride_bytes() + RowMap::kIndexBytes; }
 
 }  // namespace
 
-Shard::Shard(std::string name, const Spec& spec, const Workshop& workshop)
+Shard::Shard(std::string name, const TableSpec& spec, const ShardContext& context)
     : rows(spec.shape.row_floats(),
-           spec.shape.dense() ? std::optional(first_dense_key(spec.shape, workshop.slice.server,
-                                                              workshop.slice.servers))
-                              : std::nullopt),
-      candidates(0),
+           first_dense_key(spec.shape, context.partition.server, context.partition.servers)),
+
       name_(std::move(name)),
-      workshop_(workshop) {
+      context_(context) {
   set_spec(spec);
-  const auto [server, servers] = workshop.slice;
-  const Key first = first_dense_key(spec.shape, server, servers);
-  const size_t count = first_dense_key(spec.shape, server + 1, servers) - first;
+  if (!spec.shape.dense()) return;
+  const auto [server, servers] = context.partition;
+  const Key first = *first_dense_key(spec.shape, server, servers);
+  const size_t count = *first_dense_key(spec.shape, server + 1, servers) - first;
   if (count > RowMap::kMaxRows) {
-    throw ArgumentError(concat(title_of(name_), ": a server holds at most ", RowMap::kMaxRows,
-                               " rows of a table, not ", count));
+    throw ArgumentError(str_format("{}: a server holds at most {} rows of a table, not {}",
+                                   title_of(name_), RowMap::kMaxRows, count));
   }
   if (!fits(count * cost_bytes(rows))) throw ArgumentError(describe_limit());
   for (size_t i = 0; i < count; ++i) rows.insert(first + static_cast<Key>(i));
-  workshop_.pool.parallel_for(count, grain(), [&](size_t begin, size_t end) {
+  context_.pool.parallel_for(count, rows_per_task(), [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
-      initialize(rows.at(i).key, rows.at(i).values());
+      initial_weights(rows.at(i).key, rows.at(i).values());
       reset_state(rows.at(i));
     }
   });
 }
 
-void Shard::set_spec(const Spec& spec) {
+void Shard::set_spec(const TableSpec& spec) {
   spec_ = spec;
   lr_ = spec.lr;
   seed_ = hash_mix(hash_text(name_), static_cast<uint64_t>(spec.seed));
 }
 
-size_t Shard::grain() const { return std::clamp<size_t>(8192 / spec_.shape.dim, 1, 512); }
+size_t Shard::rows_per_task() const { return std::clamp<size_t>(8192 / spec_.shape.dim, 1, 512); }
 
-void Shard::initialize(Key key, float* weights) const {
-  workshop_.kernels.initialize(spec_, hash_mix(seed_, static_cast<uint64_t>(key)), weights);
+void Shard::initial_weights(Key key, float* weights) const {
+  context_.kernels.initialize(spec_, hash_mix(seed_, static_cast<uint64_t>(key)), weights);
 }
 
 void Shard::reset_state(Row& row) const {
@@ -76,30 +86,33 @@ void Shard::reset_state(Row& row) const {
 bool Shard::fits(size_t more_bytes) const {
   return spec_.max_bytes == 0 ||
          rows.size() * cost_bytes(rows) + candidates.size() * cost_bytes(candidates) + more_bytes <=
-             spec_.max_bytes / workshop_.slice.servers;
+             spec_.max_bytes / context_.partition.servers;
 }
 
 std::string Shard::describe_limit() const {
-  const auto [server, servers] = workshop_.slice;
-  return concat(title_of(name_), " is full: max_bytes=", spec_.max_bytes, " allows server ", server,
-                ' ', spec_.max_bytes / servers, " bytes, and a row takes ", cost_bytes(rows),
-                "; evict rows or raise max_bytes");
+  const auto [server, servers] = context_.partition;
+  return str_format(
+      "{} is full: max_bytes={} allows server {} {} bytes, and a row takes {}; evict rows or raise "
+      "max_bytes",
+      title_of(name_), spec_.max_bytes, server, spec_.max_bytes / servers, cost_bytes(rows));
 }
 
-std::optional<Failure> Shard::refusal(size_t refused, const char* verb) const {
+std::optional<Failure> Shard::limit_failure(size_t refused, const char* verb) const {
   if (refused == 0) return std::nullopt;
   return Failure{Failure::Kind::system,
-                 concat(describe_limit(), " (new keys not ", verb, ": ", refused, ')')};
+                 str_format("{} (new keys not {}: {})", describe_limit(), verb, refused)};
 }
 
+// Inserts a key into `map`. If there is no room, counts it in `refused` and returns null.
 Row* Shard::add(RowMap& map, Key key, size_t& refused) {
-  if (spec_.shape.dense()) throw Error(concat("key ", key, " is not in ", title_of(name_)));
+  if (spec_.shape.dense()) throw Error(str_format("key {} is not in {}", key, title_of(name_)));
   if (fits(cost_bytes(map))) return &map.insert(key);
   ++refused;
   return nullptr;
 }
 
-// Adds a row, which takes over from the key's candidate if there is one.
+// Adds a row. If the key was a candidate, the row inherits its count. Returns null if there is no
+// room.
 Row* Shard::promote(Key key, size_t& refused) {
   Row* const row = add(rows, key, refused);
   if (row == nullptr || candidates.size() == 0) return row;
@@ -110,41 +123,43 @@ Row* Shard::promote(Key key, size_t& refused) {
   return row;
 }
 
-// Returns the key's new row if this sighting admits it; that is left for the caller to count.
-Row* Shard::sight(Key key, uint32_t stamp, size_t& refused) {
+// Counts a pull of a key that has no row. Returns null, unless this pull admits the key: then it
+// returns the new row, and the caller counts the pull there.
+Row* Shard::count_missing_key(Key key, uint32_t stamp, size_t& refused) {
   if (spec_.admit_after == 1) return promote(key, refused);
   Row* candidate = candidates.find(key);
   if (candidate == nullptr) candidate = add(candidates, key, refused);
   if (candidate == nullptr) return nullptr;
   if (candidate->count + 1U >= spec_.admit_after) return promote(key, refused);
-  count_sighting(*candidate, stamp);
+  count_pull(*candidate, stamp);
   return nullptr;
 }
 
-// Calls `body(i, row or null)` for each key, on the pool. Keys without a row are first offered to
-// `admit`, on this thread, which may give them one. Completes places_.
+// Calls `body(i, row or null)` for each key, on the pool, having prefetched the row's first
+// `floats` floats. Keys without a row are passed to `admit`, which may return a new row. `admit`
+// runs on this thread, between two parallel passes, since inserting is not thread-safe. hints_ must
+// have each key's likely row number or kNoHint; this fills in the missing ones.
 template <typename Admit, typename Body>
 void Shard::for_each_row(std::span<const Key> keys, size_t floats, Admit admit, Body body) {
   missing_.assign(keys.size(), 0);
-  workshop_.pool.parallel_for(keys.size(), grain(), [&](size_t begin, size_t end) {
+  context_.pool.parallel_for(keys.size(), rows_per_task(), [&](size_t begin, size_t end) {
     const std::span part = keys.subspan(begin, end - begin);
-    rows.guess(part, &places_[begin]);
-    rows.visit(part, &places_[begin], sizeof(Row) + floats * sizeof(float),
-               [&](size_t i, Row* row) {
-                 if (row != nullptr) return body(begin + i, row);
-                 missing_[begin + i] = 1;
-               });
+    rows.fill_hints(part, &hints_[begin]);
+    rows.visit(part, &hints_[begin], sizeof(Row) + floats * sizeof(float), [&](size_t i, Row* row) {
+      if (row != nullptr) return body(begin + i, row);
+      missing_[begin + i] = 1;
+    });
   });
-  newcomers_.clear();
+  new_rows_.clear();
   for (size_t i = 0; i < keys.size(); ++i) {
     if (missing_[i] == 0) continue;
-    places_[i] = rows.size();
-    newcomers_.emplace_back(i, admit(keys[i]));
+    hints_[i] = rows.size();
+    new_rows_.emplace_back(i, admit(keys[i]));
   }
-  workshop_.pool.parallel_for(newcomers_.size(), grain(), [&](size_t begin, size_t end) {
-    for (const auto& [i, row] : std::span(newcomers_).subspan(begin, end - begin)) {
+  context_.pool.parallel_for(new_rows_.size(), rows_per_task(), [&](size_t begin, size_t end) {
+    for (const auto& [i, row] : std::span(new_rows_).subspan(begin, end - begin)) {
       if (row != nullptr) {
-        initialize(row->key, row->values());
+        initial_weights(row->key, row->values());
         reset_state(*row);
       }
       body(i, row);
@@ -156,85 +171,88 @@ size_t Shard::pull(std::span<const Key> keys, float* weights, bool create, uint6
   const size_t dim = spec_.shape.dim;
   const uint32_t stamp = read_stamp(step);
   size_t refused = 0;
-  places_.assign(keys.size(), RowMap::kUnknown);
+  hints_.assign(keys.size(), RowMap::kNoHint);
   for_each_row(
-      keys, dim, [&](Key key) { return create ? sight(key, stamp, refused) : nullptr; },
+      keys, dim, [&](Key key) { return create ? count_missing_key(key, stamp, refused) : nullptr; },
       [=, this](size_t i, Row* row) {
-        if (row == nullptr) return initialize(keys[i], weights + i * dim);
-        if (create) count_sighting(*row, stamp);
+        if (row == nullptr) return initial_weights(keys[i], weights + i * dim);
+        if (create) count_pull(*row, stamp);
         std::memcpy(weights + i * dim, row->values(), dim * sizeof(float));
       });
-  if (create) recent_pulls_.remember(keys, places_);
+  if (create) recent_pulls_.remember(keys, hints_);
   return refused;
 }
 
-void Shard::find_changed(std::span<const Key> keys, uint64_t step, uint8_t* changed) const {
-  std::vector<RowMap::Guess> places(keys.size(), RowMap::kUnknown);
-  rows.guess(keys, places.data());
-  rows.visit(keys, places.data(), sizeof(Row), [&](size_t i, const Row* row) {
-    changed[i] = row != nullptr && static_cast<int32_t>(row->stamp - read_stamp(step)) > 0;
+std::vector<std::byte> Shard::find_changed(std::span<const Key> keys, uint64_t step) const {
+  std::vector<std::byte> changed(keys.size());
+  std::vector<RowMap::Hint> hints(keys.size(), RowMap::kNoHint);
+  rows.fill_hints(keys, hints.data());
+  rows.visit(keys, hints.data(), sizeof(Row), [&](size_t i, const Row* row) {
+    // Stamps wrap, so look at the sign of their difference.
+    changed[i] =
+        std::byte{row != nullptr && static_cast<int32_t>(row->stamp - read_stamp(step)) > 0};
   });
+  return changed;
 }
 
-Update Shard::begin_update(double gradient_scale) {
-  return Update::of(spec_, lr_, ++updates, gradient_scale);
+UpdateParams Shard::begin_update(double gradient_scale) {
+  return UpdateParams::of(spec_, lr_, ++updates, gradient_scale);
 }
 
 template <typename GradientOf>
-size_t Shard::apply(std::span<const Key> keys, GradientOf gradient_of, const Update& update,
+size_t Shard::apply(std::span<const Key> keys, GradientOf gradient_of, const UpdateParams& update,
                     uint64_t step) {
   const size_t dim = spec_.shape.dim;
-  const auto update_row = workshop_.kernels.update;
+  const auto update_row = context_.kernels.update;
   size_t refused = 0;
   for_each_row(
       keys, spec_.shape.row_floats(),
       [&](Key key) { return spec_.admit_after == 1 ? promote(key, refused) : nullptr; },
       [=](size_t i, Row* row) {
         if (row == nullptr) return;
-        touch(*row, write_stamp(step));
+        mark_written(*row, step);
         update_row(update, row->values(), gradient_of(i), dim);
       });
   return refused;
 }
 
-size_t Shard::push(std::span<const Key> keys, const float* gradients, const Update& update,
+size_t Shard::push(std::span<const Key> keys, const float* gradients, const UpdateParams& update,
                    uint64_t step) {
-  places_.resize(keys.size());
-  recent_pulls_.recall(keys, places_.data());
-  const auto gradient_of = [gradients, dim = spec_.shape.dim](size_t i) {
-    return gradients + i * dim;
-  };
-  return apply(keys, gradient_of, update, step);
+  hints_.resize(keys.size());
+  recent_pulls_.recall(keys, hints_.data());
+  const size_t dim = spec_.shape.dim;
+  return apply(keys, [=](size_t i) { return gradients + i * dim; }, update, step);
 }
 
-void Shard::push_later(std::vector<Piece> pieces, const Update& update, uint64_t step) {
-  pending_ = {PendingUpdate(std::move(pieces), spec_.shape.dim, recent_pulls_), update, step};
+void Shard::defer_push(std::vector<RowChunk> chunks, const UpdateParams& update, uint64_t step) {
+  deferred_.emplace(std::move(chunks), spec_.shape.dim, recent_pulls_, update, step);
 }
 
-void Shard::apply_pending(const PendingUpdate::Rows& taken) {
-  places_.assign(taken.places.begin(), taken.places.end());
-  apply(taken.keys, [&](size_t i) { return taken.gradients[i]; }, pending_->update, pending_->step);
-  if (pending_->rows.empty()) pending_.reset();
+void Shard::apply_deferred_rows(const DeferredUpdate::Rows& taken) {
+  hints_.assign(taken.hints.begin(), taken.hints.end());
+  const auto gradient_of = [&](size_t i) { return taken.gradients[i]; };
+  apply(taken.keys, gradient_of, deferred_->update, deferred_->step);
+  if (deferred_->empty()) deferred_.reset();
 }
 
-bool Shard::catch_up(size_t max_rows) {
-  if (pending_) apply_pending(pending_->rows.take_any(max_rows));
-  return pending_.has_value();
+bool Shard::apply_deferred(size_t max_rows) {
+  if (deferred_) apply_deferred_rows(deferred_->take_any(max_rows));
+  return deferred_.has_value();
 }
 
-void Shard::catch_up_for(std::span<const Key> keys) {
-  if (pending_) apply_pending(pending_->rows.take_for(keys));
+void Shard::apply_deferred_for(std::span<const Key> keys) {
+  if (deferred_) apply_deferred_rows(deferred_->take_for(keys));
 }
 
 size_t Shard::assign(std::span<const Key> keys, const float* weights, uint64_t step) {
   const size_t dim = spec_.shape.dim;
   size_t refused = 0;
-  places_.assign(keys.size(), RowMap::kUnknown);
+  hints_.assign(keys.size(), RowMap::kNoHint);
   for_each_row(
       keys, spec_.shape.row_floats(), [&](Key key) { return promote(key, refused); },
       [&](size_t i, Row* row) {
         if (row == nullptr) return;
-        touch(*row, write_stamp(step));
+        mark_written(*row, step);
         std::memcpy(row->values(), weights + i * dim, dim * sizeof(float));
         reset_state(*row);
       });
@@ -244,7 +262,7 @@ size_t Shard::assign(std::span<const Key> keys, const float* weights, uint64_t s
 size_t Shard::evict(uint64_t max_age, uint64_t min_count, uint64_t step) {
   const size_t before = rows.size();
   for (RowMap* const map : {&rows, &candidates}) {
-    // Backwards, so that the row which fills a gap has been judged.
+    // Go backwards: erase() moves the last row into the gap, and that row has been checked already.
     for (size_t i = map->size(); i-- > 0;) {
       const Row& row = map->at(i);
       const uint32_t age = (write_stamp(step) - row.stamp) / 2;

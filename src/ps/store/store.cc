@@ -1,31 +1,34 @@
-#include "ps/store.h"
+// Executes the commands that a parameter server answers from its own tables: declaring, counting,
+// evicting and reading rows, and driving a checkpoint task. Only the server's thread calls this, so
+// there is no lock.
+
+#include "ps/store/store.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "base/text.h"
-#include "ps/chores.h"
-#include "ps/manifest.h"
 
 namespace plait::ps {
 namespace {
 
-Answer read_rows(const Shard& shard, size_t first, size_t count) {
+// Replies with the keys and weights of `count` rows, from row number `first` on.
+Reply read_rows(const Shard& shard, size_t first, size_t count) {
   Reader::require(first + count <= shard.rows.size());
   const size_t dim = shard.spec().shape.dim;
-  Answer answer{.body = std::vector<std::byte>(Piece::size_bytes(count, dim))};
-  const Piece piece(Buffer(nullptr, answer.body), count);
+  Reply reply{.body = std::vector<std::byte>(RowChunk::size_bytes(count, dim))};
+  const RowChunk chunk(Buffer(nullptr, reply.body), count);
   for (size_t i = 0; i < count; ++i) {
     Row& row = shard.rows.at(first + i);
-    piece.keys[i] = row.key;
-    std::copy_n(row.values(), dim, piece.values + i * dim);
+    chunk.keys[i] = row.key;
+    std::copy_n(row.values(), dim, chunk.values + i * dim);
   }
-  return answer;
+  return reply;
 }
 
-// A manifest without files.
-Answer list(const Tables& tables) {
-  Manifest manifest{.id = tables.checkpoint_id, .steps = tables.clock};
+// Describes the tables as a manifest without files.
+Reply list(const TableSet& tables) {
+  Manifest manifest{.id = tables.checkpoint_id, .steps = tables.steps};
   for (const auto& [table, shard] : tables.shards) {
     manifest.tables.push_back({shard->name(), shard->spec().shape, shard->updates});
   }
@@ -40,42 +43,32 @@ Shard& Store::shard(uint64_t table) const {
   return *found->second;
 }
 
-Answer Store::answer(const Request& request, Bytes arguments) {
-  try {
-    return execute(request, arguments);
-  } catch (const std::exception& error) {
-    return {.failure = Failure::from(error)};
-  }
-}
-
-void Store::declare(uint64_t table, const std::string& name, const Spec& spec) {
-  const auto found = shards.find(table);
-  if (found == shards.end()) {
-    shards.emplace(table, std::make_unique<Shard>(name, spec, workshop_));
-    declared.insert(table);
-    return;
-  }
-  Shard& shard = *found->second;
+// Creates a table, or checks the declaration against the one that was declared or loaded before.
+// `table` is the hash of `name`.
+void Store::declare(uint64_t table, const std::string& name, const TableSpec& spec) {
+  if (!shards.contains(table)) shards.emplace(table, std::make_unique<Shard>(name, spec, context));
+  Shard& shard = *shards.at(table);
   if (shard.name() != name) {
-    throw ArgumentError(
-        concat(title_of(name), " has the same hash as ", title_of(shard.name()), "; rename it"));
+    throw ArgumentError(str_format("{} has the same hash as {}; rename it", title_of(name),
+                                   title_of(shard.name())));
   }
-  if (declared.contains(table)) {
-    if (shard.spec() == spec) return;
-    throw MismatchError(concat(title_of(name), " is declared in two ways\n  first: ",
-                               shard.spec().describe(), "\n  here: ", spec.describe()));
+  if (!shard.declared) {
+    require_saved_shape(name, shard.spec().shape, spec.shape);
+    shard.set_spec(spec);
+    shard.declared = true;
+  } else if (shard.spec() != spec) {
+    throw MismatchError(str_format("{} is declared in two ways\n  first: {}\n  here: {}",
+                                   title_of(name), shard.spec().describe(), spec.describe()));
   }
-  require_saved_shape(name, shard.spec().shape, spec.shape);
-  shard.set_spec(spec);
-  declared.insert(table);
 }
 
-Answer Store::execute(const Request& request, Bytes arguments) {
+// What `request.value` and `request.count` mean depends on the command; see ps/protocol.h.
+Reply Store::execute(const Request& request, Bytes arguments) try {
   Reader reader(arguments);
   switch (request.command) {
     case Command::declare: {
       const std::string name = reader.get_text();
-      declare(request.table, name, reader.get<Spec>());
+      declare(request.table, name, reader.get<TableSpec>());
       return {};
     }
     case Command::size:
@@ -83,13 +76,11 @@ Answer Store::execute(const Request& request, Bytes arguments) {
     case Command::find_changed: {
       const std::span keys(reinterpret_cast<const Key*>(arguments.data()),
                            arguments.size() / sizeof(Key));
-      Answer answer{.body = std::vector<std::byte>(keys.size())};
-      shard(request.table)
-          .find_changed(keys, request.value, reinterpret_cast<uint8_t*>(answer.body.data()));
-      return answer;
+      const uint64_t since_step = request.value;
+      return {.body = shard(request.table).find_changed(keys, since_step)};
     }
     case Command::evict:
-      return {shard(request.table).evict(request.value, request.count, clock)};
+      return {shard(request.table).evict(request.value, request.count, steps)};
     case Command::read:
       return read_rows(shard(request.table), request.value, request.count);
     case Command::list:
@@ -97,28 +88,30 @@ Answer Store::execute(const Request& request, Bytes arguments) {
     case Command::begin_save:
     case Command::begin_load: {
       const std::string folder = reader.get_text();
-      Manifest manifest = Manifest::decode(reader.get_list<std::byte>(), folder);
-      loading_ = request.command == Command::begin_load;
-      chore_ = loading_ ? begin_load(*this, workshop_, folder, manifest)
-                        : begin_save(*this, workshop_.slice, folder, std::move(manifest));
-      return {chore_->total_bytes()};
+      const Manifest manifest = Manifest::decode(reader.get_list<std::byte>(), folder);
+      const auto make_task =
+          request.command == Command::begin_load ? make_load_task : make_save_task;
+      task_ = make_task(*this, context, folder, manifest);
+      return {task_->total_bytes()};
     }
     case Command::proceed:
-      Reader::require(chore_ != nullptr);
-      return chore_->proceed();
+      Reader::require(task_ != nullptr);
+      return task_->proceed();
     case Command::commit:
-      Reader::require(chore_ != nullptr);
-      chore_->commit();
-      committed_ = true;
+      Reader::require(task_ != nullptr);
+      tables_replaced_ = task_->commit();
       return {};
     default:
       throw Error("malformed message");
   }
+} catch (const std::exception& error) {
+  return {.failure = Failure::from(error)};
 }
 
-bool Store::end_chore() {
-  chore_.reset();
-  return std::exchange(committed_, false) && loading_;
+// Returns whether the task was a load that replaced the tables.
+bool Store::end_task() {
+  task_.reset();
+  return std::exchange(tables_replaced_, false);
 }
 
 }  // namespace plait::ps

@@ -1,3 +1,7 @@
+// The two ends of a ring buffer of messages in shared memory, with one writing and one reading
+// process. They share no lock: a record's header publishes it, and `read_position` frees it.
+// Positions count all bytes since the start, and wrap only when they become addresses.
+
 #include "transport/shm/ring.h"
 
 #include <cstring>
@@ -10,7 +14,8 @@ namespace {
 
 constexpr size_t kCapacity = RingMemory::kCapacityBytes;
 constexpr size_t kRecordHeaderBytes = sizeof(uint64_t);
-// A header is 0 (nothing yet), this (go on at the start), or the message's size plus one.
+// A header is 0 (no record yet), kWrap (continue at the ring's start), or the message's size plus
+// 1.
 constexpr uint64_t kWrap = ~uint64_t{0};
 
 static_assert(2 * (kMaxMessageBytes + 2 * kCacheLineBytes) <= kCapacity);
@@ -27,7 +32,7 @@ std::atomic_ref<uint64_t> header_at(RingMemory* memory, uint64_t position) {
   return std::atomic_ref(*reinterpret_cast<uint64_t*>(record_at(memory, position)));
 }
 
-// Records do not wrap around.
+// A record never wraps around: one that does not fit before the end goes to the ring's start.
 uint64_t start_of_record(uint64_t position, size_t size_bytes) {
   const bool fits = position % kCapacity + record_bytes(size_bytes) <= kCapacity;
   return fits ? position : round_up(position, kCapacity);
@@ -36,6 +41,7 @@ uint64_t start_of_record(uint64_t position, size_t size_bytes) {
 }  // namespace
 
 bool RingWriter::has_room(size_t size_bytes) {
+  // The extra cache line is for the following header, which write() zeroes.
   const uint64_t end =
       start_of_record(position_, size_bytes) + record_bytes(size_bytes) + kCacheLineBytes;
   const auto refresh = [&] {
@@ -43,20 +49,21 @@ bool RingWriter::has_room(size_t size_bytes) {
     return end - read_position_ <= kCapacity;
   };
   if (end - read_position_ <= kCapacity || refresh()) return true;
-  if (memory_->starved.load(std::memory_order_relaxed)) return false;
-  memory_->starved.store(true, std::memory_order_relaxed);
-  Bell::full_fence();
+  if (memory_->wants_room.load(std::memory_order_relaxed)) return false;
+  // Pairs with the fence in release(): either the reader sees the flag, or this sees its position.
+  memory_->wants_room.store(true, std::memory_order_relaxed);
+  EventCount::full_fence();
   return refresh();
 }
 
-void RingWriter::write(Pieces message, size_t size_bytes) {
+void RingWriter::write(ByteSpans message, size_t size_bytes) {
   const uint64_t start = start_of_record(position_, size_bytes);
   const uint64_t end = start + record_bytes(size_bytes);
   header_at(memory_, end).store(0, std::memory_order_relaxed);
   std::byte* to = record_at(memory_, start) + kRecordHeaderBytes;
-  for (const Bytes piece : message) {
-    if (!piece.empty()) std::memcpy(to, piece.data(), piece.size());
-    to += piece.size();
+  for (const Bytes part : message) {
+    if (!part.empty()) std::memcpy(to, part.data(), part.size());
+    to += part.size();
   }
   // Release: next() acquires the header.
   header_at(memory_, start).store(size_bytes + 1, std::memory_order_release);
@@ -81,8 +88,8 @@ std::optional<Bytes> RingReader::next() {
 
 bool RingReader::release() {
   memory_->read_position.store(position_, std::memory_order_release);
-  Bell::full_fence();
-  return memory_->starved.load(std::memory_order_relaxed) && memory_->starved.exchange(false);
+  EventCount::full_fence();
+  return memory_->wants_room.load(std::memory_order_relaxed) && memory_->wants_room.exchange(false);
 }
 
 }  // namespace plait

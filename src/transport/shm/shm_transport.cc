@@ -1,32 +1,37 @@
+// Messages and windows (shared regions of memory) between the processes of one host. Callers hold
+// the event loop's lock, which guards all state, but flushed() reads an atomic without it.
+//
+// The dialling side creates a file with two ring buffers and sends it over a Unix socket in a hello
+// packet, and the other side answers with its own hello. A hello also carries the descriptors with
+// which to wake its sender and to map the sender's buffers. Every later packet is a window's file.
+
 #include "transport/shm/shm_transport.h"
 
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
-#include <limits>
 #include <utility>
 
 #include "base/failure.h"
-#include "base/text.h"
 #include "transport/shm/shm_window.h"
 
 namespace plait {
 namespace {
 
-// Starts a hello. It stands for the layout of hellos, rings and doorbells, which stays fixed so
-// that the leader can tell a rank of another protocol version why it is refused.
+// Starts a hello. The layout of hellos, rings and doorbells is the same in all protocol versions,
+// so that rank 0 can tell a rank of another version why it is refused.
 constexpr uint64_t kHelloMagic = 0x316b6e6c74696170;
 
 // The descriptors of a hello. The last is missing where the kernel has no pidfds.
 enum HelloFd : uint8_t { kRingsFd, kDoorbellFd, kWakeFd, kArenaFd, kProcessFd };
 
 constexpr size_t kRingsBytes = 2 * sizeof(RingMemory);
+// How much one poll() reads from each peer, so that none starves the others.
 constexpr size_t kBytesPerPoll = 256 << 10;
 
-// Returns the sender's address.
-std::string check_hello(const Packet& hello, const std::string& token) {
+// Returns the sender's address. Throws Error unless the hello is well formed and has `token`.
+std::string check_hello(const UnixPacket& hello, const std::string& token) {
   Reader reader(hello.bytes);
   Reader::require(reader.get<uint64_t>() == kHelloMagic && reader.get_text() == token &&
                   hello.fds.size() >= kProcessFd);
@@ -53,15 +58,10 @@ ShmTransport::ShmTransport(Loop& loop, Poller& poller, const SharedDoorbell& doo
 void ShmTransport::close() {
   loop_.remove(*this);
   poller_.unwatch(listener_);
-  for (const auto& [fd, socket] : strangers_) poller_.unwatch(socket);
-  for (const PeerId peer : linked_) {
-    poller_.unwatch(link(peer)->socket);
-    poller_.unwatch(link(peer)->process);
-    peers_[static_cast<size_t>(peer)].link.reset();
-  }
-  linked_.clear();
-  backlogged_links_ = 0;
-  strangers_.clear();
+  for (const auto& [fd, socket] : unauthenticated_) poller_.unwatch(socket);
+  while (!open_peers_.empty()) close_connection(open_peers_.back());
+  backlogged_count_ = 0;
+  unauthenticated_.clear();
   arrived_windows_.clear();
   listener_ = {};
   own_process_ = {};
@@ -77,35 +77,35 @@ PeerId ShmTransport::peer(const std::string& address) {
 
 void ShmTransport::connect(PeerId peer) {
   loop_.assert_held();
-  if (link(peer) == nullptr) dial(peer);
+  if (connection(peer) == nullptr) dial(peer);
 }
 
-// While the peer's listen queue is full, messages gather in the ring, and tick() dials again.
+// While the peer's listen queue is full, messages collect in the ring, and tick() dials again.
 void ShmTransport::dial(PeerId peer) {
   try {
     Fd socket = connect_unix(peers_[static_cast<size_t>(peer)].address);
-    if (link(peer) == nullptr) {
+    if (connection(peer) == nullptr) {
       Fd rings = create_memory_file("plait-rings", kRingsBytes);
-      Link& opened = open_link(peer, {}, rings, true);
+      Connection& opened = open_connection(peer, {}, rings, /*dialled=*/true);
       opened.unsent_rings = std::move(rings);
     }
     if (!socket) return;
-    link(peer)->socket = std::move(socket);
-    say_hello(peer, std::exchange(link(peer)->unsent_rings, {}));
+    connection(peer)->socket = std::move(socket);
+    send_hello(peer, std::exchange(connection(peer)->unsent_rings, {}));
   } catch (const Error& error) {
-    drop_link(peer, Loss::never_connected, Failure::from(error).text);
+    drop(peer, DisconnectCause::never_connected, Failure::from(error).text);
   }
 }
 
 void ShmTransport::tick(Time /*now*/) {
-  // Backwards and by index, since a dial that fails removes its link.
-  for (size_t i = linked_.size(); i-- > 0;) {
-    if (i < linked_.size() && link(linked_[i])->unsent_rings) dial(linked_[i]);
+  // Backwards and by index, since a dial that fails removes its connection.
+  for (size_t i = open_peers_.size(); i-- > 0;) {
+    if (i < open_peers_.size() && connection(open_peers_[i])->unsent_rings) dial(open_peers_[i]);
   }
 }
 
 bool ShmTransport::connected(PeerId peer) const {
-  return link(peer) != nullptr && link(peer)->neighbour != nullptr;
+  return connection(peer) != nullptr && connection(peer)->local_peer != nullptr;
 }
 
 std::shared_ptr<Mapping> ShmTransport::map(const std::string& address, const SharedBuffer& buffer) {
@@ -113,83 +113,86 @@ std::shared_ptr<Mapping> ShmTransport::map(const std::string& address, const Sha
   if (address == address_) return own_buffers_ ? own_buffers_->find(buffer) : nullptr;
   const PeerId owner = peer(address);
   if (!connected(owner)) return nullptr;
-  return link(owner)->neighbour->buffers().find(buffer);
+  return connection(owner)->local_peer->buffers().find(buffer);
 }
 
 void ShmTransport::accept_all() {
   while (Fd socket = accept_unix(listener_)) {
     const int fd = socket.get();
-    poller_.watch(socket, [this, fd] { greet(fd); });
-    strangers_.emplace(fd, std::move(socket));
+    poller_.watch(socket, [this, fd] { read_first_hello(fd); });
+    unauthenticated_.emplace(fd, std::move(socket));
   }
 }
 
-// A stranger whose first packet is anything but a right hello is dropped without a word.
-void ShmTransport::greet(int fd) {
-  Fd& stranger = strangers_.at(fd);
+// For an accepted socket. It is closed in silence unless its first packet is a valid hello.
+void ShmTransport::read_first_hello(int fd) {
+  Fd& socket = unauthenticated_.at(fd);
   std::optional<PeerId> opened;
   try {
-    Packet hello = receive_packet(stranger);
-    if (hello.status == Packet::Status::none_yet) return;
-    const PeerId caller = peer(check_hello(hello, token_));
-    Reader::require(link(caller) == nullptr);
-    poller_.unwatch(stranger);
-    opened = caller;
-    open_link(caller, std::move(stranger), hello.fds[kRingsFd], false);
-    meet(caller, hello);
-    say_hello(caller, hello.fds[kRingsFd]);
+    UnixPacket hello = receive_packet(socket);
+    if (hello.status == UnixPacket::Status::none_yet) return;
+    const PeerId dialler = peer(check_hello(hello, token_));
+    Reader::require(connection(dialler) == nullptr);
+    poller_.unwatch(socket);
+    opened = dialler;
+    open_connection(dialler, std::move(socket), hello.fds[kRingsFd], /*dialled=*/false);
+    on_hello(dialler, hello);
+    send_hello(dialler, hello.fds[kRingsFd]);
   } catch (const Error& error) {
-    poller_.unwatch(stranger);
-    if (opened) drop_link(*opened, Loss::never_connected, Failure::from(error).text);
+    poller_.unwatch(socket);
+    if (opened) drop(*opened, DisconnectCause::never_connected, Failure::from(error).text);
   }
-  strangers_.erase(fd);
+  unauthenticated_.erase(fd);
 }
 
-ShmTransport::Link& ShmTransport::open_link(PeerId peer, Fd socket, const Fd& rings, bool dialled) {
-  auto link = std::make_unique<Link>();
-  link->socket = std::move(socket);
-  link->rings = Mapping(rings, kRingsBytes);
-  auto* const memory = reinterpret_cast<RingMemory*>(link->rings.data());
-  link->writer = RingWriter(memory + (dialled ? 0 : 1));
-  link->reader = RingReader(memory + (dialled ? 1 : 0));
-  linked_.push_back(peer);
-  return *(peers_[static_cast<size_t>(peer)].link = std::move(link));
+ShmTransport::Connection& ShmTransport::open_connection(PeerId peer, Fd socket, const Fd& rings,
+                                                        bool dialled) {
+  auto made = std::make_unique<Connection>();
+  made->socket = std::move(socket);
+  made->rings = Mapping(rings, kRingsBytes);
+  auto* const memory = reinterpret_cast<RingMemory*>(made->rings.data());
+  made->writer = RingWriter(memory + (dialled ? 0 : 1));
+  made->reader = RingReader(memory + (dialled ? 1 : 0));
+  open_peers_.push_back(peer);
+  return *(peers_[static_cast<size_t>(peer)].connection = std::move(made));
 }
 
-void ShmTransport::say_hello(PeerId peer, const Fd& rings) {
-  const Link& to = *link(peer);
-  poller_.watch(to.socket, [this, peer] { read_socket(peer, false); });
+void ShmTransport::send_hello(PeerId peer, const Fd& rings) {
+  const Connection& to = *connection(peer);
+  poller_.watch(to.socket, [this, peer] { read_socket(peer, /*process_ended=*/false); });
   std::vector<int> fds = {rings.get(), doorbell_.file().get(), poller_.wake_fd().get(),
                           arena_->file().get()};
   if (own_process_) fds.push_back(own_process_.get());
-  // If the peer has already ended, its socket will say so.
+  // If the peer has already ended, read_socket() finds that out.
   send_packet(to.socket, Writer().put(kHelloMagic).put_text(token_).put_text(address_).bytes(),
               fds);
 }
 
-void ShmTransport::meet(PeerId peer, Packet& hello) {
-  Link& met = *link(peer);
-  met.neighbour = std::make_shared<const Neighbour>(
+void ShmTransport::on_hello(PeerId peer, UnixPacket& hello) {
+  Connection& with = *connection(peer);
+  with.local_peer = std::make_shared<const LocalPeer>(
       std::move(hello.fds[kDoorbellFd]), std::move(hello.fds[kWakeFd]),
-      std::move(hello.fds[kArenaFd]), peer_pid(met.socket));
-  arena_->notify_of_frees(met.neighbour);
+      std::move(hello.fds[kArenaFd]), peer_pid(with.socket.get()));
+  arena_->notify_of_frees(with.local_peer);
   if (hello.fds.size() > kProcessFd) {
-    met.process = std::move(hello.fds[kProcessFd]);
-    poller_.watch(met.process, [this, peer] {
-      if (is_readable(link(peer)->process)) read_socket(peer, true);
+    with.process = std::move(hello.fds[kProcessFd]);
+    poller_.watch(with.process, [this, peer] {
+      if (is_readable(connection(peer)->process)) read_socket(peer, /*process_ended=*/true);
     });
   }
-  met.neighbour->ring(kUrgentTopic | kMessageTopic);  // For what was sent before this hello.
+  // Wake the peer for the messages that were put in the ring before its hello came.
+  with.local_peer->notify(kUrgentTopic | kMessageTopic);
 }
 
-// Returns whether the socket is still open.
+// Reads the peer's hello and windows from its socket. Returns whether the socket is still open.
 bool ShmTransport::receive_packets(PeerId peer) {
   while (true) {
-    Packet packet = receive_packet(link(peer)->socket);
-    if (packet.status != Packet::Status::received) return packet.status != Packet::Status::closed;
+    UnixPacket packet = receive_packet(connection(peer)->socket);
+    if (packet.status != UnixPacket::Status::received)
+      return packet.status != UnixPacket::Status::closed;
     if (!connected(peer)) {
       check_hello(packet, token_);
-      meet(peer, packet);
+      on_hello(peer, packet);
       continue;
     }
     Reader::require(packet.fds.size() == 1);
@@ -202,70 +205,77 @@ void ShmTransport::read_socket(PeerId peer, bool process_ended) {
   try {
     if (receive_packets(peer) && !process_ended) return;
     if (!connected(peer)) {
-      return drop_link(peer, Loss::never_connected,
-                       "the process there closed the connection; it may have another PLAIT_SECRET");
+      return drop(peer, DisconnectCause::never_connected,
+                  "the process there closed the connection; it may have another PLAIT_SECRET");
     }
-    read_ring(peer, std::numeric_limits<size_t>::max());
-    drop_link(peer, Loss::ended, "");
+    // The peer has ended. Deliver its last messages before reporting that.
+    read_ring(peer, SIZE_MAX);
+    drop(peer, DisconnectCause::ended, "");
   } catch (const Error& error) {
-    drop_link(peer, Loss::unreachable, Failure::from(error).text);
+    drop(peer, DisconnectCause::unreachable, Failure::from(error).text);
   }
 }
 
-void ShmTransport::drop_link(PeerId peer, Loss loss, const std::string& detail) {
-  if (const auto dropped = std::move(peers_[static_cast<size_t>(peer)].link)) {
-    poller_.unwatch(dropped->socket);
-    poller_.unwatch(dropped->process);
-    if (!dropped->backlog.empty()) --backlogged_links_;
-    std::erase(linked_, peer);
-  }
-  receiver_->on_lost(peer, loss, detail);
+void ShmTransport::close_connection(PeerId peer) {
+  const std::unique_ptr<Connection> closed =
+      std::move(peers_[static_cast<size_t>(peer)].connection);
+  if (!closed) return;
+  poller_.unwatch(closed->socket);
+  poller_.unwatch(closed->process);
+  if (!closed->backlog.empty()) --backlogged_count_;
+  std::erase(open_peers_, peer);
 }
 
-void ShmTransport::send(PeerId peer, Pieces message, Urgency urgency) {
+void ShmTransport::drop(PeerId peer, DisconnectCause cause, const std::string& detail) {
+  close_connection(peer);
+  receiver_->on_lost(peer, cause, detail);
+}
+
+void ShmTransport::send(PeerId peer, ByteSpans message, Urgency urgency) {
   loop_.assert_held();
-  Link* const to = link(peer);
+  Connection* const to = connection(peer);
   if (to == nullptr) return;
   const size_t size_bytes = total_bytes(message);
   if (to->backlog.empty() && to->writer.has_room(size_bytes)) {
     to->writer.write(message, size_bytes);
   } else {
-    if (to->backlog.empty()) ++backlogged_links_;
+    if (to->backlog.empty()) ++backlogged_count_;
     to->writer.set_backlogged(true);
-    auto& copy = to->backlog.emplace_back();
-    copy.reserve(size_bytes);
-    for (const Bytes piece : message) copy.insert(copy.end(), piece.begin(), piece.end());
+    to->backlog.push_back(concatenate(message));
     urgency = Urgency::urgent;  // The peer has to make room.
   }
-  if (!to->neighbour) return;
-  to->neighbour->ring(urgency == Urgency::urgent ? kUrgentTopic | kMessageTopic : kMessageTopic);
+  if (!to->local_peer) return;
+  to->local_peer->notify(urgency == Urgency::urgent ? kUrgentTopic | kMessageTopic : kMessageTopic);
 }
 
 bool ShmTransport::has_room(PeerId peer, size_t size_bytes) {
-  Link* const to = link(peer);
+  Connection* const to = connection(peer);
   return to != nullptr && to->backlog.empty() && to->writer.has_room(size_bytes);
 }
 
 bool ShmTransport::has_backlog(PeerId peer) const {
-  return connected(peer) && link(peer)->reader.is_backlogged();
+  return connected(peer) && connection(peer)->reader.is_backlogged();
 }
 
-bool ShmTransport::flush_backlog(Link& link) {
-  const size_t before = link.backlog.size();
-  while (!link.backlog.empty() && link.writer.has_room(link.backlog.front().size())) {
-    const std::array<Bytes, 1> message = {link.backlog.front()};
-    link.writer.write(message, message[0].size());
-    link.backlog.pop_front();
+// Moves queued messages into the ring. Returns whether any fitted.
+bool ShmTransport::flush_backlog(Connection& connection) {
+  const size_t before = connection.backlog.size();
+  while (!connection.backlog.empty() &&
+         connection.writer.has_room(connection.backlog.front().size())) {
+    const Bytes message = connection.backlog.front();
+    connection.writer.write({&message, 1}, message.size());
+    connection.backlog.pop_front();
   }
-  if (link.backlog.size() == before) return false;
-  if (link.backlog.empty()) --backlogged_links_;
-  link.writer.set_backlogged(!link.backlog.empty());
-  link.neighbour->ring(kUrgentTopic | kMessageTopic);
+  if (connection.backlog.size() == before) return false;
+  if (connection.backlog.empty()) --backlogged_count_;
+  connection.writer.set_backlogged(!connection.backlog.empty());
+  connection.local_peer->notify(kUrgentTopic | kMessageTopic);
   return true;
 }
 
+// Delivers messages, and returns whether there were any.
 bool ShmTransport::read_ring(PeerId peer, size_t budget_bytes) {
-  Link& from = *link(peer);
+  Connection& from = *connection(peer);
   size_t read_bytes = 0;
   while (read_bytes < budget_bytes) {
     const std::optional<Bytes> message = from.reader.next();
@@ -274,46 +284,49 @@ bool ShmTransport::read_ring(PeerId peer, size_t budget_bytes) {
     receiver_->on_message(peer, *message);
   }
   if (read_bytes == 0) return false;
-  if (from.reader.release()) from.neighbour->ring_fenced(kMessageTopic);
+  if (from.reader.release()) from.local_peer->notify_fenced(kMessageTopic);
   return true;
 }
 
 bool ShmTransport::poll() {
   if (own_buffers_) own_buffers_->drop_freed();
   bool progressed = false;
-  for (size_t i = 0; i < linked_.size(); ++i) {  // Messages may add links.
-    const PeerId peer = linked_[i];
+  for (size_t i = 0; i < open_peers_.size(); ++i) {  // Messages may add connections.
+    const PeerId peer = open_peers_[i];
     if (!connected(peer)) continue;
-    link(peer)->neighbour->buffers().drop_freed();
+    connection(peer)->local_peer->buffers().drop_freed();
     try {
       progressed |= read_ring(peer, kBytesPerPoll);
-      if (backlogged_links_ != 0) progressed |= flush_backlog(*link(peer));
+      if (backlogged_count_ != 0) progressed |= flush_backlog(*connection(peer));
     } catch (const Error& error) {
-      drop_link(peer, Loss::unreachable, Failure::from(error).text);
+      drop(peer, DisconnectCause::unreachable, Failure::from(error).text);
       return true;
     }
   }
   return progressed;
 }
 
+// The kinds of wake-up (base/doorbell.h) that the loop waits for on this transport's behalf: always
+// urgent messages, and room in a ring while there is a backlog.
 Topics ShmTransport::topics() const { return kUrgentTopic | (flushed() ? 0 : kMessageTopic); }
 
 std::unique_ptr<Window> ShmTransport::open_window(const Fd& file, std::span<const PeerId> others,
                                                   size_t size_bytes) const {
   loop_.assert_held();
-  std::vector<std::shared_ptr<const Neighbour>> neighbours;
-  neighbours.reserve(others.size());
+  std::vector<std::shared_ptr<const LocalPeer>> local_peers;
+  local_peers.reserve(others.size());
   for (const PeerId other : others) {
-    neighbours.push_back(link(other) != nullptr ? link(other)->neighbour : nullptr);
+    local_peers.push_back(connection(other) != nullptr ? connection(other)->local_peer : nullptr);
   }
-  return std::make_unique<ShmWindow>(Mapping(file, size_bytes), arena_, std::move(neighbours));
+  return std::make_unique<ShmWindow>(Mapping(file, size_bytes), arena_, std::move(local_peers));
 }
 
 std::unique_ptr<Window> ShmTransport::create_window(uint64_t key, std::span<const PeerId> others,
                                                     size_t size_bytes) {
-  const Fd file = create_memory_file("plait-board", size_bytes);
+  const Fd file = create_memory_file("plait-window", size_bytes);
   for (const PeerId other : others) {
-    if (connected(other)) send_packet(link(other)->socket, bytes_of(key), std::array{file.get()});
+    if (connected(other))
+      send_packet(connection(other)->socket, bytes_of(key), std::array{file.get()});
   }
   return open_window(file, others, size_bytes);
 }
@@ -321,6 +334,7 @@ std::unique_ptr<Window> ShmTransport::create_window(uint64_t key, std::span<cons
 std::unique_ptr<Window> ShmTransport::claim_window(uint64_t key, PeerId creator,
                                                    std::span<const PeerId> others,
                                                    size_t size_bytes) {
+  // The loop's thread may not have read the socket yet.
   if (connected(creator)) receive_packets(creator);
   const auto arrived = arrived_windows_.extract(key);
   return arrived ? open_window(arrived.mapped(), others, size_bytes) : nullptr;

@@ -11,33 +11,36 @@
 
 #include "base/loop.h"
 #include "base/poller.h"
-#include "transport/shm/arena.h"
-#include "transport/shm/mapped_buffers.h"
-#include "transport/shm/neighbour.h"
+#include "shm/arena.h"
+#include "shm/local_peer.h"
+#include "shm/mapped_buffers.h"
 #include "transport/shm/ring.h"
 #include "transport/shm/unix_socket.h"
 #include "transport/transport.h"
 
 namespace plait {
 
-// Between processes of one user on one host. Messages go through a ring each way. A Unix socket
-// carries only descriptors, and a pidfd tells of the peer's end even if its children live on.
-class ShmTransport final : public Transport, private Loop::Client {
+// The transport between processes of one user on one host. Messages go through a ring buffer in
+// shared memory, one for each direction. A Unix socket carries only descriptors: first a hello from
+// each side, and later the memory files of windows (window.h). A pidfd reports the peer's end even
+// if its children keep the socket open. Callers hold the event loop's lock, which guards
+// everything, but flushed() reads an atomic without it.
+class ShmTransport final : public Transport, private Loop::Pollable {
  public:
-  // Accepts the peers that know `token` on `listener`, whose name is `address`.
+  // Accepts the peers that know `token` on `listener`, whose name is `address`. Peers wake this
+  // process through `doorbell`, which is borrowed, and map its shared buffers from `arena`.
   ShmTransport(Loop& loop, Poller& poller, const SharedDoorbell& doorbell,
                std::shared_ptr<Arena> arena, Fd listener, std::string address, std::string token);
   ~ShmTransport() override { close(); }
 
-  void set_receiver(Receiver& receiver) override { receiver_ = &receiver; }
   const std::string& address() const override { return address_; }
   PeerId peer(const std::string& address) override;
   void connect(PeerId peer) override;
   bool connected(PeerId peer) const override;
-  void send(PeerId peer, Pieces message, Urgency urgency) override;
+  void send(PeerId peer, ByteSpans message, Urgency urgency) override;
   bool has_room(PeerId peer, size_t size_bytes) override;
   bool has_backlog(PeerId peer) const override;
-  bool flushed() const override { return backlogged_links_ == 0; }
+  bool flushed() const override { return backlogged_count_ == 0; }
   void close() override;
   std::unique_ptr<Window> create_window(uint64_t key, std::span<const PeerId> others,
                                         size_t size_bytes) override;
@@ -45,42 +48,46 @@ class ShmTransport final : public Transport, private Loop::Client {
                                        size_t size_bytes) override;
   void decline_window(uint64_t key) override;
 
-  // The allocation that holds a buffer of the process at `address`, which may be this one. Null if
-  // that is not connected.
+  // Maps the whole Arena allocation that holds `buffer`. The buffer belongs to the process at
+  // `address`, which may be this process.
+  // Null if that process is not connected.
   std::shared_ptr<Mapping> map(const std::string& address, const SharedBuffer& buffer);
 
  private:
-  struct Link {
+  struct Connection {
     Fd socket;
-    Fd process;
+    Fd process;       // The peer's pidfd, if the kernel has those.
     Fd unsent_rings;  // The rings' file, for as long as the peer's listen queue is full.
     Mapping rings;
     RingWriter writer;
     RingReader reader;
-    std::shared_ptr<const Neighbour> neighbour;  // Null until it has said hello.
-    std::deque<std::vector<std::byte>> backlog;
+    std::shared_ptr<const LocalPeer> local_peer;  // Null until the peer's hello has come.
+    std::deque<std::vector<std::byte>> backlog;   // Messages for which the ring had no room.
   };
   struct Peer {
     std::string address;
-    std::unique_ptr<Link> link;
+    std::unique_ptr<Connection> connection;
   };
 
   bool poll() override;
   void tick(Time now) override;
   Topics topics() const override;
 
-  Link* link(PeerId peer) const { return peers_[static_cast<size_t>(peer)].link.get(); }
+  Connection* connection(PeerId peer) const {
+    return peers_[static_cast<size_t>(peer)].connection.get();
+  }
   void accept_all();
-  void greet(int fd);
+  void read_first_hello(int fd);
   void dial(PeerId peer);
-  Link& open_link(PeerId peer, Fd socket, const Fd& rings, bool dialled);
-  void say_hello(PeerId peer, const Fd& rings);
-  void meet(PeerId peer, Packet& hello);
+  Connection& open_connection(PeerId peer, Fd socket, const Fd& rings, bool dialled);
+  void send_hello(PeerId peer, const Fd& rings);
+  void on_hello(PeerId peer, UnixPacket& hello);
   bool receive_packets(PeerId peer);
   void read_socket(PeerId peer, bool process_ended);
   bool read_ring(PeerId peer, size_t budget_bytes);
-  bool flush_backlog(Link& link);
-  void drop_link(PeerId peer, Loss loss, const std::string& detail);
+  bool flush_backlog(Connection& connection);
+  void close_connection(PeerId peer);
+  void drop(PeerId peer, DisconnectCause cause, const std::string& detail);
   std::unique_ptr<Window> open_window(const Fd& file, std::span<const PeerId> others,
                                       size_t size_bytes) const;
 
@@ -90,18 +97,17 @@ class ShmTransport final : public Transport, private Loop::Client {
   std::shared_ptr<Arena> arena_;
   std::optional<MappedBuffers> own_buffers_{arena_->file()};  // Empty once closed.
   Fd listener_;
-  Fd own_process_;
+  Fd own_process_;  // This process's pidfd, for peers.
   const std::string address_;
   const std::string token_;
-  Receiver* receiver_ = nullptr;
 
-  std::deque<Peer> peers_;  // By PeerId.
-  std::unordered_map<std::string, PeerId> ids_;
-  std::vector<PeerId> linked_;
-  std::atomic<size_t> backlogged_links_{0};
-  std::map<int, Fd> strangers_;  // Accepted sockets that have not said hello.
-  std::unordered_map<uint64_t, Fd> arrived_windows_;
-  std::unordered_set<uint64_t> declined_windows_;
+  std::deque<Peer> peers_;                            // By PeerId.
+  std::unordered_map<std::string, PeerId> ids_;       // By address.
+  std::vector<PeerId> open_peers_;                    // Those that have a Connection.
+  std::atomic<size_t> backlogged_count_{0};           // Connections whose backlog is not empty.
+  std::map<int, Fd> unauthenticated_;                 // Accepted sockets whose hello has not come.
+  std::unordered_map<uint64_t, Fd> arrived_windows_;  // By key, until they are claimed.
+  std::unordered_set<uint64_t> declined_windows_;     // Declined before they arrived.
 };
 
 }  // namespace plait

@@ -1,3 +1,7 @@
+// Cuts a TCP stream into length-prefixed messages, and writes such frames with as few copies as it
+// can. No lock of its own: each reader and writer belongs to one connection of TcpTransport, which
+// holds the event loop's lock when it calls them.
+
 #include "transport/tcp/frames.h"
 
 #include <sys/socket.h>
@@ -5,7 +9,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
-#include <limits>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -16,8 +19,8 @@ namespace {
 constexpr size_t kHeaderBytes = sizeof(uint64_t);
 constexpr uint64_t kPadding = 0;
 
-// Reads go this far, and further only to finish a frame. So the buffer stays in the cache, and
-// nothing but a header is ever moved in it.
+// Reads fill the buffer this far, and further only to finish a frame. So the buffer stays in the
+// cache, and nothing longer than a header is ever moved within it.
 constexpr size_t kReadBytes = 130 << 10;
 constexpr size_t kBufferBytes = kReadBytes + kMaxMessageBytes + 2 * kHeaderBytes;
 constexpr size_t kMaxSpares = 2;
@@ -26,7 +29,9 @@ size_t frame_bytes(size_t message_bytes) {
   return kHeaderBytes + round_up(message_bytes, kHeaderBytes);
 }
 
-iovec part(const void* data, size_t size_bytes) { return {const_cast<void*>(data), size_bytes}; }
+iovec iovec_of(const void* data, size_t size_bytes) {
+  return {const_cast<void*>(data), size_bytes};
+}
 
 }  // namespace
 
@@ -37,7 +42,7 @@ std::optional<size_t> FrameReader::message_bytes() const {
   return size_bytes;
 }
 
-std::span<std::byte> FrameReader::space(Spares& spares) {
+std::span<std::byte> FrameReader::space(SpareBuffers& spares) {
   if (!buffer_ && spares.empty()) {
     buffer_ = std::make_unique_for_overwrite<std::byte[]>(kBufferBytes);
   } else if (!buffer_) {
@@ -60,23 +65,23 @@ std::optional<Bytes> FrameReader::next() {
   return message;
 }
 
-void FrameReader::rest(Spares& spares) {
+void FrameReader::release_buffer(SpareBuffers& spares) {
   if (begin_ != end_ || !buffer_) return;
   begin_ = end_ = 0;
   if (spares.size() < kMaxSpares) spares.push_back(std::move(buffer_));
   buffer_.reset();
 }
 
-void FrameWriter::gather(Pieces message, uint64_t& size_bytes) {
-  parts_ = {part(queue_.data() + sent_, queued_bytes()), part(&size_bytes, kHeaderBytes)};
-  for (const Bytes piece : message) {
-    if (!piece.empty()) parts_.push_back(part(piece.data(), piece.size()));
-    size_bytes += piece.size();
+void FrameWriter::gather(ByteSpans message) {
+  header_ = total_bytes(message);
+  parts_ = {iovec_of(queue_.data() + sent_, queued_bytes()), iovec_of(&header_, kHeaderBytes)};
+  for (const Bytes part : message) {
+    if (!part.empty()) parts_.push_back(iovec_of(part.data(), part.size()));
   }
-  parts_.push_back(part(&kPadding, frame_bytes(size_bytes) - kHeaderBytes - size_bytes));
+  parts_.push_back(iovec_of(&kPadding, frame_bytes(header_) - kHeaderBytes - header_));
 }
 
-void FrameWriter::keep_after(size_t sent_bytes) {
+void FrameWriter::queue_remainder(size_t sent_bytes) {
   const size_t of_queue = std::min(sent_bytes, queued_bytes());
   sent_ += of_queue;
   sent_bytes -= of_queue;
@@ -89,39 +94,39 @@ void FrameWriter::keep_after(size_t sent_bytes) {
   }
 }
 
-// A broken connection takes everything; its reader ends it.
-size_t FrameWriter::taken(ssize_t result) {
+// Interprets the result of a send. A broken connection counts as having taken everything, which
+// empties the queue. The reading side then finds the error and ends the connection.
+size_t FrameWriter::bytes_written(ssize_t result) {
   if (result >= 0) return static_cast<size_t>(result);
   if (errno == EAGAIN || errno == EINTR || errno == ENOBUFS || errno == ENOMEM) return 0;
   if (error_ == 0) error_ = errno;
-  return std::numeric_limits<size_t>::max();
+  return SIZE_MAX;
 }
 
+// Compacts the queue once at least half of it is written, so the copying is amortised.
 void FrameWriter::drop_sent() {
   if (sent_ < queued_bytes()) return;
   queue_.erase(queue_.begin(), queue_.begin() + static_cast<ptrdiff_t>(std::exchange(sent_, 0)));
   if (queue_.empty() && queue_.capacity() > 4 * kMaxMessageBytes) queue_.shrink_to_fit();
 }
 
-void FrameWriter::queue(Pieces message) {
-  uint64_t size_bytes = 0;
-  gather(message, size_bytes);
-  keep_after(0);
+void FrameWriter::queue(ByteSpans message) {
+  gather(message);
+  queue_remainder(/*sent_bytes=*/0);
 }
 
-void FrameWriter::write(int socket, Pieces message) {
-  uint64_t size_bytes = 0;
-  gather(message, size_bytes);
+void FrameWriter::write(int socket, ByteSpans message) {
+  gather(message);
   msghdr header{};
   header.msg_iov = parts_.data();
   header.msg_iovlen = parts_.size();
-  keep_after(taken(::sendmsg(socket, &header, MSG_NOSIGNAL)));
+  queue_remainder(bytes_written(::sendmsg(socket, &header, MSG_NOSIGNAL)));
 }
 
 bool FrameWriter::flush(int socket) {
   if (queued_bytes() == 0) return false;
   const size_t sent_bytes =
-      taken(::send(socket, queue_.data() + sent_, queued_bytes(), MSG_NOSIGNAL));
+      bytes_written(::send(socket, queue_.data() + sent_, queued_bytes(), MSG_NOSIGNAL));
   sent_ += std::min(sent_bytes, queued_bytes());
   drop_sent();
   return sent_bytes != 0;

@@ -10,56 +10,64 @@
 
 #include "transport/transport.h"
 
-// A frame is a message's size in 8 bytes, the message, and zeros up to a multiple of 8.
+// Carries messages over a TCP stream as frames: the message's size in 8 bytes, the message, and
+// zeros up to a multiple of 8. Each connection has a reader and a writer. They have no lock of
+// their own: TcpTransport uses them under the event loop's lock.
 
 namespace plait {
 
-// Cuts a stream into messages where they lie.
+// Finds the messages in received bytes, and returns them without copying.
 class FrameReader {
  public:
-  // Buffers that no reader needs at the moment. Only one that holds part of a frame keeps its own.
-  using Spares = std::vector<std::unique_ptr<std::byte[]>>;
+  // A pool that all readers share. A reader keeps a buffer only while that holds part of a frame.
+  using SpareBuffers = std::vector<std::unique_ptr<std::byte[]>>;
 
-  // Where to put the stream's next bytes. Never empty once next() has returned nothing.
-  std::span<std::byte> space(Spares& spares);
-  void add(size_t size_bytes) { end_ += size_bytes; }
-  // Valid until the next space() or rest(). Throws Error for a size above kMaxMessageBytes.
+  // Where to put the stream's next bytes. Call next() until it returns nothing first; then the
+  // result is never empty.
+  std::span<std::byte> space(SpareBuffers& spares);
+  // Says how many bytes were put into space().
+  void commit(size_t size_bytes) { end_ += size_bytes; }
+  // The next whole message, valid until space() or release_buffer(). Throws Error for a size above
+  // kMaxMessageBytes.
   std::optional<Bytes> next();
-  // Gives the buffer back if it is empty.
-  void rest(Spares& spares);
+  // Returns the buffer to the pool if no unread bytes are in it.
+  void release_buffer(SpareBuffers& spares);
 
  private:
-  // Of the message at begin_, once its size has come.
+  // The size of the message at begin_, once its header has come.
   std::optional<size_t> message_bytes() const;
 
   std::unique_ptr<std::byte[]> buffer_;
-  size_t begin_ = 0;
+  size_t begin_ = 0;  // The unread bytes are [begin_, end_).
   size_t end_ = 0;
 };
 
-// Writes frames to a socket, and keeps what that does not take.
+// Writes frames to a socket, and queues what the socket has no room for.
 class FrameWriter {
  public:
   size_t queued_bytes() const { return queue_.size() - sent_; }
-  // The errno that broke the connection, which the kernel tells only once; or 0.
+  // The errno that broke the connection, or 0. It is kept because the kernel reports it only once.
   int error() const { return error_; }
 
-  void queue(Pieces message);
-  // Writes what is queued and then `message`, straight from its pieces, and queues the rest.
-  void write(int socket, Pieces message);
-  // Returns whether anything left.
+  // Copies the message's frame to the queue, without writing.
+  void queue(ByteSpans message);
+  // Writes what is queued and then `message`, straight from its parts, and queues the rest.
+  void write(int socket, ByteSpans message);
+  // Writes what is queued. Returns whether the queue got shorter. A broken connection empties it.
   bool flush(int socket);
 
  private:
-  // Sets parts_ to what is queued and then the frame. Borrows `size_bytes` for its header.
-  void gather(Pieces message, uint64_t& size_bytes);
-  void keep_after(size_t sent_bytes);
-  size_t taken(ssize_t result);
+  // Sets parts_ to what is queued, followed by the message's frame.
+  void gather(ByteSpans message);
+  // Queues what follows the first `sent_bytes` of parts_.
+  void queue_remainder(size_t sent_bytes);
+  size_t bytes_written(ssize_t result);
   void drop_sent();
 
   std::vector<std::byte> queue_;
-  size_t sent_ = 0;
+  size_t sent_ = 0;  // The bytes at the start of queue_ that are already written.
   int error_ = 0;
+  uint64_t header_ = 0;  // Of the frame in parts_.
   std::vector<iovec> parts_;
 };
 

@@ -1,10 +1,16 @@
+// The challenge, proof and answer by which two ends of a TCP connection show that they have the
+// job's key. Each Handshake is a state machine that does no I/O and has no lock; its owner
+// serialises the calls.
+
 #include "transport/tcp/handshake.h"
+
+#include "base/random.h"
 
 namespace plait {
 namespace {
 
-// "plaitcp1". It stands for the handshake and the frames, which stay fixed so that the leader can
-// tell a rank of another protocol version why it is refused.
+// "plaitcp1". The handshake and the frames are the same in all protocol versions, so that rank 0
+// can tell a rank of another version why it is refused.
 constexpr uint64_t kMagic = 0x3170637469616c70;
 
 constexpr size_t kChallengeBytes = 24;
@@ -13,15 +19,8 @@ constexpr size_t kAnswerBytes = 40;
 
 }  // namespace
 
-Handshake::Handshake(const Key& key, State state, uint64_t own_id, uint64_t peer_id)
-    : key_(&key), state_(state), own_id_(own_id), peer_id_(peer_id) {}
-
-Handshake Handshake::dial(const Key& key, uint64_t own_id, uint64_t peer_id) {
-  return {key, State::awaiting_challenge, own_id, peer_id};
-}
-
-Handshake Handshake::accept(const Key& key, uint64_t own_id) {
-  Handshake handshake(key, State::awaiting_proof, own_id, 0);
+Handshake Handshake::accept(const JobKey& key, uint64_t own_id) {
+  Handshake handshake(key, State::awaiting_proof, own_id, /*peer_id=*/0);
   handshake.nonces_[0] = random_value<Nonce>();
   handshake.emit(Writer().put(kMagic).put(handshake.nonces_[0]));
   return handshake;
@@ -33,8 +32,8 @@ size_t Handshake::wanted_bytes() const {
   return state_ == State::awaiting_answer ? kAnswerBytes - input_.size() : 0;
 }
 
-Writer Handshake::statement(Word word) const {
-  return Writer().put(kMagic).put(word).put(nonces_).put(ids_);
+Writer Handshake::signed_bytes(Code code) const {
+  return Writer().put(kMagic).put(code).put(nonces_).put(ids_);
 }
 
 void Handshake::emit(const Writer& message) {
@@ -54,39 +53,41 @@ void Handshake::receive(Bytes bytes) {
 }
 
 void Handshake::on_challenge(Reader& message) {
-  state_ = State::misplaced;
+  state_ = State::wrong_peer;
   if (message.get<uint64_t>() != kMagic) return;
   nonces_ = {message.get<Nonce>(), random_value<Nonce>()};
   ids_ = {own_id_, peer_id_};
-  emit(Writer().put(nonces_[1]).put(ids_).put(key_->sign(statement(Word::proof).bytes())));
+  emit(Writer().put(nonces_[1]).put(ids_).put(key_->sign(signed_bytes(Code::proof).bytes())));
   state_ = State::awaiting_answer;
 }
 
 void Handshake::on_proof(Reader& message) {
   nonces_[1] = message.get<Nonce>();
   ids_ = message.get<std::array<uint64_t, 2>>();
-  const bool meant = ids_[1] == own_id_ && ids_[0] != own_id_;
-  if (meant && key_->verify(statement(Word::proof).bytes(), message.get<Digest>())) {
+  const bool is_for_this_process = ids_[1] == own_id_ && ids_[0] != own_id_;
+  if (is_for_this_process &&
+      key_->verify(signed_bytes(Code::proof).bytes(), message.get<Digest>())) {
     peer_id_ = ids_[0];
-    state_ = State::proven;
+    state_ = State::authenticated;
     return;
   }
-  state_ = meant ? State::denied : State::misplaced;
-  emit(Writer().put(meant ? Word::denied : Word::misplaced).put(Digest{}));
+  // A refusal has no signature, since the dialler has not shown that it has the key.
+  state_ = is_for_this_process ? State::denied : State::wrong_peer;
+  emit(Writer().put(is_for_this_process ? Code::denied : Code::wrong_peer).put(Digest{}));
 }
 
 void Handshake::answer(bool accepted) {
-  const Word word = accepted ? Word::accepted : Word::busy;
-  emit(Writer().put(word).put(key_->sign(statement(word).bytes())));
+  const Code code = accepted ? Code::accepted : Code::busy;
+  emit(Writer().put(code).put(key_->sign(signed_bytes(code).bytes())));
   state_ = accepted ? State::accepted : State::busy;
 }
 
 void Handshake::on_answer(Reader& message) {
-  const auto word = message.get<Word>();
-  state_ = word == Word::denied ? State::denied : State::misplaced;
-  if (!key_->verify(statement(word).bytes(), message.get<Digest>())) return;
-  if (word == Word::accepted) state_ = State::accepted;
-  if (word == Word::busy) state_ = State::busy;
+  const auto code = message.get<Code>();
+  state_ = code == Code::denied ? State::denied : State::wrong_peer;
+  if (!key_->verify(signed_bytes(code).bytes(), message.get<Digest>())) return;
+  if (code == Code::accepted) state_ = State::accepted;
+  if (code == Code::busy) state_ = State::busy;
 }
 
 }  // namespace plait

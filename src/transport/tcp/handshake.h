@@ -5,64 +5,76 @@
 #include <utility>
 #include <vector>
 
-#include "transport/key.h"
+#include "transport/job_key.h"
 
 namespace plait {
 
-// One side of the exchange that opens a connection, without the socket. Its three messages have
-// fixed sizes, and each side signs both sides' fresh random numbers, so none can be replayed.
-// The dialler signs first: a stranger gets nothing to test guesses of the key against.
+// One side of the exchange that authenticates a new TCP connection. It is a state machine over
+// bytes, without a socket or a lock; Connector drives it under the event loop's lock.
 //
-//   acceptor: magic, nonce
-//   dialler:  nonce, its id, the acceptor's id, signature
-//   acceptor: answer, signature
+// The dialler is the side that connects, and an id is a process's Endpoint::id. The three messages
+// have fixed sizes. Each side signs both sides' fresh nonces with the JobKey, so no message can be
+// replayed. The dialler signs first, so an outsider who connects gets no signature to test guesses
+// of the key against.
+//
+//   challenge, from the acceptor: magic, nonce
+//   proof, from the dialler:      nonce, its id, the acceptor's id, signature
+//   answer, from the acceptor:    code, signature
 class Handshake {
  public:
   enum class State : uint8_t {
     awaiting_challenge,
     awaiting_proof,
-    proven,  // The acceptor has to call answer().
+    authenticated,  // The proof is right. The acceptor has to call answer().
     awaiting_answer,
     accepted,
-    busy,       // The two have another connection, or are making one.
-    denied,     // The keys differ.
-    misplaced,  // Something else than the process that was meant.
+    busy,        // The acceptor has, had or is dialling another connection with the dialler.
+    denied,      // The keys differ.
+    wrong_peer,  // The acceptor is not the process that the dialler wanted.
   };
 
-  // Both borrow `key`.
-  static Handshake dial(const Key& key, uint64_t own_id, uint64_t peer_id);
-  static Handshake accept(const Key& key, uint64_t own_id);
+  // dial() and accept() keep a pointer to `key`, which must outlive the Handshake.
+  static Handshake dial(const JobKey& key, uint64_t own_id, uint64_t peer_id) {
+    return {key, State::awaiting_challenge, own_id, peer_id};
+  }
+  static Handshake accept(const JobKey& key, uint64_t own_id);
 
   State state() const { return state_; }
-  // An acceptor knows it once proven.
+  // The other side's id. On an acceptor it is 0 until the dialler is authenticated.
   uint64_t peer_id() const { return peer_id_; }
 
   // How many more bytes the awaited message has; 0 if none is awaited.
   size_t wanted_bytes() const;
-  // At most wanted_bytes().
+  // The caller must pass at most wanted_bytes(). Throws Error for more.
   void receive(Bytes bytes);
+  // For an acceptor in the state `authenticated`: accepts the connection, or else says `busy`.
   void answer(bool accepted);
   // What has to be sent now.
   std::vector<std::byte> take_output() { return std::exchange(output_, {}); }
 
  private:
   using Nonce = std::array<uint8_t, 16>;
-  enum class Word : uint64_t { proof, accepted, busy, denied, misplaced };
+  // Part of what is signed, so that a signature is valid for one kind of message only.
+  enum class Code : uint64_t { proof, accepted, busy, denied, wrong_peer };
 
-  Handshake(const Key& key, State state, uint64_t own_id, uint64_t peer_id);
-  Writer statement(Word word) const;
+  Handshake(const JobKey& key, State state, uint64_t own_id, uint64_t peer_id)
+      : key_(&key), state_(state), own_id_(own_id), peer_id_(peer_id) {}
+  // What the signature in a message of that kind covers: the magic, `code`, nonces_ and ids_.
+  Writer signed_bytes(Code code) const;
   void emit(const Writer& message);
   void on_challenge(Reader& message);
   void on_proof(Reader& message);
   void on_answer(Reader& message);
 
-  const Key* key_;
+  const JobKey* key_;
   State state_;
   uint64_t own_id_;
   uint64_t peer_id_;
-  std::array<Nonce, 2> nonces_{};  // The acceptor's and the dialler's.
-  std::array<uint64_t, 2> ids_{};  // The dialler's and the acceptor's, as the dialler gave them.
-  std::vector<std::byte> input_;
+  std::array<Nonce, 2> nonces_{};  // The acceptor's, then the dialler's.
+  // The ids as the proof gives them: the dialler's, then the acceptor's. Unlike own_id_ and
+  // peer_id_, they are in one order on both sides, so that both sign equal bytes.
+  std::array<uint64_t, 2> ids_{};
+  std::vector<std::byte> input_;  // What has come of the awaited message.
   std::vector<std::byte> output_;
 };
 

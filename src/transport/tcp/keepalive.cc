@@ -1,3 +1,6 @@
+// Detects a silent host through the kernel's TCP keepalives and its counters in TCP_INFO. The only
+// state is that of each DeliveryCheck, whose caller holds the event loop's lock.
+
 #include "transport/tcp/keepalive.h"
 
 #include <linux/sockios.h>
@@ -25,7 +28,7 @@ tcp_info info_of(const Fd& socket) {
 
 }  // namespace
 
-// The rest is for late timers, and for telling the other ranks.
+// The remaining fifth allows for late timers, and for telling the other ranks.
 Seconds silence_limit(Seconds host_timeout) { return host_timeout * 0.8; }
 
 Duration silence(const Fd& socket) {
@@ -44,7 +47,7 @@ void prepare_socket(const Fd& socket, Seconds host_timeout) {
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, std::clamp(probes, 1, kMaxKeepaliveProbes));
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  // Else the probes of a full window thin out to one in two minutes.
+  // Without this, the probes of a full receive window back off to one in two minutes.
   set_option(socket, IPPROTO_TCP, kRetransmitLimitOption, std::min(idle, 120) * 1000);
 }
 
@@ -54,8 +57,8 @@ bool host_is_silent(const Fd& socket, Seconds host_timeout) {
   return unanswered && silence(socket) >= silence_limit(host_timeout);
 }
 
-// The kernel counts from zero again whenever new data is acknowledged. A full window is probed, and
-// the probes do not count here.
+// The kernel resets tcpi_retransmits whenever new data is acknowledged. The probes of a full
+// receive window do not count in it, so a slow reader does not look stuck.
 bool DeliveryCheck::is_stuck(const Fd& socket, Time now, Seconds host_timeout) {
   const unsigned before = std::exchange(retransmits_, info_of(socket).tcpi_retransmits);
   if (before == 0 || retransmits_ < before) last_progress_ = now;

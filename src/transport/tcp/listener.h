@@ -3,29 +3,31 @@
 #include <string>
 #include <vector>
 
-#include "transport/key.h"
+#include "base/random.h"
 #include "transport/tcp/endpoint.h"
 
 namespace plait {
 
 struct ListenOptions {
-  // A name, or several with commas between, of which the first that exists counts. Empty: all.
+  // PLAIT_IFNAME: a comma-separated list, of which the first that is up with an address is used.
+  // Empty means all.
   std::string interface = {};
   // Addresses of this host that peers are likely to reach, the likeliest first.
   std::vector<Ip> preferred = {};
   uint16_t port = 0;  // 0: any free one.
-  // Only takes the port. It refuses connections until TcpTransport::listen().
-  bool later = false;
+  // Only reserves the port. Connections are refused until TcpTransport::listen().
+  bool deferred = false;
 };
 
-// A socket for peers to connect to. An empty one serves a transport that only dials.
+// A bound TCP socket, and the Endpoint under which peers reach it. A plain value that is moved into
+// a Connector. A TcpListener without a socket serves a Connector that only dials.
 struct TcpListener {
-  // Throws ArgumentError if no such interface has an address.
+  // Throws ArgumentError if none of the named interfaces has an address.
   static TcpListener open(const ListenOptions& options);
 
   Fd socket = {};
   Endpoint endpoint = {.id = random_value<uint64_t>()};
-  bool later = false;
+  bool deferred = false;
 };
 
 }  // namespace plait

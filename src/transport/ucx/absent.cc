@@ -1,4 +1,5 @@
-// Stands in for this folder in a build that has found no UCX headers.
+// Stands in for the UCX transport in a build that has not found UCX's headers. It reports UCX as
+// unavailable. No state.
 
 #include "transport/ucx/ucx_transport.h"
 

@@ -27,9 +27,10 @@ namespace plait::ucx {
   X(ucp_worker_set_am_recv_handler) \
   X(ucs_status_string)
 
-// The functions of the installed libucp.
+// Pointers to the functions of the installed libucp. It is loaded at run time, so that Plait also
+// runs without it. Immutable once get() has returned, so any thread may use it.
 struct Library {
-  // Loads it for good. Throws Error if it is missing or too old.
+  // Loads the library on first use, and never unloads it. Throws Error if it is missing or too old.
   static const Library& get();
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.

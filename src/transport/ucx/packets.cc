@@ -1,3 +1,6 @@
+// Encodes and checks the UCX transport's packet headers, its signed hellos, and its addresses as
+// text. Any input may come from an outsider. No state.
+
 #include "transport/ucx/packets.h"
 
 #include <algorithm>
@@ -11,35 +14,33 @@ namespace {
 constexpr std::string_view kPrefix = "ucx:";
 constexpr std::string_view kDigits = "0123456789abcdef";
 
-Writer statement(uint64_t pass, Bytes from, Bytes to) {
-  Writer writer;
-  writer.put_text("plait ucx hello").put(pass).put(sha256(from)).put(sha256(to));
-  return writer;
+// Covers the receiver's address too, so that a hello cannot be replayed to another process.
+Writer signed_bytes(uint64_t cookie, Bytes from, Bytes to) {
+  return Writer().put_text("plait ucx hello").put(cookie).put(sha256(from)).put(sha256(to));
 }
 
 }  // namespace
 
-std::optional<Head> Head::read(Bytes packet) {
-  if (packet.size() < sizeof(Head)) return std::nullopt;
-  const auto head = Reader(packet).get<Head>();
+std::optional<PacketHeader> PacketHeader::read(Bytes packet) {
+  if (packet.size() < sizeof(PacketHeader)) return std::nullopt;
+  const auto header = Reader(packet).get<PacketHeader>();
   size_t limit = 0;
-  if (head.kind == Kind::hello) limit = sizeof(Digest) + kMaxAddressBytes;
-  if (head.kind == Kind::message) limit = kMaxMessageBytes;
-  if (head.kind > Kind::reset || packet.size() - sizeof(Head) > limit) return std::nullopt;
-  return head;
+  if (header.kind == Kind::hello) limit = sizeof(Digest) + kMaxAddressBytes;
+  if (header.kind == Kind::message) limit = kMaxMessageBytes;
+  if (header.kind > Kind::reset || packet.size() - sizeof(PacketHeader) > limit)
+    return std::nullopt;
+  return header;
 }
 
-std::vector<std::byte> write_hello(const Key& key, uint64_t pass, Bytes from, Bytes to) {
-  const Digest signature = key.sign(statement(pass, from, to).bytes());
-  std::vector<std::byte> body(sizeof(signature) + from.size());
-  std::ranges::copy(from, std::ranges::copy(bytes_of(signature), body.begin()).out);
-  return body;
+std::vector<std::byte> write_hello(const JobKey& key, uint64_t cookie, Bytes from, Bytes to) {
+  const Digest signature = key.sign(signed_bytes(cookie, from, to).bytes());
+  return concatenate(std::array{bytes_of(signature), from});
 }
 
-std::optional<Bytes> read_hello(const Key& key, uint64_t pass, Bytes body, Bytes to) {
+std::optional<Bytes> read_hello(const JobKey& key, uint64_t cookie, Bytes body, Bytes to) {
   if (body.size() <= sizeof(Digest)) return std::nullopt;
   const Bytes from = body.subspan(sizeof(Digest));
-  if (!key.verify(statement(pass, from, to).bytes(), Reader(body).get<Digest>())) {
+  if (!key.verify(signed_bytes(cookie, from, to).bytes(), Reader(body).get<Digest>())) {
     return std::nullopt;
   }
   return from;
@@ -47,10 +48,7 @@ std::optional<Bytes> read_hello(const Key& key, uint64_t pass, Bytes body, Bytes
 
 std::string address_text(Bytes address) {
   std::string text(kPrefix);
-  for (const std::byte byte : address) {
-    text += kDigits[std::to_integer<size_t>(byte) / 16];
-    text += kDigits[std::to_integer<size_t>(byte) % 16];
-  }
+  for (const std::byte byte : address) text += str_format("{:02x}", std::to_integer<int>(byte));
   return text;
 }
 

@@ -1,8 +1,14 @@
-// Ordered, proven connections on top of UCX's active messages.
+// Ordered, authenticated connections on top of UCX's active messages. Callers hold the event loop's
+// lock, which guards all state, but flushed() reads an atomic without it.
 //
-// Each side sends the other one hello: when asked to connect, or when the other's comes. Messages
-// leave only after the other's hello, and are numbered, since UCX keeps no order. The last is an
-// `end`, or a `reset` if that must not pass for the end of the process. The other side answers it.
+// Each side sends the other one signed hello: on connect(), or when the other's hello comes. A
+// hello holds a random cookie, which the other side puts in all later packets to identify itself.
+// A hello with a wrong signature is answered with a `refusal`. Messages leave only after the
+// other's hello, and are numbered, since UCX keeps no order.
+//
+// The last packet is an `end` or a `reset`, and the peer confirms it with a `reset`. An `end` tells
+// the peer that this process has ended. A `reset` leaves that open. It is sent when this process
+// drops the peer and lives on, and when it closes while end_with_reset() is on (see transport.h).
 
 #include "transport/ucx/ucx_transport.h"
 
@@ -16,6 +22,7 @@
 #include <unordered_map>
 
 #include "base/failure.h"
+#include "base/random.h"
 #include "transport/ucx/packets.h"
 #include "transport/ucx/worker.h"
 
@@ -24,20 +31,25 @@ namespace ucx {
 namespace {
 
 using Packet = std::vector<std::byte>;
+using Kind = PacketHeader::Kind;
 
 // How much may wait for UCX, for each peer, before bulk senders are told to pause.
-constexpr size_t kRoomBytes = 512 << 10;
-// How long close() waits to hear that its last messages have arrived.
+constexpr size_t kMaxPendingBytes = 512 << 10;
+// How long close() waits for the peers to confirm its last packets.
 constexpr Duration kLinger = std::chrono::milliseconds(500);
-// Bounds the reading of a failed peer's last messages, while other peers keep sending.
+// When an endpoint fails, poll() first runs UCX until it is idle, to deliver that peer's last
+// messages before on_lost(). Other peers may keep UCX busy for ever, so it stops after this many
+// calls of progress().
 constexpr int kStepsAfterFailure = 1000;
 
-class UcxTransport final : public RemoteTransport, private Loop::Client, private Worker::Owner {
+class UcxTransport final : public RemoteTransport, private Loop::Pollable {
  public:
   UcxTransport(Loop& loop, Poller& poller, const RemoteOptions& options)
       : loop_(loop), poller_(poller), key_(options.key) {
-    worker_.emplace(static_cast<Worker::Owner&>(*this), options.host_timeout);
+    worker_.emplace(std::bind_front(&UcxTransport::on_packet, this), options.host_timeout);
     address_ = address_text(worker_->address());
+    // The loop's thread wakes and polls when UCX's descriptor is readable. The callback runs before
+    // a thread sleeps: it arms the descriptor, or wakes the loop's thread if work is waiting.
     poller_.watch_polled(worker_->fd(), [this] {
       if (!worker_->arm() || !arrivals_.empty()) poller_.wake();
     });
@@ -45,111 +57,116 @@ class UcxTransport final : public RemoteTransport, private Loop::Client, private
   }
   ~UcxTransport() override { close(); }
 
-  void set_receiver(Receiver& receiver) override { receiver_ = &receiver; }
   const std::string& address() const override { return address_; }
   PeerId peer(const std::string& address) override;
   void connect(PeerId peer) override;
-  bool connected(PeerId peer) const override { return link(peer).state == State::connected; }
-  void send(PeerId peer, Pieces message, Urgency urgency) override;
+  bool connected(PeerId peer) const override { return connection(peer).state == State::connected; }
+  void send(PeerId peer, ByteSpans message, Urgency urgency) override;
   bool has_room(PeerId peer, size_t /*size_bytes*/) override {
-    return connected(peer) && link(peer).endpoint.pending_bytes < kRoomBytes;
+    return connected(peer) && connection(peer).endpoint.pending_bytes < kMaxPendingBytes;
   }
-  void end_with_reset(PeerId peer, bool on) override { link(peer).ends_with_reset = on; }
+  void end_with_reset(PeerId peer, bool on) override { connection(peer).ends_with_reset = on; }
   bool flushed() const override { return flushed_; }
   void close() override;
 
  private:
   enum class State : uint8_t { idle, connecting, connected, lost };
-  struct Link {
+  struct Connection {
     Packet address;
     State state = State::idle;
     Worker::Endpoint endpoint = {};
-    uint64_t own_pass = 0;
-    uint64_t their_pass = 0;
-    uint32_t sent = 0;
-    uint32_t received = 0;
+    uint64_t own_cookie = 0;   // Picked here. The peer's packets carry it.
+    uint64_t peer_cookie = 0;  // Picked by the peer. Packets to the peer carry it.
+    uint32_t sent = 0;         // The number of the next packet to send.
+    uint32_t received = 0;     // The number of the next packet to deliver.
     bool ends_with_reset = false;
-    std::vector<Packet> unsent = {};                  // Until it is connected.
-    std::unordered_map<uint32_t, Packet> early = {};  // By number.
+    std::vector<Packet> unsent = {};                         // Until the peer's hello has come.
+    std::unordered_map<uint32_t, Packet> out_of_order = {};  // By number.
   };
 
   bool poll() override;
+  // The kinds of wake-up (base/doorbell.h) that the loop waits for on this transport's behalf:
+  // always urgent messages, and room to send while sends are pending.
   Topics topics() const override { return kUrgentTopic | (flushed_ ? 0 : kMessageTopic); }
-  void on_packet(Bytes packet, ucp_ep_h sender) override;
+  void on_packet(Bytes packet, ucp_ep_h sender);
 
-  Link& link(PeerId peer) { return links_[static_cast<size_t>(peer)]; }
-  const Link& link(PeerId peer) const { return links_[static_cast<size_t>(peer)]; }
-  void transmit(Link& to, Head::Kind kind, Pieces body) {
-    worker_->send(to.endpoint, bytes_of(Head{to.their_pass, to.sent++, kind}), body);
+  Connection& connection(PeerId peer) { return connections_[static_cast<size_t>(peer)]; }
+  const Connection& connection(PeerId peer) const {
+    return connections_[static_cast<size_t>(peer)];
+  }
+  void transmit(Connection& to, Kind kind, ByteSpans body) {
+    worker_->send(to.endpoint, bytes_of(PacketHeader{to.peer_cookie, to.sent++, kind}), body);
   }
   void read_arrivals();
-  void on_hello(uint64_t pass, Bytes address);
+  void on_hello(uint64_t cookie, Bytes address);
   void deliver(PeerId peer, const Packet& packet);
-  void deliver_early(PeerId peer);
+  void deliver_reordered(PeerId peer);
   void report_failures();
-  void drop(PeerId peer, Loss loss, const std::string& detail);
+  void drop(PeerId peer, DisconnectCause cause, const std::string& detail);
   void linger();
 
   Loop& loop_;
   Poller& poller_;
-  const Key key_;
+  const JobKey key_;
   std::string address_;
-  Receiver* receiver_ = nullptr;  // Null while closing.
 
-  std::deque<Link> links_;  // By PeerId.
-  std::unordered_map<std::string, PeerId> ids_;
-  std::unordered_map<uint64_t, PeerId> passes_;
-  std::vector<Packet> arrivals_;  // From those who know a pass or the key.
-  size_t unsent_ = 0;
+  std::deque<Connection> connections_;            // By PeerId.
+  std::unordered_map<std::string, PeerId> ids_;   // By address.
+  std::unordered_map<uint64_t, PeerId> cookies_;  // By Connection::own_cookie.
+  std::vector<Packet> arrivals_;  // Authenticated packets that poll() has yet to handle.
+  size_t unsent_count_ = 0;       // Over all connections.
   std::atomic<bool> flushed_{true};
   std::optional<Worker> worker_;  // Until closed.
 };
 
 PeerId UcxTransport::peer(const std::string& address) {
   if (const auto known = ids_.find(address); known != ids_.end()) return known->second;
-  links_.push_back({parse_address(address)});
-  return ids_[address] = static_cast<PeerId>(links_.size() - 1);
+  connections_.push_back({parse_address(address)});
+  return ids_[address] = static_cast<PeerId>(connections_.size() - 1);
 }
 
 void UcxTransport::connect(PeerId peer) {
-  Link& to = link(peer);
+  Connection& to = connection(peer);
   if (!worker_ || to.state != State::idle) return;
   to.state = State::connecting;
-  to.own_pass = random_value<uint64_t>();
-  passes_[to.own_pass] = peer;
+  to.own_cookie = random_value<uint64_t>();
+  cookies_[to.own_cookie] = peer;
   worker_->open(to.endpoint, to.address);
-  const Packet hello = write_hello(key_, to.own_pass, worker_->address(), to.address);
-  worker_->send(to.endpoint, bytes_of(Head{to.own_pass, 0, Head::Kind::hello}),
-                std::array{Bytes(hello)}, true);
-  poller_.wake();  // UCX has work now that its descriptor may not announce.
+  const Packet hello = write_hello(key_, to.own_cookie, worker_->address(), to.address);
+  worker_->send(to.endpoint, bytes_of(PacketHeader{to.own_cookie, /*number=*/0, Kind::hello}),
+                std::array{Bytes(hello)}, /*wants_reply=*/true);
+  poller_.wake();  // UCX now has work that may not make its descriptor readable.
 }
 
-void UcxTransport::send(PeerId peer, Pieces message, Urgency /*urgency*/) {
-  Link& to = link(peer);
+void UcxTransport::send(PeerId peer, ByteSpans message, Urgency /*urgency*/) {
+  Connection& to = connection(peer);
   if (to.state == State::connected) {
-    transmit(to, Head::Kind::message, message);
+    transmit(to, Kind::message, message);
     if (worker_->idle()) return;
   } else if (to.state == State::connecting) {
-    Packet& copy = to.unsent.emplace_back();
-    for (const Bytes piece : message) copy.insert(copy.end(), piece.begin(), piece.end());
-    ++unsent_;
+    to.unsent.push_back(concatenate(message));
+    ++unsent_count_;
   } else {
     return;
   }
   flushed_ = false;
 }
 
-// Only keeps the packet, since the receiver may do what UCX forbids inside its callbacks.
+// Only checks and queues the packet, since the receiver may make calls that UCX forbids inside its
+// callbacks. `receiver_`, inherited from Transport, is null before set_receiver() and from close()
+// on.
 void UcxTransport::on_packet(Bytes packet, ucp_ep_h sender) {
-  const std::optional<Head> head = Head::read(packet);
-  if (!head || (receiver_ == nullptr && head->kind == Head::Kind::hello)) return;
-  const bool is_hello = head->kind == Head::Kind::hello;
-  if (is_hello ? read_hello(key_, head->pass, packet.subspan(sizeof(Head)), worker_->address())
-                     .has_value()
-               : passes_.contains(head->pass)) {
+  const std::optional<PacketHeader> header = PacketHeader::read(packet);
+  if (!header) return;
+  if (header->kind != Kind::hello) {
+    if (cookies_.contains(header->cookie)) arrivals_.emplace_back(packet.begin(), packet.end());
+    return;
+  }
+  if (receiver_ == nullptr) return;
+  if (read_hello(key_, header->cookie, packet.subspan(sizeof(PacketHeader)), worker_->address())) {
     arrivals_.emplace_back(packet.begin(), packet.end());
-  } else if (is_hello && sender != nullptr) {
-    worker_->reply(sender, bytes_of(Head{head->pass, 0, Head::Kind::refusal}));
+  } else if (sender != nullptr) {
+    worker_->reply(sender, bytes_of(PacketHeader{header->cookie, /*number=*/0, Kind::refusal}));
   }
 }
 
@@ -161,7 +178,7 @@ bool UcxTransport::poll() {
     report_failures();
     progressed = true;
   }
-  const bool flushed = unsent_ == 0 && worker_->idle();
+  const bool flushed = unsent_count_ == 0 && worker_->idle();
   if (flushed != flushed_.load(std::memory_order_relaxed)) flushed_ = flushed;
   return progressed;
 }
@@ -169,102 +186,105 @@ bool UcxTransport::poll() {
 void UcxTransport::read_arrivals() {
   if (arrivals_.empty()) return;
   for (Packet& packet : std::exchange(arrivals_, {})) {
-    const auto head = Reader(packet).get<Head>();
-    if (head.kind == Head::Kind::hello) {
-      on_hello(head.pass, Bytes(packet).subspan(sizeof(Head) + sizeof(Digest)));
+    const auto header = Reader(packet).get<PacketHeader>();
+    if (header.kind == Kind::hello) {
+      on_hello(header.cookie, Bytes(packet).subspan(sizeof(PacketHeader) + sizeof(Digest)));
       continue;
     }
-    const auto known = passes_.find(head.pass);
-    if (known == passes_.end()) continue;
+    const auto known = cookies_.find(header.cookie);
+    if (known == cookies_.end()) continue;
     const PeerId peer = known->second;
-    Link& from = link(peer);
-    if (head.kind == Head::Kind::refusal) {
+    Connection& from = connection(peer);
+    if (header.kind == Kind::refusal) {
       if (from.state != State::connecting) continue;
-      drop(peer, Loss::never_connected, kOtherKey);
-    } else if (from.state == State::connected && head.number == from.received) {
+      drop(peer, DisconnectCause::never_connected, kWrongKeyDetail);
+    } else if (from.state == State::connected && header.number == from.received) {
       deliver(peer, packet);
-      deliver_early(peer);
+      deliver_reordered(peer);
     } else {
-      from.early.emplace(head.number, std::move(packet));
+      from.out_of_order.emplace(header.number, std::move(packet));
     }
   }
 }
 
-void UcxTransport::on_hello(uint64_t pass, Bytes address) {
+void UcxTransport::on_hello(uint64_t cookie, Bytes address) {
   if (receiver_ == nullptr) return;
-  const PeerId caller = peer(address_text(address));
-  connect(caller);
-  Link& from = link(caller);
+  const PeerId sender = peer(address_text(address));
+  connect(sender);
+  Connection& from = connection(sender);
   if (from.state != State::connecting) return;
   from.state = State::connected;
-  from.their_pass = pass;
-  unsent_ -= from.unsent.size();
+  from.peer_cookie = cookie;
+  unsent_count_ -= from.unsent.size();
   for (const Packet& message : std::exchange(from.unsent, {})) {
-    transmit(from, Head::Kind::message, std::array{Bytes(message)});
+    transmit(from, Kind::message, std::array{Bytes(message)});
   }
-  deliver_early(caller);
+  deliver_reordered(sender);
 }
 
 void UcxTransport::deliver(PeerId peer, const Packet& packet) {
-  ++link(peer).received;
-  const Head::Kind kind = Reader(packet).get<Head>().kind;
-  if (kind == Head::Kind::end) return drop(peer, Loss::ended, "");
-  if (kind == Head::Kind::reset) return drop(peer, Loss::reset, "the connection was reset");
+  ++connection(peer).received;
+  const Kind kind = Reader(packet).get<PacketHeader>().kind;
+  if (kind == Kind::end) return drop(peer, DisconnectCause::ended, "");
+  if (kind == Kind::reset) return drop(peer, DisconnectCause::reset, kResetDetail);
   if (receiver_ == nullptr) return;
   try {
-    receiver_->on_message(peer, Bytes(packet).subspan(sizeof(Head)));
+    receiver_->on_message(peer, Bytes(packet).subspan(sizeof(PacketHeader)));
   } catch (const Error& error) {
-    drop(peer, Loss::unreachable, Failure::from(error).text);
+    drop(peer, DisconnectCause::unreachable, Failure::from(error).text);
   }
 }
 
-void UcxTransport::deliver_early(PeerId peer) {
-  while (!link(peer).early.empty()) {
-    const auto next = link(peer).early.extract(link(peer).received);
-    if (!next) return;
-    deliver(peer, next.mapped());
-  }
+void UcxTransport::deliver_reordered(PeerId peer) {
+  Connection& from = connection(peer);
+  while (const auto next = from.out_of_order.extract(from.received)) deliver(peer, next.mapped());
 }
 
 void UcxTransport::report_failures() {
-  for (size_t index = 0; index < links_.size(); ++index) {
-    Link& failed = links_[index];
+  for (size_t index = 0; index < connections_.size(); ++index) {
+    Connection& failed = connections_[index];
     const ucs_status_t status = failed.endpoint.failure;
     if (status == UCS_OK) continue;
     worker_->close(failed.endpoint);
     if (failed.state == State::lost) continue;
     // A firewall can cause each of these, so none proves that the process has ended.
-    const bool refused = status == UCS_ERR_CONNECTION_RESET || status == UCS_ERR_NOT_CONNECTED ||
-                         status == UCS_ERR_REJECTED;
-    const Loss refusal = failed.state == State::connected ? Loss::reset : Loss::never_connected;
-    drop(static_cast<PeerId>(index), refused ? refusal : Loss::unreachable,
-         concat("UCX: ", worker_->describe(status)));
+    const bool turned_down = status == UCS_ERR_CONNECTION_RESET ||
+                             status == UCS_ERR_NOT_CONNECTED || status == UCS_ERR_REJECTED;
+    const DisconnectCause cause = failed.state == State::connected
+                                      ? DisconnectCause::reset
+                                      : DisconnectCause::never_connected;
+    drop(static_cast<PeerId>(index), turned_down ? cause : DisconnectCause::unreachable,
+         str_format("UCX: {}", worker_->describe(status)));
   }
 }
 
-// The endpoint of a peer that was connected stays, to carry the reset, until it fails in turn.
-void UcxTransport::drop(PeerId peer, Loss loss, const std::string& detail) {
-  Link& dropped = link(peer);
+// Ends the connection and reports on_lost(). A connected peer is sent a `reset`, unless this
+// transport is closing. The endpoint stays open to carry that packet, until it fails or close() is
+// called.
+void UcxTransport::drop(PeerId peer, DisconnectCause cause, const std::string& detail) {
+  Connection& dropped = connection(peer);
   if (dropped.state != State::connected) {
     worker_->close(dropped.endpoint);
   } else if (receiver_ != nullptr) {
-    transmit(dropped, Head::Kind::reset, {});
+    transmit(dropped, Kind::reset, {});
   }
-  dropped.state = loss == Loss::never_connected ? State::idle : State::lost;
-  passes_.erase(dropped.own_pass);
-  unsent_ -= std::exchange(dropped.unsent, {}).size();
-  dropped.early.clear();
-  if (receiver_ != nullptr) receiver_->on_lost(peer, loss, detail);
+  dropped.state = cause == DisconnectCause::never_connected ? State::idle : State::lost;
+  cookies_.erase(dropped.own_cookie);
+  unsent_count_ -= std::exchange(dropped.unsent, {}).size();
+  dropped.out_of_order.clear();
+  if (receiver_ != nullptr) receiver_->on_lost(peer, cause, detail);
 }
 
-// UCX lives in this process, so what it has taken may not have arrived yet.
+// Sends each peer a last packet, and waits up to kLinger for the answers. The kernel goes on
+// sending a TCP socket's data after a process exits, but UCX runs inside the process. So even a
+// send that UCX has completed may be lost at exit, and only the answer shows that it arrived.
 void UcxTransport::linger() {
-  for (Link& to : links_) {
+  for (Connection& to : connections_) {
     if (to.state != State::connected) continue;
-    transmit(to, to.ends_with_reset ? Head::Kind::reset : Head::Kind::end, {});
+    transmit(to, to.ends_with_reset ? Kind::reset : Kind::end, {});
   }
   const Time deadline = loop_.now() + kLinger;
-  while (std::ranges::count(links_, State::connected, &Link::state) != 0 &&
+  while (std::ranges::count(connections_, State::connected, &Connection::state) != 0 &&
          loop_.now() < deadline) {
     pollfd events{.fd = worker_->fd(), .events = POLLIN, .revents = 0};
     if (!poll() && worker_->arm()) ::poll(&events, 1, 10);
@@ -275,9 +295,9 @@ void UcxTransport::close() {
   if (!worker_) return;
   loop_.remove(*this);
   poller_.unwatch_polled(worker_->fd());
-  receiver_ = nullptr;
+  receiver_ = nullptr;  // Marks that the transport is closing: nothing more is delivered.
   linger();
-  for (Link& to : links_) {
+  for (Connection& to : connections_) {
     worker_->close(to.endpoint);
     to.state = State::lost;
   }

@@ -1,3 +1,7 @@
+// Configures UCX, and drives one UCP worker and its endpoints through UCX's C API. A lane is one of
+// UCX's own transports, such as tcp or rc_verbs. There is no lock here: the owner holds the event
+// loop's lock, and UCX's callbacks run inside this class's calls.
+
 #include "transport/ucx/worker.h"
 
 #include <algorithm>
@@ -17,7 +21,7 @@ constexpr size_t kSpareBuffers = 16;
 
 void check(ucs_status_t status, std::string_view action) {
   if (status == UCS_OK) return;
-  throw Error(concat("UCX cannot ", action, ": ", Library::get().ucs_status_string(status)));
+  throw Error(str_format("UCX cannot {}: {}", action, Library::get().ucs_status_string(status)));
 }
 
 bool user_has_set(const std::string& name) {
@@ -26,18 +30,19 @@ bool user_has_set(const std::string& name) {
 
 using ContextHandle = std::unique_ptr<ucp_context, void (*)(ucp_context_h)>;
 
+// Sets Plait's defaults, except those that the user has set through UCX's variables.
 void configure(ucp_config_t* config, Seconds host_timeout, bool has_tcp) {
   const Library& ucx = Library::get();
   const auto set = [&](const std::string& lane, const std::string& name, const std::string& value) {
     if (user_has_set(lane + name)) return;
-    // Before 1.17 UCX knows a lane's settings only without its name, and from then on only with it.
+    // Before 1.17 a lane's settings have no prefix in this call. From then on they need it.
     const std::string key = ucx.minor_version < 17 ? name : lane + name;
     check(ucx.ucp_config_modify(config, key.c_str(), value.c_str()), "set " + key);
   };
   set("", "KEEPALIVE_INTERVAL", "1s");
   if (!has_tcp) return;
   const std::string quarter =
-      concat(static_cast<int>(std::clamp(host_timeout.count() / 4, 1.0, 3600.0)), 's');
+      str_format("{}s", static_cast<int>(std::clamp(host_timeout.count() / 4, 1.0, 3600.0)));
   set("TCP_", "CONN_NB", "y");     // The loop must not block.
   set("TCP_", "PUT_ENABLE", "n");  // It would let anybody who connects write to memory.
   set("TCP_", "KEEPIDLE", quarter);
@@ -55,12 +60,13 @@ ContextHandle start_context(Seconds host_timeout, bool has_tcp) {
   parameters.field_mask = UCP_PARAM_FIELD_FEATURES;
   parameters.features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
   ucp_context_h context = nullptr;
-  // Nothing newer is used, whichever headers this was built with.
+  // Asks for API 1.13, whichever headers this was built with, since nothing newer is used.
   check(ucx.ucp_init_version(1, 13, &parameters, config.get(), &context), "start");
   return {context, ucx.ucp_cleanup};
 }
 
-// UCP tells its lanes only in prose, as "tcp/eth0" or "rc_verbs/mlx5_0:1".
+// Whether the name of some lane has one of these endings. UCP lists its lanes only in a printed
+// report, as "tcp/eth0" or "rc_verbs/mlx5_0:1".
 bool has_lane(const ContextHandle& context, std::initializer_list<std::string_view> endings) {
   char* text = nullptr;
   size_t size = 0;
@@ -70,15 +76,16 @@ bool has_lane(const ContextHandle& context, std::initializer_list<std::string_vi
   (void)std::fclose(stream);
   const std::unique_ptr<char, void (*)(void*)> owned(text, std::free);
   return std::ranges::any_of(endings, [&](std::string_view ending) {
-    return std::string_view(text, size).find(concat(ending, '/')) != std::string_view::npos;
+    return std::string_view(text, size).find(str_format("{}/", ending)) != std::string_view::npos;
   });
 }
 
-// UCX warns of settings for a lane that it does not have.
+// UCX warns of settings for a lane that it lacks. So start it once to look for the TCP lane, and
+// again with that lane's settings if it is there.
 ContextHandle make_context(Seconds host_timeout) {
-  ContextHandle plain = start_context(host_timeout, false);
+  ContextHandle plain = start_context(host_timeout, /*has_tcp=*/false);
   if (!has_lane(plain, {" tcp"})) return plain;
-  return start_context(host_timeout, true);
+  return start_context(host_timeout, /*has_tcp=*/true);
 }
 
 ucp_worker_h make_worker(ucp_context_h context) {
@@ -92,10 +99,13 @@ ucp_worker_h make_worker(ucp_context_h context) {
 
 }  // namespace
 
-bool Worker::sees_rdma() { return has_lane(start_context({}, false), {"_verbs", "_mlx5", " srd"}); }
+bool Worker::sees_rdma() {
+  return has_lane(start_context(/*host_timeout=*/{}, /*has_tcp=*/false),
+                  {"_verbs", "_mlx5", " srd"});
+}
 
-Worker::Worker(Owner& owner, Seconds host_timeout)
-    : owner_(owner),
+Worker::Worker(OnPacket on_packet, Seconds host_timeout)
+    : on_packet_(std::move(on_packet)),
       context_(make_context(host_timeout)),
       worker_(make_worker(context_.get()), ucx_.ucp_worker_destroy) {
   ucp_am_handler_param_t handler{};
@@ -103,13 +113,14 @@ Worker::Worker(Owner& owner, Seconds host_timeout)
                        UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG;
   handler.id = kMessageId;
   handler.flags = UCP_AM_FLAG_WHOLE_MSG;
-  handler.arg = &owner_;
+  handler.arg = this;
   handler.cb = [](void* to, const void* /*header*/, size_t /*header_bytes*/, void* data,
                   size_t size_bytes, const ucp_am_recv_param_t* how) {
-    if ((how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) return UCS_OK;  // Not Plait's.
+    // Plait sends only eager messages, so one that uses UCX's RNDV protocol is an outsider's.
+    if ((how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) return UCS_OK;
     const bool wants_reply = (how->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) != 0;
-    static_cast<Owner*>(to)->on_packet({static_cast<const std::byte*>(data), size_bytes},
-                                       wants_reply ? how->reply_ep : nullptr);
+    static_cast<Worker*>(to)->on_packet_({static_cast<const std::byte*>(data), size_bytes},
+                                         wants_reply ? how->reply_ep : nullptr);
     return UCS_OK;
   };
   check(ucx_.ucp_worker_set_am_recv_handler(worker_.get(), &handler), "receive active messages");
@@ -124,7 +135,7 @@ Worker::Worker(Owner& owner, Seconds host_timeout)
 }
 
 Worker::~Worker() {
-  // A forced close needs nothing of the peer, but may take a few steps.
+  // A forced close needs no answer from the peer, but may take a few calls of progress().
   const Time deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
   while (closing_ > 0 && std::chrono::steady_clock::now() < deadline) progress();
 }
@@ -136,19 +147,16 @@ void Worker::open(Endpoint& endpoint, Bytes address) {
   parameters.address = reinterpret_cast<const ucp_address_t*>(address.data());
   parameters.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   parameters.err_handler.arg = this;
-  parameters.err_handler.cb = [](void* worker, ucp_ep_h handle, ucs_status_t status) {
-    static_cast<Worker*>(worker)->on_error(handle, status);
+  parameters.err_handler.cb = [](void* data, ucp_ep_h failed, ucs_status_t status) {
+    Worker& worker = *static_cast<Worker*>(data);
+    const auto found = std::ranges::find(worker.endpoints_, failed, &Endpoint::handle);
+    if (found != worker.endpoints_.end()) worker.fail(**found, status);
   };
   ucp_ep_h handle = nullptr;
   const ucs_status_t status = ucx_.ucp_ep_create(worker_.get(), &parameters, &handle);
   if (status != UCS_OK) return fail(endpoint, status);
   endpoint.handle = handle;
   endpoints_.push_back(&endpoint);
-}
-
-void Worker::on_error(ucp_ep_h handle, ucs_status_t status) {
-  const auto endpoint = std::ranges::find(endpoints_, handle, &Endpoint::handle);
-  if (endpoint != endpoints_.end()) fail(**endpoint, status);
 }
 
 void Worker::fail(Endpoint& endpoint, ucs_status_t status) {
@@ -161,8 +169,8 @@ void Worker::close(Endpoint& endpoint) {
   endpoint.pending_bytes = 0;
   if (endpoint.handle == nullptr) return;
   std::erase(endpoints_, &endpoint);
-  for (Sending& sending : sending_) {
-    if (sending.endpoint == &endpoint) sending.endpoint = nullptr;
+  for (SendRequest& send : sends_) {
+    if (send.endpoint == &endpoint) send.endpoint = nullptr;
   }
   ucp_request_param_t parameters{};
   parameters.op_attr_mask =
@@ -177,48 +185,44 @@ void Worker::close(Endpoint& endpoint) {
   if (UCS_PTR_IS_PTR(request)) ++closing_;
 }
 
-void Worker::send(Endpoint& to, Bytes head, Pieces body, bool wants_reply) {
+void Worker::send(Endpoint& to, Bytes header, ByteSpans body, bool wants_reply) {
   if (to.handle == nullptr || to.failure != UCS_OK) return;
-  post(to.handle, &to, head, body, wants_reply ? uint32_t{UCP_AM_SEND_FLAG_REPLY} : 0);
+  post(to.handle, &to, header, body, wants_reply ? uint32_t{UCP_AM_SEND_FLAG_REPLY} : 0);
 }
 
-void Worker::reply(ucp_ep_h to, Bytes packet) { post(to, nullptr, packet, {}, 0); }
-
-void Worker::post(ucp_ep_h to, Endpoint* endpoint, Bytes head, Pieces body, uint32_t flags) {
-  if (spare_.empty()) spare_.emplace_back();
-  sending_.splice(sending_.begin(), spare_, spare_.begin());
-  Sending& sending = sending_.front();
-  sending.worker = this;
-  sending.endpoint = endpoint;
-  sending.self = sending_.begin();
-  sending.bytes.assign(head.begin(), head.end());
-  for (const Bytes piece : body) {
-    sending.bytes.insert(sending.bytes.end(), piece.begin(), piece.end());
-  }
-  if (endpoint != nullptr) endpoint->pending_bytes += sending.bytes.size();
+void Worker::post(ucp_ep_h to, Endpoint* endpoint, Bytes header, ByteSpans body, uint32_t flags) {
+  if (spare_sends_.empty()) spare_sends_.emplace_back();
+  sends_.splice(sends_.begin(), spare_sends_, spare_sends_.begin());
+  SendRequest& send = sends_.front();
+  send.worker = this;
+  send.endpoint = endpoint;
+  send.self = sends_.begin();
+  send.bytes.assign(header.begin(), header.end());
+  for (const Bytes part : body) send.bytes.insert(send.bytes.end(), part.begin(), part.end());
+  if (endpoint != nullptr) endpoint->pending_bytes += send.bytes.size();
 
   ucp_request_param_t parameters{};
   parameters.op_attr_mask =
       UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
   parameters.flags = flags | UCP_AM_SEND_FLAG_EAGER;
-  parameters.user_data = &sending;
+  parameters.user_data = &send;
   parameters.cb.send = [](void* request, ucs_status_t status, void* data) {
-    Sending& ended = *static_cast<Sending*>(data);
-    ended.worker->end(ended, status);
+    SendRequest& ended = *static_cast<SendRequest*>(data);
+    ended.worker->finish_send(ended, status);
     Library::get().ucp_request_free(request);
   };
-  void* const request = ucx_.ucp_am_send_nbx(to, kMessageId, nullptr, 0, sending.bytes.data(),
-                                             sending.bytes.size(), &parameters);
-  if (!UCS_PTR_IS_PTR(request)) end(sending, UCS_PTR_STATUS(request));
+  void* const request = ucx_.ucp_am_send_nbx(to, kMessageId, nullptr, 0, send.bytes.data(),
+                                             send.bytes.size(), &parameters);
+  if (!UCS_PTR_IS_PTR(request)) finish_send(send, UCS_PTR_STATUS(request));
 }
 
-void Worker::end(Sending& sending, ucs_status_t status) {
-  if (sending.endpoint != nullptr) {
-    sending.endpoint->pending_bytes -= sending.bytes.size();
-    if (status != UCS_OK) fail(*sending.endpoint, status);
+void Worker::finish_send(SendRequest& send, ucs_status_t status) {
+  if (send.endpoint != nullptr) {
+    send.endpoint->pending_bytes -= send.bytes.size();
+    if (status != UCS_OK) fail(*send.endpoint, status);
   }
-  spare_.splice(spare_.begin(), sending_, sending.self);
-  if (spare_.size() > kSpareBuffers) spare_.pop_back();
+  spare_sends_.splice(spare_sends_.begin(), sends_, send.self);
+  if (spare_sends_.size() > kSpareBuffers) spare_sends_.pop_back();
 }
 
 }  // namespace plait::ucx

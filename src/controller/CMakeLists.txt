@@ -1,0 +1,2 @@
+plait_layer(controller USES runtime SOURCES
+  controller.cc worker.cc)
