@@ -54,13 +54,13 @@ def split_lines(lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
 
 
 def parse_rating(cell: str) -> float | None:
-    # A comma is a decimal mark, unless it could be one of thousands.
+    # A comma is a decimal mark, unless it could be a thousands separator.
     cell = cell if re.fullmatch(r".*,\d{3}", cell) else cell.replace(",", ".")
     return float(cell) if NUMBER.fullmatch(cell) and abs(float(cell)) < 1e30 else None
 
 
 def find_columns(header: list[str]) -> list[int]:
-    """By their headings if those tell, else the first three."""
+    """The columns of user, item and rating: by their headings if possible, else the first three."""
     matches = [
         [place for place, cell in enumerate(header) if re.search(words, cell, re.IGNORECASE)]
         for words in HEADINGS
@@ -119,7 +119,7 @@ def read_ratings(path: Path, encoding: str) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Model(nn.Module):
-    """A row is an id's bias and then its factors. Nearly zero, they suit ids never seen."""
+    """A row holds an id's bias and factors. Rows start near zero, which suits unseen ids."""
 
     def __init__(self, job: plait.ps.Job, factors: int, lr: float) -> None:
         super().__init__()

@@ -46,7 +46,7 @@ def train(stage: nn.Module, corpus: Corpus, steps: int, rank: int) -> None:
 
 @torch.no_grad()
 def generate(stage: nn.Module, prompts: list[Tensor], count: int, ranks: int) -> list[Tensor]:
-    """Each prompt goes round all stages once for each token, while the others fill the gaps."""
+    """Each prompt passes all stages once for each token. Other prompts use the idle stages."""
 
     def draw(_: Firing, logits: Tensor, tokens: Tensor) -> Tensor:
         return torch.cat([tokens, torch.multinomial((logits[0, -1] / 0.8).softmax(0), 1)])

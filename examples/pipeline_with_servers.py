@@ -20,7 +20,7 @@ FIELDS, DIM, ROWS = 3, 8, 256
 
 
 def clicks(generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Rows of ids from a huge range. Most of a row's ids being odd makes it a click."""
+    """Rows of ids from a huge range. A row is a click if most of its ids are odd."""
     ids = torch.randint(500, (ROWS, FIELDS), generator=generator) * 1_000_000_007
     return ids, ((ids % 2).sum(1, keepdim=True) > FIELDS // 2).float()
 

@@ -65,7 +65,7 @@ def main() -> None:
             print(f"lost rank {lost[0]} in step {trainer.step}; going on without it", flush=True)
         else:
             break
-        # Outside the handler, whose traceback keeps the old wrapper and its gradient hooks alive.
+        # Not in the handler: its traceback keeps the old DDP wrapper and its gradient hooks alive.
         dist.shrink_group(lost)
 
     torch.manual_seed(0)

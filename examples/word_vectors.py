@@ -21,7 +21,7 @@ import plait.ps
 DIM = 64
 WINDOW = 5  # Words on each side.
 NEGATIVES = 5  # For each word of the window.
-BATCH = 512  # Places in the text, for each worker.
+BATCH = 512  # Positions in the text, for each worker.
 NEIGHBOURS = 6
 
 Tokens = NDArray[np.int64]
@@ -58,13 +58,13 @@ def train(job: plait.ps.Job, tokens: Tokens, epochs: int) -> plait.ps.Table:
     shares = np.bincount(tokens) / len(tokens)
     noise = np.cumsum(shares**0.75)
     offsets = np.array([offset for offset in range(-WINDOW, WINDOW + 1) if offset])
-    # Each negative stands in for one of every word of the window.
+    # All words of a window share the negatives, so each negative is weighted by their number.
     labels = np.array([1] * len(offsets) + [0] * NEGATIVES, np.float32)
     weights = np.array([1] * len(offsets) + [len(offsets)] * NEGATIVES, np.float32)
     own = np.random.default_rng([1, job.index])
 
     for epoch in range(epochs):
-        common = np.random.default_rng([0, epoch])  # All workers thin and shuffle alike.
+        common = np.random.default_rng([0, epoch])  # All workers subsample and shuffle alike.
         threshold = max(1e-3, 1 / len(shares))
         text = tokens[common.random(len(tokens)) < np.sqrt(threshold / shares[tokens])]
         losses = []

@@ -4,7 +4,7 @@
 //   cmake --build build/example
 //   plait run -n 2 build/example/train
 //
-// The program is written in plain order and never waits inside a step. Each instruction says what
+// The program is written in serial order and never waits inside a step. Each instruction says what
 // it reads and writes, so a layer's gradient is exchanged and applied while the backward pass is
 // still in the layers below.
 
@@ -125,7 +125,7 @@ class Trainer {
     layers_.emplace_back(kWidth, 1, false, random);
     for (Layer& layer : layers_) world_.broadcast(layer.weights, 0);
   }
-  // Instructions borrow the members.
+  // Pending instructions refer to the members, so they must end first.
   ~Trainer() { engine_.shutdown(); }
 
   void submit_step() {
@@ -143,7 +143,7 @@ class Trainer {
     for (size_t i = layers_.size(); i-- > 0;) submit_backward(i);
   }
 
-  // Over all ranks and the steps since the last call. The blocking call waits for those.
+  // The mean loss over all ranks and all steps since the last call. It waits for those steps.
   float take_loss() {
     world_.all_reduce(loss_, plait::ReduceOp::avg);
     return std::exchange(loss_[0], 0.0F);

@@ -13,7 +13,7 @@ from plait._errors import ArgumentError, Error
 # What keeps the memory alive, address, type name, shape, strides in bytes, read-only.
 Layout = tuple[object, int, str, Sequence[int], Sequence[int], bool]
 
-_TYPE_NAMES = frozenset(
+TYPE_NAMES = frozenset(
     {"bool", "bfloat16", "complex32", "complex64", "complex128"}
     | {f"{family}{bits}" for family in ("int", "uint") for bits in (8, 16, 32, 64)}
     | {f"float{bits}" for bits in (16, 32, 64)}
@@ -39,7 +39,7 @@ def describe(x: Any) -> object:
 def _describe_ndarray(x: NDArray[Any]) -> Layout | str:
     if not x.dtype.isnative:
         return f"has a byte order that is not this machine's ({x.dtype.str})"
-    if x.dtype.name not in _TYPE_NAMES:
+    if x.dtype.name not in TYPE_NAMES:
         return f"has the unsupported type {x.dtype}"
     return x, x.ctypes.data, x.dtype.name, x.shape, x.strides, not x.flags.writeable
 
@@ -69,9 +69,9 @@ def _describe_tensor(torch: Any, x: Any) -> Layout | str:
 @cache
 def _tensor_type(dtype: Any) -> tuple[str | None, int]:
     name = str(dtype).removeprefix("torch.")
-    if name in _TYPE_NAMES:
+    if name in TYPE_NAMES:
         return name, dtype.itemsize
-    # The first two have less memory than their shapes say.
+    # Those two pack several values into a byte, so they have less memory than their shapes say.
     if name in ("quint4x2", "quint2x4") or dtype.itemsize not in (1, 2, 4):
         return None, dtype.itemsize
     return f"bits{8 * dtype.itemsize}", dtype.itemsize
@@ -93,7 +93,7 @@ def resolve_dtype(dtype: Any) -> Any:
         resolved = np.dtype(dtype)
     except (TypeError, ValueError):
         raise ArgumentError(f"plait: dtype {dtype!r} is neither NumPy's nor torch's") from None
-    if resolved.name not in _TYPE_NAMES or not resolved.isnative:
+    if resolved.name not in TYPE_NAMES or not resolved.isnative:
         raise ArgumentError(f"plait: dtype {resolved} is not supported")
     return resolved
 

@@ -1,4 +1,4 @@
-"""The process's place in a job."""
+"""plait.init() and its Context. The lock `_opening` serialises opening the process's context."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Context:
         self._world = native.world()
         self._pool = Pool._wrap(_core.Pool.of(native))
         self._engine = Engine._wrap(_core.Engine.of(native))
-        self._is_implicit = False  # The program has never asked for it.
+        self._is_implicit = False  # Only default_world() has asked for it, never the program.
 
     @property
     def world(self) -> _core.Group:
@@ -169,7 +169,8 @@ def init(
 def default_world() -> _core.Group:
     """The world of init(), for a part of Plait that was given no group.
 
-    A context that only such parts have used gives way once torch's default group has been shrunk.
+    If the program never called init() itself, the context is replaced by a new one once torch's
+    default group has been shrunk.
     """
     context = _open
     if context is not None and context._is_implicit:

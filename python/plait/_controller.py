@@ -1,4 +1,4 @@
-"""One process that drives all the others."""
+"""The single controller: rank 0 submits named instructions, and the other ranks run them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _Body = TypeVar("_Body", bound=Callable[..., object])
 _GRACE_SECONDS = 2.0
 
 
-def _chosen(context: Context | None) -> Context:
+def _checked_context(context: Context | None) -> Context:
     if not isinstance(context, Context | None):
         raise ArgumentError(f"plait: context must be a plait.Context, not {type(context).__name__}")
     context = context or init()
@@ -77,7 +77,7 @@ class Controller:
     __module__ = "plait"
 
     def __init__(self, context: Context | None = None) -> None:
-        self._context = _chosen(context)
+        self._context = _checked_context(context)
         self._native = _core.Controller(self._context._native)
         self._processes: WorkerProcesses | None = None
         self._closed = False
@@ -125,8 +125,8 @@ class Controller:
         chosen: object = ranks
         with contextlib.suppress(TypeError):
             chosen, single = [operator.index(ranks)], True  # type: ignore[arg-type]
-        text, arrays = _values.encode([list(args), kwargs])
-        return Future(self._native.submit(name, text, arrays, chosen), single=single)
+        note, arrays = _values.encode([list(args), kwargs], simplify=True)
+        return Future(self._native.submit(name, note, arrays, chosen), single=single)
 
     def cluster_sync(self, timeout: float | None = None) -> None:
         """Waits for all that was submitted, and for each rank's own instructions and calls.
@@ -150,11 +150,11 @@ class Controller:
             raise
         self._end_processes(self._context.world.timeout if timeout is None else timeout)
 
-    def _end_processes(self, patience: float) -> None:
+    def _end_processes(self, timeout: float) -> None:
         if self._processes is not None:
-            self._processes.end(patience)
+            self._processes.end(timeout)
 
-    def _close_soon(self) -> None:
+    def _close_with_grace(self) -> None:
         with contextlib.suppress(TimeoutError):
             self.close(_GRACE_SECONDS)
 
@@ -163,12 +163,12 @@ class Controller:
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if error_type is not None:
-            return self._close_soon()
+            return self._close_with_grace()
         try:
             if not self._closed:
                 self.cluster_sync()
         except BaseException:
-            self._close_soon()
+            self._close_with_grace()
             raise
         return self.close()
 
@@ -191,7 +191,7 @@ class Worker:
     __module__ = "plait"
 
     def __init__(self, context: Context | None = None) -> None:
-        self._native = _core.Worker(_chosen(context)._native)
+        self._native = _core.Worker(_checked_context(context)._native)
         self._group = self._native.group()
 
     @property
@@ -206,14 +206,14 @@ class Worker:
         if name is None:
             raise ArgumentError(f"plait: a {type(body).__name__} has no name; pass name=")
 
-        def carry_out(text: str, memories: Any) -> tuple[str, list[object]] | str:
+        def run_body(note: bytes, arrays: Any) -> tuple[bytes, list[object]] | str:
             try:
-                args, kwargs = _values.decode(text, memories)
-                return _values.encode(body(*args, **kwargs))
+                args, kwargs = _values.decode(note, arrays)
+                return _values.encode(body(*args, **kwargs), simplify=True)
             except Exception as error:
-                return _explain(error)
+                return _format_failure(error)
 
-        self._native.define(name, carry_out)
+        self._native.define(name, run_body)
         return body
 
     def serve(self) -> None:
@@ -225,7 +225,7 @@ class Worker:
         self._native.serve()
 
 
-def _explain(error: Exception) -> str:
+def _format_failure(error: Exception) -> str:
     """The error's own line, then its traceback from the body down."""
     frames = error.__traceback__ and error.__traceback__.tb_next
     summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
@@ -239,4 +239,4 @@ _open: weakref.WeakSet[Controller] = weakref.WeakSet()
 def _close_at_exit() -> None:
     for controller in list(_open):
         with contextlib.suppress(Error):
-            controller._close_soon()
+            controller._close_with_grace()

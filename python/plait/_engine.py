@@ -39,7 +39,7 @@ class Instruction:
         return _fields(self.run, self.start, self.reads, self.writes, self.stream, self.name)
 
 
-Instruction.__module__ = "plait"  # Only now, as dataclass() looks names up there.
+Instruction.__module__ = "plait"  # Set late: dataclass() looks names up in that module.
 
 
 def _fields(

@@ -1,4 +1,4 @@
-"""Fork-join threads."""
+"""plait.Pool: runs Python tasks and loops on the library's fork-join threads."""
 
 from __future__ import annotations
 

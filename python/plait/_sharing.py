@@ -1,4 +1,8 @@
-"""Lets the contexts of a process find one another, so that they share threads and connections."""
+"""Lets plait.init() and the PyTorch backend find each other's open context.
+
+The two then share threads and connections. Both are looked up in sys.modules, so that neither
+imports the other.
+"""
 
 import sys
 from typing import Any
@@ -9,7 +13,7 @@ from plait import _core
 def backend_group(process_group: Any = None) -> _core.Group | None:
     """The group by which Plait serves a torch process group, by default the default one.
 
-    It is the backend's own: form groups from it, and make no call on it.
+    The backend owns its order of calls: form new groups from it, but make no collective on it.
     """
     module = sys.modules.get("plait.torch._backend")  # Loaded if Plait has served any group.
     if module is None:

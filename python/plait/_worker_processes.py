@@ -1,61 +1,58 @@
-"""The workers that Controller.launch() starts."""
+"""The job that Controller.launch() starts: this process as rank 0, and workers under a reaper."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
 import os
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from multiprocessing.connection import wait
 from typing import Any
 
 from plait import _core
 from plait._context import Context
 from plait._errors import ArgumentError, Error, PeerError
+from plait.launch._plan import RankPlan
+from plait.launch._reaper import Reaper
 
 _POLL_SECONDS = 0.02
-_DEFAULT_TIMEOUT = 1800.0
 
 
 class WorkerProcesses:
-    """A new job on this host, whose rank 0 is this process."""
+    """Starts the workers on this host, and joins their job as rank 0.
+
+    The workers write straight to this process's output. They are in another session, so they
+    outlive a Ctrl-C that is meant for one wait. If this process dies, they get PeerError from
+    serve() and end by themselves.
+    """
 
     def __init__(self, command: Sequence[Any], workers: int, timeout: float) -> None:
         if not isinstance(command, list | tuple) or not command:
             raise ArgumentError(f"plait: command must be a list of words, not {command!r}")
         if not isinstance(workers, int) or workers < 1:
             raise ArgumentError(f"plait: workers must be a whole number from 1 up, not {workers!r}")
+        job = os.urandom(16).hex()
         words = list(map(str, command))
         if words[0].endswith(".py"):
             words.insert(0, sys.executable)
-        job = os.urandom(16).hex()
-        self._parent = os.getpid()
-        self._processes: list[subprocess.Popen[bytes]] = []
+        plans = [RankPlan(r, words, _environment(job, r, workers)) for r in range(1, workers + 1)]
         try:
-            for rank in range(1, workers + 1):
-                self._start(words, _environment(job, rank, workers))
+            self._reaper = Reaper(plans, outlive_launcher=True)
+        except OSError as error:
+            raise Error(f"plait: cannot run {command[0]}: {error.strerror}") from None
+        try:
             with _in_job(job):
                 self.context = self._join(workers + 1, timeout)
         except BaseException:
-            self._reap(0)
+            self._reaper.close()
             raise
-        self.context.world.timeout = float(os.environ.get("PLAIT_TIMEOUT") or _DEFAULT_TIMEOUT)
-
-    def _start(self, words: list[str], environment: dict[str, str]) -> None:
-        try:
-            # In a session of its own, a worker outlives a Ctrl-C that is meant for one wait.
-            process = subprocess.Popen(
-                words, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
-            )
-        except OSError as error:
-            raise Error(f"plait: cannot run {words[0]}: {error.strerror}") from None
-        self._processes.append(process)
+        self.context.world.timeout = _core.default_timeout()
 
     def _join(self, size: int, timeout: float) -> Context:
-        """Waits on another thread, to see a worker end before it has joined."""
+        """Joins on another thread, so that this one can notice a worker that exits first."""
         joined: concurrent.futures.Future[Context] = concurrent.futures.Future()
 
         def join() -> None:
@@ -66,28 +63,23 @@ class WorkerProcesses:
 
         threading.Thread(target=join, name="plait-launch", daemon=True).start()
         while not concurrent.futures.wait([joined], _POLL_SECONDS).done:
-            for rank, process in enumerate(self._processes, 1):
-                if process.poll() is not None and not joined.done():
-                    text = f"rank {rank} ended with status {process.returncode} before it joined"
-                    raise PeerError(f"plait: launch: {text}", [rank])
+            if wait([self._reaper.fileno()], 0) and not joined.done():
+                if (ended := self._reaper.next_exit()) is None:
+                    raise Error("plait: launch: the workers' parent process died")
+                text = f"rank {ended.rank} ended with status {ended.returncode} before it joined"
+                raise PeerError(f"plait: launch: {text}", [ended.rank])
         return joined.result()
 
-    def _reap(self, patience: float) -> None:
-        deadline = time.monotonic() + patience
-        try:
-            for process in self._processes:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(max(0, deadline - time.monotonic()))
-        finally:
-            for process in self._processes:
-                process.kill()
-                process.wait()
-
-    def end(self, patience: float) -> None:
-        """Kills the workers that have not ended within `patience` seconds."""
-        if os.getpid() == self._parent:
+    def end(self, timeout: float) -> None:
+        """Kills the workers that have not ended within `timeout` seconds."""
+        if self._reaper.closed:
+            return
+        with contextlib.closing(self._reaper):
             self.context.close()
-            self._reap(patience)
+            deadline = time.monotonic() + timeout
+            while time.monotonic() < deadline:
+                if wait([self._reaper.fileno()], _POLL_SECONDS) and not self._reaper.next_exit():
+                    return
 
 
 def _environment(job: str, rank: int, workers: int) -> dict[str, str]:

@@ -104,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return _dispatch(sys.argv[1:] if argv is None else argv)
         finally:
-            print(end="", flush=True)  # Meet a closed pipe here, not at the interpreter's exit.
+            print(end="", flush=True)  # Notice a closed pipe here, not at the interpreter's exit.
     except UsageError as error:
         print("plait:", *str(error).splitlines(), file=sys.stderr)
         return 2

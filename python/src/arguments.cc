@@ -1,11 +1,15 @@
+// Converts and checks the Python arguments of one call. The first wrong one is recorded as the
+// call's *refusal*, which the library reports on every rank. An Arguments belongs to one thread,
+// which holds the GIL.
+
 #include "arguments.h"
 
 #include <limits>
 #include <utility>
 
 #include "arrays.h"
-#include "lease.h"
 #include "plait/error.h"
+#include "python_ref.h"
 
 namespace plait::python {
 namespace {
@@ -60,7 +64,7 @@ Arguments::Arguments(nb::handle async_op, nb::handle timeout, nb::handle key)
       timeout_(this->timeout(timeout)),
       key_(text("key", key)) {}
 
-Arguments::~Arguments() { end_dropped_leases(); }
+Arguments::~Arguments() { release_dropped_refs(); }
 
 Array Arguments::array(std::string_view name, nb::handle value) {
   try {
@@ -108,7 +112,7 @@ Reduction Arguments::reduction(nb::handle op, nb::handle factor) {
 }
 
 Rank Arguments::rank(std::string_view name, nb::handle value) {
-  // The stand-in is no member of any group, and is not kAnySource.
+  // The placeholder is no member of any group, and is not kAnySource.
   return integer_in(name, value, 0, RankLimits::max()).value_or(RankLimits::max());
 }
 

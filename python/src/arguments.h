@@ -11,8 +11,9 @@
 
 namespace plait::python {
 
-// Converts the arguments of one call. A wrong one does not throw: it yields a stand-in and becomes
-// the refusal, so that the call still reaches the library and fails on the peers too.
+// Converts the arguments of one call. A wrong one does not throw: it yields a placeholder, and its
+// description becomes the call's *refusal*. So the call still reaches the library, and fails on the
+// peers too. It lives on one thread's stack, and converting needs the GIL.
 class Arguments {
  public:
   Arguments() = default;
@@ -42,7 +43,7 @@ class Arguments {
   void throw_if_refused() const;
 
   bool async_op() const { return async_op_; }
-  // Valid while this lives and converts nothing more.
+  // The result points into this object, and is valid until the next conversion.
   CallOptions options() const { return {async_op_, timeout_, key_, refusal_}; }
 
  private:

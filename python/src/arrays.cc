@@ -1,3 +1,7 @@
+// Views a Python object's memory as a plait::Array, by the buffer protocol if it can, else through
+// plait._arrays (tensors and DLPack). Also exports the library's arrays to NumPy. The GIL guards
+// the only state: two cached Python functions.
+
 #include "arrays.h"
 
 #include <nanobind/ndarray.h>
@@ -11,7 +15,8 @@
 #include <utility>
 #include <vector>
 
-#include "lease.h"
+#include "plait/error.h"
+#include "python_ref.h"
 
 namespace plait::python {
 namespace {
@@ -19,9 +24,14 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 static_assert(std::is_same_v<Py_ssize_t, int64_t>);
 
-// Functions of plait._arrays. Never released.
-nb::handle describe_function;
-nb::handle from_bytes_function;
+// plait._arrays is imported on first use, because it loads NumPy and the launcher needs none.
+// `cached` is guarded by the GIL, and never released.
+nb::handle arrays_function(nb::handle& cached, const char* name) {
+  if (!cached.is_valid()) {
+    cached = nb::getattr(nb::module_::import_("plait._arrays"), name).release();
+  }
+  return cached;
+}
 
 // The type of a family such as "int" that has this many bits.
 std::optional<DataType> sized_type(std::string_view family, size_t bits) {
@@ -68,7 +78,7 @@ std::optional<DataType> buffer_type(std::string_view format, size_t item_bytes) 
   }
 }
 
-// The fast way. Gives nothing for an object without a buffer or with an unusual type.
+// The fast path. Returns nothing for an object without a buffer or with an unusual type.
 std::optional<Array> from_buffer(nb::handle object, Py_buffer& buffer) {
   if (PyObject_CheckBuffer(object.ptr()) == 0) return std::nullopt;
   if (PyObject_GetBuffer(object.ptr(), &buffer, PyBUF_RECORDS_RO) != 0) {
@@ -177,7 +187,8 @@ Array from_layout(const nb::tuple& layout) {
 }
 
 Array from_description(nb::handle object, nb::object& description) {
-  description = call_python(describe_function, object);
+  static nb::handle cached;
+  description = call_python(arrays_function(cached, "describe"), object);
   if (nb::isinstance<nb::str>(description)) throw NotAnArray{nb::str(description).c_str()};
   if (nb::isinstance<nb::tuple>(description))
     return from_layout(nb::borrow<nb::tuple>(description));
@@ -186,18 +197,20 @@ Array from_description(nb::handle object, nb::object& description) {
 
 }  // namespace
 
-void load_array_support() {
-  const nb::module_ arrays = nb::module_::import_("plait._arrays");
-  describe_function = nb::getattr(arrays, "describe").release();
-  from_bytes_function = nb::getattr(arrays, "from_bytes").release();
+Array borrow_array(nb::handle object, bool outlives_call) {
+  std::shared_ptr<PythonRef> ref = make_ref(outlives_call);
+  std::optional<Array> array = from_buffer(object, ref->buffer);
+  if (!array) array = from_description(object, ref->object);
+  array->set_owner(std::move(ref));
+  return std::move(*array);
 }
 
-Array borrow_array(nb::handle object, bool outlives_call) {
-  std::shared_ptr<Lease> lease = make_lease(outlives_call);
-  std::optional<Array> array = from_buffer(object, lease->buffer);
-  if (!array) array = from_description(object, lease->object);
-  array->set_owner(std::move(lease));
-  return std::move(*array);
+Array require_array(const std::string& name, nb::handle object, bool outlives_call) {
+  try {
+    return borrow_array(object, outlives_call);
+  } catch (const NotAnArray& problem) {
+    throw ArgumentError(name + " " + problem.reason);
+  }
 }
 
 nb::object export_bytes(const Array& array) {
@@ -208,9 +221,14 @@ nb::object export_bytes(const Array& array) {
   return nb::cast(nb::ndarray<nb::numpy, uint8_t>(array.data(), {array.size_bytes()}, owner));
 }
 
+nb::tuple export_with_shape(const Array& array) {
+  return nb::make_tuple(export_bytes(array), array.shape());
+}
+
 nb::object export_array(const Array& array) {
-  return call_python(from_bytes_function, export_bytes(array), nb::cast(array.shape()),
-                     nb::cast(name(array.type())));
+  static nb::handle cached;
+  return call_python(arrays_function(cached, "from_bytes"), export_bytes(array),
+                     nb::cast(array.shape()), nb::cast(name(array.type())));
 }
 
 }  // namespace plait::python

@@ -1,5 +1,7 @@
 #pragma once
 
+// Converts between Python's arrays and plait::Array without copying. All functions need the GIL.
+
 #include <string>
 
 #include "gil.h"
@@ -12,16 +14,19 @@ struct NotAnArray {
   std::string reason;
 };
 
-// Loads plait._arrays, which the functions below need.
-void load_array_support();
-
 // A view of the object's own memory, never of a copy, that keeps it alive. Throws NotAnArray.
+// Pass `outlives_call` if the library may still hold the array after the current call has returned.
 Array borrow_array(nb::handle object, bool outlives_call);
+// The same, but throws an ArgumentError that calls the object `name`.
+Array require_array(const std::string& name, nb::handle object, bool outlives_call);
 
 // The bytes of a contiguous array that the library made, as a NumPy array that shares its owner.
 nb::object export_bytes(const Array& array);
 
-// The same with its shape and type.
+// Those bytes and the array's shape, as plait._values.decode() takes them.
+nb::tuple export_with_shape(const Array& array);
+
+// The same memory as an array with the right shape and type.
 nb::object export_array(const Array& array);
 
 }  // namespace plait::python

@@ -1,5 +1,8 @@
 #pragma once
 
+// The C++ types behind the classes of plait._core, and the functions that bind them. The GIL guards
+// these wrappers; the library's objects inside them do their own locking.
+
 #include <memory>
 #include <optional>
 #include <utility>
@@ -11,14 +14,16 @@
 
 namespace plait::python {
 
-// Holds a handle whose last copy closes something. Closing waits, so it runs without the GIL.
+// Holds a library handle, and destroys it without the GIL: the last copy closes its object, which
+// may wait for threads that need the GIL.
 template <typename Handle>
-class Closing {
+class GilFreeHandle {
  public:
-  explicit Closing(Handle handle) : handle_(std::move(handle)) {}
-  Closing(Closing&& other) noexcept : handle_(std::exchange(other.handle_, std::nullopt)) {}
-  Closing& operator=(Closing&&) = delete;
-  ~Closing() {
+  explicit GilFreeHandle(Handle handle) : handle_(std::move(handle)) {}
+  GilFreeHandle(GilFreeHandle&& other) noexcept
+      : handle_(std::exchange(other.handle_, std::nullopt)) {}
+  GilFreeHandle& operator=(GilFreeHandle&&) = delete;
+  ~GilFreeHandle() {
     if (handle_) without_gil([this] { handle_.reset(); });
   }
 
@@ -29,8 +34,8 @@ class Closing {
   std::optional<Handle> handle_;
 };
 
-using PyContext = Closing<Context>;
-using PyGroup = Closing<Group>;
+using PyContext = GilFreeHandle<Context>;
+using PyGroup = GilFreeHandle<Group>;
 
 // The same for an object that cannot be copied, or that lives in a context.
 template <typename T>
@@ -39,7 +44,7 @@ struct Shared {
   T& operator*() const { return **pointer; }
   T* operator->() const { return pointer->get(); }
 
-  Closing<std::shared_ptr<T>> pointer;
+  GilFreeHandle<std::shared_ptr<T>> pointer;
 };
 
 struct PyWork {
@@ -50,7 +55,7 @@ struct PyWork {
   nb::object result();
 };
 
-// An argument that takes any object, so that Arguments can judge it.
+// An argument that takes any object, None included, so that Arguments can check it.
 inline auto any(const char* name) { return nb::arg(name).none(); }
 
 void bind_pool(nb::module_& module);

@@ -1,5 +1,8 @@
+// Binds the collectives, sends and receives of plait.Group. Each converts its arguments with the
+// GIL, and then calls plait::Group without it. No state.
+
 #include "arguments.h"
-#include "classes.h"
+#include "bindings.h"
 
 namespace plait::python {
 namespace {

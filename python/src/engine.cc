@@ -1,21 +1,25 @@
+// Binds the engine, which runs Python functions as instructions on its own threads. Each takes the
+// GIL only while it runs. The GIL also guards PyDone, the only mutable state here.
+
 #include "plait/engine.h"
 
 #include <vector>
 
 #include "arguments.h"
 #include "arrays.h"
-#include "classes.h"
+#include "bindings.h"
 #include "user_code.h"
 
 namespace plait::python {
 namespace {
 
 using PyEngine = Shared<Engine>;
-using PyStream = Closing<Stream>;
+using PyStream = GilFreeHandle<Stream>;
 
-// What an instruction keeps alive, so that no other array takes the addresses that it declares.
+// What an instruction keeps alive. If its arrays were freed, new arrays could reuse their addresses
+// and would seem to conflict with it.
 struct Borrowed {
-  std::shared_ptr<Lease> function;
+  std::shared_ptr<PythonRef> function;
   std::vector<std::shared_ptr<void>> arrays;
 };
 
@@ -69,14 +73,6 @@ void start_body(Borrowed& borrowed, Done done) {
   }
 }
 
-Array array_of(const std::string& name, nb::handle value) {
-  try {
-    return borrow_array(value, true);
-  } catch (const NotAnArray& problem) {
-    throw ArgumentError(name + " " + problem.reason);
-  }
-}
-
 // From one array, or a list or tuple of them.
 MemoryRanges ranges_of(const std::string& name, nb::handle value, Borrowed& borrowed) {
   MemoryRanges ranges;
@@ -85,12 +81,12 @@ MemoryRanges ranges_of(const std::string& name, nb::handle value, Borrowed& borr
     borrowed.arrays.push_back(array.owner());
   };
   if (!PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr())) {
-    add(array_of(name, value));
+    add(require_array(name, value, true));
     return ranges;
   }
   size_t index = 0;
   for (const nb::handle item : nb::tuple(value)) {
-    add(array_of(name + "[" + std::to_string(index++) + "]", item));
+    add(require_array(name + "[" + std::to_string(index++) + "]", item, true));
   }
   return ranges;
 }
@@ -108,7 +104,7 @@ Stream stream_of(nb::handle value) {
 Instruction instruction_of(Engine& engine, const nb::tuple& fields) {
   enum Field : uint8_t { kBody, kIsStart, kName, kStream, kReads, kWrites };
   const auto field = [&](size_t index) { return nb::object(fields[index]); };
-  Borrowed borrowed{lease_of(field(kBody)), {}};
+  Borrowed borrowed{ref_to(field(kBody)), {}};
   Instruction instruction{.name = text_of("name", field(kName)),
                           .stream = stream_of(field(kStream)),
                           .reads = ranges_of("reads", field(kReads), borrowed),
@@ -117,7 +113,8 @@ Instruction instruction_of(Engine& engine, const nb::tuple& fields) {
     instruction.run = [borrowed = std::move(borrowed)] { run_body(borrowed); };
     return instruction;
   }
-  // A `start` body must not block, and waiting for the GIL does.
+  // A `start` body must not block, and waiting for the GIL does. So the Python function runs in a
+  // second instruction, which may block.
   instruction.start = [&engine, name = instruction.name,
                        borrowed = std::move(borrowed)](Done done) mutable {
     engine.submit(
@@ -140,8 +137,8 @@ void submit_list(const PyEngine& self, const nb::tuple& list, bool after_all) {
 }
 
 void copy(const PyEngine& self, nb::handle to, nb::handle source, nb::handle stream) {
-  const Array target = array_of("to", to);
-  const Array from = array_of("source", source);
+  const Array target = require_array("to", to, true);
+  const Array from = require_array("source", source, true);
   const Stream chosen = stream_of(stream);
   without_gil([&] { self->copy(target, from, chosen); });
 }
@@ -198,8 +195,7 @@ Only the first call counts. If it is dropped without a call, the instruction fai
            [](const PyEngine& self) {
              return to_str(without_gil([&] { return self->stall_report(); }));
            })
-      .def(
-          "shutdown", [](const PyEngine& self) { self->shutdown(); }, nb::call_guard<WithoutGil>());
+      .def("shutdown", [](const PyEngine& self) { self->shutdown(); }, ReleaseGil());
 }
 
 }  // namespace plait::python

@@ -1,3 +1,6 @@
+// Creates the exception of plait._errors that matches each C++ error class. It runs with the GIL.
+// Its only state, `errors_module`, is set once at import.
+
 #include "errors.h"
 
 #include "plait/engine.h"

@@ -1,5 +1,7 @@
 #pragma once
 
+// Turns the library's C++ errors into Python exceptions. Both functions need the GIL.
+
 #include <exception>
 
 #include "gil.h"

@@ -1,9 +1,12 @@
+// Releases and retakes the GIL, and gives the library its hooks for Ctrl-C and for the caller's
+// source line. The state is one thread-local counter and one atomic flag.
+
 #include "gil.h"
 
 #include <atomic>
 #include <utility>
 
-#include "lease.h"
+#include "python_ref.h"
 
 namespace plait::python {
 namespace {
@@ -21,7 +24,7 @@ WithoutGil::WithoutGil() : state_(PyEval_SaveThread()) { ++calls_from_python; }
 WithoutGil::~WithoutGil() {
   --calls_from_python;
   sleep_if_finalizing([this] { PyEval_RestoreThread(state_); });
-  end_dropped_leases();
+  release_dropped_refs();
 }
 
 WithGil::WithGil() : outer_calls_(std::exchange(calls_from_python, 0)) {

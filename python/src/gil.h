@@ -1,12 +1,13 @@
 #pragma once
 
+// Releasing and taking the GIL around the library. The rule is that no thread holds the GIL while
+// it takes a lock of the library or waits in it, so the two cannot deadlock. The only state is a
+// counter for each thread and an atomic flag for the interpreter's exit.
+
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
 #include <string>
-
-// The rule: no thread enters the library with the GIL, so the library's locks and the GIL are never
-// awaited in opposite orders.
 
 namespace plait::python {
 
@@ -31,7 +32,7 @@ template <typename Step>
   guard.returned = true;
 }
 
-// Releases the GIL for a scope. Afterwards it ends the leases that were dropped meanwhile.
+// Releases the GIL for a scope. Afterwards it releases the PythonRefs that were dropped meanwhile.
 class WithoutGil {
  public:
   WithoutGil();
@@ -60,6 +61,22 @@ template <typename Step>
 auto without_gil(Step&& step) {
   const WithoutGil released;
   return step();
+}
+
+// For a binding whose whole body runs without the GIL.
+using ReleaseGil = nb::call_guard<WithoutGil>;
+
+// Runs `step` with the GIL, from inside the library. If Python code raises, this leaves the
+// exception in the thread's error indicator and throws PythonRaised.
+template <typename Step>
+auto with_gil(Step step) {
+  const WithGil held;
+  try {
+    return step();
+  } catch (nb::python_error& raised) {
+    raised.restore();
+    throw PythonRaised();
+  }
 }
 
 // Calls Python code, and throws nb::python_error if it raises.

@@ -1,9 +1,12 @@
+// Binds plait.Group's properties and its life cycle: subgroup, split, shrink, abort and close.
+// collectives.cc binds its calls. No state of its own.
+
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "arguments.h"
-#include "classes.h"
+#include "bindings.h"
 #include "errors.h"
 
 namespace plait::python {
@@ -32,7 +35,8 @@ nb::object split(const PyGroup& self, nb::handle color, nb::handle order, nb::ha
   const int64_t my_order = arguments.integer("split's order", order);
   const GroupOptions options = arguments.group_options(name, timeout);
   std::optional<Group> group = without_gil([&] {
-    // A split is a collective, so its refusal must take a sequence number too. This throws.
+    // A split is a collective, so the peers must learn of a wrong argument. This barrier carries
+    // the refusal in the split's place, and throws.
     if (arguments.refused()) self->barrier(arguments.options());
     return self->split(my_color, my_order, options);
   });
@@ -56,6 +60,12 @@ std::string describe_group(const PyGroup& self) {
 
 void bind_state(nb::class_<PyGroup>& group) {
   group.def("__repr__", describe_group)
+      .def("_require_agreement",
+           [](const PyGroup& self, const std::string& subject, const std::string& opinion,
+              const std::string& attachment) {
+             return without_gil(
+                 [&] { return detail::require_agreement(*self, subject, opinion, attachment); });
+           })
       .def_prop_ro(
           "rank", [](const PyGroup& self) { return self->rank(); },
           "This process's index in the group, from 0.")
@@ -93,7 +103,6 @@ wait: all survivors get the same list once the news has reached them.)");
 }
 
 void bind_lifetime(nb::class_<PyGroup>& group) {
-  using Released = nb::call_guard<WithoutGil>;
   const auto name = any("name") = nb::none();
   const auto timeout = any("timeout") = nb::none();
   group
@@ -127,10 +136,10 @@ Example:
     ... except plait.PeerError:
     ...     group = group.shrink())")
       .def(
-          "abort", [](const PyGroup& self) { self->abort(); }, Released(),
+          "abort", [](const PyGroup& self) { self->abort(); }, ReleaseGil(),
           "Fails all pending and later calls: with CancelledError here, PeerError on the peers.")
       .def(
-          "close", [](const PyGroup& self) { self->close(); }, Released(),
+          "close", [](const PyGroup& self) { self->close(); }, ReleaseGil(),
           "Leaves the group and tells the peers. Pending work gets two seconds to finish.");
 }
 

@@ -1,3 +1,6 @@
+// The extension module plait._core: its entry point, and the bindings of Context. Its only state is
+// `adapter_hooks`, an atomic pointer that is set once, with the GIL.
+
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -7,7 +10,7 @@
 
 #include "arguments.h"
 #include "arrays.h"
-#include "classes.h"
+#include "bindings.h"
 #include "errors.h"
 #include "plait/error.h"
 #include "plait/features.h"
@@ -15,25 +18,26 @@
 namespace plait::python {
 namespace {
 
-// The PyTorch adapter may share a context with this module. Each raises what a signal handler threw
-// in its own way, so every context gets hooks that turn to the one that the thread has called.
+// The PyTorch adapter may share a context with this module. Each has its own way to raise a signal
+// handler's exception and to find the call site. So every context gets hooks that dispatch to
+// whichever of the two the current thread entered the library through.
 struct AdapterHooks {
   std::function<void()> check_interrupt;
   std::function<std::string()> call_site;
 };
 std::atomic<const AdapterHooks*> adapter_hooks{nullptr};  // Set once, and never released.
 
-const AdapterHooks* hooks_of_other_caller() {
+const AdapterHooks* adapter_hooks_if_caller() {
   return called_from_python() ? nullptr : adapter_hooks.load();
 }
 
 void set_hooks(ContextOptions& options) {
   options.check_interrupt = [] {
-    const AdapterHooks* const other = hooks_of_other_caller();
+    const AdapterHooks* const other = adapter_hooks_if_caller();
     other != nullptr ? other->check_interrupt() : run_signal_handlers();
   };
   options.call_site = [] {
-    const AdapterHooks* const other = hooks_of_other_caller();
+    const AdapterHooks* const other = adapter_hooks_if_caller();
     return other != nullptr ? other->call_site() : python_call_site();
   };
 }
@@ -58,20 +62,8 @@ void complete_options(nb::handle capsule, const PyGroup* share) {
   set_share(options, share);
 }
 
-// Runs `step` with the GIL, from inside the library.
-template <typename Step>
-auto back_in_python(Step step) {
-  const WithGil held;
-  try {
-    return step();
-  } catch (nb::python_error& raised) {
-    raised.restore();
-    throw PythonRaised();
-  }
-}
-
 std::string call_broadcast(nb::handle broadcast, const std::string& text) {
-  return back_in_python([&] {
+  return with_gil([&] {
     const nb::object answer = call_python(broadcast, nb::cast(text));
     if (nb::isinstance<nb::str>(answer)) return nb::cast<std::string>(answer);
     throw ArgumentError(std::string("broadcast must return the string that rank 0 passed, not ") +
@@ -84,7 +76,7 @@ PyContext construct(ContextOptions& options) {
   return PyContext(without_gil([&] { return Context(std::move(options)); }));
 }
 
-// Borrowed handles are enough in the next two: only the constructor calls them.
+// The next two functions only borrow `broadcast` and `store`: just Context's constructor uses them.
 PyContext open_context(nb::handle rank, nb::handle size, nb::handle timeout, nb::handle broadcast,
                        const PyGroup* share) {
   Arguments arguments;
@@ -101,13 +93,13 @@ PyContext open_context(nb::handle rank, nb::handle size, nb::handle timeout, nb:
   return construct(options);
 }
 
-PyContext meet(Rank rank, int size, double timeout, nb::handle store, const std::string& purpose,
-               const PyGroup* share) {
+PyContext open_with_store(Rank rank, int size, double timeout, nb::handle store,
+                          const std::string& purpose, const PyGroup* share) {
   const auto set = [=](const std::string& key, const std::string& value) {
-    back_in_python([&] { call_python(nb::getattr(store, "set"), nb::cast(key), nb::cast(value)); });
+    with_gil([&] { call_python(nb::getattr(store, "set"), nb::cast(key), nb::cast(value)); });
   };
   const auto find = [=](const std::string& key) {
-    return back_in_python([&] {
+    return with_gil([&] {
       const nb::object value = call_python(nb::getattr(store, "find"), nb::cast(key));
       return nb::cast<std::optional<std::string>>(value);
     });
@@ -142,15 +134,15 @@ void bind_context(nb::module_& module) {
   nb::class_<PyContext>(module, "Context", "The native half of plait.Context.")
       .def_static("open", open_context, any("rank"), any("size"), any("timeout"), any("broadcast"),
                   any("share") = nb::none())
-      .def_static("meet", meet, nb::arg("rank"), nb::arg("size"), nb::arg("timeout"),
-                  nb::arg("store"), nb::arg("purpose"), any("share"))
+      .def_static("open_with_store", open_with_store, nb::arg("rank"), nb::arg("size"),
+                  nb::arg("timeout"), nb::arg("store"), nb::arg("purpose"), any("share"))
       .def_static("within", within, nb::arg("group"), nb::arg("name"), nb::arg("timeout"))
       .def("world", [](const PyContext& self) { return PyGroup(self->world()); })
       .def("leader_ip", [](const PyContext& self) { return self->leader_ip(); })
       .def("empty_bytes", empty_bytes, nb::arg("size_bytes"))
       .def("rank_sync", sync<&Context::rank_sync>, any("timeout"))
       .def("cluster_sync", sync<&Context::cluster_sync>, any("timeout"))
-      .def("close", [](const PyContext& self) { self->close(); }, nb::call_guard<WithoutGil>());
+      .def("close", [](const PyContext& self) { self->close(); }, ReleaseGil());
 }
 
 }  // namespace
@@ -162,9 +154,9 @@ NB_MODULE(_core, module) {
   // Daemon threads rightly hold groups and work when the interpreter exits.
   nb::set_leak_warnings(false);
   register_errors();
-  load_array_support();
   module.attr("__version__") = plait::version();
   module.def("begin_exit", begin_exit);
+  module.def("cpu_quota", plait::detail::cpu_quota_cores);
   module.def("features", [] {
     const plait::Features found = plait::features();
     return std::pair(found.instruction_set, found.libraries);

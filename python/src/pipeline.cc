@@ -1,5 +1,6 @@
-// The native half of plait.pipeline. A message is `(value,)` on an edge within a rank, and
-// `(note, arrays)` between ranks.
+// Binds the graph and the runner of plait.pipeline. The runner's threads take the GIL to fire a
+// node, and the GIL guards `Callbacks`. In Python a message is `(value,)` on an edge within a rank,
+// and `(note, arrays)` from plait._values between ranks.
 
 #include "plait/pipeline.h"
 
@@ -11,9 +12,9 @@
 
 #include "arguments.h"
 #include "arrays.h"
-#include "classes.h"
+#include "bindings.h"
 #include "errors.h"
-#include "lease.h"
+#include "python_ref.h"
 
 namespace plait::python {
 namespace {
@@ -22,27 +23,26 @@ using pipeline::Firing;
 using pipeline::Message;
 using pipeline::NodeId;
 
-// Borrowed for one step. If the graph owned them, the collector could not see cycles through it.
+// Borrowed for one step. If the graph owned them, Python's garbage collector could not see
+// reference cycles through it.
 struct Callbacks {
   nb::handle fire;      // (node, step, microbatch, microbatches, iteration, inputs) -> outputs
   nb::handle describe;  // (node, exception) -> bytes
 };
 
 nb::object to_tuple(const Message& message) {
-  if (message.object) return static_cast<Lease*>(message.object.get())->object;
+  if (message.object) return static_cast<PythonRef*>(message.object.get())->object;
   nb::list arrays;
-  for (const Array& array : message.arrays) {
-    arrays.append(nb::make_tuple(export_bytes(array), array.shape()));
-  }
+  for (const Array& array : message.arrays) arrays.append(export_with_shape(array));
   return nb::make_tuple(nb::bytes(message.note.data(), message.note.size()), arrays);
 }
 
 Message to_message(nb::handle tuple) {
   Message message;
   if (nb::len(tuple) == 1) {
-    const std::shared_ptr<Lease> lease = make_lease(false);
-    lease->object = nb::borrow(tuple);
-    message.object = lease;
+    const std::shared_ptr<PythonRef> ref = make_ref(false);
+    ref->object = nb::borrow(tuple);
+    message.object = ref;
     return message;
   }
   const auto note = nb::cast<nb::bytes>(tuple[0]);
@@ -55,7 +55,7 @@ Message to_message(nb::handle tuple) {
 
 void fire(const Callbacks& callbacks, uint32_t node, Firing& firing) {
   const WithGil held;
-  end_dropped_leases();
+  release_dropped_refs();
   try {
     nb::list inputs;
     for (const Message& message : firing.inputs) inputs.append(to_tuple(message));
@@ -101,7 +101,7 @@ struct PyGraph {
 
 struct PyRunner {
   std::shared_ptr<Callbacks> callbacks;
-  Closing<pipeline::Runner> runner;
+  GilFreeHandle<pipeline::Runner> runner;
 
   // Returns None, or the error of a node and that node's name.
   nb::object step(nb::handle fire, nb::handle describe, std::optional<int64_t> microbatches,
@@ -123,8 +123,8 @@ struct PyRunner {
 };
 
 PyRunner open_runner(const PyGraph& graph, const PyGroup& group, bool fixed_order) {
-  return {graph.callbacks, Closing(without_gil([&] {
-            return pipeline::Runner(graph.graph, *group.operator->(), {fixed_order});
+  return {graph.callbacks, GilFreeHandle(without_gil([&] {
+            return pipeline::Runner(graph.graph, *group, {fixed_order});
           }))};
 }
 
@@ -146,9 +146,7 @@ void bind_pipeline(nb::module_& module) {
   nb::class_<PyRunner>(module, "PipelineRunner")
       .def_static("open", open_runner)
       .def("step", &PyRunner::step, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
-      .def(
-          "close", [](const PyRunner& self) { self.runner->close(); },
-          nb::call_guard<WithoutGil>());
+      .def("close", [](const PyRunner& self) { self.runner->close(); }, ReleaseGil());
 }
 
 }  // namespace plait::python

@@ -1,9 +1,12 @@
+// Binds the fork-join pool. Each Python task takes the GIL while it runs. The GIL guards the only
+// state here, a call's pending KeyboardInterrupt.
+
 #include "plait/pool.h"
 
 #include <vector>
 
 #include "arguments.h"
-#include "classes.h"
+#include "bindings.h"
 #include "user_code.h"
 
 namespace plait::python {
@@ -11,7 +14,7 @@ namespace {
 
 using PyPool = Shared<Pool>;
 
-size_t amount(std::string_view name, nb::handle value, int64_t least) {
+size_t integer_at_least(std::string_view name, nb::handle value, int64_t least) {
   Arguments arguments;
   const int64_t number = arguments.integer(name, value);
   if (number < least) {
@@ -29,8 +32,8 @@ int thread_count(nb::handle value) {
   return threads;
 }
 
-// One call's Python code. Ctrl-C ends the call: what has not begun is left out.
-class Batch {
+// Runs the Python tasks of one call. After a KeyboardInterrupt, those not yet begun are skipped.
+class TaskRunner {
  public:
   // From any thread, without the GIL.
   template <typename... Numbers>
@@ -65,22 +68,22 @@ class Batch {
 };
 
 void run_tasks(const PyPool& self, const nb::tuple& functions) {
-  Batch batch;
+  TaskRunner runner;
   std::vector<Task> tasks;
   tasks.reserve(functions.size());
   for (const nb::handle function : functions) {
-    tasks.emplace_back([&batch, function] { batch.call(function); });
+    tasks.emplace_back([&runner, function] { runner.call(function); });
   }
-  batch.run([&] { self->run(tasks); });
+  runner.run([&] { self->run(tasks); });
 }
 
 void parallel_for(const PyPool& self, nb::handle count, nb::handle grain, nb::handle body) {
-  const size_t total = amount("count", count, 0);
-  const size_t step = amount("grain", grain, 1);
-  Batch batch;
-  batch.run([&] {
+  const size_t total = integer_at_least("count", count, 0);
+  const size_t step = integer_at_least("grain", grain, 1);
+  TaskRunner runner;
+  runner.run([&] {
     self->parallel_for(total, step,
-                       [&](size_t begin, size_t end) { batch.call(body, begin, end); });
+                       [&](size_t begin, size_t end) { runner.call(body, begin, end); });
   });
 }
 

@@ -1,4 +1,5 @@
-// The native half of plait.ps, which has checked the arguments' types.
+// Binds the parameter server's jobs and tables. The Python package plait.ps has already checked the
+// arguments' types. Calls that may wait release the GIL. No state of its own.
 
 #include "plait/ps.h"
 
@@ -8,15 +9,14 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "classes.h"
+#include "bindings.h"
 
 namespace plait::python {
 namespace {
 
-using PyJob = Closing<ps::Job>;
-using PyTable = Closing<ps::Table>;
-using PyPrefetch = Closing<ps::Prefetch>;
-using Released = nb::call_guard<WithoutGil>;
+using PyJob = GilFreeHandle<ps::Job>;
+using PyTable = GilFreeHandle<ps::Table>;
+using PyPrefetch = GilFreeHandle<ps::Prefetch>;
 
 template <typename Element>
 using Flat = nb::ndarray<const Element, nb::c_contig, nb::device::cpu>;
@@ -62,19 +62,13 @@ nb::object export_rows(const Array& rows) {
 ps::Progress progress_of(nb::handle callback) {
   if (callback.is_none()) return nullptr;
   return [callback](uint64_t done_bytes, uint64_t total_bytes) {
-    const WithGil held;
-    try {
-      call_python(callback, nb::cast(done_bytes), nb::cast(total_bytes));
-    } catch (nb::python_error& raised) {
-      raised.restore();
-      throw PythonRaised();  // NOLINT(bugprone-std-exception-baseclass)
-    }
+    with_gil([&] { call_python(callback, nb::cast(done_bytes), nb::cast(total_bytes)); });
   };
 }
 
 // Calls `call(path, progress)` without the GIL.
-template <typename Call>
-void with_file(const nb::bytes& path, nb::handle callback, Call call) {
+template <typename Function>
+void with_file(const nb::bytes& path, nb::handle callback, Function call) {
   const std::filesystem::path file(std::string(path.c_str(), path.size()));
   const ps::Progress progress = progress_of(callback);
   without_gil([&] { call(file, progress); });
@@ -152,8 +146,8 @@ void bind_ps(nb::module_& module) {
       .def("import_safetensors", on_file<&ps::Table::import_safetensors, PyTable>, path, progress)
       .def("lr", [](const PyTable& self) { return self->lr(); })
       .def(
-          "set_lr", [](const PyTable& self, double lr) { self->set_lr(lr); }, Released())
-      .def("size", [](const PyTable& self) { return self->size(); }, Released());
+          "set_lr", [](const PyTable& self, double lr) { self->set_lr(lr); }, ReleaseGil())
+      .def("size", [](const PyTable& self) { return self->size(); }, ReleaseGil());
   nb::class_<PyJob>(module, "PsJob")
       .def_static("open", open_job, nb::arg("group"), any("servers"), any("workers"),
                   nb::arg("layout"), nb::arg("mode"), any("staleness"))
@@ -168,14 +162,14 @@ void bind_ps(nb::module_& module) {
            [](const PyJob& self, double timeout) { self->set_timeout(Seconds(timeout)); })
       .def("steps", [](const PyJob& self) { return self->steps(); })
       .def(
-          "serve", [](const PyJob& self) { self->serve(); }, Released())
+          "serve", [](const PyJob& self) { self->serve(); }, ReleaseGil())
       .def(
-          "step", [](const PyJob& self) { self->step(); }, Released())
+          "step", [](const PyJob& self) { self->step(); }, ReleaseGil())
       .def(
-          "barrier", [](const PyJob& self) { self->barrier(); }, Released())
+          "barrier", [](const PyJob& self) { self->barrier(); }, ReleaseGil())
       .def(
-          "close", [](const PyJob& self) { self->close(); }, Released())
-      .def("abort", [](const PyJob& self) { self->abort(); }, Released());
+          "close", [](const PyJob& self) { self->close(); }, ReleaseGil())
+      .def("abort", [](const PyJob& self) { self->abort(); }, ReleaseGil());
 }
 
 }  // namespace plait::python

@@ -1,3 +1,6 @@
+// Wraps a Python exception as a C++ one, and converts between Python strings and UTF-8. No state;
+// all of it runs with the GIL.
+
 #include "user_code.h"
 
 #include "plait/error.h"
@@ -17,12 +20,12 @@ std::string summarize(nb::handle exception) {
 }  // namespace
 
 UserError::UserError(nb::handle exception)
-    : std::runtime_error(summarize(exception)), lease_(lease_of(exception)) {}
+    : std::runtime_error(summarize(exception)), ref_(ref_to(exception)) {}
 
-std::shared_ptr<Lease> lease_of(nb::handle object) {
-  std::shared_ptr<Lease> lease = make_lease(true);
-  lease->object = nb::borrow(object);
-  return lease;
+std::shared_ptr<PythonRef> ref_to(nb::handle object) {
+  std::shared_ptr<PythonRef> ref = make_ref(true);
+  ref->object = nb::borrow(object);
+  return ref;
 }
 
 std::string text_of(std::string_view name, nb::handle value) {

@@ -1,14 +1,15 @@
 #pragma once
 
+// Helpers for the user's Python code that the library's threads run: carrying its exceptions
+// through C++, and converting strings. No state; the functions need the GIL.
+
 #include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 
 #include "gil.h"
-#include "lease.h"
-
-// Python code that the library's threads run.
+#include "python_ref.h"
 
 namespace plait::python {
 
@@ -17,10 +18,10 @@ class UserError : public std::runtime_error {
  public:
   // These two need the GIL.
   explicit UserError(nb::handle exception);
-  nb::object exception() const { return lease_->object; }
+  nb::object exception() const { return ref_->object; }
 
  private:
-  std::shared_ptr<Lease> lease_;
+  std::shared_ptr<PythonRef> ref_;
 };
 
 // Calls `function` with the GIL held. Throws UserError.
@@ -34,7 +35,7 @@ nb::object call_user(nb::handle function, const Handles&... arguments) {
 }
 
 // Holds `object` for use on any thread.
-std::shared_ptr<Lease> lease_of(nb::handle object);
+std::shared_ptr<PythonRef> ref_to(nb::handle object);
 
 // UTF-8, with escapes for what that cannot hold. Throws ArgumentError unless `value` is a string.
 std::string text_of(std::string_view name, nb::handle value);

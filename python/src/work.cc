@@ -1,11 +1,14 @@
+// Binds plait.Work, the handle to an asynchronous call. The GIL guards the result that a PyWork
+// caches. Callbacks take the GIL on the context's callback thread.
+
 #include <nanobind/stl/optional.h>
 
 #include "arguments.h"
 #include "arrays.h"
-#include "classes.h"
+#include "bindings.h"
 #include "errors.h"
-#include "lease.h"
 #include "plait/error.h"
+#include "python_ref.h"
 #include "user_code.h"
 
 namespace plait::python {
@@ -23,7 +26,7 @@ bool wait_for(const PyWork& self, nb::handle duration) {
   return without_gil([&] { return self.work.wait_for(limit); });
 }
 
-void run_callback(const Lease& callback, const std::exception_ptr& error) {
+void run_callback(const PythonRef& callback, const std::exception_ptr& error) {
   if (Py_IsInitialized() == 0) return;
   const WithGil held;
   try {
@@ -35,11 +38,10 @@ void run_callback(const Lease& callback, const std::exception_ptr& error) {
 
 void then(const PyWork& self, nb::handle callback) {
   if (PyCallable_Check(callback.ptr()) == 0) throw ArgumentError("callback must be callable");
-  std::shared_ptr<Lease> lease = lease_of(callback);
+  std::shared_ptr<PythonRef> ref = ref_to(callback);
   without_gil([&] {
-    self.work.then([lease = std::move(lease)](const std::exception_ptr& error) {
-      run_callback(*lease, error);
-    });
+    self.work.then(
+        [ref = std::move(ref)](const std::exception_ptr& error) { run_callback(*ref, error); });
   });
 }
 
@@ -55,7 +57,6 @@ nb::object PyWork::result() {
 }
 
 void bind_work(nb::module_& module) {
-  using Released = nb::call_guard<WithoutGil>;
   nb::class_<PyWork>(module, "Work", R"(A call made with async_op=True.
 
 It progresses whether or not anyone waits, and keeps its arrays alive until it has ended.
@@ -76,7 +77,7 @@ Example:
     >>> while not work.wait_for(1.0):
     ...     print("still waiting"))")
       .def(
-          "is_completed", [](const PyWork& self) { return self.work.is_completed(); }, Released(),
+          "is_completed", [](const PyWork& self) { return self.work.is_completed(); }, ReleaseGil(),
           "Says whether the work has ended, well or badly.")
       .def(
           "error",
@@ -85,10 +86,10 @@ Example:
           },
           "Returns the work's error; None while it runs and after success.")
       .def(
-          "cancel", [](const PyWork& self) { self.work.cancel(); }, Released(),
+          "cancel", [](const PyWork& self) { self.work.cancel(); }, ReleaseGil(),
           "Fails the work, and with it the group, with CancelledError, unless it has ended.")
       .def(
-          "source", [](const PyWork& self) { return self.work.source(); }, Released(),
+          "source", [](const PyWork& self) { return self.work.source(); }, ReleaseGil(),
           "After success, returns the sender of a receive or the source of a keyed broadcast.")
       .def("result", &PyWork::result,
            "After success, returns the array of a broadcast that had a key and no root.")

@@ -60,7 +60,7 @@ def _check_writable(option: str, path: Path) -> None:
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
-    """Finds now what would otherwise fail after the measuring."""
+    """Checks the output files now, so that a long measurement is not lost to a bad path."""
     if args.json:
         _check_writable("--json", args.json)
     if not args.plot:

@@ -1,4 +1,4 @@
-"""One operation at one size on one rank: its buffers, its timing and its right result."""
+"""One operation at one size on one rank: its buffers, its timing and its expected result."""
 
 import statistics
 import time
@@ -45,7 +45,7 @@ class Case:
         return np.tile(np.roll(period, -start), -(-count // _PERIOD))[:count]
 
     def _expected(self) -> NDArray[Any] | None:
-        """None where the operation promises this rank nothing."""
+        """This rank's correct result, or None if the operation gives it none."""
         op, rank, ranks = self._op, self._api.rank, self._api.size
         if op == "barrier" or (op in ("reduce", "gather") and rank != ROOT):
             return None

@@ -1,4 +1,4 @@
-"""Starts ranks that measure, and collects what they found."""
+"""Starts the benchmark's ranks through the launcher, and reads their results."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ RESULTS_FILE = "results.json"
 
 
 class RanksFailedError(Exception):
-    """The launcher has already said why."""
+    """A rank failed. The launcher has already printed the cause."""
 
     def __init__(self, status: int) -> None:
         super().__init__(f"the ranks ended with status {status}")

@@ -1,4 +1,4 @@
-"""What to measure, and what comes back."""
+"""The benchmark's plan and its results, and how sizes are parsed and printed."""
 
 import argparse
 import re

@@ -18,7 +18,7 @@ _MAX_CALLS = 400
 
 
 def _measure_size(api: Api, plan: Plan, op: str, size_bytes: int) -> list[Result]:
-    """Lets every library and type take turns, so that all meet the same noise."""
+    """Lets every library and type take turns, so that all see the same noise."""
     dtypes = plan.dtypes[:1] if op == "barrier" else plan.dtypes
     cases = {dtype: Case(api, op, dtype, size_bytes) for dtype in dtypes}
     calls = {}

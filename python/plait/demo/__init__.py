@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _launch(text: str, ranks: int, steps: int) -> int:
-    # The ranks read a copy, as the user's file may be a pipe. It has no name to leave behind.
+    # The ranks read a copy, as the user's file may be a pipe. It is unnamed, so none is left.
     with tempfile.TemporaryFile() as copy:
         copy.write(text.encode())
         copy.flush()

@@ -15,7 +15,7 @@ _MAX_VALIDATION_ROWS = 4096
 
 
 class Corpus:
-    """The last tenth is held out."""
+    """The tokens of a text. The last tenth is held out for validation."""
 
     def __init__(self, text: str) -> None:
         self.alphabet = "".join(sorted(set(text)))

@@ -1,4 +1,4 @@
-"""The demo from start to end, as each rank runs it. Rank 0 does the talking."""
+"""The demo from start to end, as each rank runs it. Only rank 0 prints."""
 
 import io
 import sys
@@ -11,7 +11,7 @@ from torch import nn
 
 from plait.demo._corpus import Corpus
 from plait.demo._model import generate, make_gpt
-from plait.demo._progress import follow
+from plait.demo._progress import show_progress
 from plait.demo._recipe import CONTEXT, SEED, learning_rate
 from plait.demo._training import Trainer, time_steps, validate
 
@@ -21,11 +21,13 @@ _TIMED_ROUNDS = 40
 
 def _train(model: nn.Module, corpus: Corpus, steps: int, console: Console) -> None:
     trainer = Trainer(model, corpus)
-    follow((trainer.step(learning_rate(step, steps)) for step in range(steps)), steps, console)
+    show_progress(
+        (trainer.step(learning_rate(step, steps)) for step in range(steps)), steps, console
+    )
 
 
 def _sample(model: nn.Module, corpus: Corpus) -> str:
-    """Continues the training text, less any character that would drive the terminal."""
+    """Continues the training text, without control characters, which a terminal would obey."""
     text = corpus.decode(generate(model, corpus.training[-CONTEXT:], _SAMPLE_CHARACTERS, CONTEXT))
     return "".join(c for c in text if c in "\n\t" or unicodedata.category(c) != "Cc")
 
@@ -41,8 +43,8 @@ def run_demo(text: str, steps: int) -> None:
     dist.init_process_group("plait")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The locale may lack the text's characters.
-    talks = dist.get_rank() == 0
-    console = Console(quiet=not talks, highlight=False, soft_wrap=True)
+    prints = dist.get_rank() == 0
+    console = Console(quiet=not prints, highlight=False, soft_wrap=True)
     corpus = Corpus(text)
     torch.manual_seed(SEED)
     model = make_gpt(len(corpus.alphabet), CONTEXT)
@@ -54,7 +56,7 @@ def run_demo(text: str, steps: int) -> None:
     _train(model, corpus, steps, console)
     loss, characters = validate(model, corpus)
     console.print(f"\n[bold]Validation loss:[/] {loss:.3f} on {characters:,} held-out characters")
-    if talks:
+    if prints:
         console.print("\n[bold]Sample:[/]")
         console.out(_sample(model, corpus), highlight=False)
     rounds = min(_TIMED_ROUNDS, steps)

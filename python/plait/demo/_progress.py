@@ -14,10 +14,10 @@ _REDRAW_S = 0.2
 _PLAIN_LINES = 10
 
 
-def follow(losses: Iterable[float], steps: int, console: Console) -> None:
+def show_progress(losses: Iterable[float], steps: int, console: Console) -> None:
     """Consumes `losses`, one for each step."""
     recent: deque[float] = deque(maxlen=_SMOOTHING_STEPS)
-    # No thread redraws the bar: it would take the interpreter from the step that others await.
+    # No thread redraws the bar: it would take the GIL from a step that other ranks wait for.
     bar = Progress(
         "step",
         MofNCompleteColumn(),

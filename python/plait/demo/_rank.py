@@ -9,7 +9,7 @@ if __name__ == "__main__":
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    from plait.demo._show import run_demo
+    from plait.demo._main import run_demo
 
     path, steps = sys.argv[1:]
     run_demo(Path(path).read_bytes().decode(), int(steps))

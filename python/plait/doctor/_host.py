@@ -17,8 +17,8 @@ def check_cores(report: Report) -> None:
     finding = f"physical: {cores}, logical: {len(cpus)}, NUMA nodes: {len(nodes)}"
     finding += f", CPU quota: {'none' if quota is None else f'{quota:g}'}"
     if quota is not None and quota < cores:
-        cure = "Ranks and threads beyond the quota are throttled; raise the container's CPU limit."
-        report.note("Cores", finding, cure)
+        fix = "Ranks and threads beyond the quota are throttled; raise the container's CPU limit."
+        report.note("Cores", finding, fix)
     else:
         report.ok("Cores", finding)
 
@@ -39,8 +39,8 @@ def check_interfaces(report: Report, classes: Path = Path("/sys/class")) -> None
         others[_MOST_LISTED:] = [f"and {len(others) - _MOST_LISTED} more"]
 
     if loopback_is_down:
-        cure = "PyTorch's ranks meet there. Run `ip link set lo up`."
-        report.fail("Interfaces", "the loopback interface is down", cure)
+        fix = "PyTorch's ranks meet there. Run `ip link set lo up`."
+        report.fail("Interfaces", "the loopback interface is down", fix)
     elif others:
         report.ok("Interfaces", ", ".join(others))
     else:

@@ -16,7 +16,8 @@ from plait.torch._compiler import BuildError, find_compiler
 _PIP = f"{shlex.quote(sys.executable)} -m pip"
 _OPTIONAL_LIBRARIES = {
     "UCX": "For RDMA fabrics, install libucx-dev or ucx-devel and build Plait again.",
-    "PMIx": "For mpirun or srun on several hosts, put libpmix.so.2 on the library path.",
+    "PMIx": "For Open MPI on several hosts, build Plait with libpmix-dev or pmix-devel installed, "
+    "and put libpmix.so.2 on the library path. Or set PLAIT_LEADER and PLAIT_SECRET.",
 }
 
 
@@ -38,11 +39,11 @@ def check_native_library(report: Report) -> bool:
     report.ok("Settings", ", ".join(settings) or "the defaults")  # Values may be secret.
     report.ok("Instruction set", f"{instruction_set} on {platform.machine()}")
     versions = dict(library.split(" ", 1) for library in libraries)
-    for name, cure in _OPTIONAL_LIBRARIES.items():
+    for name, fix in _OPTIONAL_LIBRARIES.items():
         if name in versions:
             report.ok(name, versions[name])
         else:
-            report.note(name, "not found", cure)
+            report.note(name, "not found", fix)
     return True
 
 
@@ -55,12 +56,12 @@ def check_pytorch(report: Report) -> bool:
     try:
         import torch
     except Exception as error:
-        cure = f"Run `{_PIP} install --force-reinstall torch`."
-        report.fail("PyTorch", f"`import torch` raises {error!r}", cure)
+        fix = f"Run `{_PIP} install --force-reinstall torch`."
+        report.fail("PyTorch", f"`import torch` raises {error!r}", fix)
         return False
     if not torch.distributed.is_available():
-        cure = "Install a build with USE_DISTRIBUTED=1, such as PyPI's."
-        report.fail("PyTorch", f"{torch.__version__} lacks torch.distributed", cure)
+        fix = "Install a build with USE_DISTRIBUTED=1, such as PyPI's."
+        report.fail("PyTorch", f"{torch.__version__} lacks torch.distributed", fix)
         return False
     report.ok("PyTorch", f"{torch.__version__}, GPUs: {torch.cuda.device_count()}")
     _check_compiler(report)
@@ -74,7 +75,7 @@ def check_pytorch(report: Report) -> bool:
 
 
 def _check_compiler(report: Report) -> None:
-    """Never fails: the adapter's check does, if it needs the compiler."""
+    """Gives at worst a note: the adapter's check fails if the compiler is really needed."""
     try:
         command = find_compiler()
     except BuildError as error:

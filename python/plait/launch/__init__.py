@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from plait.cli import UsageError, positive_int
+from plait.launch._exec_rank import exec_rank, under_launcher
 from plait.launch._job import run_job
 from plait.launch._plan import Job
-from plait.launch._translate import become_rank, under_launcher
 
 __all__ = ["run_ranks"]
 
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     if args.ranks is None:
         if args.keep_going:
             raise UsageError("--keep-going needs -n: without it, the launcher decides that")
-        return become_rank(command, env)
+        return exec_rank(command, env)
     return run_job(
         Job(
             command,

@@ -1,9 +1,9 @@
 """Finds the cores that this process may use, and shares them among ranks."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TypeVar
 
 Core = frozenset[int]  # The hardware threads of one physical core.
@@ -46,37 +46,13 @@ def read_nodes(allowed: Iterable[int], root: Path = _ROOT) -> list[Node]:
     return list(nodes.values())
 
 
-def _cpu_cgroups(root: Path) -> Iterator[Path]:
-    """Yields the folders of this process's cgroups and their ancestors, in version 1 and 2."""
-    member_of = {}
-    for line in read_text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            member_of["cgroup2"] = PurePosixPath(path)
-        elif "cpu" in controllers.split(","):
-            member_of["cgroup"] = PurePosixPath(path)
-    for line in read_text(root / "proc/self/mountinfo").split("\n"):
-        mount, _, source = line.partition(" - ")
-        group = member_of.get(source.partition(" ")[0])
-        if group is None:
-            continue
-        top, mount_point = mount.split(" ")[3:5]  # A container may mount only a subtree.
-        below = group.relative_to(top) if group.is_relative_to(top) else PurePosixPath()
-        for folder in (below, *below.parents):
-            yield root / mount_point.lstrip("/") / folder
-
-
-def read_quota(root: Path = _ROOT) -> float | None:
-    """The tightest cgroup limit on CPU time, in cores."""
-    quotas = []
-    for folder in _cpu_cgroups(root):
-        words = read_text(folder / "cpu.max").split() or [
-            read_text(folder / "cpu.cfs_quota_us"),
-            read_text(folder / "cpu.cfs_period_us"),
-        ]
-        if all(word.isdecimal() for word in words):  # No limit is "max" or "-1".
-            quotas.append(int(words[0]) / int(words[1]))
-    return min(quotas, default=None)
+def read_quota() -> float | None:
+    """The tightest cgroup limit on CPU time, in cores. None if there is none or it is unknown."""
+    try:
+        from plait._core import cpu_quota
+    except ImportError:  # `plait doctor` must still run, in order to report that.
+        return None
+    return cpu_quota()
 
 
 def _split(items: Sequence[_T], parts: int) -> list[Sequence[_T]]:
@@ -92,13 +68,13 @@ def share_cores(nodes: Sequence[Node], ranks: int) -> list[list[Core]] | None:
         return None
     if ranks < len(nodes):
         return [list(chain.from_iterable(part)) for part in _split(nodes, ranks)]
-    tenants = [0] * len(nodes)
+    rank_counts = [0] * len(nodes)
     for _ in range(ranks):
-        roomiest = max(range(len(nodes)), key=lambda i: len(nodes[i]) / (tenants[i] + 1))
-        tenants[roomiest] += 1
+        least_loaded = max(range(len(nodes)), key=lambda i: len(nodes[i]) / (rank_counts[i] + 1))
+        rank_counts[least_loaded] += 1
     return [
         list(part)
-        for node, count in zip(nodes, tenants, strict=True)
+        for node, count in zip(nodes, rank_counts, strict=True)
         for part in _split(node, count)
     ]
 

@@ -1,4 +1,4 @@
-"""Finds the rank whose failure caused the others'."""
+"""How a rank ended, and which rank's failure caused the others'."""
 
 import re
 import signal
@@ -31,12 +31,14 @@ class Exit:
         return f"{who} was killed by {name}"
 
 
-def first_failure(exits: Sequence[Exit], last_words: Mapping[int, bytes]) -> Exit | None:
+def first_failure(exits: Sequence[Exit], stderr_tails: Mapping[int, bytes]) -> Exit | None:
     """Picks from `exits`, oldest first, given the end of each rank's standard error.
 
     The order alone can mislead: a failing rank closes its connections and then takes a while to
-    exit, so those that fail for want of it often exit sooner.
+    exit, so the ranks that fail because they lost it often exit sooner.
     """
     failures = [ended for ended in exits if ended.returncode != 0]
-    causes = [ended for ended in failures if not _LOST_PEER.search(last_words.get(ended.rank, b""))]
+    causes = [
+        ended for ended in failures if not _LOST_PEER.search(stderr_tails.get(ended.rank, b""))
+    ]
     return next(iter(causes or failures), None)

@@ -35,8 +35,8 @@ class LineBuffer:
         return held
 
 
-class Page:
-    """Knows whose line is open on one destination, so that no line mixes two writers."""
+class LineMerger:
+    """Prefixes the lines for one destination, and ends an open line when the writer changes."""
 
     def __init__(self) -> None:
         self._writer: object = None
@@ -45,7 +45,8 @@ class Page:
     def add(self, writer: object, prefix: bytes, data: bytes) -> bytes:
         """Returns what to write for `data`, which must not be empty."""
         line_break = b"" if writer is self._writer else self.end_line()
-        # The last byte gets no prefix after it until more comes, so it is seen again next time.
+        # A prefix is written only once its line has text. So the previous call's last byte is
+        # scanned again here, and dropped from the result.
         marked = (self._last + data[:-1]).replace(b"\n", b"\n" + prefix) + data[-1:]
         self._writer, self._last = writer, data[-1:]
         return line_break + _REDRAW.sub(b"\r" + prefix, marked)[1:]

@@ -1,4 +1,8 @@
-"""Copies the ranks' output to ours, on a thread, so that a slow reader cannot stall signals."""
+"""Copies the ranks' output to the launcher's, with a prefix on each line.
+
+It uses a thread, so that a slow reader cannot delay the handling of signals. From start() to
+finish() only that thread touches the streams.
+"""
 
 import os
 import select
@@ -8,7 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from plait.launch._lines import LineBuffer, Page
+from plait.launch._lines import LineBuffer, LineMerger
 
 _STDOUT, _STDERR = 1, 2
 _READ_BYTES = 1 << 16
@@ -29,28 +33,28 @@ class _Stream:
     tail: bytes = b""
 
 
-class Relay:
+class OutputForwarder:
     """Call `add_rank` for each rank, then `start`, and `finish` in any case."""
 
     def __init__(self, on_error: Callable[[], object]) -> None:
         self.error: OSError | None = None  # The first failed write; set before on_error is called.
         self._on_error = on_error
-        self._thread = threading.Thread(target=self._copy, name="plait-relay", daemon=True)
+        self._thread = threading.Thread(target=self._copy, name="plait-output", daemon=True)
         self._selector = selectors.PollSelector()
         self._release_at: dict[_Stream, float] = {}
         self._rank_errors: list[_Stream] = []
-        page = Page()
-        self._pages = {
-            _STDOUT: page,
-            _STDERR: page if os.path.sameopenfile(_STDOUT, _STDERR) else Page(),
+        merger = LineMerger()
+        self._mergers = {
+            _STDOUT: merger,
+            _STDERR: merger if os.path.sameopenfile(_STDOUT, _STDERR) else LineMerger(),
         }
         self._notes, self._notes_input = self._add_stream(_STDERR, "plait: ")
 
     def _add_stream(self, destination: int, prefix: str) -> tuple[_Stream, int]:
-        source, entrance = os.pipe()
+        source, write_end = os.pipe()
         stream = _Stream(source, destination, prefix.encode())
         self._selector.register(source, selectors.EVENT_READ, stream)
-        return stream, entrance
+        return stream, write_end
 
     def add_rank(self, prefix: str) -> tuple[int, int]:
         """Returns descriptors for the next rank's output and errors. The caller closes them."""
@@ -74,7 +78,7 @@ class Relay:
         else:
             self._thread.join(timeout_s)
 
-    def last_words(self) -> dict[int, bytes]:
+    def stderr_tails(self) -> dict[int, bytes]:
         """The end of each rank's standard error."""
         return {rank: stream.tail for rank, stream in enumerate(self._rank_errors)}
 
@@ -91,8 +95,8 @@ class Relay:
                 self._read(key.data)
         for key in list(self._selector.get_map().values()):
             self._close(key.data)
-        for destination, page in self._pages.items():
-            self._write(destination, page.end_line())
+        for destination, merger in self._mergers.items():
+            self._write(destination, merger.end_line())
 
     def _read(self, stream: _Stream) -> None:
         data = os.read(stream.source, _READ_BYTES)
@@ -120,8 +124,8 @@ class Relay:
     def _emit(self, stream: _Stream, data: bytes) -> None:
         if data:
             self._release_at.pop(stream, None)
-            page = self._pages[stream.destination]
-            self._write(stream.destination, page.add(stream, stream.prefix, data))
+            merger = self._mergers[stream.destination]
+            self._write(stream.destination, merger.add(stream, stream.prefix, data))
 
     def _write(self, destination: int, data: bytes) -> None:
         """Drops what cannot be written, so that ranks never block on a dead output."""

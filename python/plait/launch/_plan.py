@@ -29,9 +29,12 @@ class Job:
 
 @dataclass(frozen=True)
 class RankPlan:
+    """How to start one rank."""
+
+    rank: int
     command: list[str]
     env: dict[str, str]
-    cpus: set[int] | None  # None leaves the affinity as it is.
+    cpus: set[int] | None = None  # None leaves the affinity as it is.
 
 
 def resolve_command(command: Sequence[str], search_path: str | None) -> list[str]:
@@ -79,6 +82,7 @@ def plan_ranks(job: Job) -> list[RankPlan]:
         env["OMP_NUM_THREADS"] = str(threads_per_rank(cores, read_quota(), job.ranks))
     return [
         RankPlan(
+            rank,
             command,
             env | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
             {cpu for core in shares[rank] for cpu in core} if shares else None,

@@ -1,4 +1,7 @@
-"""The launcher's handle on the keeper process, which `_keeper_main` describes."""
+"""Starts and signals ranks through the reaper process, which `_reaper_main` describes.
+
+This is the only way in which Plait starts ranks: `plait run` and Controller.launch() both use it.
+"""
 
 import contextlib
 import os
@@ -6,53 +9,83 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
 
-from plait.launch import _keeper_main
-from plait.launch._blame import Exit
+from plait.launch import _reaper_main
+from plait.launch._exits import Exit
 from plait.launch._plan import RankPlan
 
+# The reaper kills its ranks when its connection closes. So the connection must outlive a Reaper
+# that is merely dropped, and must not be kept open by a forked child.
+_open_connections: set[Connection] = set()
 
-class Keeper:
-    def __init__(self, plans: Sequence[RankPlan], outputs: Sequence[tuple[int, int]]) -> None:
-        """Starts the ranks, each writing to its pair in `outputs` or, if that is empty, to ours."""
+
+class Reaper:
+    """A handle on one reaper process and its ranks, for use by one thread at a time."""
+
+    def __init__(
+        self,
+        plans: Sequence[RankPlan],
+        outputs: Sequence[tuple[int, int]] = (),
+        *,
+        outlive_launcher: bool = False,
+    ) -> None:
+        """Starts the ranks, or raises OSError.
+
+        Each writes to its pair of descriptors in `outputs` or, if that is empty, to this process's.
+        If this process dies they are killed, unless they may `outlive_launcher`.
+        """
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", _keeper_main.__file__, str(theirs.fileno())],
+                [sys.executable, "-I", "-S", _reaper_main.__file__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno(), *(fd for pair in outputs for fd in pair)],
                 # So that a signal to our process group neither kills it nor reaches ranks twice.
                 start_new_session=True,
             )
-        self._send(
-            [
+        _open_connections.add(self._connection)
+        self._needs_kill = False
+        try:
+            arguments = [
                 {
+                    "rank": plan.rank,
                     "command": [os.fsencode(word) for word in plan.command],
                     "env": {os.fsencode(k): os.fsencode(v) for k, v in plan.env.items()},
                     "cpus": plan.cpus,
-                    "outputs": outputs[rank] if outputs else None,
+                    "outputs": outputs[index] if outputs else None,
                 }
-                for rank, plan in enumerate(plans)
+                for index, plan in enumerate(plans)
             ]
-        )
+            self._send((arguments, outlive_launcher))
+            self._needs_kill = outlive_launcher
+            if start_error := self._receive():
+                raise start_error
+        except BaseException:
+            self.close()
+            raise
 
     def _send(self, message: object) -> None:
-        with contextlib.suppress(ConnectionError):  # next_exit() reports the keeper's end.
+        with contextlib.suppress(ConnectionError):  # next_exit() reports the reaper's end.
             self._connection.send(message)
+
+    def _receive(self) -> Any:
+        with contextlib.suppress(EOFError, ConnectionError):
+            return self._connection.recv()
+
+    @property
+    def closed(self) -> bool:
+        """True after close(), and in a forked child."""
+        return self._connection.closed
 
     def fileno(self) -> int:
         """Readable when `next_exit` would not block."""
         return self._connection.fileno()
 
     def next_exit(self) -> Exit | None:
-        """Gives None once the keeper has ended. Raises OSError if the ranks could not start."""
-        try:
-            message = self._connection.recv()
-        except (EOFError, ConnectionError):
-            return None
-        if isinstance(message, OSError):
-            raise message
-        return Exit(*message)
+        """Waits for a rank to exit. Returns None once the reaper has ended."""
+        message = self._receive()
+        return None if message is None else Exit(*message)
 
     def signal_ranks(self, number: signal.Signals) -> None:
         self._send((int(number), False))
@@ -63,6 +96,17 @@ class Keeper:
 
     def close(self) -> None:
         """Kills whatever still runs, and waits until it has gone."""
+        if self._needs_kill and not self.closed:
+            self.signal_ranks(signal.SIGKILL)
+        _open_connections.discard(self._connection)
         self._connection.close()
         if self._process.wait() != 0:
-            _keeper_main.kill_session_and_children(self._process.pid)
+            _reaper_main.kill_session_and_children(self._process.pid)
+
+
+def _close_in_forked_child() -> None:
+    while _open_connections:
+        _open_connections.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_in_forked_child)

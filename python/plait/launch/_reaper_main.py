@@ -1,12 +1,15 @@
-"""The keeper: the ranks' parent, which outlives the launcher for long enough to end them all.
+"""The reaper: the ranks' parent process, which outlives the launcher long enough to end them.
 
-It is a subreaper, so whatever a rank starts stays below it, daemons included. It runs as a script
-on the standard library alone, and talks over the socket that its argument names:
+It is a Linux subreaper, so it inherits whatever a rank starts, daemons included. It runs as a
+script on the standard library alone, and talks over the socket that its argument names:
 
-    from the launcher  first a list of `start_rank` arguments; then (signal, to whole groups?)
-    to the launcher    (rank, pid, return code) at each exit, oldest first; OSError if none start
+    from the launcher  first (a list of `start_rank` arguments, may the ranks outlive the
+                       launcher?); then (signal, to whole groups?)
+    to the launcher    first None, or the OSError of a rank that could not start; then
+                       (rank, pid, return code) at each exit, oldest first
 
-It ends, after all its descendants, when the last rank has or when the socket closes.
+When the last rank has exited, it kills all its descendants and exits. It does so too when the
+socket closes, unless the ranks may outlive the launcher.
 """
 
 import contextlib
@@ -20,15 +23,15 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 # Some helpers, such as multiprocessing's resource tracker, tidy up after their rank has gone.
 _LINGER_S = 1.0
-# A process in uninterruptible sleep, or one of another user, may never yield to SIGKILL.
-_KILL_PATIENCE_S = 30.0
+# A process in uninterruptible sleep, or one of another user, may never die of SIGKILL.
+_KILL_TIMEOUT_S = 30.0
 _POLL_S = 0.005
 
 
@@ -51,7 +54,7 @@ def living_processes() -> Iterator[Process]:
 
 def kill_session_and_children(leader: int) -> None:
     """Kills, until none is left, the other processes in the session of `leader` or below it."""
-    deadline = time.monotonic() + _KILL_PATIENCE_S
+    deadline = time.monotonic() + _KILL_TIMEOUT_S
     while time.monotonic() < deadline:
         pids = {p.pid for p in living_processes() if leader in (p.parent, p.session)} - {leader}
         if not pids:
@@ -72,7 +75,7 @@ def _reap_all() -> bool:
     return False
 
 
-class _Keeper:
+class _Reaper:
     def __init__(self, launcher: Connection) -> None:
         self._launcher = launcher
         self._ranks: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # By pid, until reaped.
@@ -92,6 +95,7 @@ class _Keeper:
 
     def start_rank(
         self,
+        rank: int,
         command: list[bytes],
         env: dict[bytes, bytes],
         cpus: set[int] | None,
@@ -104,7 +108,6 @@ class _Keeper:
                 with contextlib.suppress(OSError):  # Binding only helps speed.
                     os.sched_setaffinity(0, cpus)
 
-        rank = len(self._ranks)
         stdin = None if rank == 0 else subprocess.DEVNULL
         stdout, stderr = outputs or (None, None)
         process = subprocess.Popen(
@@ -120,7 +123,7 @@ class _Keeper:
             self._pids[pidfd] = process.pid
             self._epoll.register(pidfd, select.EPOLLIN)
 
-    def serve(self) -> None:
+    def serve(self, outlive_launcher: bool) -> None:
         while self._ranks:
             for fd, _ in self._epoll.poll():
                 if fd in self._pids:
@@ -129,13 +132,19 @@ class _Keeper:
                 elif fd == self._wakeup:
                     os.read(fd, 4096)
                 else:
-                    self._signal_ranks(*self._launcher.recv())
+                    try:
+                        self._signal_ranks(*self._launcher.recv())
+                    except (EOFError, ConnectionError):
+                        if not outlive_launcher:
+                            return
+                        self._epoll.unregister(fd)
             self._reap_unwatched()
 
     def _reap(self, pid: int) -> None:
         if pid in self._ranks:
             rank, process = self._ranks.pop(pid)
-            self._launcher.send((rank, pid, process.wait()))
+            with contextlib.suppress(ConnectionError):  # serve() notices the closed socket.
+                self._launcher.send((rank, pid, process.wait()))
         else:
             os.waitpid(pid, 0)
 
@@ -155,7 +164,7 @@ class _Keeper:
     def end_descendants(self) -> None:
         self._signal_ranks(signal.SIGKILL, whole_groups=False)
         start = time.monotonic()
-        while not _reap_all() and (waited_s := time.monotonic() - start) < _KILL_PATIENCE_S:
+        while not _reap_all() and (waited_s := time.monotonic() - start) < _KILL_TIMEOUT_S:
             if waited_s > _LINGER_S:
                 kill_session_and_children(os.getpid())
             else:
@@ -164,19 +173,20 @@ class _Keeper:
 
 def _main() -> None:
     launcher = Connection(int(sys.argv[1]))
-    keeper = _Keeper(launcher)
+    reaper = _Reaper(launcher)
     try:
         with contextlib.suppress(EOFError, ConnectionError):  # The launcher has gone.
-            plans: list[dict[str, Any]] = launcher.recv()
+            plans, outlive_launcher = launcher.recv()
             try:
                 for plan in plans:
-                    keeper.start_rank(**plan)
+                    reaper.start_rank(**plan)
             except OSError as error:
                 launcher.send(error)
             else:
-                keeper.serve()
+                launcher.send(None)
+                reaper.serve(outlive_launcher)
     finally:
-        keeper.end_descendants()
+        reaper.end_descendants()
 
 
 if __name__ == "__main__":

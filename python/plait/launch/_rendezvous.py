@@ -1,4 +1,7 @@
-"""Joins the job, agrees with the other ranks on torchrun's variables, and prints them as JSON."""
+"""Joins the job, agrees with the other ranks on torchrun's variables, and prints them as JSON.
+
+`plait run` runs this as a helper process under mpirun or srun, before it starts the command.
+"""
 
 import json
 import os
@@ -12,7 +15,7 @@ import numpy as np
 
 import plait
 
-_NOTE_BYTES = 512
+_INFO_BYTES = 512
 _LOOPBACK = "127.0.0.1"
 
 
@@ -24,47 +27,47 @@ def _free_ports(count: int) -> list[int]:
         return [probe.getsockname()[1] for probe in probes]
 
 
-def _exchange(world: Any, note: dict[str, Any]) -> list[dict[str, Any]]:
-    notes = np.empty((world.size, _NOTE_BYTES), np.uint8)
-    own = np.frombuffer(bytearray(json.dumps(note).ljust(_NOTE_BYTES), "ascii"), np.uint8)
-    world.all_gather(notes, own)
-    return [json.loads(row.tobytes()) for row in notes]
+def _all_gather_json(world: Any, info: dict[str, Any]) -> list[dict[str, Any]]:
+    infos = np.empty((world.size, _INFO_BYTES), np.uint8)
+    own = np.frombuffer(bytearray(json.dumps(info).ljust(_INFO_BYTES), "ascii"), np.uint8)
+    world.all_gather(infos, own)
+    return [json.loads(row.tobytes()) for row in infos]
 
 
-def _agree(context: Any) -> dict[str, object]:
+def _agree_on_variables(context: Any) -> dict[str, object]:
     rank, size = context.world.rank, context.world.size
     host = f"{socket.gethostname()} {Path('/proc/self/ns/net').stat().st_ino}"
-    note: dict[str, Any] = {"host": host, "leader_ip": context.leader_ip}
+    info: dict[str, Any] = {"host": host, "leader_ip": context.leader_ip}
     if rank == 0:
-        note |= {"ports": _free_ports(2), "job": os.urandom(16).hex()}
-        note |= {"secret": os.urandom(16).hex()}
-    notes = _exchange(context.world, note)
-    hosts = list(dict.fromkeys(each["host"] for each in notes))
-    neighbours = [other for other in range(size) if notes[other]["host"] == host]
-    reached = [context.leader_ip, *(each["leader_ip"] for each in notes)]
+        info |= {"ports": _free_ports(2), "job": os.urandom(16).hex()}
+        info |= {"secret": os.urandom(16).hex()}
+    infos = _all_gather_json(context.world, info)
+    hosts = list(dict.fromkeys(each["host"] for each in infos))
+    local_ranks = [other for other in range(size) if infos[other]["host"] == host]
+    reached = [context.leader_ip, *(each["leader_ip"] for each in infos)]
     ip = next((each for each in reached if each != _LOOPBACK), _LOOPBACK)
-    store_port, leader_port = notes[0]["ports"]
+    store_port, leader_port = infos[0]["ports"]
     variables: dict[str, object] = {
         "RANK": rank,
         "WORLD_SIZE": size,
-        "LOCAL_RANK": neighbours.index(rank),
-        "LOCAL_WORLD_SIZE": len(neighbours),
+        "LOCAL_RANK": local_ranks.index(rank),
+        "LOCAL_WORLD_SIZE": len(local_ranks),
         "GROUP_RANK": hosts.index(host),
         "GROUP_WORLD_SIZE": len(hosts),
-        "PLAIT_JOB": notes[0]["job"],
+        "PLAIT_JOB": infos[0]["job"],
     }
     defaults: dict[str, object] = {"MASTER_ADDR": ip, "MASTER_PORT": store_port}
     if len(hosts) > 1 and not os.environ.get("PLAIT_FILE"):
         defaults["PLAIT_LEADER"] = f"[{ip}]:{leader_port}" if ":" in ip else f"{ip}:{leader_port}"
-        defaults["PLAIT_SECRET"] = notes[0]["secret"]
+        defaults["PLAIT_SECRET"] = infos[0]["secret"]
     return variables | {name: os.environ.get(name) or value for name, value in defaults.items()}
 
 
 def main() -> int:
-    os.environ.pop("PLAIT_TRACE", None)  # The trace is the command's.
+    os.environ.pop("PLAIT_TRACE", None)  # Only the user's command should write the trace.
     try:
         with plait.init() as context:
-            variables = _agree(context)
+            variables = _agree_on_variables(context)
     except plait.Error as error:
         print(error, file=sys.stderr)
         return 1

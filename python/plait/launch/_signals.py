@@ -5,9 +5,9 @@ import signal
 import socket
 import threading
 
-ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-PASSING = (signal.SIGUSR1, signal.SIGUSR2)
-_CAUGHT = (*ENDING, *PASSING, signal.SIGTSTP)
+TERMINATING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
+_CAUGHT = (*TERMINATING, *FORWARDED, signal.SIGTSTP)
 
 
 class SignalQueue:

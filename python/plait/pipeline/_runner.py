@@ -1,14 +1,13 @@
-"""Runs a graph's steps."""
+"""Runs a graph's steps. The native runner schedules the nodes, and calls back here to fire one."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
 
-from plait import _core
+from plait import _core, _values
 from plait._context import init
 from plait._errors import ArgumentError, Error
-from plait.pipeline import _values
 from plait.pipeline._graph import Edge, Firing, Function, Graph, Node, as_integer
 
 
@@ -30,7 +29,7 @@ class NodeError(Error):
 
 
 class _Actor:
-    """A node of this rank."""
+    """A node of this rank. During a step only the node's own thread uses it."""
 
     def __init__(self, node: Node, function: Function) -> None:
         self.name = node.name

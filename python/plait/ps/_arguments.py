@@ -52,7 +52,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def array(what: str, value: Any, dtype: type[np.generic]) -> NDArray[Any]:
-    """`value` without gaps. It is copied only if it has some, and converted only from Python's."""
+    """`value` as a contiguous array, copied only if needed. Only Python sequences change type."""
     wanted = np.dtype(dtype)
     try:
         found = value if isinstance(value, np.ndarray) else _to_numpy(value, wanted)

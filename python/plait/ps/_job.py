@@ -1,4 +1,4 @@
-"""A rank's part in a parameter-server job."""
+"""plait.ps.init() and its Job: this rank's role as server or worker, its steps and checkpoints."""
 
 import atexit
 import os
@@ -109,7 +109,7 @@ class Job:
         In sync mode it waits for all open workers, and their gradients are averaged and applied.
         """
         for table in list(self._tables.values()):
-            table._push_held()
+            table._push_accumulated()
         self._native.step()
 
     @property
@@ -147,7 +147,7 @@ class Job:
         with reporter(progress, "Loading") as report:
             self._native.load(path_bytes(path), report)
         for table in self._tables.values():
-            table._held.clear()
+            table._accumulated.clear()
 
     def barrier(self) -> None:
         """Waits for all servers and open workers. A server in serve() counts as having come."""

@@ -13,7 +13,7 @@ ProgressOption: TypeAlias = bool | Report | None
 
 @contextmanager
 def reporter(progress: ProgressOption, title: str) -> Iterator[Report | None]:
-    """Gives the function that is told the bytes done and in all. Only one worker's is called."""
+    """Yields the callback for bytes done and total bytes. It is called on one worker only."""
     if callable(progress):
         yield progress
         return

@@ -60,9 +60,9 @@ class Table:
         self.name = name
         self.dim = dim
         self.rows = rows
-        self._averaged_over = averaged_over  # The workers, if the servers sum a step's pushes.
-        self._held: deque[_Batch] = deque()
-        self._unscaled: list[_Batch] | None = None
+        self._averaged_over = averaged_over  # The number of workers in sync mode, else None.
+        self._accumulated: deque[_Batch] = deque()  # Pushed together by the next Job.step().
+        self._unscaled: list[_Batch] | None = None  # A list inside _deferring_pushes().
 
     def pull(self, keys: Any = None, *, create: bool = True) -> Any:
         """Returns the rows of `keys`, in the shape `keys.shape + (dim,)`.
@@ -155,20 +155,21 @@ class Table:
         return checked, values
 
     def _accumulate(self, keys: Any, gradients: Any) -> None:
-        """A push that makes one update with the others of its step, in every mode."""
+        """Like push(), but all calls of a step make one update, even outside sync mode."""
         checked, values = self._batch(keys, gradients)
         if self._unscaled is not None:
             self._unscaled.append((checked.copy(), values.copy()))
         elif self._averaged_over or not np.isfinite(values).all():
-            self._native.push(checked, values)  # It refuses what is not finite.
+            self._native.push(checked, values)  # This raises for values that are not finite.
         else:
-            self._held.append((checked.flatten(), values.flatten()))
+            self._accumulated.append((checked.flatten(), values.flatten()))
 
     @contextmanager
-    def _holding_back(self) -> Iterator[Callable[[float], None]]:
-        """Keeps what _accumulate() gets meanwhile. Gives the function that scales and pushes it.
+    def _deferring_pushes(self) -> Iterator[Callable[[float], None]]:
+        """Collects what _accumulate() gets meanwhile. Yields a function that scales and pushes it.
 
-        The results are shares of a mean over all workers, so the servers' own average is undone.
+        The scaled gradients are already this worker's part of a mean over all workers. So the
+        function multiplies them by the number that the servers will divide by.
         """
         batches: list[_Batch] = []
 
@@ -182,7 +183,7 @@ class Table:
         finally:
             self._unscaled = None
 
-    def _push_held(self) -> None:
-        if batches := [self._held.popleft() for _ in range(len(self._held))]:
+    def _push_accumulated(self) -> None:
+        if batches := [self._accumulated.popleft() for _ in range(len(self._accumulated))]:
             keys, values = zip(*batches, strict=True)
             self._native.push(np.concatenate(keys), np.concatenate(values))

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.live import Live
 
 from plait.cli import positive_int
-from plait.status._survey import Job, survey
+from plait.status._query import Job, query_jobs
 from plait.status._view import render
 
 _WATCH_SECONDS = 1.0
@@ -21,8 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pid", type=positive_int, help="show only the jobs of this process")
 
 
-def _look(pid: int | None) -> list[Job]:
-    return [job for job in survey() if pid is None or any(rank.pid == pid for rank in job.ranks)]
+def _jobs_of(pid: int | None) -> list[Job]:
+    return [
+        job for job in query_jobs() if pid is None or any(rank.pid == pid for rank in job.ranks)
+    ]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -30,12 +32,12 @@ def run(args: argparse.Namespace) -> int:
     if args.watch and console.is_terminal and not args.json:
         with Live(console=console, auto_refresh=False) as live:
             while True:
-                live.update(render(_look(args.pid)), refresh=True)
+                live.update(render(_jobs_of(args.pid)), refresh=True)
                 time.sleep(_WATCH_SECONDS)
     if not console.is_terminal:
         console.width = 200
     while True:
-        jobs = _look(args.pid)
+        jobs = _jobs_of(args.pid)
         if args.json:
             print(json.dumps({"jobs": [asdict(job) for job in jobs]}), flush=True)
         else:

@@ -1,4 +1,4 @@
-"""Finds this user's ranks by their status sockets, and asks them."""
+"""Finds this user's ranks by their status sockets, and reads what each is doing."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from typing import Any
 
 _SOCKET_NAME = re.compile(r" @(plait-status-([0-9a-f]{16})-(\d+)-(\d+))$", re.MULTILINE)
 _CREDENTIALS = struct.Struct("iII")
-_PATIENCE_SECONDS = 1.0
+_ANSWER_TIMEOUT_S = 1.0
 _MAX_REPORT_BYTES = 1 << 20
 
 
@@ -41,7 +41,7 @@ class Job:
     stragglers: list[int] = field(default_factory=list)  # Awaited, and waiting for nobody.
     deadlocked: list[int] = field(default_factory=list)  # Waiting only for one another.
 
-    def judge(self) -> None:
+    def find_stragglers(self) -> None:
         awaited = {rank.rank: rank.awaited() for rank in self.ranks if rank.awaited()}
         self.stragglers = sorted(set().union(*awaited.values()) - awaited.keys())
         self.deadlocked = [] if self.stragglers else sorted(awaited)
@@ -54,28 +54,28 @@ def _is_stopped(pid: int | None) -> bool:
         return False
 
 
-def _connect(line: socket.socket, name: str, rank: Rank) -> bool:
-    """Says whether the rank is this user's, and lives."""
-    line.setblocking(False)
+def _connect(connection: socket.socket, name: str, rank: Rank) -> bool:
+    """Returns whether the rank is alive and belongs to this user."""
+    connection.setblocking(False)
     try:
-        line.connect("\0" + name)
-    except BlockingIOError:  # It has long stopped taking questions.
+        connection.connect("\0" + name)
+    except BlockingIOError:  # Its backlog is full: it has long stopped accepting.
         return True
     except OSError:
         return False
-    raw = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(raw)
     rank.pid = pid or None
     return bool(uid == os.geteuid())
 
 
-def _listen(line: socket.socket, rank: Rank, deadline: float) -> None:
+def _read_report(connection: socket.socket, rank: Rank, deadline: float) -> None:
     if _is_stopped(rank.pid):
         rank.state = "stopped"
         return
     with suppress(OSError, ValueError, KeyError):
-        line.settimeout(max(deadline - time.monotonic(), 0))
-        report = json.loads(line.recv(_MAX_REPORT_BYTES))
+        connection.settimeout(max(deadline - time.monotonic(), 0))
+        report = json.loads(connection.recv(_MAX_REPORT_BYTES))
         rank.waits = report["waits"]
         rank.host, rank.role = report.get("host", ""), report.get("role", "")  # Once it has joined.
         rank.groups, rank.collectives = report.get("groups", []), report.get("collectives", 0)
@@ -83,22 +83,22 @@ def _listen(line: socket.socket, rank: Rank, deadline: float) -> None:
         rank.state = "waiting" if rank.waits else "failed" if failed else "running"
 
 
-def survey() -> list[Job]:
+def query_jobs() -> list[Job]:
     sockets = Path("/proc/net/unix").read_text(errors="replace")
     jobs: dict[str, Job] = {}
     with ExitStack() as stack:
-        # All are asked before any is heard, so that the answers are of one moment.
+        # Connect to all before reading from any, so that the reports describe the same moment.
         asked = []
         for name, job_id, number, size in sorted(set(_SOCKET_NAME.findall(sockets))):
-            line = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            connection = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             rank = Rank(int(number))
-            if _connect(line, name, rank):
+            if _connect(connection, name, rank):
                 jobs.setdefault(job_id, Job(job_id, int(size))).ranks.append(rank)
-                asked.append((line, rank))
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        for line, rank in asked:
-            _listen(line, rank, deadline)
+                asked.append((connection, rank))
+        deadline = time.monotonic() + _ANSWER_TIMEOUT_S
+        for connection, rank in asked:
+            _read_report(connection, rank, deadline)
     for job in jobs.values():
         job.ranks.sort(key=lambda rank: rank.rank)
-        job.judge()
+        job.find_stragglers()
     return list(jobs.values())

@@ -1,4 +1,4 @@
-"""Jobs as tables."""
+"""Renders the jobs of `plait status` as tables."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from plait.status._survey import Job, Rank
+from plait.status._query import Job, Rank
 
 
 def _plain(text: object) -> Text:
-    """Users' names can neither be markup nor drive the terminal."""
+    """Keeps names that users chose from acting as markup or as terminal control codes."""
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text)))
 
 
@@ -20,7 +20,7 @@ def _ranks(ranks: Sequence[int]) -> str:
 
 
 def _activity(rank: Rank) -> tuple[str, str, str]:
-    """What it is in, for how long, and whom it waits for."""
+    """The rank's current call, how long it has waited there, and for whom."""
     if rank.waits:
         wait = rank.waits[0]
         what = ", ".join(filter(None, (wait["call"], wait["subject"])))
@@ -41,12 +41,12 @@ def _render_job(job: Job) -> RenderableType:
     for rank in job.ranks:
         cells = (rank.rank, rank.role, rank.host, rank.pid or "", rank.state, *_activity(rank))
         table.add_row(*map(_plain, cells), style="bold" if rank.rank in job.stragglers else None)
-    verdict = "No rank is held up."
+    summary = "No rank is held up."
     if job.stragglers:
-        verdict = f"Straggler: {_ranks(job.stragglers)}"
+        summary = f"Straggler: {_ranks(job.stragglers)}"
     elif job.deadlocked:
-        verdict = f"Waiting for one another: {_ranks(job.deadlocked)}"
-    return Group(Text(title, style="bold"), table, Text(verdict + "\n"))
+        summary = f"Waiting for one another: {_ranks(job.deadlocked)}"
+    return Group(Text(title, style="bold"), table, Text(summary + "\n"))
 
 
 def render(jobs: Sequence[Job]) -> RenderableType:

@@ -62,7 +62,7 @@ def failed_ranks(group: "ProcessGroup | None" = None) -> list[int]:
     from plait.torch import _backend
 
     backend = _backend.required_backend(group, "failed_ranks")
-    return sorted(backend._failed_ranks() or backend._blamed_ranks())
+    return sorted(backend._failed_ranks() or backend._ranks_in_error())
 
 
 def recover(

@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 from plait._errors import ArgumentError
 from plait.torch import _build, _sharded
 from plait.torch._compiler import BuildError
-from plait.torch._register import NAME, served_names
+from plait.torch._names import NAME, served_names
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 _RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -55,7 +55,10 @@ def create(request: Any) -> Any:
 
 
 def _variables_of_caller() -> dict[str, Any]:
-    """PyTorch passes neither the backend's name nor, before 2.14, the group that it is filling."""
+    """The local variables of the PyTorch function that is creating the group.
+
+    PyTorch passes on neither the backend's name nor, before 2.14, the group itself.
+    """
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "_new_process_group_helper":
             return dict(frame.f_locals)
@@ -110,10 +113,10 @@ def shrink(
 def _wrap_shrunk_backend(
     backend: Any, ranks: list[int], metadata: Any, is_default_group: bool
 ) -> dist.ProcessGroup:
-    """Stands in for the step of dist.shrink_group that puts the new backend into a group.
+    """Replaces the step of dist.shrink_group that puts the new backend into a group.
 
-    PyTorch's own labels every CPU backend as Gloo, which DDP then casts it to, and reconnects to
-    a store that may have died with rank 0.
+    PyTorch's version labels every CPU backend as Gloo, and DDP then casts it to Gloo's class. It
+    also reconnects to a store that may have died with rank 0.
     """
     if not isinstance(backend, adapter.PlaitBackend):
         return _wrap_other_shrunk_backend(backend, ranks, metadata, is_default_group)
@@ -134,9 +137,10 @@ def _wrap_shrunk_backend(
 
 
 def _attach_flight_recorder_on_request(group: dist.ProcessGroup, *arguments: Any) -> None:
-    """PyTorch 2.16 takes a traceback at every call, which costs more than a small collective.
+    """Attaches PyTorch's flight recorder to a Plait group only if a variable asks for it.
 
-    Its recorder watches a whole group, so a second backend in the group shares Plait's choice.
+    In PyTorch 2.16 it takes a traceback at every call, which costs more than a small collective.
+    It watches a whole group, so this choice also applies to a second backend in the group.
     """
     backend = backend_of(group)
     if backend is None or any(map(os.environ.get, _RECORDER_VARIABLES)):

@@ -26,7 +26,7 @@ _OPTIONS = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-p
 
 
 def build() -> Path:
-    """Returns the compiled adapter. Of all processes that lack it at once, one compiles it."""
+    """Returns the compiled adapter. If several processes lack it, only one compiles it."""
     if torch.__version__ < "2.11.0.dev0":
         raise BuildError(f"it needs PyTorch 2.11 or newer, and this is {torch.__version__}")
     name = f"torch-{torch.__version__}-{_fingerprint()}.so"
@@ -70,13 +70,13 @@ def _torch_include_folders() -> list[Path]:
     prefix = (_TORCH / "lib" / "libtorch_cpu.so").resolve().parents[1]
     candidates = [_TORCH / "include", prefix / "include", Path(sys.prefix) / "include"]
     folders = []
-    for header, cure in (
+    for header, fix in (
         ("torch/csrc/distributed/c10d/Backend.hpp", "reinstall PyTorch"),
         ("pybind11/pybind11.h", "install the pybind11 that PyTorch was built with"),
     ):
         found = next((folder for folder in candidates if (folder / header).exists()), None)
         if found is None:
-            raise BuildError(f"{header} is in neither {candidates[0]} nor {candidates[2]}; {cure}")
+            raise BuildError(f"{header} is in neither {candidates[0]} nor {candidates[2]}; {fix}")
         folders.append(found)
     return list(dict.fromkeys(folders))
 
@@ -107,7 +107,7 @@ def _sources() -> Iterator[bytes]:
     """The adapter's files, and the headers of Plait that they include, directly or not."""
     include = _plait_folder() / "include"
     paths = sorted([*SOURCE.parent.glob("*.h"), *SOURCE.parent.glob("*.cc")])
-    for path in paths:  # Grows.
+    for path in paths:  # The list grows as headers are found.
         text = path.read_bytes()
         yield text
         for name in re.findall(rb'^#include [<"](plait/.+?)[>"]', text, re.MULTILINE):

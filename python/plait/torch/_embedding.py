@@ -15,14 +15,14 @@ _MAX_PREFETCHES = 64
 
 
 class _Lookup(torch.autograd.Function):
-    """Gives rows that were pulled a place in the graph, and pushes their gradients."""
+    """Adds pulled rows to the autograd graph, and pushes their gradients in backward()."""
 
     @staticmethod
     def forward(
         ctx: Any, _anchor: Tensor, table: Table, keys: Tensor, rows: list[Tensor]
     ) -> Tensor:
         ctx.table, ctx.keys = table, keys
-        return rows[0]  # As an argument of its own, it would come back as a view.
+        return rows[0]  # A tensor passed directly, not in a list, would come back as a view.
 
     @staticmethod
     @once_differentiable
@@ -55,7 +55,7 @@ class _TableLayer(nn.Module):
         return self.training and torch.is_grad_enabled()
 
     def _keys(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A copy of the ids on the CPU. With padding: the others, flat, and a mask of where."""
+        """The ids, copied to the CPU. With `padding_idx`: the other ids, flat, and their mask."""
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
             found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
             raise ArgumentError(f"plait: ids must be a tensor of int64 or int32, not {found}")
@@ -169,6 +169,6 @@ class EmbeddingBag(_TableLayer):
 
 
 def tables_in(module: nn.Module) -> list[Table]:
-    """Those of its embedding layers, each once."""
+    """The tables of the module's embedding layers, each once."""
     layers = (layer for layer in module.modules() if isinstance(layer, _TableLayer))
     return list(dict.fromkeys(layer.table for layer in layers))

@@ -4,14 +4,11 @@ import atexit
 import os
 import sys
 
+from plait.torch._names import NAME, REPLACE_GLOO
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-NAME = "plait"
-REPLACE_GLOO = "PLAIT_REPLACE_GLOO"
-
-served_names = {NAME}  # The backends that are Plait.
 
 
 class _PluginsWithPlaitUnlisted(dict[str, "Any"]):

@@ -7,7 +7,7 @@ from typing import Any
 from torch.distributed import distributed_c10d as c10d
 
 from plait._errors import ArgumentError
-from plait.torch._register import NAME, REPLACE_GLOO, create, served_names
+from plait.torch._names import NAME, REPLACE_GLOO, served_names
 
 _announced = False
 
@@ -31,7 +31,7 @@ def replace_gloo(setting: str) -> None:
 
 
 def _announce_real_gloo() -> None:
-    """Plait cannot stand in for an object of Gloo's own class, so the first such group says so."""
+    """Plait cannot replace an object of Gloo's own class, so the first such group says so."""
     construct = c10d.ProcessGroupGloo.__init__
     announced = False
 
@@ -50,9 +50,11 @@ def _announce_real_gloo() -> None:
     c10d.ProcessGroupGloo.__init__ = construct_and_announce  # type: ignore[assignment,method-assign]
 
 
-def _create_as_gloo(setting: str, request: Any, options: object) -> Any:
+def _create_as_gloo(setting: str, request: Any, _options: object) -> Any:
     _announce(setting, request.group_rank)
-    return create(request, options)
+    from plait.torch import _backend  # Only now: importing it builds the adapter.
+
+    return _backend.create(request)
 
 
 def _make_renamed_group(
@@ -79,7 +81,7 @@ def _make_renamed_group(
 
 
 def _announce(setting: str, rank: int) -> None:
-    """Speaks for all members of this process's first group."""
+    """Checks the setting. Rank 0 of the process's first group prints one line for all members."""
     global _announced
     if setting != "1":  # Not earlier: `import torch` must succeed.
         raise ArgumentError(f'plait: {REPLACE_GLOO} is "{setting}", but must be 0 or 1')

@@ -38,7 +38,7 @@ def _row_counts(value: Any) -> list[int]:
     return [tensor.shape[0] for tensor in tensors_in(value) if tensor.dim() > 0]
 
 
-def _cut(value: Any, counts: list[int]) -> list[Any]:
+def _split_rows(value: Any, counts: list[int]) -> list[Any]:
     if isinstance(value, Tensor) and value.dim() > 0:
         return list(value.split_with_sizes(counts))
     pieces = [
@@ -73,7 +73,7 @@ def split_inputs(inputs: Any, parts: int) -> tuple[list[Any], list[int]]:
         )
     least, longer = divmod(found[0], parts)
     counts = [least + (part < longer) for part in range(min(parts, found[0]))]
-    return _cut(inputs, counts) if counts else [], counts
+    return _split_rows(inputs, counts) if counts else [], counts
 
 
 def split_targets(targets: Any, counts: list[int]) -> list[Any]:
@@ -86,4 +86,4 @@ def split_targets(targets: Any, counts: list[int]) -> list[Any]:
         return targets
     if wrong := [found for found in _row_counts(targets) if found != sum(counts)]:
         raise ArgumentError(f"plait: targets has {wrong[0]} rows, but inputs has {sum(counts)}")
-    return _cut(targets, counts)
+    return _split_rows(targets, counts)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from plait import _core
-from plait.torch._pipeline.grid import Grid
+from plait.torch._pipeline.groups import PipelineGroups
 
 
 def copy_from_first(group: _core.Group, tensors: Iterable[Tensor]) -> None:
@@ -41,31 +41,31 @@ def _sum_over(group: _core.Group, parameters: Sequence[nn.Parameter]) -> None:
 
 
 class Gradients:
-    """A step's gradients are kept apart from earlier ones until they are final."""
+    """Keeps a step's gradients apart from earlier ones until commit(), so they can be undone."""
 
     def __init__(
         self,
         modules: nn.Module,
-        grid: Grid,
+        groups: PipelineGroups,
         tied: Mapping[str, nn.Parameter],
         holders: Mapping[str, list[int]],
     ) -> None:
         """`holders` has the positions of the ranks that hold each tied weight."""
         self._modules = modules
-        self._grid = grid
+        self._groups = groups
         self._earlier: list[tuple[nn.Parameter, Tensor | None]] = []
-        # All ranks take the weights in one order, so that none waits in a circle.
+        # All ranks form these groups in the same order, so that they cannot deadlock.
         self._ties = [
-            (tied[name], grid.subgroup(holders[name], f"tied weight {index}"))
+            (tied[name], groups.subgroup(holders[name], f"tied weight {index}"))
             for index, name in enumerate(sorted(holders))
             if name in tied and len(holders[name]) > 1
         ]
-        if grid.replicas is not None:
-            copy_from_first(grid.replicas, [*modules.parameters(), *modules.buffers()])
+        if groups.replicas is not None:
+            copy_from_first(groups.replicas, [*modules.parameters(), *modules.buffers()])
         for parameter, group in self._ties:
             copy_from_first(group, [parameter])
 
-    def set_aside(self) -> None:
+    def begin_step(self) -> None:
         self._earlier = [(p, p.grad) for p in self._modules.parameters() if p.requires_grad]
         for parameter, _ in self._earlier:
             parameter.grad = None
@@ -82,8 +82,8 @@ class Gradients:
         parameters = [parameter for parameter, _ in self._earlier]
         if factor != 1 and (fresh := [p.grad for p in parameters if p.grad is not None]):
             torch._foreach_mul_(fresh, factor)
-        if self._grid.replicas is not None:
-            _sum_over(self._grid.replicas, parameters)
+        if self._groups.replicas is not None:
+            _sum_over(self._groups.replicas, parameters)
         for parameter, group in self._ties:
             if parameter.requires_grad:
                 _sum_over(group, [parameter])
@@ -106,10 +106,10 @@ class Gradients:
         values = [each.coalesce().values() if each.is_sparse else each for each in own]
         norm = nn.utils.get_total_norm(values, norm_type).to("cpu", torch.float64)
         if math.isinf(norm_type):
-            self._grid.stages.all_reduce(norm, op="max")
+            self._groups.stages.all_reduce(norm, op="max")
         else:
             norm = norm**norm_type
-            self._grid.stages.all_reduce(norm)
+            self._groups.stages.all_reduce(norm)
             norm = norm ** (1 / norm_type)
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm

@@ -17,7 +17,7 @@ from plait._errors import ArgumentError, Error
 
 AnyGroup = _core.Group | dist.ProcessGroup | None
 
-_STORE_PATIENCE_SECONDS = 0.05
+_STORE_WAIT_S = 0.05
 
 
 def join(
@@ -44,9 +44,9 @@ def join(
     if served := _sharing.backend_group(group):
         context = _core.Context.within(served, name, timeout)
     else:
-        with _Store(group.get_group_store(), name) as store:
+        with _NonBlockingStore(group.get_group_store(), name) as store:
             share = _sharing.open_world() or _sharing.backend_group()
-            context = _core.Context.meet(
+            context = _core.Context.open_with_store(
                 group.rank(), group.size(), timeout, store, f"join the {name}", share
             )
     world = context.world()
@@ -62,10 +62,10 @@ def _timeouts_of(group: dist.ProcessGroup) -> list[float]:
     return timeouts
 
 
-class _Store:
+class _NonBlockingStore:
     """A torch store whose calls never block for long.
 
-    They run on a thread, since a TCPStore blocks for as long as the process that holds it is
+    A helper thread runs them, as a TCPStore blocks for as long as the process that holds it is
     stopped. A key that is not answered soon counts as absent, until a later find() of it.
     """
 
@@ -78,7 +78,7 @@ class _Store:
         self._calls: SimpleQueue[tuple[Callable[[], Any], futures.Future[Any]] | None]
         self._calls = SimpleQueue()
 
-    def __enter__(self) -> "_Store":
+    def __enter__(self) -> "_NonBlockingStore":
         try:
             threading.Thread(target=self._serve, name="plait-store", daemon=True).start()
         except RuntimeError as error:
@@ -113,7 +113,7 @@ class _Store:
         is_stalled = self._latest is not None and not self._latest.done()
         self._latest = futures.Future()
         self._calls.put((function, self._latest))
-        futures.wait([self._latest], 0 if is_stalled else _STORE_PATIENCE_SECONDS)
+        futures.wait([self._latest], 0 if is_stalled else _STORE_WAIT_S)
         self._raise_if_failed()
         return self._latest
 

@@ -1,4 +1,4 @@
-"""The public class, which runs a step and settles its outcome among the ranks."""
+"""plait.torch.Pipeline: runs a step through the stages, and agrees on its loss or its error."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from plait.pipeline import NodeError, Runner
 from plait.torch._pipeline import tables
 from plait.torch._pipeline.batches import map_tensors, split_inputs
 from plait.torch._pipeline.gradients import Gradients
-from plait.torch._pipeline.grid import Grid, gather_json
+from plait.torch._pipeline.groups import PipelineGroups, require_agreement
 from plait.torch._pipeline.joining import AnyGroup, join
 from plait.torch._pipeline.schedules import streaming_graph, training_graph
 from plait.torch._pipeline.settings import Settings, agree, positive, read_settings
@@ -92,20 +92,20 @@ class Pipeline:
         self._replicas = settings.replicas
         self._loss_fn = loss_fn
         self._timeout = timeout
-        self._grid = Grid(ranks, settings.replicas)
-        self._resources.callback(self._grid.close)
+        self._groups = PipelineGroups(ranks, settings.replicas)
+        self._resources.callback(self._groups.close)
         self._stages: dict[int, Stage] = {}
         for chunk, module in enumerate(settings.modules):
-            index = chunk * layout.ranks + self._grid.stages.rank
+            index = chunk * layout.ranks + self._groups.stages.rank
             skips_out = sum(start == index for start, _ in layout.skips)
             self._stages[index] = Stage(module, index, layout.stages, skips_out)
-            self._stages[index].gets_copies = layout.ranks > 1 and not layout.skips
-            self._stages[index].recompute = recompute and layout.held(index) != 1
+            self._stages[index].inputs_are_copies = layout.ranks > 1 and not layout.skips
+            self._stages[index].recompute = recompute and layout.max_in_flight(index) != 1
         self._is_last = layout.stages - 1 in self._stages
         self._modules = nn.ModuleList(settings.modules)
         if self._is_last and isinstance(loss_fn, nn.Module):
             self._modules.append(loss_fn)
-        self._gradients = Gradients(self._modules, self._grid, settings.tied, holders)
+        self._gradients = Gradients(self._modules, self._groups, settings.tied, holders)
         # Both are made now, so that a first step has no wait that its timeout does not bound.
         self._runners = {training: self._make_runner(training) for training in (True, False)}
         self._broken: Error | None = None
@@ -131,10 +131,14 @@ class Pipeline:
                 rank raises it, the gradients are as before, and the next step can run.
         """
         step = Step(self._replicas, targets=targets, loss_fn=self._loss_fn or _no_loss_fn)
-        with self._breaking_on_errors(), self._grid.bounded_by(self._timeout), torch.enable_grad():
-            self._gradients.set_aside()
+        with (
+            self._aborting_on_errors(),
+            self._groups.using_timeout(self._timeout),
+            torch.enable_grad(),
+        ):
+            self._gradients.begin_step()
             try:
-                with tables.holding_pushes(self._modules) as pushes:
+                with tables.deferring_pushes(self._modules) as pushes:
                     loss, factor = self._run(step, inputs, training=True)
                 self._gradients.commit(factor)
             finally:
@@ -147,13 +151,13 @@ class Pipeline:
     def evaluate(self, inputs: Any = None, targets: Any = None) -> Tensor:
         """Returns the batch's mean loss, in evaluation mode and without gradients."""
         step = Step(self._replicas, targets=targets, loss_fn=self._loss_fn or _no_loss_fn)
-        with self._breaking_on_errors(), self._evaluating():
+        with self._aborting_on_errors(), self._evaluating():
             return self._run(step, inputs, training=False)[0]
 
     def predict(self, inputs: Any = None) -> list[Any] | None:
         """Like evaluate(), but returns each micro-batch's output; None before the last stage."""
         step = Step(self._replicas)
-        with self._breaking_on_errors(), self._evaluating():
+        with self._aborting_on_errors(), self._evaluating():
             self._run(step, inputs, training=False)
         return step.outputs if self._is_last else None
 
@@ -161,7 +165,7 @@ class Pipeline:
         """Clips by the norm over all stages, in which a tied weight counts once, and returns it."""
         if not float(norm_type) > 0:
             raise ArgumentError(f"plait: norm_type is {norm_type}, but must be above 0")
-        with self._breaking_on_errors():
+        with self._aborting_on_errors():
             return self._gradients.clip(float(max_norm), float(norm_type))
 
     def to_graphviz(self) -> str:
@@ -180,8 +184,8 @@ class Pipeline:
         self.close()
 
     @contextmanager
-    def _breaking_on_errors(self) -> Iterator[None]:
-        """An error that not all ranks share would leave the others waiting, so they are told."""
+    def _aborting_on_errors(self) -> Iterator[None]:
+        """Aborts the groups after any error but NodeError: other ranks may not have seen it."""
         if self._broken is not None:
             raise type(self._broken)(str(self._broken), self._broken.ranks)
         try:
@@ -192,7 +196,7 @@ class Pipeline:
             self._broken = CancelledError(f"plait: {type(error).__name__} broke the pipeline")
             if isinstance(error, Error):
                 self._broken = type(error)(str(error), error.ranks)
-            self._grid.abort()
+            self._groups.abort()
             for runner in self._runners.values():
                 runner.close()
             raise
@@ -202,7 +206,7 @@ class Pipeline:
         modes = [(module, module.training) for module in self._modules.modules()]
         self._modules.eval()
         try:
-            with self._grid.bounded_by(self._timeout), torch.no_grad():
+            with self._groups.using_timeout(self._timeout), torch.no_grad():
                 yield
         finally:
             for module, mode in modes:
@@ -210,7 +214,7 @@ class Pipeline:
 
     def _make_runner(self, training: bool) -> Runner:
         graph = (training_graph if training else streaming_graph)(self._layout, self._stages)
-        return self._resources.enter_context(Runner(graph, self._grid.stages, fixed_order=True))
+        return self._resources.enter_context(Runner(graph, self._groups.stages, fixed_order=True))
 
     def _run(self, step: Step, inputs: Any, training: bool) -> tuple[Tensor, float]:
         """Returns the mean loss, and the factor that corrects the gradients."""
@@ -221,13 +225,13 @@ class Pipeline:
                 step.inputs, step.rows = split_inputs(inputs, self.microbatches)
                 count = len(step.rows)
             except Exception as refusal:
-                step.refusal, count = refusal, 1  # The first firing tells all ranks.
+                step.input_error, count = refusal, 1  # The first firing tells all ranks.
         for stage in self._stages.values():
             stage.enter(step)
         try:
             self._runners[training].step(count, timeout=self._timeout)
         except NodeError as error:
-            if self._grid.replicas is None:
+            if self._groups.replicas is None:
                 raise
             self._sum_over_replicas([0.0, 0.0, 0.0], training, error)
         finally:
@@ -235,7 +239,7 @@ class Pipeline:
                 stage.leave()
 
         totals = np.array([step.loss_sum, step.weight, step.is_double, step.estimate], np.float64)
-        self._grid.stages.all_reduce(totals)
+        self._groups.stages.all_reduce(totals)
         *sums, estimate = totals.tolist()
         loss_sum, weight, is_double = self._sum_over_replicas(sums, training, None)
         dtype = torch.float64 if is_double else torch.float32
@@ -246,7 +250,7 @@ class Pipeline:
         self, sums: list[float], training: bool, error: NodeError | None
     ) -> list[float]:
         """Raises the error of the first replica that has one."""
-        group = self._grid.replicas
+        group = self._groups.replicas
         if group is None:
             return sums
         totals = np.array([*sums, training, error is not None], np.float64)
@@ -260,7 +264,7 @@ class Pipeline:
         if not failures:
             return sums
         own = error and [str(error), error.ranks, error.node]
-        first = next(filter(None, gather_json(group, own)))
+        first = next(filter(None, require_agreement(group, "a Pipeline", "", own)))
         raise error if error and first == own else NodeError(*first)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from plait.pipeline import Graph, Node
-from plait.torch._pipeline.stage import FIRST_SKIP, HELD, ONWARD, Stage
+from plait.torch._pipeline.stage import FIRST_SKIP, OUTPUT, SAVED, Stage
 
 SCHEDULES = ("1f1b", "gpipe", "interleaved")
 
@@ -21,7 +21,7 @@ class Layout:
     schedule: str
     skips: Sequence[tuple[int, int]]
 
-    def held(self, stage: int) -> int | None:
+    def max_in_flight(self, stage: int) -> int | None:
         """How many micro-batches' activations the stage may hold; None is all.
 
         One for each stage up to the last keeps them all busy. With several stages a rank, twice
@@ -43,14 +43,14 @@ def _forward_nodes(graph: Graph, layout: Layout, own: Mapping[int, Stage]) -> li
     ]
 
 
-def _links(layout: Layout) -> list[tuple[int, int, int, int]]:
-    """For each edge between stages: its ends, and its place in each end's results."""
-    links = [(stage, stage + 1, ONWARD, 0) for stage in range(layout.stages - 1)]
+def _edges(layout: Layout) -> list[tuple[int, int, int, int]]:
+    """For each edge: its two stages, and its index in their forward and backward results."""
+    edges = [(stage, stage + 1, OUTPUT, 0) for stage in range(layout.stages - 1)]
     for index, (start, end) in enumerate(layout.skips):
         earlier = layout.skips[:index]
         leaving = FIRST_SKIP + sum(other == start for other, _ in earlier)
-        links.append((start, end, leaving, 1 + sum(other == end for _, other in earlier)))
-    return links
+        edges.append((start, end, leaving, 1 + sum(other == end for _, other in earlier)))
+    return edges
 
 
 def training_graph(layout: Layout, own: Mapping[int, Stage]) -> Graph:
@@ -66,8 +66,10 @@ def training_graph(layout: Layout, own: Mapping[int, Stage]) -> Graph:
         for stage in range(layout.stages)
     ]
     for stage in range(layout.stages):
-        graph.connect(forward[stage], backward[stage], buffer=layout.held(stage), select=HELD)
-    for start, end, leaving, arriving in _links(layout):
+        graph.connect(
+            forward[stage], backward[stage], buffer=layout.max_in_flight(stage), select=SAVED
+        )
+    for start, end, leaving, arriving in _edges(layout):
         graph.connect(forward[start], forward[end], buffer=None, select=leaving)
         graph.connect(backward[end], backward[start], buffer=None, select=arriving)
     return graph
@@ -77,7 +79,7 @@ def streaming_graph(layout: Layout, own: Mapping[int, Stage]) -> Graph:
     """Forward only. An edge holds a micro-batch for each stage that it spans, and two more."""
     graph = Graph()
     forward = _forward_nodes(graph, layout, own)
-    for start, end, leaving, _ in _links(layout):
+    for start, end, leaving, _ in _edges(layout):
         graph.connect(forward[start], forward[end], buffer=end - start + 2, select=leaving)
     done = graph.sink("done", lambda *_: None, rank=forward[-1].rank, priority=2 * layout.stages)
     graph.connect(forward[-1], done, buffer=1)

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 from plait import _core
 from plait._errors import ArgumentError, MismatchError
 from plait.pipeline._graph import as_integer
-from plait.torch._pipeline.grid import gather_json
+from plait.torch._pipeline.groups import require_agreement
 from plait.torch._pipeline.schedules import SCHEDULES, Layout
 from plait.torch._pipeline.split import TIES
 
@@ -82,7 +83,8 @@ def _read_ties(tied: Any, modules: Sequence[nn.Module]) -> dict[str, nn.Paramete
 def agree(group: _core.Group, own: Settings | ArgumentError) -> dict[str, list[int]]:
     """Raises unless all ranks' settings fit. Returns who holds each tied weight, in a replica."""
     if isinstance(own, ArgumentError):
-        gather_json(group, [f"refused: {str(own).removeprefix('plait: ')}", [], ""])
+        with suppress(MismatchError):  # The other ranks raise it; this one has the cause.
+            require_agreement(group, "a Pipeline", f"refused: {str(own).removeprefix('plait: ')}")
         raise own
     layout = own.layout
     summary = (
@@ -90,23 +92,18 @@ def agree(group: _core.Group, own: Settings | ArgumentError) -> dict[str, list[i
         f"replicas={own.replicas}, skips={layout.skips}"
     )
     shapes = str([list(p.shape) for module in own.modules for p in module.parameters()])
-    answers = gather_json(group, [summary, sorted(own.tied), zlib.crc32(shapes.encode())])
-    opinions: dict[str, list[int]] = {}
-    for rank, (theirs, *_) in zip(group.members, answers, strict=True):
-        opinions.setdefault(theirs, []).append(rank)
-    if len(opinions) > 1:
-        lines = [f"\n  rank {', '.join(map(str, who))}: {what}" for what, who in opinions.items()]
-        raise MismatchError(f"plait: ranks disagree on a Pipeline{''.join(lines)}")
+    attachment = [sorted(own.tied), zlib.crc32(shapes.encode())]
+    answers = require_agreement(group, "a Pipeline", summary, attachment)
 
     holders: dict[str, list[int]] = {}
-    for rank, (_, names, checksum) in enumerate(answers):
-        if checksum != answers[rank % layout.ranks][2]:
+    for rank, (names, checksum) in enumerate(answers):
+        if checksum != answers[rank % layout.ranks][1]:
             first, other = group.members[rank % layout.ranks], group.members[rank]
             raise MismatchError(
                 f"plait: the replicas of a Pipeline disagree on the shapes of their parameters: "
                 f"rank {other} differs from rank {first}"
             )
-        if names != answers[rank % layout.ranks][1]:
+        if names != answers[rank % layout.ranks][0]:
             raise MismatchError("plait: the replicas of a Pipeline disagree on its tied weights")
         for name in names if rank < layout.ranks else ():
             holders.setdefault(name, []).append(rank)

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plait._errors import ArgumentError, MismatchError
+from plait._errors import ArgumentError
 from plait.pipeline._graph import as_integer
 from plait.torch._pipeline.batches import map_tensors, tensors_in
-from plait.torch._pipeline.grid import gather_json
+from plait.torch._pipeline.groups import require_agreement
 from plait.torch._pipeline.joining import AnyGroup, join
 
-# An attribute of a stage: for each weight that it shares with another, the tie's name and the
-# weight's own. Unlike a mark on the weight, it survives copies and moves to a device.
+# An attribute of a stage: for each weight that it shares with another stage, it maps the weight's
+# name in the model to its name in the stage. Unlike a mark on the weight, it survives copies and
+# moves to a device.
 TIES = "_plait_ties"
 
 _REPEATS = 4
@@ -61,12 +62,10 @@ def _agree_on_cuts(model: nn.Sequential, stages: int, example: Any, group: AnyGr
                 outcome = best_cuts(_measure(model, example), stages)
             except Exception as error:
                 outcome, cause = f"{type(error).__name__}: {error}", error
-        answers = gather_json(ranks, [f"{len(model)} layers into {stages} stages", outcome])
+        request = f"{len(model)} layers into {stages} stages"
+        cuts: list[int] | str = require_agreement(ranks, "what to split", request, outcome)[0]
     finally:
         release()
-    if len(wishes := sorted({wish for wish, _ in answers})) > 1:
-        raise MismatchError(f"plait: ranks disagree on what to split: {', or '.join(wishes)}")
-    cuts: list[int] | str = answers[0][1]
     if isinstance(cuts, str):
         raise ArgumentError(f"plait: the model failed on the example: {cuts}") from cause
     return cuts

@@ -12,11 +12,11 @@ from plait._errors import ArgumentError
 from plait.pipeline import Firing
 from plait.torch._pipeline.batches import map_tensors, split_targets, tensors_in
 
-# Where a forward firing's result has what. The values that skip stages come last.
-HELD, ONWARD, FIRST_SKIP = range(3)
+# The indices in a forward firing's result. The values that skip stages come last.
+SAVED, OUTPUT, FIRST_SKIP = range(3)
 
-_LEAVE_THEIR_INPUT = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.Embedding)
-# PyTorch does not promise to keep it.
+_NEVER_MODIFY_INPUT = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.Embedding)
+# A private function, which a later PyTorch may lack.
 _run_engine = getattr(torch.autograd.graph, "_engine_run_backward", None)
 
 
@@ -31,7 +31,7 @@ class Step:
     replicas: int
     inputs: list[Any] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # Of each micro-batch.
-    refusal: Exception | None = None  # What was wrong with the inputs.
+    input_error: Exception | None = None  # What was wrong with the inputs.
     targets: Any = None  # The last stage cuts them at its first micro-batch.
     loss_fn: Any = None  # Without one, the last stage's outputs are kept.
     outputs: list[Any] = field(default_factory=list)
@@ -41,16 +41,16 @@ class Step:
     estimate: float = 0.0
     is_double: bool = False
     seeds: dict[float, Tensor] = field(default_factory=dict)  # Gradients of losses, by their rows.
-    # Tensors whose history lies outside the stages' parameters, each with its stand-in.
+    # Tensors whose history lies outside the stages' parameters, each with a detached alias.
     deferred: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def defer(self, tensor: Tensor) -> Tensor:
-        """Holds the tensor's gradient back until it can be corrected."""
+        """Returns a detached alias. finish_deferred() scales its gradient and passes that on."""
         if not (tensor.requires_grad and torch.is_grad_enabled()):
             return tensor
-        stand_in = tensor.detach().requires_grad_()
-        self.deferred.append((tensor, stand_in))
-        return stand_in
+        detached = tensor.detach().requires_grad_()
+        self.deferred.append((tensor, detached))
+        return detached
 
     def finish_deferred(self, factor: float) -> None:
         reached = [(tensor, own.grad) for tensor, own in self.deferred if own.grad is not None]
@@ -58,8 +58,8 @@ class Step:
             torch.autograd.backward([x for x, _ in reached], [g * factor for _, g in reached])
 
 
-class Held(NamedTuple):
-    """What a forward firing leaves for the backward one. Both have a list for each edge."""
+class Saved(NamedTuple):
+    """What a forward firing leaves for the backward one. Tensors are listed by edge."""
 
     inputs: list[list[Tensor]]
     outputs: list[list[Tensor]]
@@ -67,11 +67,13 @@ class Held(NamedTuple):
 
 
 class Stage:
+    """One module of the pipeline. Its firings all run on the thread that calls step()."""
+
     def __init__(self, module: nn.Module, index: int, stages: int, skips_out: int) -> None:
         self.module = module
         self.index = index
         self.recompute = False
-        self.gets_copies = False  # All its inputs come from other ranks, so they have no history.
+        self.inputs_are_copies = False  # All come from other ranks, and so have no history.
         self._is_last = index == stages - 1
         self._skips_out = skips_out
         self._takes_one_argument = type(module).forward is nn.Sequential.forward
@@ -86,7 +88,7 @@ class Stage:
         layer = self.module
         while type(layer) is nn.Sequential and len(layer) > 0:
             layer = next(layer.children())
-        self._may_change_input = type(layer) not in _LEAVE_THEIR_INPUT
+        self._may_change_input = type(layer) not in _NEVER_MODIFY_INPUT
 
     def leave(self) -> None:
         self._step = Step(1)
@@ -94,34 +96,34 @@ class Stage:
     def forward(self, firing: Firing, *values: Any) -> tuple[Any, ...]:
         """Takes the previous stage's output, then the values that skipped to here.
 
-        With a step's first micro-batch that output is paired with the rows of all.
+        For a step's first micro-batch, that output comes paired with every micro-batch's row count.
         """
         step, is_first = self._step, firing.microbatch == 0
         leaves: list[list[Tensor]] = []
         if self.index == 0:
-            if step.refusal is not None:
-                raise step.refusal
+            if step.input_error is not None:
+                raise step.input_error
             inputs = [step.inputs[firing.microbatch]]
         else:
             inputs = list(values)
             if is_first:
                 inputs[0], step.rows = values[0]
-            inputs = [self._cut_off(each, leaves) for each in inputs]
+            inputs = [self._detach(each, leaves) for each in inputs]
 
         if self.recompute and torch.is_grad_enabled():
-            output = self._run_without_keeping(inputs)
+            output = self._run_checkpointed(inputs)
         else:
             output = self._run(inputs)
         if self._is_last:
-            return (self._finish(firing, output, leaves),)
-        output, *skipping = self._separate(output)
+            return (self._finish_last_stage(firing, output, leaves),)
+        output, *skipping = self._split_off_skips(output)
         ends = [[x for x in tensors_in(each) if x.requires_grad] for each in (output, *skipping)]
-        return Held(leaves, ends), (output, step.rows) if is_first else output, *skipping
+        return Saved(leaves, ends), (output, step.rows) if is_first else output, *skipping
 
-    def backward(self, _: Firing, held: Held, *gradients: Any) -> list[Any]:
+    def backward(self, _: Firing, saved: Saved, *gradients: Any) -> list[Any]:
         """Takes and returns each edge's gradients: a list, or the only one by itself."""
         tensors, seeds = [], []
-        for outputs, arrived in zip(held.outputs, gradients or [held.seed], strict=True):
+        for outputs, arrived in zip(saved.outputs, gradients or [saved.seed], strict=True):
             listed: Any = [arrived] if len(outputs) == 1 else arrived
             for output, gradient in zip(outputs, listed, strict=True):
                 if gradient is not None:
@@ -129,12 +131,12 @@ class Stage:
                     seeds.append(gradient if output.is_cpu else gradient.to(output.device))
         if tensors:
             _run_backward(tuple(tensors), tuple(seeds))
-        found = [[_dense(leaf.grad) for leaf in leaves] for leaves in held.inputs]
+        found = [[_dense(leaf.grad) for leaf in leaves] for leaves in saved.inputs]
         return [each[0] if len(each) == 1 else each for each in found]
 
-    def _cut_off(self, value: Any, leaves: list[list[Tensor]]) -> Any:
+    def _detach(self, value: Any, leaves: list[list[Tensor]]) -> Any:
         """Starts a new autograd graph at the value's tensors, and appends their list."""
-        if self.gets_copies:
+        if self.inputs_are_copies:
             leaves.append([tensor for tensor in tensors_in(value) if tensor.requires_grad])
             return value
         found: list[Tensor] = []
@@ -152,7 +154,7 @@ class Stage:
         stays = self._device is None or tensor.device == self._device
         return tensor if stays else tensor.to(self._device)
 
-    def _own_copy(self, tensor: Tensor) -> Tensor:
+    def _private_copy(self, tensor: Tensor) -> Tensor:
         """A module may change its input in place, which autograd forbids on a leaf.
 
         The first stage's micro-batches also share one version counter, and a stage that is
@@ -166,19 +168,19 @@ class Stage:
 
     def _run(self, values: list[Any]) -> Any:
         if len(values) == 1 and type(values[0]) is Tensor:
-            return self.module(self._own_copy(values[0]))
-        value, *skipped = [map_tensors(self._own_copy, each) for each in values]
+            return self.module(self._private_copy(values[0]))
+        value, *skipped = [map_tensors(self._private_copy, each) for each in values]
         arguments = (*value, *skipped) if isinstance(value, tuple) else (value, *skipped)
         if self._takes_one_argument and len(arguments) > 1:
             return self.module(arguments if skipped else value)
         return self.module(*arguments)
 
-    def _run_without_keeping(self, values: list[Any]) -> Any:
-        # The tensor tells checkpoint() whose random state to restore.
+    def _run_checkpointed(self, values: list[Any]) -> Any:
+        # The tensor tells checkpoint() which device's random state to restore.
         on_device = torch.empty(0, device=self._device)
         return checkpoint(lambda _: self._run(values), on_device, use_reentrant=False)
 
-    def _separate(self, output: Any) -> tuple[Any, ...]:
+    def _split_off_skips(self, output: Any) -> tuple[Any, ...]:
         """The next stage's value, then those that skip it."""
         count = self._skips_out
         if count == 0:
@@ -190,7 +192,7 @@ class Stage:
             )
         return output[:-count], *output[-count:]
 
-    def _finish(self, firing: Firing, output: Any, leaves: list[list[Tensor]]) -> Any:
+    def _finish_last_stage(self, firing: Firing, output: Any, leaves: list[list[Tensor]]) -> Any:
         step = self._step
         if step.loss_fn is None:
             return step.outputs.append(output)
@@ -210,16 +212,16 @@ class Stage:
             )
         step.is_double = loss.dtype is torch.float64
         if share == 0:  # The mean of no rows is NaN, and must not spoil the others.
-            return Held(leaves, [[loss]])
+            return Saved(leaves, [[loss]])
         step.estimate = step.estimate or expected * step.replicas
         step.loss_sum += loss.item() * share
         step.weight += weight
         if not loss.requires_grad:
-            return Held(leaves, [[loss]])
+            return Saved(leaves, [[loss]])
         seed = step.seeds.get(share)
         if seed is None or seed.shape != loss.shape:
             seed = step.seeds[share] = torch.full_like(loss, share / step.estimate)
-        return Held(leaves, [[loss]], seed)
+        return Saved(leaves, [[loss]], seed)
 
 
 def _run_backward(tensors: tuple[Tensor, ...], seeds: tuple[Tensor, ...]) -> None:

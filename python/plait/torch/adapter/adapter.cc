@@ -1,20 +1,23 @@
-// The adapter is one translation unit, because parsing PyTorch's headers is most of its build time.
+// The adapter makes Plait a torch.distributed backend. plait/torch/_build.py compiles this file
+// against the installed PyTorch. It is one translation unit, because parsing PyTorch's headers
+// takes most of the build time.
 
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "async_call.cc"
+#include "async_call_list.cc"
 #include "autograd.cc"
 #include "backend.cc"
-#include "call.cc"
 #include "collectives.cc"
 #include "errors.cc"
+#include "future_completer.cc"
 #include "interpreter.cc"
-#include "job.cc"
 #include "module.cc"
 #include "overlap.cc"
-#include "promise.cc"
 #include "rendezvous.cc"
+#include "shared_context.cc"
 #include "sparse.cc"
 #include "staging.cc"
 #include "tensors.cc"
-#include "work.cc"
+#include "torch_call.cc"
+#include "torch_work.cc"
 // NOLINTEND(bugprone-suspicious-include)

@@ -1,21 +1,25 @@
+// Completes the PyTorch futures of an asynchronous call, and waits for them and their callbacks.
+// The call's `mutex_` guards only its table of futures, and is never held across a wait or a
+// callback. A call has *settled* once its outputs or its error are final.
+
 #include "async_call.h"
 
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <iterator>
 #include <utility>
 
+#include "async_call_list.h"
 #include "interpreter.h"
 
 namespace plait::adapter {
 namespace {
 
-// Scripts written for Gloo look for the last line.
-[[noreturn]] void throw_expired(const std::string& awaited, const char* cure,
+// The message's last line has Gloo's words, which scripts look for.
+[[noreturn]] void throw_expired(const std::string& awaited, const char* advice,
                                 Milliseconds timeout) {
   std::rethrow_exception(backend_error(
-      c10::str("plait: waited ", Seconds(timeout).count(), " s for ", awaited, "; ", cure,
+      c10::str("plait: waited ", Seconds(timeout).count(), " s for ", awaited, "; ", advice,
                "\n  Operation timed out! ", "Timed out waiting ", timeout.count(), "ms")));
 }
 
@@ -30,50 +34,51 @@ AsyncCall::~AsyncCall() {
   if (list_) list_->remove(number_);
 }
 
-void AsyncCall::follow(std::shared_ptr<AsyncCalls> calls, uint64_t mark) {
+void AsyncCall::follow(std::shared_ptr<AsyncCallList> calls, uint64_t cursor) {
   followed_ = std::move(calls);
-  followed_mark_ = mark;
+  followed_cursor_ = cursor;
 }
 
-AsyncCall::Promises AsyncCall::promises() const {
+AsyncCall::Completers AsyncCall::completers() const {
   const ScopedLock lock(mutex_);
-  return promises_;
+  return completers_;
 }
 
-FuturePtr AsyncCall::future(FutureKind kind, const std::shared_ptr<Promise>& fresh,
+FuturePtr AsyncCall::future(FutureKind kind, const std::shared_ptr<FutureCompleter>& fresh,
                             Interest interest) {
   ScopedLock lock(mutex_);
-  std::shared_ptr<Promise>& slot = promises_[static_cast<size_t>(kind)];
+  std::shared_ptr<FutureCompleter>& slot = completers_[static_cast<size_t>(kind)];
   if (!slot) slot = fresh;
-  const std::shared_ptr<Promise> promise = slot;
+  const std::shared_ptr<FutureCompleter> completer = slot;
   lock.unlock();
 
-  // A callback may go on to block on this future, as PowerSGD's does. The future could then only be
-  // completed once that callback had been overtaken, so it is completed here.
-  if (kind == FutureKind::value && Promise::in_callback()) {
+  // A callback that asks for a future may then block on it, as PowerSGD's does. That would occupy
+  // the callback thread, which completes futures, until another thread took over. So wait for the
+  // call now, and complete its future here.
+  if (kind == FutureKind::value && FutureCompleter::in_callback()) {
     const WithoutGil unlocked;  // PyTorch holds it in get_future().
     translating(timeout(), [&] { wait(); });
   }
   if (poll()) {
-    fulfil(*promise);
-  } else if (interest == Interest::observes || promise->needs_callback()) {
-    then([this, promise] { fulfil(*promise); }, interest);
+    complete(*completer);
+  } else if (interest == Interest::observes || completer->needs_callback()) {
+    then([this, completer] { complete(*completer); }, interest);
   }
-  return promise->future();
+  return completer->future();
 }
 
-void AsyncCall::fulfil(Promise& promise) {
-  // Even if an earlier callback is stuck, the future must not stay open.
-  const auto in_any_case = c10::make_scope_exit([&] { promise.fulfil(*this); });
-  if (followed_ && !error()) followed_->finish_before(followed_mark_);
+void AsyncCall::complete(FutureCompleter& completer) {
+  // Even if an earlier callback is stuck, the future must be completed.
+  const auto complete_on_exit = c10::make_scope_exit([&] { completer.complete(*this); });
+  if (followed_ && !error()) followed_->finish_before(followed_cursor_);
 }
 
 bool AsyncCall::has_finished() {
-  if (!poll() || (followed_ && !error() && !followed_->have_finished_before(followed_mark_))) {
+  if (!poll() || (followed_ && !error() && !followed_->have_finished_before(followed_cursor_))) {
     return false;
   }
-  return std::ranges::all_of(promises(), [](const std::shared_ptr<Promise>& promise) {
-    return !promise || promise->is_fulfilled();
+  return std::ranges::all_of(completers(), [](const std::shared_ptr<FutureCompleter>& completer) {
+    return !completer || completer->has_finished();
   });
 }
 
@@ -85,16 +90,16 @@ void AsyncCall::finish(Milliseconds timeout) {
                   "the call goes on, so wait again or shrink the group", timeout);
   }
   wait();
-  if (followed_ && !error()) followed_->finish_before(followed_mark_);
-  for (const std::shared_ptr<Promise>& promise : promises()) {
-    if (promise) promise->fulfil(*this);
+  if (followed_ && !error()) followed_->finish_before(followed_cursor_);
+  for (const std::shared_ptr<FutureCompleter>& completer : completers()) {
+    if (completer) completer->complete(*this);
   }
   await_futures(bounded ? timeout : this->timeout());
 }
 
 void AsyncCall::await_futures(Milliseconds timeout) const {
-  for (const std::shared_ptr<Promise>& promise : promises()) {
-    if (promise && !promise->wait_for(timeout))
+  for (const std::shared_ptr<FutureCompleter>& completer : completers()) {
+    if (completer && !completer->wait_for(timeout))
       throw_expired("a callback of a future", "it must not wait for this thread", timeout);
   }
 }
@@ -102,70 +107,6 @@ void AsyncCall::await_futures(Milliseconds timeout) const {
 void AsyncCall::await_in_order() {
   wait();
   await_futures(timeout());
-}
-
-void AsyncCalls::add(const std::shared_ptr<AsyncCall>& call, bool is_collective) {
-  call->is_collective_ = is_collective;
-  const ScopedLock lock(mutex_);
-  call->number_ = next_number_++;
-  calls_.emplace_hint(calls_.end(), call->number_, call);
-  call->list_ = shared_from_this();
-}
-
-void AsyncCalls::remove(uint64_t number) {
-  const ScopedLock lock(mutex_);
-  calls_.erase(number);
-}
-
-uint64_t AsyncCalls::mark() const {
-  const ScopedLock lock(mutex_);
-  return calls_.empty() ? 0 : next_number_;
-}
-
-std::vector<std::shared_ptr<AsyncCall>> AsyncCalls::before(uint64_t mark) const {
-  std::vector<std::shared_ptr<AsyncCall>> found;
-  const ScopedLock lock(mutex_);
-  found.reserve(calls_.size());
-  for (const auto& [number, weak] : calls_) {
-    if (number >= mark) break;
-    if (std::shared_ptr<AsyncCall> call = weak.lock()) found.push_back(std::move(call));
-  }
-  return found;
-}
-
-void AsyncCalls::settle_before(uint64_t mark) const {
-  for (const std::shared_ptr<AsyncCall>& call : before(mark)) {
-    if (call->is_collective_) call->wait();
-  }
-}
-
-void AsyncCalls::finish_before(uint64_t mark) {
-  for (const std::shared_ptr<AsyncCall>& call : before(mark)) {
-    if (call->is_collective_) call->await_in_order();
-    if (call->is_collective_ || call->has_finished()) remove(call->number_);
-  }
-}
-
-bool AsyncCalls::have_finished_before(uint64_t mark) const {
-  return std::ranges::all_of(before(mark), [](const std::shared_ptr<AsyncCall>& call) {
-    return !call->is_collective_ || call->has_finished();
-  });
-}
-
-void AsyncCalls::drain() const {
-  for (const std::shared_ptr<AsyncCall>& call : before(mark())) {
-    if (!call->is_collective_) continue;
-    if (call->overdue_ && !call->poll()) return;  // The later ones are queued behind it.
-    call->await_in_order();
-  }
-}
-
-std::vector<Rank> AsyncCalls::late_ranks() const {
-  std::vector<Rank> late;
-  for (const std::shared_ptr<AsyncCall>& call : before(mark())) {
-    if (call->overdue_) std::ranges::copy(call->awaited_ranks(), std::back_inserter(late));
-  }
-  return late;
 }
 
 }  // namespace plait::adapter

@@ -5,89 +5,59 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <map>
 #include <memory>
-#include <vector>
 
-#include "call.h"
-#include "promise.h"
+#include "future_completer.h"
+#include "torch_call.h"
 
 namespace plait::adapter {
 
-class AsyncCalls;
+class AsyncCallList;
 
-// A call that has a handle. It has finished once it has settled and its futures are fulfilled.
-class AsyncCall final : public Call {
+// A TorchCall that PyTorch has a Work handle for, with the futures that were requested from it. It
+// has *finished* once it has settled (its outputs are final), its futures are complete and their
+// callbacks have returned. Any thread may use it: `mutex_` guards the futures.
+class AsyncCall final : public TorchCall {
  public:
-  enum class FutureKind { value, result };
+  enum class FutureKind { value, result };  // For getFuture() and getFutureResult().
 
-  using Call::Call;
+  using TorchCall::TorchCall;
   ~AsyncCall();
   AsyncCall(const AsyncCall&) = delete;
   AsyncCall& operator=(const AsyncCall&) = delete;
 
-  // Makes it finish only after the collectives of `calls` before `mark`. For barriers.
-  void follow(std::shared_ptr<AsyncCalls> calls, uint64_t mark);
+  // For a barrier: it finishes only after the collectives that `calls` has before `cursor`.
+  void follow(std::shared_ptr<AsyncCallList> calls, uint64_t cursor);
 
-  // The call's future of that kind, which is that of `fresh` if it has none yet.
-  FuturePtr future(FutureKind kind, const std::shared_ptr<Promise>& fresh, Interest interest);
+  // Returns the call's future of that kind. The first request installs `fresh` to complete it.
+  FuturePtr future(FutureKind kind, const std::shared_ptr<FutureCompleter>& fresh,
+                   Interest interest);
 
   bool has_finished();
-  // Returns once the call has finished, well or not. If a positive `timeout` passes first, this
-  // throws, and the call goes on.
+  // Returns once the call has finished, even with an error. If a positive `timeout` passes first,
+  // this throws, and the call goes on.
   void finish(Milliseconds timeout);
 
  private:
-  friend class AsyncCalls;
-  using Promises = std::array<std::shared_ptr<Promise>, 2>;
+  friend class AsyncCallList;
+  using Completers = std::array<std::shared_ptr<FutureCompleter>, 2>;
 
-  Promises promises() const;
-  void fulfil(Promise& promise);
+  Completers completers() const;
+  void complete(FutureCompleter& completer);
   void await_futures(Milliseconds timeout) const;
-  // Like finish(), but leaves the callbacks to Plait's thread, which runs them in order.
+  // Like finish(), but leaves the callbacks to Plait's callback thread, which runs them in order.
   void await_in_order();
 
   // Set before any other thread sees the call.
-  std::shared_ptr<AsyncCalls> list_;
+  std::shared_ptr<AsyncCallList> list_;
   uint64_t number_ = 0;
   bool is_collective_ = false;
-  std::shared_ptr<AsyncCalls> followed_;
-  uint64_t followed_mark_ = 0;
+  std::shared_ptr<AsyncCallList> followed_;
+  uint64_t followed_cursor_ = 0;
 
   std::atomic<bool> overdue_ = false;  // A wait with a timeout has expired.
   mutable Mutex mutex_;
-  Promises promises_ PLAIT_GUARDED_BY(mutex_);
-};
-
-// A group's asynchronous calls that may not have finished, in the order of issue. It keeps none of
-// them alive. Safe to use from any thread.
-class AsyncCalls : public std::enable_shared_from_this<AsyncCalls> {
- public:
-  // `call` has issued all its steps.
-  void add(const std::shared_ptr<AsyncCall>& call, bool is_collective);
-
-  // Stands for the calls added so far. It is 0 if none of them is left.
-  uint64_t mark() const;
-  // For the collectives before `mark`, whose steps have ended: gives their outputs their values.
-  void settle_before(uint64_t mark) const;
-  // The same, and waits for their futures and callbacks.
-  void finish_before(uint64_t mark);
-  bool have_finished_before(uint64_t mark) const;
-
-  // Waits for the collectives, each within its timeout, as far as the first that is overdue.
-  void drain() const;
-  // The ranks of the world that overdue calls still wait for.
-  std::vector<Rank> late_ranks() const;
-
- private:
-  friend class AsyncCall;
-
-  std::vector<std::shared_ptr<AsyncCall>> before(uint64_t mark) const;
-  void remove(uint64_t number);
-
-  mutable Mutex mutex_;  // No call may be destroyed under it: that takes this lock, and the GIL.
-  uint64_t next_number_ PLAIT_GUARDED_BY(mutex_) = 0;
-  std::map<uint64_t, std::weak_ptr<AsyncCall>> calls_ PLAIT_GUARDED_BY(mutex_);
+  Completers completers_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::adapter

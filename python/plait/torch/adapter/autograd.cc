@@ -1,3 +1,6 @@
+// Tells autograd that a collective has overwritten tensors, by bumping their version counters or
+// cutting their history. No state.
+
 #include "autograd.h"
 
 #include <c10/core/GradMode.h>
@@ -5,7 +8,8 @@
 namespace plait::adapter {
 namespace {
 
-// Returns false for a leaf and for the views that autograd lets nobody change.
+// Records an in-place overwrite, so that no gradient reaches the old values. Returns false for a
+// leaf, and for a view that autograd does not allow to be changed.
 bool cut_history(const at::Tensor& tensor) {
   try {
     if (tensor.is_leaf()) return false;

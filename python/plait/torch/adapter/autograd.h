@@ -4,13 +4,13 @@
 
 namespace plait::adapter {
 
-// What autograd learns of a call's outputs. Each call tells it what the same call tells it on Gloo:
-// telling less would give wrong gradients, and telling more would fail programs that work there.
+// What autograd is told about a call's outputs. Each call reports what it would report on Gloo:
+// less would give wrong gradients, and more would break programs that work there. No state.
 enum class Autograd {
   unaware,
   // A backward pass that needs the old values raises its error about an in-place change.
   modified,
-  // As well, no gradient flows from the new values to whatever made the old ones.
+  // In addition, no gradient flows from the new values to whatever made the old ones.
   replaced,
 };
 

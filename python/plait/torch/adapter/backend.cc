@@ -1,3 +1,7 @@
+// The life cycle of a torch.distributed backend: connecting, subgroups, shrinking, timeouts, errors
+// and shutdown. `mutex_` guards `context_` and writes to `group_`, and is released before anything
+// waits. Waits also release the GIL, because the callbacks that they may wait for need it.
+
 #include "backend.h"
 
 #include <algorithm>
@@ -22,21 +26,21 @@ std::vector<Rank> ranks_in(const Group& group, const std::vector<Rank>& world_ra
 }
 
 // Gloo's words, which scripts and PyTorch's tests look for.
-std::string monitored_barrier_verdict(const Group& group, const Error& error, Milliseconds timeout,
+std::string monitored_barrier_message(const Group& group, const Error& error, Milliseconds timeout,
                                       bool name_all_ranks) {
   if (group.rank() != 0) {
     return c10::str("Rank ", group.rank(), " successfully reached monitoredBarrier, but received ",
                     "errors while waiting for send/recv from rank 0.");
   }
-  std::string verdict;
+  std::string prefix;
   if (dynamic_cast<const TimeoutError*>(&error)) {
-    verdict = c10::str("Rank 0 timed out in monitoredBarrier after ", timeout.count(), " ms. ");
+    prefix = c10::str("Rank 0 timed out in monitoredBarrier after ", timeout.count(), " ms. ");
   }
   std::vector<Rank> missing = ranks_in(group, error.ranks());
-  if (missing.empty()) return verdict + "The monitoredBarrier failed.";
+  if (missing.empty()) return prefix + "The monitoredBarrier failed.";
   std::ranges::sort(missing);
   if (!name_all_ranks) missing.resize(1);
-  return c10::str(verdict, name_all_ranks ? "Ranks " : "Rank ", c10::Join(", ", missing),
+  return c10::str(prefix, name_all_ranks ? "Ranks " : "Rank ", c10::Join(", ", missing),
                   " failed to pass monitoredBarrier in ", timeout.count(), " ms.");
 }
 
@@ -45,7 +49,7 @@ std::string monitored_barrier_verdict(const Group& group, const Error& error, Mi
 Backend::Backend(Identity identity, int rank, int size)
     : c10d::Backend(rank, size),
       identity_(std::move(identity)),
-      reconfigure_handle_(unique_text()),
+      reconfigure_handle_(unique_id()),
       options_(c10::make_intrusive<Options>(identity_.backend_name, identity_.timeout)),
       timeout_(identity_.timeout) {
   options_->global_ranks_in_group = global_ranks();
@@ -55,7 +59,7 @@ Backend::Backend(Identity identity, int rank, int size)
 Backend::~Backend() {
   const WithoutGil unlocked;
   group_.reset();
-  job_.reset();
+  context_.reset();
 }
 
 const Group& Backend::group() const {
@@ -63,21 +67,22 @@ const Group& Backend::group() const {
   return *group_;
 }
 
-std::shared_ptr<Job> Backend::job() const {
+std::shared_ptr<SharedContext> Backend::context() const {
   const ScopedLock lock(mutex_);
-  TORCH_CHECK_WITH(DistBackendError, job_, "plait: the group is destroyed or not configured");
-  return job_;
+  TORCH_CHECK_WITH(DistBackendError, context_, "plait: the group is destroyed or not configured");
+  return context_;
 }
 
-void Backend::adopt(std::shared_ptr<Job> job, Group group) {
+void Backend::attach(std::shared_ptr<SharedContext> context, Group group) {
   const ScopedLock lock(mutex_);
-  job_ = std::move(job);
+  context_ = std::move(context);
   group_ = std::move(group);
 }
 
 void Backend::connect() {
-  const std::shared_ptr<Job> job = Job::open(*identity_.store, rank_, size_, timeout_);
-  adopt(job, job->context().world());
+  const std::shared_ptr<SharedContext> context =
+      SharedContext::open(*identity_.store, rank_, size_, timeout_);
+  attach(context, context->get().world());
 }
 
 Backend::Identity Backend::child_identity(const std::vector<Rank>& ranks,
@@ -94,12 +99,12 @@ Backend::Identity Backend::child_identity(const std::vector<Rank>& ranks,
 c10::intrusive_ptr<Backend> Backend::subgroup(const std::vector<Rank>& ranks,
                                               const std::string& name, Identity identity) {
   const WithoutGil unlocked;
-  std::shared_ptr<Job> shared = job();
+  std::shared_ptr<SharedContext> shared = context();
   Group formed = translating(identity.timeout, [&] {
     return group().subgroup(ranks, {.name = name, .timeout = identity.timeout});
   });
   auto child = c10::make_intrusive<Backend>(std::move(identity), formed.rank(), formed.size());
-  child->adopt(std::move(shared), std::move(formed));
+  child->attach(std::move(shared), std::move(formed));
   return child;
 }
 
@@ -123,7 +128,7 @@ BackendPtr Backend::merge(const StorePtr& store, const OptionsPtr& opts, const i
 BackendPtr Backend::shrink(const std::vector<int64_t>& exclude, int /*flags*/,
                            const OptionsPtr& opts) {
   const WithoutGil unlocked;
-  std::shared_ptr<Job> shared = job();
+  std::shared_ptr<SharedContext> shared = context();
   const Milliseconds timeout = opts ? opts->timeout : this->timeout();
   Group survivors = translating(timeout, [&] {
     Group formed = group().shrink({exclude.begin(), exclude.end()},
@@ -135,7 +140,7 @@ BackendPtr Backend::shrink(const std::vector<int64_t>& exclude, int /*flags*/,
   if (global_ranks().empty()) identity.global_ranks.clear();  // The default group is renumbered.
   auto child =
       c10::make_intrusive<Backend>(std::move(identity), survivors.rank(), survivors.size());
-  child->adopt(std::move(shared), std::move(survivors));
+  child->attach(std::move(shared), std::move(survivors));
   return child;
 }
 
@@ -160,10 +165,10 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& opts) {
               opts.uuid, " was already used; give each reconfigure() a new one");
 
   close();
-  const std::shared_ptr<Job> job =
-      Job::open(*store, rank, std::ssize(handles), opts.timeout.value_or(timeout()));
+  const std::shared_ptr<SharedContext> context =
+      SharedContext::open(*store, rank, std::ssize(handles), opts.timeout.value_or(timeout()));
   used_uuids_.insert(opts.uuid);
-  adopt(job, job->context().world());
+  attach(context, context->get().world());
   rank_ = rank;
   size_ = std::ssize(handles);
   setTimeout(options_->timeout);
@@ -223,7 +228,7 @@ std::set<Rank> Backend::failed_ranks() const {
   });
 }
 
-std::vector<Rank> Backend::blamed_ranks() const {
+std::vector<Rank> Backend::ranks_in_error() const {
   try {
     if (const std::exception_ptr error = group().error()) std::rethrow_exception(error);
     return {};
@@ -235,7 +240,7 @@ std::vector<Rank> Backend::blamed_ranks() const {
 void Backend::abort() {
   const WithoutGil unlocked;
   ScopedLock lock(mutex_);
-  if (!job_ || job_->in_forked_child()) return;
+  if (!context_ || context_->in_forked_child()) return;
   const Group current = *group_;
   lock.unlock();
   current.abort();
@@ -245,7 +250,7 @@ void Backend::shutdown() {
   {
     const WithoutGil unlocked;
     ScopedLock lock(mutex_);
-    if (!job_ || job_->in_forked_child()) return;
+    if (!context_ || context_->in_forked_child()) return;
     lock.unlock();
     translating(timeout_, [&] { async_calls_->drain(); });
   }
@@ -255,31 +260,31 @@ void Backend::shutdown() {
 void Backend::close() {
   const WithoutGil unlocked;
   ScopedLock lock(mutex_);
-  const std::shared_ptr<Job> job = std::exchange(job_, nullptr);
+  const std::shared_ptr<SharedContext> context = std::exchange(context_, nullptr);
   lock.unlock();
-  if (job && !job->in_forked_child()) group_->close();
+  if (context && !context->in_forked_child()) group_->close();
 }
 
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
   TORCH_CHECK(options.device().is_cpu(), "plait: cannot allocate on ", options.device());
   const DataType type = data_type(c10::typeMetaToScalarType(options.dtype()));
-  const Array array = translating(timeout_, [&] { return job()->context().empty({size}, type); });
+  const Array array = translating(timeout_, [&] { return context()->get().empty({size}, type); });
   return at::from_blob(array.data(), {size}, [owner = array.owner()](void*) {}, options);
 }
 
-// As with Gloo, rank 0 keeps the time and the others wait for its verdict.
+// As with Gloo, only rank 0 applies the timeout. The others wait longer, to receive its error.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool name_all_ranks) {
   const Milliseconds timeout = opts.timeout.count() < 0 ? this->timeout() : opts.timeout;
   const Seconds limit = rank_ == 0 ? std::max<Seconds>(timeout, Milliseconds(1))
                                    : Seconds(timeout) + Seconds(this->timeout());
-  const uint64_t mark = async_calls_->mark();
+  const uint64_t cursor = async_calls_->cursor();
   try {
     group().barrier({.timeout = limit});
   } catch (const Error& error) {
     std::rethrow_exception(backend_error(c10::str(
-        error.what(), "\n  ", monitored_barrier_verdict(group(), error, timeout, name_all_ranks))));
+        error.what(), "\n  ", monitored_barrier_message(group(), error, timeout, name_all_ranks))));
   }
-  async_calls_->finish_before(mark);
+  async_calls_->finish_before(cursor);
 }
 
 }  // namespace plait::adapter

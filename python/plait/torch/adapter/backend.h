@@ -10,10 +10,11 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
+#include "async_call_list.h"
 #include "autograd.h"
-#include "job.h"
+#include "shared_context.h"
+#include "torch_work.h"
 #include "version.h"
-#include "work.h"
 
 namespace plait::adapter {
 
@@ -24,7 +25,9 @@ using Tensors = std::vector<at::Tensor>;
 using TensorLists = std::vector<Tensors>;
 using Splits = std::vector<int64_t>;
 
-// A Plait group as PyTorch sees it. backend.cc has its life cycle, collectives.cc its calls.
+// PyTorch's backend interface over one Plait group. backend.cc has its life cycle, and
+// collectives.cc its calls. Any thread may make calls. `mutex_` guards `context_` and changes of
+// `group_`, so that abort() and shutdown() are safe from other threads.
 class Backend final : public c10d::Backend {
  public:
   using OptionsPtr = c10::intrusive_ptr<Options>;
@@ -40,9 +43,9 @@ class Backend final : public c10d::Backend {
   Backend(Identity identity, int rank, int size);
   ~Backend() override;
 
-  // Starts a job of its own, through the store.
+  // Opens a new context, whose ranks find each other through the store.
   void connect();
-  // Only members call it.
+  // Forms the backend of a group of `ranks`. Only those ranks call it.
   c10::intrusive_ptr<Backend> subgroup(const std::vector<Rank>& ranks, const std::string& name,
                                        Identity identity);
   // The members that have failed, or that an expired work.wait() waited for, as ranks of this
@@ -50,17 +53,18 @@ class Backend final : public c10d::Backend {
   std::set<Rank> failed_ranks() const;
   // Whether shrink() goes on without a majority. PyTorch passes on no flag for that.
   void force_shrink(bool force) { force_shrink_ = force; }
-  // The members that the group's error blames, who may only have aborted or left this group.
-  std::vector<Rank> blamed_ranks() const;
+  // The members that the group's error names. They may merely have aborted or left this group.
+  std::vector<Rank> ranks_in_error() const;
   const std::vector<uint64_t>& global_ranks() const { return identity_.global_ranks; }
-  // For contexts that share this one's. Null until it is configured, and once it is destroyed.
+  // The group through which other contexts share this one's threads and connections. Null before
+  // connect() or reconfigure(), and after shutdown().
   const Group* group_to_share() const {
     const ScopedLock lock(mutex_);
-    return job_ ? &*group_ : nullptr;
+    return context_ ? &*group_ : nullptr;
   }
-  // The options themselves: a timeout that is written there applies from the next call on.
+  // Not a copy: a timeout that is written there applies from the next call on.
   OptionsPtr options();
-  // PyTorch's flight recorder watches the calls. Only before the first.
+  // Notes that PyTorch's flight recorder watches this group. Call it before the first collective.
   void set_recorded() { recorded_ = true; }
 
   const std::string getBackendName() const override { return identity_.backend_name; }
@@ -159,35 +163,36 @@ class Backend final : public c10d::Backend {
     at::TensorList inputs = {};
     at::TensorList results = {};
     Autograd autograd = Autograd::unaware;
-    uint64_t follows = 0;  // For a barrier: the mark of the calls that finish before it.
+    uint64_t follows = 0;  // For a barrier: the calls before this cursor must finish first.
   };
 
-  // Has `issue(call)` make the steps of a new call.
+  // Creates a TorchCall and has `issue(call)` make its steps, which are calls on the Plait group.
+  // Returns the handle, or null for a blocking call that needs none.
   template <typename CallOpts, typename Issue>
   c10::intrusive_ptr<TorchWork> run(const Description& what, const CallOpts& opts,
                                     const Issue& issue);
 
-  // Both throw if there is none.
+  // Both throw before connect() or reconfigure(); context() also after shutdown().
   const Group& group() const;
-  std::shared_ptr<Job> job() const;
-  void adopt(std::shared_ptr<Job> job, Group group);
+  std::shared_ptr<SharedContext> context() const;
+  void attach(std::shared_ptr<SharedContext> context, Group group);
   void close();
-  // Applies a timeout that was written to the options.
+  // Returns the options' timeout, and first passes it to the group if it has changed.
   Milliseconds timeout();
   Identity child_identity(const std::vector<Rank>& ranks, Milliseconds timeout) const;
 
   const Identity identity_;
   const std::string reconfigure_handle_;
   const OptionsPtr options_;
-  std::atomic<Milliseconds> timeout_;  // What the group has been told.
-  const std::shared_ptr<AsyncCalls> async_calls_ = std::make_shared<AsyncCalls>();
+  std::atomic<Milliseconds> timeout_;  // The last one that was passed to the group.
+  const std::shared_ptr<AsyncCallList> async_calls_ = std::make_shared<AsyncCallList>();
   bool recorded_ = false;
   std::set<int64_t> used_uuids_;  // Of reconfigure().
 
   std::atomic<bool> force_shrink_ = false;
   mutable Mutex mutex_;
-  std::shared_ptr<Job> job_ PLAIT_GUARDED_BY(mutex_);  // Null after shutdown().
-  // Written under mutex_, which abort() takes. Calls read it without: see reconfigure().
+  std::shared_ptr<SharedContext> context_ PLAIT_GUARDED_BY(mutex_);  // Null after shutdown().
+  // Written under mutex_, which abort() takes. Calls read it unlocked: see reconfigure().
   std::optional<Group> group_;
 };
 

@@ -1,3 +1,5 @@
+// Maps Plait's error classes to c10::Error and c10::DistBackendError. No state.
+
 #include "errors.h"
 
 #include <c10/util/Exception.h>

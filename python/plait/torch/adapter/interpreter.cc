@@ -1,3 +1,6 @@
+// The adapter's access to the Python interpreter. Each function does nothing on a thread that
+// Python does not know, such as Plait's own. No state.
+
 #include "interpreter.h"
 
 #include <pybind11/pybind11.h>

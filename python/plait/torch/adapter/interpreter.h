@@ -1,5 +1,8 @@
 #pragma once
 
+// What the adapter needs from Python: releasing the GIL, Ctrl-C, and the caller's source line. No
+// state.
+
 #include <Python.h>
 
 #include <string>

@@ -1,4 +1,5 @@
-// The Python module. It uses PyTorch's pybind11, where c10d's classes are registered.
+// The Python module through which plait/torch/_backend.py creates backends. It uses PyTorch's
+// pybind11, where c10d's classes are registered. No state.
 
 #include <pybind11/chrono.h>
 #include <pybind11/pybind11.h>
@@ -36,7 +37,7 @@ c10::intrusive_ptr<Backend> create_subgroup(Backend& world, const std::string& n
                         identity_for(name, request));
 }
 
-// Borrows from the backend. plait._core copies the group.
+// The capsule points into the backend, so plait._core copies the group out of it at once.
 pybind11::object group_to_share(const Backend& backend) {
   const Group* const group = backend.group_to_share();
   if (group == nullptr) return pybind11::none();
@@ -49,7 +50,7 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
   pybind11::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "PlaitBackend")
       .def("_force_shrink", &Backend::force_shrink)
       .def("_failed_ranks", &Backend::failed_ranks)
-      .def("_blamed_ranks", &Backend::blamed_ranks)
+      .def("_ranks_in_error", &Backend::ranks_in_error)
       .def("_global_ranks", &Backend::global_ranks)
       .def("_group_to_share", &group_to_share)
       .def("_set_recorded", &Backend::set_recorded)
@@ -59,7 +60,7 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
       .def("perform_nocolor_split", [](const Backend&, const pybind11::object&) {});
   module.def("create", &create);
   module.def("create_subgroup", &create_subgroup);
-  module.def("close_all", &Job::close_all);
+  module.def("close_all", &SharedContext::close_all);
 }
 
 }  // namespace plait::adapter

@@ -1,3 +1,6 @@
+// Decides from addresses and strides whether tensors may share elements, and writes results back
+// into expanded tensors. No state.
+
 #include "overlap.h"
 
 #include <c10/util/SmallVector.h>
@@ -15,13 +18,13 @@ bool repeats_along(const at::Tensor& tensor, int64_t dim) {
 }
 
 // How many bytes the tensor covers from its first element, with addresses taken modulo `period`.
-size_t reach_modulo(const at::Tensor& tensor, size_t period) {
-  size_t reach = tensor.itemsize();
+size_t span_modulo(const at::Tensor& tensor, size_t period) {
+  size_t span = tensor.itemsize();
   for (int64_t d = 0; d < tensor.dim(); ++d) {
     const size_t stride = tensor.stride(d) * tensor.itemsize();
-    if (stride % period != 0) reach += (tensor.size(d) - 1) * stride;
+    if (stride % period != 0) span += (tensor.size(d) - 1) * stride;
   }
-  return reach;
+  return span;
 }
 
 // Whether `second`, which starts `distance` bytes after `first`, lies wholly in the gaps of
@@ -29,8 +32,8 @@ size_t reach_modulo(const at::Tensor& tensor, size_t period) {
 bool interleave(const at::Tensor& first, const at::Tensor& second, size_t distance) {
   return std::ranges::any_of(first.strides(), [&](int64_t stride) {
     const size_t period = stride * first.itemsize();
-    return period != 0 && distance % period >= reach_modulo(first, period) &&
-           distance % period + reach_modulo(second, period) <= period;
+    return period != 0 && distance % period >= span_modulo(first, period) &&
+           distance % period + span_modulo(second, period) <= period;
   });
 }
 
@@ -45,7 +48,7 @@ void for_each_overlap(at::TensorList tensors, c10::function_ref<void(size_t, siz
   c10::SmallVector<Entry, 8> entries;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const at::Tensor& tensor = tensors[i];
-    if (find_fault(tensor).empty() && tensor.is_cpu()) entries.push_back({Extent(tensor), i});
+    if (why_unsupported(tensor).empty() && tensor.is_cpu()) entries.push_back({Extent(tensor), i});
   }
   std::ranges::sort(entries, {}, [](const Entry& entry) { return entry.extent.begin; });
   for (const Entry* a = entries.begin(); a != entries.end(); ++a) {

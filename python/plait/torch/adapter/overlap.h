@@ -1,6 +1,7 @@
 #pragma once
 
-// Finds tensors that share memory, which Gloo takes in many places where Plait's core does not.
+// Finds tensors that share memory. Gloo accepts those in many places where Plait's core does not,
+// so the adapter replaces them with copies. No state.
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>

@@ -1,3 +1,6 @@
+// Wraps a c10d::Store, also one written in Python, as the key-value store through which Plait's
+// ranks find each other. No state.
+
 #include "rendezvous.h"
 
 #include <pybind11/pybind11.h>
@@ -25,11 +28,11 @@ bool appears_soon(c10d::Store& store, const std::string& key) {
     if (!raised.matches(PyExc_Exception)) throw;  // Ctrl-C.
     return false;
   } catch (const std::exception& error) {
-    return is_missing_method(error);  // Then get() is left to tell.
+    return is_missing_method(error);  // Without wait() too, only get() can tell.
   }
 }
 
-bool holds(c10d::Store& store, const std::string& key) {
+bool has_key(c10d::Store& store, const std::string& key) {
   try {
     return store.check({key});
   } catch (const std::runtime_error& error) {
@@ -40,16 +43,16 @@ bool holds(c10d::Store& store, const std::string& key) {
 
 }  // namespace
 
-std::string unique_text() {
+std::string unique_id() {
   std::random_device random;
   return c10::str(random(), "-", random(), "-", random());
 }
 
-KeyValueStore meeting_place(c10d::Store& store) {
+KeyValueStore key_value_store(c10d::Store& store) {
   return {
       .set = [&store](const std::string& key, const std::string& value) { store.set(key, value); },
       .find = [&store](const std::string& key) -> std::optional<std::string> {
-        std::string value = holds(store, key) ? store.get_to_str(key) : "";
+        std::string value = has_key(store, key) ? store.get_to_str(key) : "";
         if (value.empty()) return std::nullopt;
         return value;
       },

@@ -1,5 +1,7 @@
 #pragma once
 
+// Lets Plait's ranks find each other through PyTorch's store. No state.
+
 #include <plait/context.h>
 
 #include <string>
@@ -7,11 +9,10 @@
 
 namespace plait::adapter {
 
-// A text that no other process or call has.
-std::string unique_text();
+// A random string, different for each process and call.
+std::string unique_id();
 
-// PyTorch's store as Plait's ranks meet through it. Borrows `store`, which needs only what Gloo
-// needs: set(), get() and wait().
-KeyValueStore meeting_place(c10d::Store& store);
+// Borrows `store`, which needs only the methods that Gloo needs: set(), get() and wait().
+KeyValueStore key_value_store(c10d::Store& store);
 
 }  // namespace plait::adapter

@@ -1,4 +1,7 @@
-#include "job.h"
+// Opens the Plait context behind a process group, and lists the open ones so that all can be closed
+// at exit. `open_contexts_mutex` guards that list, and is not held while a context closes.
+
+#include "shared_context.h"
 
 #include <plait/mutex.h>
 #include <pybind11/pybind11.h>
@@ -12,11 +15,11 @@
 namespace plait::adapter {
 namespace {
 
-// Process-wide, like the interpreter whose exit it serves.
-Mutex open_jobs_mutex;
-std::vector<std::weak_ptr<Job>> open_jobs PLAIT_GUARDED_BY(open_jobs_mutex);
+Mutex open_contexts_mutex;
+std::vector<std::weak_ptr<SharedContext>> open_contexts PLAIT_GUARDED_BY(open_contexts_mutex);
 
-// plait._core gives the options hooks that serve its own calls too, and a context to share with.
+// Lets plait._core add the open context to share with, if any. It also replaces the hooks by ones
+// that work both for the adapter's calls and for its own.
 void complete_options(ContextOptions& options) {
   const pybind11::gil_scoped_acquire gil;
   pybind11::module_::import("plait._sharing")
@@ -25,36 +28,39 @@ void complete_options(ContextOptions& options) {
 
 }  // namespace
 
-std::shared_ptr<Job> Job::open(c10d::Store& store, Rank rank, int size, Milliseconds timeout) {
+std::shared_ptr<SharedContext> SharedContext::open(c10d::Store& store, Rank rank, int size,
+                                                   Milliseconds timeout) {
   const WithoutGil unlocked;
   ContextOptions options{.rank = rank,
                          .size = size,
                          .timeout = timeout,
                          .check_interrupt = check_signals,
                          .call_site = call_site,
-                         .store = meeting_place(store)};
+                         .store = key_value_store(store)};
   complete_options(options);
-  auto job = translating(timeout, [&] { return std::make_shared<Job>(Context(options)); });
-  const ScopedLock lock(open_jobs_mutex);
-  std::erase_if(open_jobs, [](const std::weak_ptr<Job>& other) { return other.expired(); });
-  open_jobs.push_back(job);
-  return job;
+  auto context =
+      translating(timeout, [&] { return std::make_shared<SharedContext>(Context(options)); });
+  const ScopedLock lock(open_contexts_mutex);
+  std::erase_if(open_contexts,
+                [](const std::weak_ptr<SharedContext>& other) { return other.expired(); });
+  open_contexts.push_back(context);
+  return context;
 }
 
-void Job::close_all() {
-  ScopedLock lock(open_jobs_mutex);
-  const std::vector<std::weak_ptr<Job>> jobs = open_jobs;
+void SharedContext::close_all() {
+  ScopedLock lock(open_contexts_mutex);
+  const std::vector<std::weak_ptr<SharedContext>> contexts = open_contexts;
   lock.unlock();
-  for (const std::weak_ptr<Job>& weak : jobs) {
-    if (const std::shared_ptr<Job> job = weak.lock()) job->close();
+  for (const std::weak_ptr<SharedContext>& weak : contexts) {
+    if (const std::shared_ptr<SharedContext> context = weak.lock()) context->close();
   }
 }
 
-Job::Job(Context context) : context_(std::move(context)), pid_(getpid()) {}
+SharedContext::SharedContext(Context context) : context_(std::move(context)), pid_(getpid()) {}
 
-bool Job::in_forked_child() const { return getpid() != pid_; }
+bool SharedContext::in_forked_child() const { return getpid() != pid_; }
 
-void Job::close() const {
+void SharedContext::close() const {
   if (in_forked_child()) return;
   const WithoutGil unlocked;
   context_.close();

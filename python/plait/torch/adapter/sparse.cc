@@ -1,3 +1,6 @@
+// all_reduce of a sparse COO tensor: the ranks exchange their entry counts, gather all indices and
+// values, and each sums them locally. No state.
+
 #include "sparse.h"
 
 #include <ATen/ATen.h>
@@ -37,7 +40,7 @@ std::vector<int64_t> exchange_sizes(const Group& group, const at::Tensor& tensor
 }
 
 // Returns the tensor that will hold all ranks' rows.
-at::Tensor gather_rows(Call& call, const Group& group, const at::Tensor& rows,
+at::Tensor gather_rows(TorchCall& call, const Group& group, const at::Tensor& rows,
                        const std::vector<int64_t>& row_counts) {
   std::vector<int64_t> shape = rows.sizes().vec();
   shape[0] = std::accumulate(row_counts.begin(), row_counts.end(), int64_t{0});
@@ -53,7 +56,7 @@ at::Tensor gather_rows(Call& call, const Group& group, const at::Tensor& rows,
 
 }  // namespace
 
-void all_reduce_sparse(Call& call, const Group& group, const at::Tensor& tensor,
+void all_reduce_sparse(TorchCall& call, const Group& group, const at::Tensor& tensor,
                        const c10d::ReduceOp& op) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Reduction reduction = call.reduction(op);

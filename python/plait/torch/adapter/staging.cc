@@ -1,3 +1,6 @@
+// Copies CUDA tensors to and from pinned host memory, where Plait's collectives can reach them. No
+// state.
+
 #include "staging.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>

@@ -1,7 +1,7 @@
 #pragma once
 
 // Moves CUDA tensors to and from pinned memory. It goes through c10's interfaces for any device, so
-// the adapter builds without a CUDA toolkit.
+// the adapter builds without a CUDA toolkit. No state.
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Stream.h>

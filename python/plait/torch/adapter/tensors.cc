@@ -1,3 +1,6 @@
+// Maps a tensor's type, strides and storage to a plait::Array without copying, and says why a
+// tensor cannot be used. No state.
+
 #include "tensors.h"
 
 #include <c10/util/SmallVector.h>
@@ -5,7 +8,7 @@
 namespace plait::adapter {
 namespace {
 
-// Two quantised types count their values, although several share a byte.
+// In two quantised types several values share a byte, and numel() counts the values.
 size_t values_per_element(const at::Tensor& tensor) {
   if (tensor.scalar_type() == at::kQUInt4x2) return 2;
   return tensor.scalar_type() == at::kQUInt2x4 ? 4 : 1;
@@ -16,8 +19,9 @@ size_t element_count(const at::Tensor& tensor) {
   return packed == 1 ? tensor.numel() : (tensor.numel() + packed - 1) / packed;
 }
 
-// How far the tensor reaches from its first element. PyTorch has no negative strides.
-size_t reach_bytes(const at::Tensor& tensor) {
+// The bytes from the tensor's first element to the end of its last. PyTorch has no negative
+// strides.
+size_t span_bytes(const at::Tensor& tensor) {
   if (tensor.is_contiguous()) return element_count(tensor) * tensor.itemsize();
   size_t last = 0;
   for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
@@ -68,7 +72,7 @@ DataType data_type(at::ScalarType type) {
   return width == 2 ? DataType::bits16 : DataType::bits32;
 }
 
-std::string find_fault(const at::Tensor& tensor) {
+std::string why_unsupported(const at::Tensor& tensor) {
   if (!tensor.defined()) return "a tensor is undefined";
   if (!tensor.is_cpu() && !tensor.is_cuda()) {
     return c10::str("a tensor is on ", tensor.device(), ", and Plait takes CPU and CUDA tensors");
@@ -83,7 +87,7 @@ std::string find_fault(const at::Tensor& tensor) {
   if (values_per_element(tensor) > 1 && !tensor.is_contiguous()) {
     return c10::str("a tensor of type ", tensor.scalar_type(), " is not contiguous");
   }
-  const size_t end = tensor.storage_offset() * tensor.itemsize() + reach_bytes(tensor);
+  const size_t end = tensor.storage_offset() * tensor.itemsize() + span_bytes(tensor);
   if (!tensor.has_storage() || !tensor.storage().data() || tensor.storage().nbytes() < end) {
     return "a tensor's storage is missing, freed or too small";
   }
@@ -101,11 +105,11 @@ Array writable_view(const at::Tensor& tensor) { return view_at(tensor.mutable_da
 Extent::Extent(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return;
   begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-  end = begin + reach_bytes(tensor);
+  end = begin + span_bytes(tensor);
 }
 
 bool is_part_of(const at::Tensor& part, const at::Tensor& whole, int index, int count) {
-  if (!find_fault(part).empty() || !find_fault(whole).empty()) return false;
+  if (!why_unsupported(part).empty() || !why_unsupported(whole).empty()) return false;
   return part.is_contiguous() && whole.is_contiguous() && part.nbytes() * count == whole.nbytes() &&
          Extent(part).begin == Extent(whole).begin + index * part.nbytes();
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+// Checks PyTorch tensors, and describes their memory as Plait arrays. No state.
+
 #include <ATen/core/Tensor.h>
 #include <plait/array.h>
 
@@ -13,9 +15,9 @@ namespace plait::adapter {
 DataType data_type(at::ScalarType type);
 
 // Why Plait cannot take `tensor`, or "". The functions below need tensors that pass this.
-std::string find_fault(const at::Tensor& tensor);
+std::string why_unsupported(const at::Tensor& tensor);
 
-// Borrow a CPU tensor's memory as it lies, whatever its lazy conjugation and negation bits.
+// Borrow a CPU tensor's memory as it is, ignoring its lazy conjugation and negation bits.
 Array readable_view(const at::Tensor& tensor);
 Array writable_view(const at::Tensor& tensor);
 

@@ -1,4 +1,9 @@
-#include "call.h"
+// Turns the tensors of one PyTorch call into arrays for its *steps* (calls on a plait::Group), and
+// *settles* the call when they have ended: it writes back temporary copies, or translates the
+// error. One thread issues the steps. Afterwards the thread that moves the atomic `state_` from
+// running to settling owns the outcome, until it stores settled.
+
+#include "torch_call.h"
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ThreadLocalState.h>
@@ -15,14 +20,14 @@
 namespace plait::adapter {
 namespace {
 
-// A callback that is idle for this long may be waiting for a later future, in PyTorch, out of
-// Plait's sight. Or the program may be waiting for such a future, which Gloo would complete beside
-// it.
+// Once a callback has been idle for this long, later callbacks run on another thread. It may be
+// blocked inside PyTorch on a later future, which Plait cannot see. Or the program may be waiting
+// for such a future, which Gloo would complete concurrently.
 constexpr Seconds kBlockedCallback(0.2);
 
 bool has_lazy_bits(const at::Tensor& tensor) { return tensor.is_conj() || tensor.is_neg(); }
 
-// Resolves the lazy bits.
+// A contiguous copy, with lazy conjugation and negation applied.
 at::Tensor plain_copy(const at::Tensor& tensor) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   return tensor.clone(at::MemoryFormat::Contiguous);
@@ -40,12 +45,12 @@ bool is_timeout(const std::exception_ptr& error) {
 
 }  // namespace
 
-Call::Call(bool async_op, Milliseconds timeout, Milliseconds group_timeout)
+TorchCall::TorchCall(bool async_op, Milliseconds timeout, Milliseconds group_timeout)
     : options_{.async_op = async_op}, timeout_(timeout.count() > 0 ? timeout : group_timeout) {
   if (timeout.count() > 0) options_.timeout = timeout;
 }
 
-void Call::profile(const std::string& backend, const char* operation, at::TensorList inputs) {
+void TorchCall::profile(const std::string& backend, const char* operation, at::TensorList inputs) {
   auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
   if (!callbacks) return;
   auto event = std::make_shared<at::RecordFunction>(std::move(*callbacks));
@@ -56,22 +61,23 @@ void Call::profile(const std::string& backend, const char* operation, at::Tensor
   end_profile_ = at::wrapPropagateTLSState([event] { event->end(); });
 }
 
-bool Call::accept(const at::Tensor& tensor) {
-  std::string fault = find_fault(tensor);
-  if (fault.empty()) return true;
-  refuse(std::move(fault));
+bool TorchCall::accept(const at::Tensor& tensor) {
+  std::string reason = why_unsupported(tensor);
+  if (reason.empty()) return true;
+  refuse(std::move(reason));
   return false;
 }
 
-// A failure refuses the step, so that the peers learn of it.
-Array Call::stage(const at::Tensor& tensor, Access access) {
+// Gives a CUDA tensor a copy in pinned memory. A failure refuses the step, so that the peers learn
+// of it.
+Array TorchCall::stage(const at::Tensor& tensor, Access access) {
   if (access != Access::read && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     refuse("an output overlaps itself");
     return {};
   }
   try {
     const at::Tensor pinned = access == Access::write ? pinned_like(tensor) : download(tensor);
-    hold(pinned);
+    keep_alive(pinned);
     if (access == Access::read) return readable_view(pinned);
     on_success(deferred_upload(tensor.variable_data(), pinned));
     return writable_view(pinned);
@@ -82,39 +88,39 @@ Array Call::stage(const at::Tensor& tensor, Access access) {
   }
 }
 
-void Call::hold(const at::Tensor& tensor) {
-  if (tensor.has_storage()) held_.push_back(tensor.storage());
+void TorchCall::keep_alive(const at::Tensor& tensor) {
+  if (tensor.has_storage()) kept_alive_.push_back(tensor.storage());
 }
 
 // A plain copy, which is written back on success to the memory that `output` has now.
-at::Tensor Call::stand_in(const at::Tensor& output) {
+at::Tensor TorchCall::temporary_for(const at::Tensor& output) {
   at::Tensor copy = plain_copy(output);
   on_success([target = output.variable_data(), copy] { write_back(target, copy); });
   return copy;
 }
 
-Array Call::write_in_place(const at::Tensor& tensor) {
-  hold(tensor);
+Array TorchCall::write_in_place(const at::Tensor& tensor) {
+  keep_alive(tensor);
   Array array = writable_view(tensor);  // First: this may move copy-on-write data.
   written_.emplace_back(tensor);
   return array;
 }
 
 // The core refuses to update an expanded tensor.
-Array Call::updates(const at::Tensor& tensor) {
+Array TorchCall::updates(const at::Tensor& tensor) {
   if (!accept(tensor)) return {};
   if (tensor.is_cuda()) return stage(tensor, Access::update);
-  return has_lazy_bits(tensor) ? write_in_place(stand_in(tensor)) : write_in_place(tensor);
+  return has_lazy_bits(tensor) ? write_in_place(temporary_for(tensor)) : write_in_place(tensor);
 }
 
-Array Call::writes(const at::Tensor& tensor) {
+Array TorchCall::writes(const at::Tensor& tensor) {
   if (!accept(tensor)) return {};
   if (tensor.is_cuda()) return stage(tensor, Access::write);
   const bool indirect = has_lazy_bits(tensor) || is_expanded(tensor);
-  return indirect ? write_in_place(stand_in(tensor)) : write_in_place(tensor);
+  return indirect ? write_in_place(temporary_for(tensor)) : write_in_place(tensor);
 }
 
-std::vector<at::Tensor> Call::separate(at::TensorList outputs) {
+std::vector<at::Tensor> TorchCall::without_overlaps(at::TensorList outputs) {
   std::vector<bool> shared;
   for_each_overlap(outputs, [&](size_t i, size_t j) {
     shared.resize(outputs.size());
@@ -123,12 +129,13 @@ std::vector<at::Tensor> Call::separate(at::TensorList outputs) {
   });
   std::vector<at::Tensor> targets = outputs.vec();
   for (size_t i = 0; i < shared.size(); ++i) {
-    if (shared[i]) targets[i] = stand_in(outputs[i]);
+    if (shared[i]) targets[i] = temporary_for(outputs[i]);
   }
   return targets;
 }
 
-std::vector<at::Tensor> Call::preserve(at::TensorList inputs, at::TensorList outputs) {
+std::vector<at::Tensor> TorchCall::without_overwritten(at::TensorList inputs,
+                                                       at::TensorList outputs) {
   std::vector<at::Tensor> sources = inputs.vec();
   const size_t steps = inputs.size();
   if (steps < 2) return sources;
@@ -141,27 +148,27 @@ std::vector<at::Tensor> Call::preserve(at::TensorList inputs, at::TensorList out
   return sources;
 }
 
-Array Call::reads(const at::Tensor& tensor, bool in_place) {
+Array TorchCall::reads(const at::Tensor& tensor, bool in_place) {
   if (!accept(tensor)) return {};
   if (tensor.is_cuda()) return stage(tensor, Access::read);
   const Extent extent(tensor);
   const auto overlaps = [&](const Extent& output) { return output.overlaps(extent); };
   const bool copy = has_lazy_bits(tensor) || (!in_place && std::ranges::any_of(written_, overlaps));
   const auto view_of = [this](const at::Tensor& source) {
-    hold(source);
+    keep_alive(source);
     return readable_view(source);
   };
   return copy ? view_of(plain_copy(tensor)) : view_of(tensor);
 }
 
-Parts Call::writes_each(at::TensorList tensors) {
+Parts TorchCall::writes_each(at::TensorList tensors) {
   std::vector<Array> arrays;
   arrays.reserve(tensors.size());
-  for (const at::Tensor& tensor : separate(tensors)) arrays.push_back(writes(tensor));
+  for (const at::Tensor& tensor : without_overlaps(tensors)) arrays.push_back(writes(tensor));
   return arrays;
 }
 
-Parts Call::reads_each(at::TensorList tensors, int in_place_index) {
+Parts TorchCall::reads_each(at::TensorList tensors, int in_place_index) {
   std::vector<Array> arrays;
   arrays.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) {
@@ -170,7 +177,7 @@ Parts Call::reads_each(at::TensorList tensors, int in_place_index) {
   return arrays;
 }
 
-Reduction Call::reduction(const c10d::ReduceOp& op) {
+Reduction TorchCall::reduction(const c10d::ReduceOp& op) {
   switch (op.op_) {
       // clang-format off
     case c10d::ReduceOp::SUM: return ReduceOp::sum;
@@ -193,13 +200,13 @@ Reduction Call::reduction(const c10d::ReduceOp& op) {
                                                                : factor.double_factor};
 }
 
-void Call::refuse(std::string reason) {
+void TorchCall::refuse(std::string reason) {
   if (!options_.refusal.empty()) return;
   refusal_ = std::move(reason);
   options_.refusal = refusal_;
 }
 
-void Call::end_issue() {
+void TorchCall::end_issue() {
   if (steps_.empty()) {
     settle();
     if (error_) std::rethrow_exception(error_);
@@ -210,7 +217,7 @@ void Call::end_issue() {
   }
 }
 
-bool Call::try_settle() {
+bool TorchCall::try_settle() {
   State seen = State::running;
   if (!state_.compare_exchange_strong(seen, State::settling)) return seen == State::settled;
   for (const plait::Work& work : steps_) {
@@ -233,18 +240,18 @@ bool Call::try_settle() {
   return true;
 }
 
-void Call::settle() {
+void TorchCall::settle() {
   if (try_settle()) return;
   const WithoutGil unlocked;
   state_.wait(State::settling);
 }
 
-bool Call::poll() {
+bool TorchCall::poll() {
   if (state_ == State::settled) return true;
   return std::ranges::all_of(steps_, &plait::Work::is_completed) && try_settle();
 }
 
-void Call::wait() {
+void TorchCall::wait() {
   if (state_ == State::settled) return;
   for (const plait::Work& work : steps_) {
     try {
@@ -256,7 +263,7 @@ void Call::wait() {
   settle();
 }
 
-bool Call::wait_for(Milliseconds timeout) const {
+bool TorchCall::wait_for(Milliseconds timeout) const {
   const auto start = std::chrono::steady_clock::now();
   try {
     return std::ranges::all_of(steps_, [&](const plait::Work& work) {
@@ -269,15 +276,15 @@ bool Call::wait_for(Milliseconds timeout) const {
   }
 }
 
-std::vector<Rank> Call::awaited_ranks() const {
+std::vector<Rank> TorchCall::awaited_ranks() const {
   const auto* const running = std::ranges::find_if_not(steps_, &plait::Work::is_completed);
   return running == steps_.end() ? std::vector<Rank>() : running->awaited_ranks();
 }
 
-void Call::then(std::function<void()> callback, Interest interest) {
+void TorchCall::then(std::function<void()> callback, Interest interest) {
   auto awaited = std::make_shared<std::atomic<size_t>>(steps_.size() + 1);
-  const auto arrive = [self = shared_from_this(), awaited,
-                       callback = std::move(callback)](const std::exception_ptr&) {
+  const auto on_step_end = [self = shared_from_this(), awaited,
+                            callback = std::move(callback)](const std::exception_ptr&) {
     if (--*awaited > 0) return;
     self->settle();
     try {
@@ -289,15 +296,15 @@ void Call::then(std::function<void()> callback, Interest interest) {
   const CallbackOptions options = {.overtaken_after = kBlockedCallback,
                                    .starts_timeout = interest == Interest::waits,
                                    .is_awaited = interest == Interest::waits};
-  for (const plait::Work& work : steps_) work.then(arrive, options);
-  arrive(nullptr);
+  for (const plait::Work& work : steps_) work.then(on_step_end, options);
+  on_step_end(nullptr);
 }
 
-void Call::cancel() const {
+void TorchCall::cancel() const {
   for (const plait::Work& work : steps_) work.cancel();
 }
 
-std::optional<Rank> Call::source() const {
+std::optional<Rank> TorchCall::source() const {
   return steps_.empty() ? std::nullopt : steps_.front().source();
 }
 

@@ -15,23 +15,26 @@
 
 namespace plait::adapter {
 
-// One call from PyTorch. It takes one or more steps, which are Plait's calls, and keeps their
-// memory alive. Plait itself owns none of it, because releasing a tensor may take the GIL.
+// One call from PyTorch. It consists of one or more *steps*, which are calls on a plait::Group, and
+// keeps their tensors alive. Plait's core owns none of those, because releasing a tensor may take
+// the GIL. The call has *settled* once its steps have ended and its on_success() actions have run.
 //
-// One thread issues the steps and calls end_issue(). After that any thread may watch the call.
-class Call : public std::enable_shared_from_this<Call> {
+// One thread issues the steps and calls end_issue(). After that any thread may poll or wait, and
+// the atomic `state_` lets exactly one of them settle the call.
+class TorchCall : public std::enable_shared_from_this<TorchCall> {
  public:
-  // The timeout of a send or receive starts only when somebody waits.
+  // Why a callback is registered. The timeout of a send or receive starts only when somebody waits.
   enum class Interest { waits, observes };
 
   // A `timeout` that is not positive leaves `group_timeout` in force.
-  Call(bool async_op, Milliseconds timeout, Milliseconds group_timeout);
+  TorchCall(bool async_op, Milliseconds timeout, Milliseconds group_timeout);
 
   // Records a profiler event from now until the call has settled, if a profiler is running.
   void profile(const std::string& backend, const char* operation, at::TensorList inputs);
 
-  // The arguments of the next step. Name the outputs first: an input that overlaps one is copied,
-  // unless the caller found it to be in place. A wrong argument refuses the step.
+  // These convert the arguments of the next step. Convert the outputs first: an input that overlaps
+  // one is copied, unless the caller passes `in_place`. A wrong argument *refuses* the step: it is
+  // still issued, and fails on every rank with that reason.
   // A CUDA tensor is read now, and written when the call has succeeded. So are CPU outputs that
   // the core cannot write in place.
   Array updates(const at::Tensor& tensor);  // Read, then written.
@@ -44,10 +47,10 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // `outputs`, with a copy in place of each that overlaps another. On success the copies are
   // written back in the order of the list, so the last one wins, as on Gloo.
-  std::vector<at::Tensor> separate(at::TensorList outputs);
+  std::vector<at::Tensor> without_overlaps(at::TensorList outputs);
   // For a call whose step i reads inputs[i] and writes every outputs[j] with j % inputs.size() ==
   // i: `inputs`, with a copy in place of each that an earlier step would overwrite.
-  static std::vector<at::Tensor> preserve(at::TensorList inputs, at::TensorList outputs);
+  static std::vector<at::Tensor> without_overwritten(at::TensorList inputs, at::TensorList outputs);
 
   // Runs `issue(options)`, which makes one call to Plait. A failed step does not stop the next,
   // since peers that did not wait for it have issued theirs already.
@@ -69,7 +72,7 @@ class Call : public std::enable_shared_from_this<Call> {
   // Throws if a step has failed already.
   void end_issue();
 
-  // A call has settled when its steps have ended and its own last actions have run.
+  // Both settle the call if its steps have ended. poll() returns whether it has settled.
   bool poll();
   void wait();
   // Returns whether the steps have ended within `timeout`. If not, they go on.
@@ -91,20 +94,20 @@ class Call : public std::enable_shared_from_this<Call> {
   enum class Access { read, write, update };
 
   bool accept(const at::Tensor& tensor);
-  void hold(const at::Tensor& tensor);
-  at::Tensor stand_in(const at::Tensor& output);
+  void keep_alive(const at::Tensor& tensor);
+  at::Tensor temporary_for(const at::Tensor& output);
   Array write_in_place(const at::Tensor& tensor);
   Array stage(const at::Tensor& tensor, Access access);
-  // Once the steps have ended. Returns false if another thread is still at it.
+  // Call these once the steps have ended. The first returns false while another thread is settling.
   bool try_settle();
   void settle();
 
   CallOptions options_;
   Milliseconds timeout_;
   std::string refusal_;
-  c10::SmallVector<Extent, 2> written_;
-  // Not the tensors, since `x.data = y` makes a tensor let go of its storage.
-  c10::SmallVector<c10::Storage, 2> held_;
+  c10::SmallVector<Extent, 2> written_;  // The outputs of the next step.
+  // Storages rather than tensors, since `x.data = y` makes a tensor release its storage.
+  c10::SmallVector<c10::Storage, 2> kept_alive_;
   c10::SmallVector<plait::Work, 1> steps_;
 
   // The thread that moves state_ to settling owns the fields below, until it stores settled.

@@ -1,4 +1,7 @@
-#include "work.h"
+// Implements PyTorch's Work (waiting, errors and futures) by forwarding to an AsyncCall, which does
+// the locking. The only state that changes here is one atomic flag.
+
+#include "torch_work.h"
 
 #include <ATen/core/jit_type.h>
 
@@ -13,7 +16,7 @@ std::vector<c10::Device> cuda_devices(at::TensorList tensors) {
   return devices;
 }
 
-c10::IValue result_of(const Call& settled) {
+c10::IValue result_of(const TorchCall& settled) {
   auto result = c10d::WorkResult::SUCCESS;
   if (settled.error()) {
     result = settled.timed_out() ? c10d::WorkResult::TIMEOUT : c10d::WorkResult::COMM_ERROR;
@@ -29,7 +32,8 @@ TorchWork::TorchWork(std::shared_ptr<AsyncCall> call, int rank, c10d::OpType typ
 
 TorchWork::~TorchWork() {
   try {
-    if (!call_->poll()) call_->then([] {}, Call::Interest::observes);
+    // The callback keeps the call and its tensors alive until it has ended.
+    if (!call_->poll()) call_->then([] {}, TorchCall::Interest::observes);
   } catch (const std::exception&) {
     try {
       call_->cancel();        // Nothing can keep its memory alive.
@@ -64,20 +68,21 @@ c10::IValue TorchWork::future_value() const {
 
 FuturePtr TorchWork::getFuture() {
   const c10::IValue value = future_value();
-  const auto fresh =
-      std::make_shared<Promise>(value.type(), cuda_devices(results_), [value](const Call& settled) {
-        if (settled.error()) std::rethrow_exception(settled.error());
-        return c10::IValue(value);
-      });
-  return call_->future(AsyncCall::FutureKind::value, fresh, Call::Interest::waits);
+  const auto fresh = std::make_shared<FutureCompleter>(value.type(), cuda_devices(results_),
+                                                       [value](const TorchCall& settled) {
+                                                         if (settled.error())
+                                                           std::rethrow_exception(settled.error());
+                                                         return c10::IValue(value);
+                                                       });
+  return call_->future(AsyncCall::FutureKind::value, fresh, TorchCall::Interest::waits);
 }
 
 FuturePtr TorchWork::getFutureResult() {
   const auto fresh =
-      std::make_shared<Promise>(c10::IntType::get(), std::vector<c10::Device>(), result_of);
+      std::make_shared<FutureCompleter>(c10::IntType::get(), std::vector<c10::Device>(), result_of);
   const bool observes = recorder_asks_next_.exchange(false);
   return call_->future(AsyncCall::FutureKind::result, fresh,
-                       observes ? Call::Interest::observes : Call::Interest::waits);
+                       observes ? TorchCall::Interest::observes : TorchCall::Interest::waits);
 }
 
 }  // namespace plait::adapter

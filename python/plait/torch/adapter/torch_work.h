@@ -9,8 +9,9 @@
 
 namespace plait::adapter {
 
-// PyTorch's handle to a call. It makes futures only on request, so that a caller who just waits
-// never involves the callback thread.
+// PyTorch's Work handle to an AsyncCall. It makes futures only on request, so that a caller who
+// just waits never involves the callback thread. The setters run before PyTorch gets the handle;
+// after that only an atomic flag changes, and any thread may use it.
 class TorchWork final : public c10d::Work {
  public:
   TorchWork(std::shared_ptr<AsyncCall> call, int rank, c10d::OpType type, at::TensorList results);

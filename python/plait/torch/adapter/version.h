@@ -1,5 +1,7 @@
 #pragma once
 
+// Macros for the differences between PyTorch's versions.
+
 #include <torch/headeronly/version.h>
 
 #define PLAIT_TORCH_SINCE(major, minor) \
