@@ -1,7 +1,7 @@
 """A rank of run.py's pipeline section: `pipeline_step.py ROUNDS WORKLOAD FOLDER`.
 
-Times a 1F1B step of two stages in Plait, and in torch.distributed.pipelining on both backends. For
-the limit, both ranks do their stage's forward and backward passes with nothing between them.
+Times a 1F1B step of two stages in Plait, and in torch.distributed.pipelining on both backends. The
+"limit" is the ideal: both ranks run their stage's passes without exchanging any message.
 """
 
 import json

@@ -35,7 +35,7 @@ Turn = Callable[[], float]  # Gives the median seconds of a batch.
 class Plan:
     rounds: int
     key_counts: dict[str, int]  # Plait's tables, by contender.
-    skewed: bool = False  # Zipf's law with exponent 1, in place of equal odds.
+    skewed: bool = False  # Zipf's law with exponent 1, instead of uniform keys.
     mode: Literal["sync", "async"] = "sync"
     tcp: bool = False
     rpc: bool = False
@@ -57,7 +57,7 @@ def make_turn(plan: Plan, key_count: int, train: Callable[[Indices], None]) -> T
     def turn() -> float:
         seconds: list[float] = []
         while sum(seconds) < TURN_SECONDS:
-            # Drawn ahead, so that nothing asynchronous can hide behind the drawing.
+            # Drawn before the clock starts, so that no asynchronous work overlaps the drawing.
             batches = [draw() for _ in range(8)]
             start = time.perf_counter()
             for keys in batches:
@@ -74,7 +74,7 @@ def peak_bytes(pid: int) -> int:
 
 
 def plait_turn(job: plait.ps.Job, plan: Plan, name: str, overheads: list[float]) -> Turn:
-    """Also notes the server's peak bytes a key beyond the floats, while the table grows."""
+    """Fills a table, and appends the server's peak overhead per key to `overheads` meanwhile."""
     table = job.table(name, DIM, optimizer=plait.ps.RowwiseAdagrad(LR))
     server = job.pids[0]
     key_count, start = plan.key_counts[name], peak_bytes(server)

@@ -1,4 +1,4 @@
-"""The peer of ps_rate.py: a parameter server on torch.distributed.rpc, with row-wise Adagrad.
+"""The baseline of ps_rate.py: a parameter server on torch.distributed.rpc, with row-wise Adagrad.
 
 "rpc" takes raw ids as Plait does, and finds their rows with a dict. "rpc dense" is given row
 numbers instead, which only a model with a fixed vocabulary has.
@@ -68,7 +68,7 @@ def trainers(
     call: Any = rpc.rpc_sync
     call("server", create, (torch.from_numpy(keys), dim, lr))
     gradients = torch.full((batch, dim), 0.01)
-    inverse = np.uint64(pow(int(keys[1]), -1, 2**64)).astype(np.int64)  # Of the keys' odd factor.
+    inverse = np.uint64(pow(int(keys[1]), -1, 2**64)).astype(np.int64)  # Undoes ps_rate.keys_of.
 
     def train(ids: NDArray[np.int64], raw: bool) -> None:
         call("server", pull, (torch.from_numpy(ids), raw))

@@ -1,8 +1,8 @@
 """Measures Plait against Open MPI, MPICH and Gloo, and prints each figure beside its target.
 
 Every call gets a rewritten input and follows a barrier; its time is the slowest rank's. The
-libraries take short turns in rounds. A time is the median over the rounds, and a ratio is the
-median of the rounds' own ratios. To measure one cell again:
+libraries take short turns in each round. A time is the median over the rounds, and a ratio is the
+median of the rounds' own ratios. To repeat one measurement:
 
     python bench/run.py --sections two-ranks --ops all_reduce --sizes 1MiB
 """
@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from harness import (
     BenchError,
+    SkipSectionError,
     network,
     pipeline,
     programs,
@@ -28,7 +29,6 @@ from harness import (
     traffic,
 )
 from harness.build import REPOSITORY
-from harness.missing import MissingError
 from harness.rows import Row, make_table
 from harness.session import MPIS, Session
 from rich.console import Console
@@ -128,14 +128,14 @@ def run_sections(args: argparse.Namespace, session: Session, found: dict[str, li
         try:
             for row in section.measure(session, **options):
                 rows.append(row)
-        except MissingError as error:
+        except SkipSectionError as error:
             print(f"bench: skipping {name}: {error}", file=sys.stderr)
             skipped.append(name)
         finally:
             if rows:
                 console.print(make_table(f"{name}: {section.title}", section.figure, rows))
-    verdicts = [row.met for rows in found.values() for row in rows if row.met is not None]
-    console.print(f"{sum(verdicts)} of {len(verdicts)} targets met.")
+    targets_met = [row.met for rows in found.values() for row in rows if row.met is not None]
+    console.print(f"{sum(targets_met)} of {len(targets_met)} targets met.")
     if skipped:
         console.print(f"Skipped: {', '.join(skipped)}.")
 

@@ -3,3 +3,7 @@
 
 class BenchError(Exception):
     """Ends the run with a message and no traceback."""
+
+
+class SkipSectionError(Exception):
+    """Skips one section. Its message says what is missing and how to provide it."""

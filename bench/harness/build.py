@@ -63,15 +63,27 @@ def peers_prefix(prefix: Path | None, build_dir: Path) -> Path:
     return prefix.resolve()
 
 
+def _cmake() -> str:
+    return shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"  # pip's, if any.
+
+
+def configure(folder: Path, option: str) -> None:
+    """Configures Plait's CMake project, which finds {fmt} and nlohmann/json through this Python."""
+    definitions = [f"-D{option}=ON", f"-DPython_EXECUTABLE={sys.executable}"]
+    _run([_cmake(), "-S", REPOSITORY, "-B", folder, *definitions])
+
+
+def build_target(folder: Path, target: str) -> None:
+    jobs = str(len(os.sched_getaffinity(0)))
+    _run([_cmake(), "--build", folder, "--target", target, "--parallel", jobs])
+
+
 def plait_program(build_dir: Path, target: str = "plait_benchmark") -> Program:
     folder = build_dir / "plait"
-    # pip may have put CMake beside this Python.
-    cmake = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
     if not (folder / "bench/cmake_install.cmake").exists():
         print(f"Building Plait in {folder}...", file=sys.stderr)
-        _run([cmake, "-S", REPOSITORY, "-B", folder, "-DPLAIT_BUILD_BENCHMARKS=ON"])
-    jobs = str(len(os.sched_getaffinity(0)))
-    _run([cmake, "--build", folder, "--target", target, "--parallel", jobs])
+        configure(folder, "PLAIT_BUILD_BENCHMARKS")
+    build_target(folder, target)
     return Program("plait", folder / "bench" / target)
 
 

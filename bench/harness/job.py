@@ -1,4 +1,4 @@
-"""The ranks of one library's benchmark program. native/main.cc describes their commands."""
+"""Starts and drives the ranks of a C++ benchmark program. native/main.cc lists their commands."""
 
 import os
 import select
@@ -14,20 +14,20 @@ from harness import BenchError
 from harness.build import Program
 from plait.launch._cores import read_nodes, read_quota
 
-_ANSWER_SECONDS = 120
+_REPLY_SECONDS = 120
 _EXIT_SECONDS = 10
 _NOBODY = 65534
 
 OVER_TCP = {"PLAIT_SHM": "0", "PLAIT_TRANSPORT": "tcp", "PLAIT_IFNAME": "lo"}
 
 
-def _cores() -> list[int]:
+def physical_cores() -> list[int]:
     """One hardware thread of each core, a NUMA node at a time."""
     return [min(core) for node in read_nodes(os.sched_getaffinity(0)) for core in node]
 
 
 def is_oversubscribed(ranks: int) -> bool:
-    return ranks > min(len(_cores()), read_quota() or ranks)
+    return ranks > min(len(physical_cores()), read_quota() or ranks)
 
 
 def _launch(program: Program, ranks: int, address: str, tcp: bool) -> list[subprocess.Popen[bytes]]:
@@ -72,7 +72,7 @@ class Case:
 
 
 class Job:
-    """Once made, the ranks exist; start() starts the library in them."""
+    """The constructor launches the ranks, and start() initialises the library in them."""
 
     def __init__(self, program: Program, ranks: int, *, tcp: bool = False) -> None:
         self.library = program.library
@@ -89,7 +89,7 @@ class Job:
                 for _ in range(ranks):
                     self._accept(listener)
             except BaseException:
-                self.close(patience_s=0)
+                self.close(timeout_s=0)
                 raise
 
     def _accept(self, listener: socket.socket) -> None:
@@ -103,62 +103,64 @@ class Job:
     def _failure(self, what: str) -> BenchError:
         return BenchError(f"{self.library} on {self.ranks} ranks {what} in: {self._activity}")
 
-    def _await(self, source: socket.socket, meanwhile: Callable[[], None] | None = None) -> None:
-        deadline = time.monotonic() + _ANSWER_SECONDS
-        while not select.select([source], [], [], 0.02 if meanwhile else 1)[0]:
+    def _await(self, source: socket.socket, on_poll: Callable[[], None] | None = None) -> None:
+        deadline = time.monotonic() + _REPLY_SECONDS
+        while not select.select([source], [], [], 0.02 if on_poll else 1)[0]:
             if any(process.poll() is not None for process in self._processes):
                 raise self._failure("failed")
             if time.monotonic() > deadline:
-                raise self._failure(f"gave no answer for {_ANSWER_SECONDS} s")
-            if meanwhile:
-                meanwhile()
+                raise self._failure(f"gave no reply for {_REPLY_SECONDS} s")
+            if on_poll:
+                on_poll()
 
     def _read(
-        self, connection: socket.socket, meanwhile: Callable[[], None] | None = None
+        self, connection: socket.socket, on_poll: Callable[[], None] | None = None
     ) -> list[int]:
         line = b""
         while not line.endswith(b"\n"):
-            self._await(connection, meanwhile)
+            self._await(connection, on_poll)
             if not (piece := connection.recv(1 << 16)):
                 raise self._failure("failed")
             line += piece
         return [int(word) for word in line.split()]
 
-    def tell(self, command: str, ranks: Iterable[int]) -> None:
+    def send(self, command: str, ranks: Iterable[int]) -> None:
         for rank in ranks:
             try:
                 self._connections[rank].sendall(f"{command}\n".encode())
             except ConnectionError:
                 raise self._failure("failed") from None
 
-    def answers(self, meanwhile: Callable[[], None] | None = None) -> list[list[int]]:
-        return [self._read(self._connections[rank], meanwhile) for rank in range(self.ranks)]
+    def replies(self, on_poll: Callable[[], None] | None = None) -> list[list[int]]:
+        return [self._read(self._connections[rank], on_poll) for rank in range(self.ranks)]
 
-    def ask(self, command: str, meanwhile: Callable[[], None] | None = None) -> list[list[int]]:
-        self.tell(command, range(self.ranks))
-        return self.answers(meanwhile)
+    def request(self, command: str, on_poll: Callable[[], None] | None = None) -> list[list[int]]:
+        self.send(command, range(self.ranks))
+        return self.replies(on_poll)
 
     def start(self) -> None:
         """Gives each rank a core of its own, or leaves all to the scheduler."""
-        cpus = [-1] * self.ranks if is_oversubscribed(self.ranks) else _cores()
+        cpus = [-1] * self.ranks if is_oversubscribed(self.ranks) else physical_cores()
         for rank in range(self.ranks):
-            self.tell(f"start {cpus[rank]}", [rank])
-        self.answers()
+            self.send(f"start {cpus[rank]}", [rank])
+        self.replies()
 
     def prepare(self, case: Case) -> tuple[int, list[int]]:
         """Returns the case's index, and the bytes of each rank's buffers."""
         self._activity = str(case)
-        answers = self.ask(f"prepare {case}")
-        return answers[0][0], [buffer_bytes for _, buffer_bytes in answers]
+        replies = self.request(f"prepare {case}")
+        return replies[0][0], [buffer_bytes for _, buffer_bytes in replies]
 
     def time(self, index: int, calls: int) -> list[float]:
         """The slowest rank's seconds in each call."""
-        return [max(call) / 1e9 for call in zip(*self.ask(f"time {index} {calls}"), strict=True)]
+        return [
+            max(call) / 1e9 for call in zip(*self.request(f"time {index} {calls}"), strict=True)
+        ]
 
-    def close(self, patience_s: float = _EXIT_SECONDS) -> None:
+    def close(self, timeout_s: float = _EXIT_SECONDS) -> None:
         for connection in self._connections.values():
             connection.close()
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         for process in self._processes:
             try:
                 process.wait(max(0, deadline - time.monotonic()))
@@ -174,4 +176,4 @@ class Job:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        self.close(patience_s=1 if error_type else _EXIT_SECONDS)
+        self.close(timeout_s=1 if error_type else _EXIT_SECONDS)

@@ -1,4 +1,4 @@
-"""Hosts on one machine: network namespaces on a bridge, each with a name and an /etc/hosts.
+"""Virtual hosts: network namespaces on a bridge, each with a host name and an /etc/hosts.
 
 Nothing outside them changes, and they end with the process that made them. The tests use them too.
 """
@@ -16,7 +16,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class UnavailableError(Exception):
-    """This machine does not allow it, or lacks a tool."""
+    """This machine does not allow namespaces, or lacks a tool."""
 
 
 def _tool(name: str) -> str:
@@ -26,7 +26,7 @@ def _tool(name: str) -> str:
 
 
 class Host:
-    """Lasts as long as a process that waits for the end of its input."""
+    """One set of namespaces. A `cat` process keeps them alive until its stdin closes."""
 
     def __init__(self, name: str, outer: "Host | None" = None) -> None:
         self.name = name
@@ -107,7 +107,7 @@ class Hosts:
             raise
 
     def add_network(self, interface: str, addresses: Sequence[Sequence[str]]) -> None:
-        """Joins all hosts by another bridge, and gives each its addresses there."""
+        """Connects all hosts by a new bridge, and gives each its addresses there."""
         lines = [f"link add name {interface} up type bridge"]
         for host in self:
             port = f"{host.name}-{interface}"
@@ -120,7 +120,7 @@ class Hosts:
             host.ip_commands("link set lo up", f"link set {interface} up", *added)
 
     def write_names(self, host: Host, lines: Sequence[str]) -> None:
-        """Replaces its /etc/hosts."""
+        """Replaces the host's /etc/hosts."""
         text = "\n".join(["127.0.0.1 localhost", *lines, ""])
         Path(self._folder.name, host.name).write_text(text)
 
@@ -131,7 +131,7 @@ class Hosts:
             host.configure("tc", "qdisc", "replace", "dev", "eth0", "root", *bucket)
 
     def cut(self, host: Host, others: Sequence[Host] | None = None) -> None:
-        """Silently drops the packets between it and the others, by default all."""
+        """Silently drops the packets between `host` and `others`, by default all other hosts."""
         for other in others or [each for each in self if each is not host]:
             for receiver, sender in ((host, other), (other, host)):
                 rules = [f"ip saddr {sender.ipv4} drop"] if sender.ipv4 else []

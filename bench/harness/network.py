@@ -29,11 +29,11 @@ _RECEIVER = """
 import socket, time
 server = socket.create_server(("", 5001))
 print(flush=True)
-link, _ = server.accept()
+connection, _ = server.accept()
 buffer = bytearray(25 << 20)
-link.recv_into(buffer, 0, socket.MSG_WAITALL)
+connection.recv_into(buffer, 0, socket.MSG_WAITALL)
 start = time.perf_counter()
-size = sum(link.recv_into(buffer, 0, socket.MSG_WAITALL) for _ in range(4))
+size = sum(connection.recv_into(buffer, 0, socket.MSG_WAITALL) for _ in range(4))
 print(size / (time.perf_counter() - start))
 """
 _SENDER = 'import socket; socket.create_connection(("host0", 5001)).sendall(bytes(125 << 20))'
@@ -51,7 +51,9 @@ def against_open_mpi(session: Session) -> Iterator[Row]:
     for ranks in session.ranks or [2]:
         with session.jobs(["plait", "openmpi"], ranks, tcp=True) as jobs:
             for op, size in session.cells(["all_reduce"], SIZES):
-                times = session.race({name: (job, Case(op, size)) for name, job in jobs.items()})
+                times = session.time_in_turns(
+                    {name: (job, Case(op, size)) for name, job in jobs.items()}
+                )
                 ratios = speed_ups(times, "plait", ["openmpi"])
                 target = 1 if (op, ranks) == ("all_reduce", 2) else None
                 yield Row(op, ranks, size, ratios, at_least=target, round_seconds=times)

@@ -12,9 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from harness import BenchError
+from harness import BenchError, SkipSectionError
 from harness.build import REPOSITORY
-from harness.missing import MissingError
 from harness.pytorch import require_torch
 from harness.rows import Row, speed_ups
 from harness.session import Session
@@ -40,7 +39,7 @@ def _run(command: Command) -> subprocess.CompletedProcess[str]:
 
 
 def _find(pattern: str, command: Command) -> re.Match[str]:
-    """Also shows the match, which has more digits than a table."""
+    """Runs the command and searches its output. Prints the match, for its extra digits."""
     done = _run(command)
     found = re.search(pattern, done.stdout)
     if done.returncode or not found:
@@ -67,7 +66,7 @@ def _python_with(packages: Sequence[str], session: Session) -> Path:
     print(f"Providing {' and '.join(packages)} in {folder}...", file=sys.stderr)
     done = _run([python, "-m", "pip", "install", *packages, f"torch=={version('torch')}"])
     if done.returncode:
-        raise MissingError(
+        raise SkipSectionError(
             f"pip failed ({_last_line(done.stderr)}); run "
             f"`{shlex.join([str(python), '-m', 'pip', 'install', *packages])}`"
         )
@@ -79,7 +78,7 @@ def _model_folder(model: str, python: Path, session: Session) -> str:
         return model
     done = _run([python, "-c", _DOWNLOAD, model, session.build_dir / "models"])
     if done.returncode:
-        raise MissingError(
+        raise SkipSectionError(
             f"cannot download {model} ({_last_line(done.stderr)}); give a copy with --model FOLDER"
         )
     return _last_line(done.stdout)
@@ -113,7 +112,7 @@ def demo(session: Session, *, text: Path | None, steps: int | None) -> Iterator[
     """Runs once, because its seed fixes the loss."""
     require_torch()
     if text is None or not text.is_file():
-        raise MissingError(
+        raise SkipSectionError(
             f"{f'{text} is no file' if text else 'it needs a text'}; give one with --text FILE. "
             "The documented loss is for data/tinyshakespeare/input.txt of "
             "github.com/karpathy/char-rnn"

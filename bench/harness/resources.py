@@ -25,7 +25,7 @@ def _pss_bytes(pid: int) -> int:
 
 
 def _peak_growth_bytes(job: Job, case: Case, baselines: Sequence[int]) -> int:
-    """Samples during the calls too, to see memory that is freed when they end."""
+    """Also samples during the calls, to catch memory that is freed when they end."""
     index, buffer_bytes = job.prepare(case)
     growths = []
 
@@ -33,10 +33,10 @@ def _peak_growth_bytes(job: Job, case: Case, baselines: Sequence[int]) -> int:
         for pid, baseline, own in zip(job.pids, baselines, buffer_bytes, strict=True):
             growths.append(_pss_bytes(pid) - baseline - own)
 
-    calls = job.ranks - 1 if case.op == "send_recv" else 1  # A rank meets one peer in each.
-    job.ask(f"time {index} {calls}", meanwhile=sample)
+    calls = job.ranks - 1 if case.op == "send_recv" else 1  # One peer in each call.
+    job.request(f"time {index} {calls}", on_poll=sample)
     sample()
-    job.ask("release")
+    job.request("release")
     return max(growths)
 
 
@@ -67,9 +67,9 @@ def waiting(session: Session) -> Iterator[Row]:
                 index, _ = job.prepare(Case(op, size))
                 job.time(index, 1)
                 before = {pid: _cpu_seconds(pid) for pid in job.pids[1:]}
-                job.tell(f"call {index}", range(1, ranks))
+                job.send(f"call {index}", range(1, ranks))
                 time.sleep(_WAIT_SECONDS)
                 used = max(_cpu_seconds(pid) - seconds for pid, seconds in before.items())
-                job.tell(f"call {index}", [0])
-                job.answers()
+                job.send(f"call {index}", [0])
+                job.replies()
                 yield Row(op, ranks, size, [100 * used / _WAIT_SECONDS], at_most=1)

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from plait.bench._plan import format_number, format_size
 
-# For each contender, the median seconds of each round.
+# For each contender (a library or a variant under test), the median seconds of each round.
 Times = Mapping[str, Sequence[float]]
 
 
@@ -29,7 +29,7 @@ class Row:
 
     @property
     def met(self) -> bool | None:
-        """None without a target or a figure."""
+        """Whether the figure meets its target; None if either is missing."""
         if self.value is None:
             return None
         if self.at_least is not None:
@@ -38,7 +38,7 @@ class Row:
 
 
 def speed_ups(times: Times, subject: str, peers: Sequence[str]) -> list[float]:
-    """Against the fastest of the peers that ran, round by round, so that drift cancels."""
+    """Each round's speed-up over the fastest peer that ran. Pairing rounds cancels drift."""
     present = [times[peer] for peer in peers if peer in times]
     if subject not in times or not present:
         return []
@@ -46,7 +46,7 @@ def speed_ups(times: Times, subject: str, peers: Sequence[str]) -> list[float]:
     return [theirs / ours for theirs, ours in zip(fastest, times[subject], strict=True)]
 
 
-def _verdict_cells(row: Row) -> list[str]:
+def _result_cells(row: Row) -> list[str]:
     figure = "" if row.value is None else format_number(row.value)
     spread = target = ""
     if len(row.values) > 1:
@@ -55,8 +55,8 @@ def _verdict_cells(row: Row) -> list[str]:
         target = f">= {row.at_least:.3g}"
     elif row.at_most is not None:
         target = f"<= {row.at_most:.3g}"
-    verdict = {True: "[green]met", False: "[bold red]MISSED", None: ""}[row.met]
-    return [figure, spread, target, verdict]
+    outcome = {True: "[green]met", False: "[bold red]MISSED", None: ""}[row.met]
+    return [figure, spread, target, outcome]
 
 
 def make_table(title: str, figure: str, rows: Sequence[Row]) -> Table:
@@ -72,6 +72,6 @@ def make_table(title: str, figure: str, rows: Sequence[Row]) -> Table:
             format_number(medians[name] * 1e6) if name in medians else "" for name in contenders
         ]
         table.add_row(
-            row.op, str(row.ranks), format_size(row.size_bytes), *times, *_verdict_cells(row)
+            row.op, str(row.ranks), format_size(row.size_bytes), *times, *_result_cells(row)
         )
     return table

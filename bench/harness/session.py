@@ -1,4 +1,4 @@
-"""One run's choices, and the interleaved timing that the C++ sections share."""
+"""The options of one run of run.py, and the interleaved timing that the C++ sections share."""
 
 import statistics
 import time
@@ -22,7 +22,7 @@ _MAX_CALLS = 2000
 
 @dataclass
 class Session:
-    """A filter that is None leaves each section its own choice."""
+    """Where `ops`, `sizes` or `ranks` is None, each section uses its own default."""
 
     libraries: Sequence[str]
     ops: Sequence[str] | None
@@ -35,6 +35,7 @@ class Session:
     programs: dict[str, build.Program] = field(default_factory=dict)
 
     def cells(self, ops: Sequence[str], sizes: Sequence[int]) -> Iterator[tuple[str, int]]:
+        """Each operation and size to measure. The arguments are the section's defaults."""
         for op in self.ops or ops:
             for size_bytes in [0] if op == "barrier" else self.sizes or sizes:
                 yield op, size_bytes
@@ -65,8 +66,8 @@ class Session:
                 job.start()
             yield jobs
 
-    def race(self, contenders: Mapping[str, tuple[Job, Case]]) -> Times:
-        """Gives the contenders short turns, round after round, so that all meet the same noise."""
+    def time_in_turns(self, contenders: Mapping[str, tuple[Job, Case]]) -> Times:
+        """Gives the contenders short turns, round after round, so that noise affects all alike."""
         turns = []
         for name, (job, case) in contenders.items():
             index, _ = job.prepare(case)
@@ -78,12 +79,12 @@ class Session:
                 times[name].append(statistics.median(job.time(index, calls)[calls // 4 :]))
             turns = turns[1:] + turns[:1]
         for job in {job for job, _ in contenders.values()}:
-            job.ask("release")
+            job.request("release")
         return times
 
 
 def _calls_per_turn(job: Job, index: int) -> int:
-    """Also serves as the warm-up."""
+    """How many calls take about _TURN_SECONDS. Finding that out also warms the case up."""
     job.time(index, 1)
     calls = 1
     while True:

@@ -26,7 +26,7 @@ def _against_mpi(
                     name: (job, Case(op, size, mode=plait_mode if name == "plait" else "plain"))
                     for name, job in jobs.items()
                 }
-                yield (op, ranks, size), session.race(contenders)
+                yield (op, ranks, size), session.time_in_turns(contenders)
 
 
 def _mpi_row(cell: Cell, times: Times, target: float | None) -> Row:
@@ -64,7 +64,7 @@ def _against_itself(
             for job in jobs.values():
                 for op, size in session.cells(["all_reduce"], sizes):
                     cases = {name: (job, Case(op, size, **how)) for name, how in variants.items()}
-                    yield (op, ranks, size), session.race(cases)
+                    yield (op, ranks, size), session.time_in_turns(cases)
 
 
 def bfloat16(session: Session) -> Iterator[Row]:
@@ -84,6 +84,8 @@ def keyed(session: Session) -> Iterator[Row]:
 def subgroup(session: Session) -> Iterator[Row]:
     for ranks in session.ranks or [2, 8]:
         with session.jobs(["plait", "openmpi"], ranks) as jobs:
-            times = session.race({name: (job, Case("subgroup", 0)) for name, job in jobs.items()})
+            times = session.time_in_turns(
+                {name: (job, Case("subgroup", 0)) for name, job in jobs.items()}
+            )
         milliseconds = [seconds * 1e3 for seconds in times.get("plait", [])]
         yield Row("subgroup", ranks, 0, milliseconds, at_most=5, round_seconds=times)

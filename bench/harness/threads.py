@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from harness import BenchError, build
-from harness.job import _cores, is_oversubscribed
+from harness.job import is_oversubscribed, physical_cores
 from harness.rows import Row, Times, speed_ups
 from harness.session import MIB, Session
 
@@ -26,7 +26,7 @@ def _peer(session: Session, name: str) -> Path:
     link = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
     source, flags = {
         "GNU OpenMP": ("openmp.cc", ["-fopenmp"]),
-        # Found first, LLVM's runtime serves the calls that the compiler makes.
+        # LLVM's runtime comes first in the link order, so it serves the compiler's OpenMP calls.
         "LLVM OpenMP": ("openmp.cc", ["-fopenmp", *link, "-lomp", "-Wl,--as-needed"]),
         "oneTBB": ("tbb.cc", [f"-I{prefix}/include", *link, "-ltbb"]),
         "Taskflow": ("taskflow.cc", [f"-I{prefix}/include", "-pthread"]),
@@ -38,11 +38,11 @@ def _peer(session: Session, name: str) -> Path:
     return program
 
 
-def _figure(program: Path, case: str, ranks: int = 1) -> float:
-    """The largest that its processes print. One process gets two cores, and two get one each."""
+def _run_case(program: Path, case: str, ranks: int = 1) -> float:
+    """Returns the largest figure that a rank prints. One rank gets two cores; two get one each."""
     if is_oversubscribed(2):
         raise BenchError("this section needs two cores; choose others with --sections")
-    cores = _cores()[:2]
+    cores = physical_cores()[:2]
     job = {"WORLD_SIZE": str(ranks), "PLAIT_JOB": os.urandom(12).hex()}
     with ExitStack() as stack:
         processes = []
@@ -64,7 +64,7 @@ def _figure(program: Path, case: str, ranks: int = 1) -> float:
     return max(map(float, outputs))
 
 
-def _race(session: Session, contenders: Mapping[str, Callable[[], float]]) -> Times:
+def _time_in_turns(session: Session, contenders: Mapping[str, Callable[[], float]]) -> Times:
     names = list(contenders)
     times: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(session.rounds):
@@ -76,7 +76,9 @@ def _race(session: Session, contenders: Mapping[str, Callable[[], float]]) -> Ti
 
 def _against(session: Session, case: str, peers: Sequence[str], target: float) -> Row:
     programs = {"plait": _plait(session)} | {name: _peer(session, name) for name in peers}
-    times = _race(session, {name: partial(_figure, each, case) for name, each in programs.items()})
+    times = _time_in_turns(
+        session, {name: partial(_run_case, each, case) for name, each in programs.items()}
+    )
     return Row(case, 1, 0, speed_ups(times, "plait", peers), at_least=target, round_seconds=times)
 
 
@@ -93,14 +95,14 @@ def engine(session: Session) -> Iterator[Row]:
 def cluster_sync(session: Session) -> Iterator[Row]:
     program = _plait(session)
     calls = ("cluster_sync", "barrier")
-    times = _race(session, {call: partial(_figure, program, call, 2) for call in calls})
+    times = _time_in_turns(session, {call: partial(_run_case, program, call, 2) for call in calls})
     ratios = speed_ups(times, "barrier", ["cluster_sync"])
     yield Row("cluster_sync", 2, 0, ratios, at_most=5, round_seconds=times)
 
 
 def engine_memory(session: Session) -> Iterator[Row]:
-    yield Row("chains", 1, 0, [_figure(_plait(session), "memory") / MIB], at_most=4)
+    yield Row("chains", 1, 0, [_run_case(_plait(session), "memory") / MIB], at_most=4)
 
 
 def idle(session: Session) -> Iterator[Row]:
-    yield Row("idle", 2, 0, [100 * _figure(_plait(session), "idle", 2)], at_most=0.1)
+    yield Row("idle", 2, 0, [100 * _run_case(_plait(session), "idle", 2)], at_most=0.1)

@@ -2,19 +2,17 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import BenchError, build
-from harness.missing import MissingError
+from harness import BenchError, SkipSectionError, build
 from harness.rows import Row
 from harness.session import MIB, Session
 
 _RANKS = (16, 128, 1024)
-# For each line of the test, its operation and bytes.
+# Maps the label of a line that the test prints to its operation and bytes.
 _CASES = {
     "Start": ("start", 0),
     "`all_reduce`": ("all_reduce", 8),
@@ -29,24 +27,22 @@ _COUNTS = (
 
 
 def _build(folder: Path) -> Path:
-    """Apart from the benchmark programs, which need no GoogleTest."""
-    cmake = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
+    """Builds the test in a folder of its own, so that the other sections need no GoogleTest."""
     if not (folder / "tests/cpp/simulator/cmake_install.cmake").exists():
         print(f"Building the simulator in {folder}...", file=sys.stderr)
         try:
-            build._run([cmake, "-S", build.REPOSITORY, "-B", folder, "-DPLAIT_BUILD_TESTS=ON"])
+            build.configure(folder, "PLAIT_BUILD_TESTS")
         except BenchError as error:
-            raise MissingError(
+            raise SkipSectionError(
                 "it needs CMake and GoogleTest, or a built simulator_test with --simulator FILE; "
                 f"{error}"
             ) from None
-    jobs = str(len(os.sched_getaffinity(0)))
-    build._run([cmake, "--build", folder, "--target", "simulator_test", "--parallel", jobs])
+    build.build_target(folder, "simulator_test")
     return folder / "tests/cpp/simulator/simulator_test"
 
 
 def _count(program: Path, ranks: int) -> dict[str, list[int]]:
-    """Empty for a number of ranks that the test does not have."""
+    """The counts of each line that the test prints; empty if it has no case for `ranks`."""
     command = [program, f"--gtest_filter=*Scale*/{ranks}"]
     env = os.environ | {"PLAIT_LONG_TESTS": "1"}
     try:
@@ -66,7 +62,7 @@ def between_hosts(session: Session, *, simulator: Path | None) -> Iterator[Row]:
         ranks: counts for ranks in session.ranks or _RANKS if (counts := _count(program, ranks))
     }
     if not found:
-        raise MissingError(f"the simulator's test has other numbers of ranks, such as {_RANKS}")
+        raise SkipSectionError(f"the simulator's test has other numbers of ranks, such as {_RANKS}")
     for case, (op, size_bytes) in _CASES.items():
         for column, name in enumerate(_COUNTS):
             for ranks, counts in found.items():

@@ -1,3 +1,5 @@
+// Lays out a case's buffers, fills them with known values, times one call and checks its result.
+
 #include "case.h"
 
 #include <sys/mman.h>
@@ -106,7 +108,7 @@ void Case::rewrite_input() {
   }
 }
 
-// Changes with each call, so that every pair meets. A rank whose partner does not exist rests.
+// Changes with each call, so that every pair meets. A rank without a partner skips the call.
 int Case::partner() const {
   const size_t choices = std::bit_ceil(static_cast<size_t>(std::max(library_.size(), 2))) - 1;
   return rank_ ^ static_cast<int>(1 + call_number_ % choices);

@@ -32,7 +32,7 @@ class Case {
   void check() const;
 
  private:
-  // Small whole numbers that repeat, stored twice over so that any period can be cut from them.
+  // One period of small whole numbers, stored twice so that a period can start at any offset.
   using Pattern = std::vector<std::byte>;
 
   Pattern sum_of_ranks(int first, int last) const;

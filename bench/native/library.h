@@ -34,7 +34,7 @@ struct Call {
   size_t count = 0;  // Of one rank's part, where the operation has parts.
 };
 
-// All that differs between the libraries under test.
+// The calls that the benchmark makes. plait_library.cc and mpi_library.cc each implement them.
 class Library {
  public:
   virtual ~Library() = default;
@@ -46,7 +46,7 @@ class Library {
   virtual void receive(const Call& call, int peer) = 0;  // Into `output`.
   // A new group of all ranks, which lives as long as the result.
   virtual std::shared_ptr<void> form_subgroup() = 0;
-  // Memory that the library prefers to the user's own.
+  // Memory from the library's own allocator, on which its calls may be faster.
   virtual std::shared_ptr<void> allocate_shared(size_t size_bytes) = 0;
 };
 

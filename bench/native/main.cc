@@ -35,20 +35,20 @@ void check_system(bool succeeded, const char* action) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), action);
 }
 
-class Connection {
+class DriverSocket {
  public:
-  explicit Connection(const std::string& abstract_name) {
+  explicit DriverSocket(const std::string& abstract_name) {
     sockaddr_un address = {.sun_family = AF_UNIX, .sun_path = {}};
     const size_t length = abstract_name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
     check_system(connect(fd_, reinterpret_cast<const sockaddr*>(&address),
                          offsetof(sockaddr_un, sun_path) + 1 + length) == 0,
                  "connect to the driver");
   }
-  Connection(const Connection&) = delete;
-  Connection& operator=(const Connection&) = delete;
-  ~Connection() { close(fd_); }
+  DriverSocket(const DriverSocket&) = delete;
+  DriverSocket& operator=(const DriverSocket&) = delete;
+  ~DriverSocket() { close(fd_); }
 
-  // Empty once the driver has hung up.
+  // Empty once the driver has closed the socket.
   std::string read_line() const {
     std::string line;
     for (char next = 0; read(fd_, &next, 1) == 1 && next != '\n';) line += next;
@@ -114,7 +114,7 @@ Numbers time_calls(Library& library, Case& test, size_t calls) {
   return nanoseconds;
 }
 
-void serve(const Connection& driver, int rank) {
+void serve(const DriverSocket& driver, int rank) {
   std::unique_ptr<Library> library;
   std::vector<Case> cases;
   driver.write_line({rank});
@@ -154,7 +154,7 @@ int main(int argc, char** argv) {
     return 2;
   }
   try {
-    plait::bench::serve(plait::bench::Connection(argv[1]), std::stoi(rank));
+    plait::bench::serve(plait::bench::DriverSocket(argv[1]), std::stoi(rank));
   } catch (const std::exception& error) {
     std::cerr << "rank " << rank << ": " << error.what() << '\n';
     return 1;

@@ -1,3 +1,5 @@
+// The benchmark's Library interface on MPI. run.py compiles it once for each MPI.
+
 #define OMPI_SKIP_MPICXX
 #define MPICH_SKIP_MPICXX
 #include <mpi.h>
@@ -91,7 +93,7 @@ class MpiLibrary final : public Library {
 
   std::shared_ptr<void> allocate_shared(size_t size_bytes) override {
     void* memory = nullptr;
-    MPI_Alloc_mem(static_cast<MPI_Aint>(size_bytes), MPI_INFO_NULL, &memory);
+    MPI_Alloc_mem(static_cast<MPI_Aint>(size_bytes), MPI_INFO_NULL, static_cast<void*>(&memory));
     return {memory, MPI_Free_mem};
   }
 

@@ -1,3 +1,5 @@
+// The benchmark's Library interface on Plait.
+
 #include <stdexcept>
 
 #include "library.h"

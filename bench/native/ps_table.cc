@@ -1,8 +1,8 @@
-// A table called in-process on one thread: the limit of run.py's ps section.
+// Times a table that is called in-process on one thread: the upper bound for run.py's ps section.
 //
 // `plait_ps_table KEYS BATCH DIM` fills the table and prints "ready". For each number that it then
 // reads, it pulls and pushes so many batches and prints their seconds on one line. Batches are
-// drawn and cleared of repeats outside the timing.
+// drawn and deduplicated outside the timing.
 
 #include <chrono>
 #include <iostream>
@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "ps/route.h"
-#include "ps/shard.h"
+#include "ps/client/sharded_batch.h"
+#include "ps/store/shard.h"
 
 namespace {
 
@@ -27,7 +27,7 @@ int main(int argc, char** argv) {
   const size_t batch = std::stoul(argv[2]);
   const int64_t dim = std::stol(argv[3]);
   plait::Pool pool({.threads = 1});
-  const Spec spec = Spec::from("items", {.dim = dim, .optimizer = RowwiseAdagrad{0.05}});
+  const TableSpec spec = TableSpec::from("items", {.dim = dim, .optimizer = RowwiseAdagrad{0.05}});
   Shard shard("items", spec, {pool, RowKernels::for_isa(plait::best_isa())});
 
   std::vector<Key> keys;
@@ -47,10 +47,10 @@ int main(int argc, char** argv) {
   for (uint64_t batches = 0, step = 0; std::cin >> batches;) {
     for (; batches > 0; --batches, ++step) {
       for (Key& key : keys) key = key_of(random() % key_count);
-      const Route route(keys, spec.shape, 1);
+      const ShardedBatch sharded(keys, spec.shape, 1);
       const auto start = std::chrono::steady_clock::now();
-      refused += shard.pull(route.distinct, rows.data(), true, step);
-      refused += shard.push(route.distinct, gradients.data(), shard.begin_update(1), step);
+      refused += shard.pull(sharded.distinct, rows.data(), true, step);
+      refused += shard.push(sharded.distinct, gradients.data(), shard.begin_update(1), step);
       std::cout << plait::Seconds(std::chrono::steady_clock::now() - start).count() << ' ';
     }
     std::cout << '\n' << std::flush;

@@ -22,7 +22,7 @@ inline void require(bool correct) {
   std::_Exit(1);
 }
 
-// The median over nine stretches of `calls` calls, after one to warm up.
+// The median over nine batches of `calls` calls, after one batch to warm up.
 template <typename Call>
 double seconds_per_call(size_t calls, Call call) {
   using Clock = std::chrono::steady_clock;
@@ -56,7 +56,7 @@ class ForkJoin {
   std::array<Counter, kThreads> begun_;
 };
 
-// A loop whose items differ in cost: rising in a line, or with nearly all in the first sixteenth.
+// A loop whose items differ in cost: it rises linearly, or nearly all is in the first sixteenth.
 class UnevenLoop {
  public:
   static constexpr size_t kItems = 2048;
@@ -69,7 +69,7 @@ class UnevenLoop {
     for (size_t i = 0; i < kItems; ++i) require(results_[i] == item(i));
   }
 
-  [[gnu::noinline]] void piece(size_t begin, size_t end) {
+  [[gnu::noinline]] void run_range(size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) results_[i] = item(i);
   }
 
@@ -89,17 +89,17 @@ struct Chains {
   static constexpr size_t kChains = 16;
   static constexpr size_t kTasks = 64'000;
 
-  struct alignas(64) Link {
+  struct alignas(64) Counter {
     size_t count = 0;
   };
 
-  // After `tasks` have run.
+  // Checks that `tasks` tasks have run, and resets the counters.
   void check(size_t tasks = kTasks) {
-    for (Link& link : links) require(link.count == tasks / kChains);
-    links = {};
+    for (Counter& counter : counters) require(counter.count == tasks / kChains);
+    counters = {};
   }
 
-  std::array<Link, kChains> links;
+  std::array<Counter, kChains> counters;
 };
 
 }  // namespace cases

@@ -1,3 +1,5 @@
+// The fork-join case of cases.h on OpenMP.
+
 #include <omp.h>
 
 #include "cases.h"

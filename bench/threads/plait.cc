@@ -1,3 +1,5 @@
+// Runs one of the cases of cases.h on Plait's pool, engine or context.
+
 #include "plait/plait.h"
 
 #include <unistd.h>
@@ -24,15 +26,15 @@ double uneven_loop(plait::Pool& pool, bool rising) {
   cases::UnevenLoop loop(rising);
   return cases::seconds_per_call(cases::UnevenLoop::kCalls, [&] {
     pool.parallel_for(cases::UnevenLoop::kItems, 1,
-                      [&](size_t begin, size_t end) { loop.piece(begin, end); });
+                      [&](size_t begin, size_t end) { loop.run_range(begin, end); });
   });
 }
 
 void run_chains(plait::Engine& engine, size_t tasks) {
   Chains chains;
   for (size_t i = 0; i < tasks; ++i) {
-    Chains::Link* const link = &chains.links[i % Chains::kChains];
-    engine.submit({.writes = {link}, .run = [link] { ++link->count; }});
+    Chains::Counter* const counter = &chains.counters[i % Chains::kChains];
+    engine.submit({.writes = {counter}, .run = [counter] { ++counter->count; }});
   }
   engine.wait();
   chains.check(tasks);
@@ -50,7 +52,7 @@ double resident_bytes() {
   return resident_pages * static_cast<double>(::getpagesize());
 }
 
-// An engine keeps its nodes until it is destroyed, so this is the peak.
+// An engine keeps its instruction records until it is destroyed, so this growth is the peak.
 double memory_growth_bytes(plait::Pool& pool) {
   plait::Engine engine(pool);
   const double before = resident_bytes();
@@ -58,7 +60,7 @@ double memory_growth_bytes(plait::Pool& pool) {
   return resident_bytes() - before;
 }
 
-// Of a context whose pool, engine and sync have all been used.
+// The CPU use of an idle context whose pool, engine and cluster_sync have all been used.
 double idle_share_of_a_core() {
   const plait::Context context;
   context.pool().resize(cases::kThreads);
@@ -70,7 +72,7 @@ double idle_share_of_a_core() {
   return static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC;
 }
 
-double meeting(bool sync) {
+double barrier_or_sync(bool sync) {
   const plait::Context context;
   return cases::seconds_per_call(20'000, [&] {
     if (sync) return context.cluster_sync();
@@ -79,7 +81,7 @@ double meeting(bool sync) {
 }
 
 double measure(std::string_view name) {
-  if (name == "barrier" || name == "cluster_sync") return meeting(name == "cluster_sync");
+  if (name == "barrier" || name == "cluster_sync") return barrier_or_sync(name == "cluster_sync");
   if (name == "idle") return idle_share_of_a_core();
   plait::Pool pool({.threads = cases::kThreads});
   if (name == "fork-join") return fork_join(pool);

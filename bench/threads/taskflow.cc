@@ -1,3 +1,5 @@
+// The chains of cases.h on Taskflow.
+
 #include <taskflow/taskflow.hpp>
 
 #include "cases.h"
@@ -9,7 +11,7 @@ int main() {
   const double seconds = cases::seconds_per_call(1, [&] {
     std::array<tf::AsyncTask, Chains::kChains> last;
     for (size_t i = 0; i < Chains::kTasks; ++i) {
-      const auto count = [link = &chains.links[i % Chains::kChains]] { ++link->count; };
+      const auto count = [counter = &chains.counters[i % Chains::kChains]] { ++counter->count; };
       tf::AsyncTask& before = last[i % Chains::kChains];
       before = before.empty() ? executor.silent_dependent_async(count)
                               : executor.silent_dependent_async(count, before);

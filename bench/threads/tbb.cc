@@ -1,3 +1,5 @@
+// The uneven loops of cases.h on oneTBB.
+
 #include <oneapi/tbb/blocked_range.h>
 #include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/parallel_for.h>
@@ -12,6 +14,6 @@ int main(int argc, char** argv) {
   cases::UnevenLoop loop(argc > 1 && std::string_view(argv[1]) == "rising");
   cases::print(cases::seconds_per_call(cases::UnevenLoop::kCalls, [&] {
     tbb::parallel_for(Range(0, cases::UnevenLoop::kItems),
-                      [&](const Range& range) { loop.piece(range.begin(), range.end()); });
+                      [&](const Range& range) { loop.run_range(range.begin(), range.end()); });
   }));
 }

@@ -1,4 +1,8 @@
-"""Checks a blocking call's promises while the rank that it waits for is frozen or killed."""
+"""Checks one blocking call while the rank that it waits for is frozen (SIGSTOP) or killed.
+
+The call must show in `plait status`, end on Ctrl-C, end by its deadline, and end when that rank
+dies. Its errors must name that rank. Each test_blocking_calls.py lists the calls of one API.
+"""
 
 import os
 import signal
@@ -8,18 +12,18 @@ from dataclasses import dataclass, field
 import pytest
 
 import plait
-from plait.status._survey import survey
-from ranks import PATIENCE, Job, Latch, eventually
+from plait.status._query import query_jobs
+from ranks import HANG_TIMEOUT, Job, Latch, eventually
 
 SHORT_TIMEOUT = 0.2
 
 
 @dataclass
 class BlockingCall:
-    """`prepare(rank, timeout)` runs on every rank, and returns what that rank does next, or None.
+    """`prepare(rank, timeout)` runs on every rank, and returns that rank's next action, or None.
 
-    Once all have returned, `peer` is frozen or killed, and `waiter` makes its call, which must wait
-    for at most `timeout`. The other ranks do theirs at once.
+    Once all ranks are prepared, `peer` is frozen or killed, and `waiter` runs its action: the call
+    under test, which must wait for at most `timeout`. The other ranks run their actions at once.
     """
 
     prepare: Callable
@@ -29,17 +33,19 @@ class BlockingCall:
     timeout: float = SHORT_TIMEOUT
     has_deadline: bool = True
     ends_with_peer: bool = True
-    error: type | None = None  # In place of plait.TimeoutError and plait.PeerError.
+    error: type | None = None  # Expected instead of plait.TimeoutError and plait.PeerError.
     variables: dict = field(default_factory=dict)
 
 
 def waits_of(process):
-    """What `plait status` shows that process as waiting for."""
-    ranks = [rank for job in survey() for rank in job.ranks if rank.pid == process.pid]
+    """The waits that `plait status` lists for the process."""
+    ranks = [rank for job in query_jobs() for rank in job.ranks if rank.pid == process.pid]
     return [wait for rank in ranks if rank.state == "waiting" for wait in rank.waits]
 
 
 def await_waiting(process, peer):
+    """Polls until `plait status` shows that the process waits for the rank `peer`."""
+
     def is_shown():
         assert not process.ended(), f"it did not wait:\n{process.output()}"
         return any(peer in wait["missing"] for wait in waits_of(process))
@@ -69,7 +75,7 @@ def _start(job, call, timeout, expected):
     try:
         prepared.wait()
     except AssertionError:
-        job.results(0)
+        job.wait(0)  # Raises with the ranks' output.
     processes[call.peer].stop()
     frozen.arrive()
     return processes[call.waiter], processes[call.peer]
@@ -87,20 +93,20 @@ def _ends_by_its_deadline(job, call):
 
 
 def _shows_in_status_and_ends_on_ctrl_c(job, call):
-    waiter, _ = _start(job, call, 2 * PATIENCE, KeyboardInterrupt)
+    waiter, _ = _start(job, call, 2 * HANG_TIMEOUT, KeyboardInterrupt)
     await_waiting(waiter, call.peer)
     waiter.send(signal.SIGINT)
     assert waiter.result() is not None
 
 
 def _ends_when_the_peer_is_killed(job, call):
-    waiter, peer = _start(job, call, 2 * PATIENCE, call.error or plait.PeerError)
+    waiter, peer = _start(job, call, 2 * HANG_TIMEOUT, call.error or plait.PeerError)
     await_waiting(waiter, call.peer)
     peer.kill()
     _assert_blames_peer(call, waiter)
 
 
-def check_promises(call):
+def check_blocking_call(call):
     checks = [_shows_in_status_and_ends_on_ctrl_c]
     checks += [_ends_by_its_deadline] if call.has_deadline else []
     checks += [_ends_when_the_peer_is_killed] if call.ends_with_peer else []

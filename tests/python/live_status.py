@@ -1,4 +1,4 @@
-"""Asks `plait status` about a job that a test has started."""
+"""Runs `plait status` on a job that a test has started."""
 
 import json
 import subprocess
@@ -13,7 +13,7 @@ def status(process, *options):
 
 
 def await_status(process, condition):
-    """The job, once `condition` holds for it."""
+    """Polls until `condition` holds for the JSON status of the process's job, and returns that."""
     jobs = []
 
     def holds():

@@ -1,5 +1,17 @@
-"""Runs functions as the ranks of a job, each in a process forked from this one."""
+"""The tests' one rank runner: it starts ranks, limits their time, collects results and kills them.
 
+Each rank is a process forked from this one, which saves it the imports. A test usually needs only
+`run` or `on_ranks`, and `Job` when it sends signals or reads a rank's output. These add to it:
+
+- hosts/cluster.py puts each rank into a network namespace;
+- pytorch/jobs.py gives the ranks a default process group;
+- ps/jobs.py makes them the servers and workers of a parameter server;
+- example_jobs.py runs a program from examples/ on them.
+
+`run_commands` is for tests in which a real launcher, such as torchrun, starts the ranks.
+"""
+
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -7,11 +19,13 @@ import os
 import pickle
 import select
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 import traceback
 import uuid
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,22 +34,23 @@ import plait
 
 init = plait.init  # Loads the native code once, before any fork.
 
-PATIENCE = 60  # Seconds after which a test counts as hung.
+HANG_TIMEOUT = 60  # Seconds after which a test counts as hung.
 _LAUNCHER_PREFIXES = ("PLAIT_", "MASTER_", "LOCAL_", "TORCHELASTIC_", "OMPI_", "PMI", "SLURM_")
+_COMMAND_TIMEOUT = 400  # Seconds. A command may have to compile the PyTorch adapter.
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def eventually(condition, what):
-    """Polls for a change that no event announces."""
-    deadline = time.monotonic() + PATIENCE
+    """Polls until `condition()` holds. `what` names the awaited change in the failure."""
+    deadline = time.monotonic() + HANG_TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.001)
 
 
 def process_state(pid):
-    """R, S, T, Z and so on."""
+    """The state letter in /proc: R (running), S (sleeping), T (stopped), Z (zombie)."""
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
 
@@ -44,15 +59,24 @@ def die():
 
 
 def clean_environment():
+    """This process's variables without those of launchers and of Plait, except PLAIT_CACHE_DIR."""
     return {
         name: value
         for name, value in os.environ.items()
-        if name not in ("RANK", "WORLD_SIZE") and not name.startswith(_LAUNCHER_PREFIXES)
+        if name == "PLAIT_CACHE_DIR"
+        or not (name in ("RANK", "WORLD_SIZE") or name.startswith(_LAUNCHER_PREFIXES))
     }
 
 
+def _environment(variables):
+    return clean_environment() | {k: str(v) for k, v in variables.items() if v is not None}
+
+
 class Latch:
-    """Opens once `count` processes have arrived. Make it before forking; any user may be killed."""
+    """Opens for good once `arrive` has been called with each index below `count`.
+
+    Make it before forking. It holds no lock, so a process may be killed while it uses the latch.
+    """
 
     def __init__(self, count=1):
         self._fds = [os.eventfd(0) for _ in range(count)]
@@ -64,7 +88,7 @@ class Latch:
         for fd in self._fds:
             poller = select.poll()
             poller.register(fd, select.POLLIN)
-            assert poller.poll(PATIENCE * 1000), "a latch never opened"
+            assert poller.poll(HANG_TIMEOUT * 1000), "a latch never opened"
 
     def __del__(self):
         for fd in self._fds:
@@ -72,27 +96,31 @@ class Latch:
 
 
 class Process:
-    """Runs `function()` in a forked child, and keeps its result and what it printed."""
+    """Runs `function()` in a forked child, and keeps its result and what it printed.
 
-    def __init__(self, function, environment, label):
+    Without `capture` the child prints to this process's stdout and stderr, where capfd sees them.
+    """
+
+    def __init__(self, function, environment, label, *, capture=True):
         self.label = label
         self.exit_code = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._result = tempfile.TemporaryFile()  # noqa: SIM115
         self.pid = os.fork()
         if self.pid == 0:
-            self._run(function, environment)
+            self._run(function, environment, capture)
 
-    def _run(self, function, environment):
+    def _run(self, function, environment, capture):
         code = 1
         try:
             _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             gc.freeze()  # Collecting the parent's heap would stall the rank and copy its pages.
-            os.dup2(self._log.fileno(), 1)
-            os.dup2(self._log.fileno(), 2)
-            sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1)
-            faulthandler.enable()
-            faulthandler.register(signal.SIGUSR2)
+            if capture:
+                os.dup2(self._log.fileno(), 1)
+                os.dup2(self._log.fileno(), 2)
+                sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1)
+            faulthandler.enable(2)
+            faulthandler.register(signal.SIGUSR2, 2)
             signal.signal(signal.SIGINT, signal.default_int_handler)
             for name in os.environ.keys() - environment.keys():
                 del os.environ[name]
@@ -113,7 +141,7 @@ class Process:
         return self.exit_code is not None
 
     def failed(self):
-        """Whether it ended otherwise than well or by SIGKILL, which only tests send."""
+        """Whether it has ended with an error. SIGKILL is none, because only tests send it."""
         return self.ended() and self.exit_code not in (0, -signal.SIGKILL)
 
     def send(self, signal_number):
@@ -145,36 +173,44 @@ class Process:
 
 
 class Job:
-    """The processes of one job. Leaving the `with` block kills those that still run."""
+    """The processes of one job. Leaving the `with` block kills those that still run.
 
-    def __init__(self, size, **variables):
+    Each rank gets RANK, WORLD_SIZE and PLAIT_JOB, and `variables`, which may override those.
+    """
+
+    def __init__(self, size, *, capture=True, **variables):
         self.size = size
         self.processes = []
+        self._capture = capture
         self._variables = {"WORLD_SIZE": size, "PLAIT_JOB": uuid.uuid4().hex, **variables}
 
-    def environment(self, rank, **variables):
-        """A variable that is None stays unset."""
-        chosen = {"RANK": rank, **self._variables, **variables}
-        return clean_environment() | {k: str(v) for k, v in chosen.items() if v is not None}
-
     def fork(self, rank, function, **variables):
-        """Runs `function()` with the variables of `rank`."""
-        process = Process(function, self.environment(rank, **variables), f"rank {rank}")
+        """Runs `function()` with the variables of `rank`. A variable that is None stays unset."""
+        environment = _environment({"RANK": rank, **self._variables, **variables})
+        process = Process(function, environment, f"rank {rank}", capture=self._capture)
         self.processes.append(process)
         return process
 
-    def start(self, body):
-        """Runs `body(world)` on every rank."""
+    def fork_all(self, main):
+        """Runs `main(rank)` on every rank, and returns the processes."""
+        return [self.fork(rank, partial(main, rank)) for rank in range(self.size)]
 
-        def main():
+    def start(self, body):
+        """Runs `body(world)` on every rank within `plait.init()`, and returns the processes."""
+
+        def main(_rank):
             with init() as context:
                 return body(context.world)
 
-        return [self.fork(rank, main) for rank in range(self.size)]
+        return self.fork_all(main)
 
-    def results(self, patience=PATIENCE):
-        """Waits for all processes. If one fails or hangs, shows what each printed."""
-        deadline = time.monotonic() + patience
+    def wait(self, timeout=HANG_TIMEOUT, killed=None):
+        """Waits for all processes. If one fails or hangs, shows what each printed.
+
+        `killed` lists, by index, exactly the processes that must have died of SIGKILL. By default
+        any may.
+        """
+        deadline = time.monotonic() + timeout
         while not all(process.ended() for process in self.processes):
             if any(process.failed() for process in self.processes):
                 deadline = min(deadline, time.monotonic() + 1)
@@ -183,6 +219,12 @@ class Job:
             time.sleep(0.002)
         if any(process.failed() for process in self.processes):
             raise AssertionError(self._report())
+        dead = [index for index, process in enumerate(self.processes) if process.exit_code != 0]
+        assert killed is None or dead == sorted(killed), self._report()
+
+    def results(self, timeout=HANG_TIMEOUT, killed=None):
+        """Waits like `wait`, and returns each process's result; None for one that was killed."""
+        self.wait(timeout, killed)
         return [process.result() for process in self.processes]
 
     def _report(self):
@@ -190,7 +232,7 @@ class Job:
         for process in running:
             process.send(signal.SIGUSR2)
         if running:
-            time.sleep(0.2)  # Only to make the report fuller: they print their stacks.
+            time.sleep(0.2)  # Gives them time to print their stacks for the report.
         return "".join(
             f"\n--- {p.label}: {'hung' if p in running else f'exit code {p.exit_code}'}\n"
             + p.output()
@@ -217,8 +259,50 @@ def on_ranks(size, **variables):
     return lambda body: run(size, body, **variables)
 
 
+def run_commands(*commands, check=True, **variables):
+    """Runs the commands side by side, and returns the exit status and the output of each.
+
+    With `check`, a status other than 0 fails the test.
+    """
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(_started(words, variables)) for words in commands]
+        results = []
+        for process in processes:
+            output, _ = process.communicate(timeout=_COMMAND_TIMEOUT)
+            assert not check or process.returncode == 0, output
+            results.append((process.returncode, output))
+        return results
+
+
+def run_command(*words, **options):
+    """Like `run_commands`, for one command."""
+    return run_commands(words, **options)[0]
+
+
+@contextlib.contextmanager
+def _started(words, variables):
+    with subprocess.Popen(
+        list(map(str, words)),
+        env=_environment(variables),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            # SIGTERM comes first, because it lets a launcher end its ranks.
+            for number in (signal.SIGTERM, signal.SIGKILL):
+                if process.returncode is None:
+                    os.killpg(process.pid, number)
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        process.communicate(timeout=HANG_TIMEOUT)
+
+
 def held_resources():
-    """This process's descriptors, threads and shared mappings."""
+    """Counts this process's file descriptors, threads and shared mappings."""
     gc.collect()
     maps = Path("/proc/self/maps").read_text().splitlines()
     return {
@@ -229,7 +313,7 @@ def held_resources():
 
 
 def assert_released(before):
-    """Waits until no more is held than `before`: a joined thread stays listed for a moment."""
+    """Polls until no count exceeds `before`, because a joined thread stays listed for a moment."""
     try:
         eventually(
             lambda: all(count <= before[kind] for kind, count in held_resources().items()),
@@ -240,6 +324,7 @@ def assert_released(before):
 
 
 def assert_usable(group):
+    """Checks one all_reduce on the group. All members must call it."""
     x = np.full(3, group.rank + 1, np.int64)
     group.all_reduce(x)
     assert x.tolist() == [group.size * (group.size + 1) // 2] * 3

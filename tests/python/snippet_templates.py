@@ -1,18 +1,18 @@
-"""What the manual's fragments leave out, and what must hold after them. test_docs.py runs them.
+"""The code around the manual's snippets: the set-up that they leave out, and checks to run after.
 
-FRAMES finds a snippet by its page, its language and a phrase in it. A snippet without a frame runs
-as it stands.
+test_docs.py looks a snippet's template up in TEMPLATES by its page, its language and a phrase that
+it contains. A snippet without a template runs unchanged.
 """
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Frame:
-    program: str = "SNIPPET"  # The snippet takes the place of that line.
+class Template:
+    program: str = "SNIPPET"  # The snippet replaces the line that says SNIPPET.
     ranks: int = 2  # Unless the snippet says `plait run -n N`. With 0, C++ is only compiled.
     killed: tuple[int, ...] = ()
-    needs: tuple[str, ...] = ()  # Optional packages.
+    needs: tuple[str, ...] = ()  # Packages of the dependency group "examples".
 
 
 CPP_PRELUDE = r"""
@@ -36,13 +36,13 @@ void MPI_Bcast(char* data, int count, int, int root, int own_rank) {
 }
 """
 
-FRAMES = {}
+TEMPLATES = {}
 
-FRAMES["clusters.md", "python"] = {
-    "comm.bcast": Frame("""
+TEMPLATES["clusters.md", "python"] = {
+    "comm.bcast": Template("""
         import os, pathlib, plait, ranks
 
-        class comm:  # Stands in for mpi4py's: rank 0's text goes through a link.
+        class comm:  # Stands in for mpi4py's: rank 0's text goes through a symlink.
             rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
             def bcast(text):
@@ -58,8 +58,8 @@ FRAMES["clusters.md", "python"] = {
     """),
 }
 
-FRAMES["clusters.md", "cpp"] = {
-    "MPI_Bcast": Frame("""
+TEMPLATES["clusters.md", "cpp"] = {
+    "MPI_Bcast": Template("""
         const int rank = std::stoi(std::getenv("RANK")), size = 2, communicator = rank;
         clearenv();
         SNIPPET
@@ -68,12 +68,12 @@ FRAMES["clusters.md", "cpp"] = {
     """),
 }
 
-FRAMES["collectives.md", "python"] = {
-    "np.full(1024": Frame("""
+TEMPLATES["collectives.md", "python"] = {
+    "np.full(1024": Template("""
         SNIPPET
         assert (x == 6).all()
     """),
-    "counts=counts": Frame(
+    "counts=counts": Template(
         """
         import numpy as np, plait
         group = plait.init().world
@@ -83,7 +83,7 @@ FRAMES["collectives.md", "python"] = {
         """,
         ranks=3,
     ),
-    "ready_gradients()": Frame("""
+    "ready_gradients()": Template("""
         import numpy as np, plait
         group = plait.init().world
         gradients = {"weight": np.full(6, 1.0), "bias": np.full(2, 5.0)}
@@ -93,7 +93,7 @@ FRAMES["collectives.md", "python"] = {
             work.wait()
         assert (gradients["weight"] == 2).all() and (gradients["bias"] == 10).all()
     """),
-    "is_source=have_it": Frame("""
+    "is_source=have_it": Template("""
         import numpy as np, plait
         group = plait.init().world
         if have_it := group.rank == 1:
@@ -101,7 +101,7 @@ FRAMES["collectives.md", "python"] = {
         SNIPPET
         assert table.tolist() == [[1, 0], [0, 1]]
     """),
-    "group.shrink()": Frame(
+    "group.shrink()": Template(
         """
         import numpy as np, plait, ranks
         group, x = plait.init().world, np.ones(4)
@@ -116,15 +116,15 @@ FRAMES["collectives.md", "python"] = {
     ),
 }
 
-FRAMES["collectives.md", "cpp"] = {
-    "ReduceOp::sum": Frame("""
+TEMPLATES["collectives.md", "cpp"] = {
+    "ReduceOp::sum": Template("""
         SNIPPET
         ASSERT_TRUE(x == std::vector<float>(1024, 1));
     """),
 }
 
-FRAMES["commands.md", "python"] = {
-    "run_ranks(": Frame(
+TEMPLATES["commands.md", "python"] = {
+    "run_ranks(": Template(
         """
         import pathlib
         pathlib.Path("train.py").write_text("import os; os.mkdir(os.environ['RANK'])")
@@ -136,8 +136,8 @@ FRAMES["commands.md", "python"] = {
     ),
 }
 
-FRAMES["engine.md", "python"] = {
-    "layer.backward": Frame("""
+TEMPLATES["engine.md", "python"] = {
+    "layer.backward": Template("""
         import numpy as np, plait
 
         class Layer:
@@ -156,7 +156,7 @@ FRAMES["engine.md", "python"] = {
         SNIPPET
         assert [layer.weight.tolist() for layer in layers] == [[-3] * 4, [-1.5] * 4]
     """),
-    "Controller.launch": Frame(
+    "Controller.launch": Template(
         """
         import numpy, plait
         SNIPPET
@@ -166,15 +166,15 @@ FRAMES["engine.md", "python"] = {
     ),
 }
 
-FRAMES["parameter-server.md", "python"] = {
-    "gradients_of(rows)": Frame("""
+TEMPLATES["parameter-server.md", "python"] = {
+    "gradients_of(rows)": Template("""
         import numpy as np, os
         batches = [[1, 2], [2, 1 << 40]]
         gradients_of = np.ones_like
         SNIPPET
         assert job.is_server or (rows[0].mean() < -0.04 and os.listdir("checkpoint"))
     """),
-    "delta=True": Frame("""
+    "delta=True": Template("""
         import plait
         with plait.ps.init(layout="colocated") as job:
             table = job.table("items", dim=4)
@@ -183,7 +183,7 @@ FRAMES["parameter-server.md", "python"] = {
             SNIPPET
             assert len(table) == 3
     """),
-    "EmbeddingBag(table": Frame(
+    "EmbeddingBag(table": Template(
         """
         import plait.torch, torch
         from torch import nn
@@ -203,8 +203,8 @@ FRAMES["parameter-server.md", "python"] = {
     ),
 }
 
-FRAMES["parameter-server.md", "cpp"] = {
-    "items.push": Frame(
+TEMPLATES["parameter-server.md", "cpp"] = {
+    "items.push": Template(
         """
         const std::vector<plait::ps::Key> keys = {1, 2};
         const std::vector<float> gradients(2 * 64, 1);
@@ -215,8 +215,8 @@ FRAMES["parameter-server.md", "cpp"] = {
     ),
 }
 
-FRAMES["pipeline.md", "python"] = {
-    "split_sequential": Frame("""
+TEMPLATES["pipeline.md", "python"] = {
+    "split_sequential": Template("""
         import torch
         from torch.nn.functional import mse_loss
         torch.manual_seed(0)
@@ -227,7 +227,7 @@ FRAMES["pipeline.md", "python"] = {
         SNIPPET
         assert loss < first_loss
     """),
-    "tied=": Frame(
+    "tied=": Template(
         """
         import plait, torch
         from plait.torch import Pipeline
@@ -243,7 +243,7 @@ FRAMES["pipeline.md", "python"] = {
         """,
         ranks=3,
     ),
-    "skips=": Frame(
+    "skips=": Template(
         """
         import plait, torch
         from plait.torch import Pipeline
@@ -257,7 +257,7 @@ FRAMES["pipeline.md", "python"] = {
         """,
         ranks=3,
     ),
-    "graph.source": Frame("""
+    "graph.source": Template("""
         import numpy as np, plait
         load, model, save = lambda index: np.full(2, index), np.negative, np.sum
         SNIPPET
@@ -266,8 +266,8 @@ FRAMES["pipeline.md", "python"] = {
     """),
 }
 
-FRAMES["pipeline.md", "cpp"] = {
-    "graph.source": Frame("""
+TEMPLATES["pipeline.md", "cpp"] = {
+    "graph.source": Template("""
         plait::Context context;
         std::vector<int> values(100);
         int sum = 0;
@@ -281,14 +281,14 @@ FRAMES["pipeline.md", "cpp"] = {
     """),
 }
 
-FRAMES["pytorch.md", "python"] = {
-    "init_process_group": Frame("""
+TEMPLATES["pytorch.md", "python"] = {
+    "init_process_group": Template("""
         import torch
         SNIPPET
         assert torch.distributed.get_backend() == "plait"
         torch.distributed.barrier()
     """),
-    "DDPStrategy": Frame(
+    "DDPStrategy": Template(
         """
         import lightning
         from lightning.pytorch.strategies import DDPStrategy
@@ -297,7 +297,7 @@ FRAMES["pytorch.md", "python"] = {
         """,
         needs=("lightning",),
     ),
-    "shrink_group": Frame(
+    "shrink_group": Template(
         """
         import plait.torch, ranks, torch, torch.distributed as dist
         from torch.nn.parallel import DistributedDataParallel
@@ -315,12 +315,12 @@ FRAMES["pytorch.md", "python"] = {
         ranks=3,
         killed=(2,),
     ),
-    "WORLD.abort": Frame("""
+    "WORLD.abort": Template("""
         import plait.torch, torch.distributed as dist
         dist.init_process_group("plait")
         SNIPPET
     """),
-    "init_device_mesh": Frame(
+    "init_device_mesh": Template(
         """
         import plait.torch, ranks, torch.distributed as dist
         from torch.distributed.device_mesh import init_device_mesh
@@ -341,8 +341,8 @@ FRAMES["pytorch.md", "python"] = {
 }
 
 # The simulator is not installed. Its own tests make the same calls.
-FRAMES["testing.md", "cpp"] = {
-    "sim::Job": Frame(
+TEMPLATES["testing.md", "cpp"] = {
+    "sim::Job": Template(
         """
         #include "simulator/job.h"
         using namespace plait;

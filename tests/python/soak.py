@@ -1,8 +1,8 @@
-"""Kills a rank at a random moment, many times, and checks that the others notice and go on.
+"""Kills a rank at a random moment, many times, and checks that the others recover.
 
     python tests/python/soak.py [--trials 1000] [--seed 0]
 
-A seed fixes a trial's ranks, calls, victim and moment; the scheduler decides the rest.
+A seed fixes a trial's ranks, calls, victim and delay; the scheduler decides the rest.
 """
 
 import argparse
@@ -19,8 +19,8 @@ import plait
 from ranks import Job, Latch, assert_released, held_resources
 
 COUNTS = [0, 1, 7, 500, 9_000, 70_000, 300_000]
-START_TIMEOUT = 1  # Nothing but a deadline reveals a rank that died before it reached anyone.
-HANG = 30
+START_TIMEOUT = 1  # Only a timeout detects a rank that died before it connected to any other.
+TIMEOUT = 30
 
 
 def values(member, salt, count):
@@ -74,6 +74,8 @@ CALLS = [all_reduce, all_reduce, broadcast, all_to_all, keyed, ring]
 
 
 class Trial:
+    """One job, whose victim is killed in `phase`, `delay` seconds after `armed` opens."""
+
     def __init__(self, seed):
         rng = random.Random(seed)
         self.seed = seed
@@ -90,7 +92,7 @@ class Trial:
         rng.choice(CALLS)(group, rng, rng.randrange(1000), rng.choice(COUNTS))
 
     def work_until_the_death(self, group):
-        """Returns the group to shrink, or one that a shrink has already rid of the victim."""
+        """Returns the group to shrink, or a shrunken group that already lacks the victim."""
         for number in itertools.count():
             try:
                 if self.phase == "shrink":
@@ -117,17 +119,17 @@ class Trial:
         # A rank that comes after the leader has given up can only blame the leader.
         assert {self.victim, 0} & set(error.ranks), f"blames {error.ranks}: {error}"
 
-    def live(self, rank):
-        """Returns the seconds from the kill to this rank's notice, or None for a failed start."""
+    def run_until_recovered(self, rank):
+        """Returns the seconds from the kill to this rank's error, or None if init() failed."""
         if rank == self.victim and self.phase == "start":
             self.armed.arrive()
         try:
-            context = plait.init(timeout=START_TIMEOUT if self.phase == "start" else HANG)
+            context = plait.init(timeout=START_TIMEOUT if self.phase == "start" else TIMEOUT)
         except (plait.PeerError, plait.TimeoutError) as error:
             self.check_failed_start(error)
             return None
         with context:
-            context.world.timeout = HANG
+            context.world.timeout = TIMEOUT
             if self.phase != "start":
                 self.armed.arrive(rank)
             group = self.work_until_the_death(context.world)
@@ -143,18 +145,18 @@ class Trial:
 
     def run_rank(self, rank):
         before = held_resources()
-        seconds = self.live(rank)
+        seconds = self.run_until_recovered(rank)
         assert_released(before)
         return seconds
 
     def run(self):
         with Job(self.size) as job:
-            ranks = [job.fork(r, lambda r=r: self.run_rank(r)) for r in range(self.size)]
+            ranks = job.fork_all(self.run_rank)
             self.armed.wait()
             time.sleep(self.delay)
             self.killed_at[0] = time.monotonic()
             ranks[self.victim].kill()
-            return [seconds for seconds in job.results(HANG) if seconds is not None]
+            return [seconds for seconds in job.results(TIMEOUT) if seconds is not None]
 
 
 def main(arguments=None):
@@ -163,7 +165,7 @@ def main(arguments=None):
     parser.add_argument("--seed", type=int, default=0, help="the first trial's seed (default 0)")
     options = parser.parse_args(arguments)
 
-    start, phases, notices, failures, failed_starts = (
+    start, phases, latencies, failures, failed_starts = (
         time.monotonic(),
         collections.Counter(),
         [],
@@ -179,14 +181,14 @@ def main(arguments=None):
             failures += 1
             print(f"seed {seed}: rank {trial.victim} of {trial.size} in {trial.phase}: {error}")
             continue
-        notices += seconds
+        latencies += seconds
         failed_starts += not seconds
 
     print(f"{options.trials} trials in {time.monotonic() - start:.0f} s, {failures} failed")
     print("killed during " + ", ".join(f"{phase}: {n}" for phase, n in phases.most_common()))
     print(f"{failed_starts} jobs lost their rank before they had formed, and raised from init()")
-    if notices:
-        median, worst = np.median(notices) * 1e3, max(notices) * 1e3
+    if latencies:
+        median, worst = np.median(latencies) * 1e3, max(latencies) * 1e3
         print(f"from kill to error: median {median:.1f} ms, worst {worst:.1f} ms")
     return 1 if failures else 0
 

@@ -1,3 +1,5 @@
+"""`plait bench`, and how bench/run.py compares figures with targets and reports a missing MPI."""
+
 import argparse
 import importlib
 import json
@@ -130,7 +132,7 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_driver_judges_against_the_faster_peer(monkeypatch):
+def test_driver_compares_with_the_faster_peer(monkeypatch):
     monkeypatch.syspath_prepend(BENCH)
     rows = importlib.import_module("harness.rows")
     times = {"plait": [1, 2, 4], "slow": [9, 9, 9], "fast": [2, 3, 12]}

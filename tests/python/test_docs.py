@@ -1,4 +1,4 @@
-"""The manual: its links lead somewhere, its snippets run, and its commands parse."""
+"""The manual: its links resolve, its snippets run, and its commands parse."""
 
 import ast
 import importlib
@@ -7,7 +7,6 @@ import os
 import re
 import runpy
 import shlex
-import signal
 import subprocess
 import sys
 import textwrap
@@ -19,8 +18,8 @@ import pytest
 import plait
 from plait import _context, cli
 from plait.launch._plan import _job_variables
-from ranks import Job, eventually
-from snippet_frames import CPP_PRELUDE, FRAMES, Frame
+from ranks import Job
+from snippet_templates import CPP_PRELUDE, TEMPLATES, Template
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,23 +38,25 @@ class Snippet:
         return f"{self.page}:{self.line}"
 
     @property
-    def frame(self):
-        frames = FRAMES.get((self.page, self.language), {})
-        return next((frames[phrase] for phrase in frames if phrase in self.text), Frame())
+    def template(self):
+        templates = TEMPLATES.get((self.page, self.language), {})
+        return next((templates[phrase] for phrase in templates if phrase in self.text), Template())
 
     @property
     def ranks(self):
         stated = re.search(r"plait run -n (\d+)", self.text)
-        return int(stated[1]) if stated else self.frame.ranks
+        return int(stated[1]) if stated else self.template.ranks
 
     @property
     def program(self):
-        before, indent, after = re.split(r"(?m)^( *)SNIPPET$", textwrap.dedent(self.frame.program))
+        before, indent, after = re.split(
+            r"(?m)^( *)SNIPPET$", textwrap.dedent(self.template.program)
+        )
         return before + textwrap.indent(self.text, indent) + after
 
     @property
     def file_name(self):
-        """A snippet that opens with `# NAME.py` is a file, which another one starts."""
+        """A snippet that opens with `# NAME.py` is a file, which another snippet runs."""
         heading = re.match(r"# (\w+\.py)\n", self.text)
         return heading and heading[1]
 
@@ -84,42 +85,38 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_links_resolve(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
-def test_no_snippet_is_passed_over():
+def test_no_snippet_is_left_out():
     assert {snippet.language for snippet in SNIPPETS} - NOT_RUN == {"python", "cpp", "sh"}
     for snippet in PYTHON:
-        ast.parse(snippet.text, str(snippet))  # Also those that lack a package here.
+        ast.parse(snippet.text, str(snippet))  # Covers snippets that are skipped here too.
         if snippet.file_name:
             started = f'"{snippet.file_name}"'
             assert any(started in other.text for other in PYTHON if other.page == snippet.page)
 
 
-def test_each_frame_fits_one_snippet():
-    for (page, language), frames in FRAMES.items():
+def test_each_template_fits_one_snippet():
+    for (page, language), templates in TEMPLATES.items():
         texts = [s.text for s in SNIPPETS if (s.page, s.language) == (page, language)]
-        for phrase in frames:
+        for phrase in templates:
             assert sum(phrase in text for text in texts) == 1, f"{page}: {phrase}"
 
 
 def run_on_ranks(snippet, main):
     with Job(snippet.ranks, **_job_variables(snippet.ranks), OMP_NUM_THREADS=1) as job:
-        processes = [job.fork(rank, main, LOCAL_RANK=rank) for rank in range(snippet.ranks)]
-        eventually(
-            lambda: all(p.ended() for p in processes) or any(p.failed() for p in processes),
-            "the ranks to end",
-        )
-        expected = [-signal.SIGKILL * (r in snippet.frame.killed) for r in range(snippet.ranks)]
-        assert [p.exit_code for p in processes] == expected, "".join(p.output() for p in processes)
+        for rank in range(snippet.ranks):
+            job.fork(rank, main, LOCAL_RANK=rank)
+        job.wait(killed=snippet.template.killed)
 
 
 def load_torch():
-    """Loads once, for all forked ranks, what each would load at its first use."""
+    """Imports once, for all forked ranks, what each would import at its first use of PyTorch."""
     pytest.importorskip("torch")
     plait.torch.build_adapter()
     for module in ("torch._dynamo", "plait.torch._backend", "plait.torch._pipeline"):
@@ -127,9 +124,8 @@ def load_torch():
 
 
 @pytest.mark.parametrize("snippet", [each for each in PYTHON if not each.file_name], ids=str)
-def test_python_snippet_runs(snippet, tmp_path, monkeypatch):
-    for package in snippet.frame.needs:
-        pytest.importorskip(package)
+def test_python_snippet_runs(snippet, tmp_path, monkeypatch, needs_packages):
+    needs_packages(*snippet.template.needs)
     if "torch" in snippet.program:
         load_torch()
     monkeypatch.chdir(tmp_path)
@@ -150,9 +146,19 @@ def test_python_snippet_runs(snippet, tmp_path, monkeypatch):
     run_on_ranks(snippet, main)
 
 
+def library_header_folders():
+    """Where pip has put {fmt} and nlohmann/json, as in cmake/dependencies.cmake.
+
+    The simulator's snippet includes headers from src/, which need them.
+    """
+    names = ("cmeel.prefix/include", "nlohmann_json/include")
+    folders = (Path(entry, name) for entry in sys.path for name in names)
+    return [folder for folder in folders if folder.is_dir()]
+
+
 @pytest.fixture(scope="module")
 def cpp_program(tmp_path_factory):
-    """All C++ snippets in one unit, each a function that the program's argument chooses."""
+    """One program with all C++ snippets as functions. Its argument says which one to run."""
     includes, functions, calls = [], [], []
     for index, snippet in enumerate(CPP):
         lines = snippet.program.splitlines()
@@ -170,6 +176,7 @@ def cpp_program(tmp_path_factory):
     folders = (library.parent / "include", ROOT / "src", ROOT / "tests/cpp")
     command = [*shlex.split(os.environ.get("CXX") or "c++"), "-std=c++20", source, "-o", program]
     command += [f"-I{folder}" for folder in folders]
+    command += [f"-isystem{folder}" for folder in library_header_folders()]
     subprocess.check_call([*command, f"-L{library}", f"-Wl,-rpath,{library}", "-lplait"])
     return program
 
@@ -199,7 +206,7 @@ def test_command_parses(words, monkeypatch):
 
 
 def test_every_example_has_a_test():
-    """A test names the example's file or folder, in quotes."""
+    """Some test must contain the name of each example's file or folder, in quotes."""
     tests = "".join(path.read_text() for path in ROOT.glob("tests/python/**/test_*.py"))
     examples = [path.name for path in ROOT.glob("examples/[!._]*")]
     assert examples

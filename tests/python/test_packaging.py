@@ -1,4 +1,4 @@
-"""What the installed package ships besides its modules."""
+"""The installed package ships its type stubs, and a CMake package that C++ programs can use."""
 
 import shutil
 import subprocess

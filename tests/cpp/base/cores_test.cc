@@ -50,6 +50,14 @@ TEST_F(CpuQuota, FindsTheVersion1ControllerOfAContainer) {
   EXPECT_EQ(cpu_quota(root), 0.5);
 }
 
+TEST_F(CpuQuota, ReadsAVersion1MountOfTheOwnCgroup) {
+  write("/proc/self/mountinfo", "37 36 0:33 /docker/x /cg rw shared:9 - cgroup cgroup rw,cpu");
+  write("/proc/self/cgroup", "2:cpu:/docker/x\n1:cpuset:/y");
+  write("/cg/cpu.cfs_quota_us", "250000");
+  write("/cg/cpu.cfs_period_us", "100000");
+  EXPECT_EQ(cpu_quota(root), 2.5);
+}
+
 TEST_F(CpuQuota, ReadsTheTopOfANamespaceAndIgnoresNonsense) {
   write("/proc/self/mountinfo", "x - cgroup\n30 23 0:26 / /cg rw - cgroup2 cgroup2 rw");
   write("/proc/self/cgroup", "0::/");

@@ -13,7 +13,7 @@ using testing::HasSubstr;
 using testing::ThrowsMessage;
 
 // Throws in one of a client's methods.
-class Thrower final : public Loop::Client {
+class Thrower final : public Loop::Pollable {
  public:
   enum class Place : uint8_t { poll, tick, flush };
 

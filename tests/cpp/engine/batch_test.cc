@@ -2,7 +2,8 @@
 
 #include "engine/fixture.h"
 
-// Small bodies run in batches, which follow chains of dependencies. That must never show.
+// Workers run short bodies in batches, which follow chains of dependencies. These tests check that
+// batching changes neither the order, nor what is skipped, nor what a blocked body delays.
 
 namespace plait {
 namespace {
@@ -29,14 +30,14 @@ TEST_F(EngineTest, ABlockedBodyHoldsUpNeitherEndOfItsBatch) {
 
 class ChainTest : public EngineTest, public testing::WithParamInterface<StreamOrder> {
  protected:
-  static constexpr int kLinks = 600;
-  static constexpr int kOdd = 500;  // By then the batches have their full size.
+  static constexpr int kSteps = 600;
+  static constexpr int kSpecialStep = 500;  // By then the batches have their full size.
 
   std::vector<Instruction> make_chain() {
     const Stream chained = engine.make_stream("chained", GetParam());
-    std::vector<Instruction> chain(kLinks);
-    for (Instruction& link : chain) {
-      link = {.stream = chained,
+    std::vector<Instruction> chain(kSteps);
+    for (Instruction& step : chain) {
+      step = {.stream = chained,
               .writes = {&ran},
               .run = [this] { ++ran; },
               .skipped = [this] { ++skipped; }};
@@ -48,52 +49,52 @@ class ChainTest : public EngineTest, public testing::WithParamInterface<StreamOr
   std::atomic<int> skipped = 0;
 };
 
-TEST_P(ChainTest, AFailedLinkSkipsTheRest) {
+TEST_P(ChainTest, AFailedStepSkipsTheRest) {
   std::vector<Instruction> chain = make_chain();
-  chain[kOdd].run = [] { throw Error("as planned"); };
+  chain[kSpecialStep].run = [] { throw Error("as planned"); };
   engine.submit(chain);
   EXPECT_THROW(engine.wait(), InstructionError);
-  EXPECT_EQ(ran, kOdd);
-  EXPECT_EQ(skipped, kLinks - kOdd - 1);
+  EXPECT_EQ(ran, kSpecialStep);
+  EXPECT_EQ(skipped, kSteps - kSpecialStep - 1);
 }
 
-TEST_P(ChainTest, ASkippedLinkSkipsTheRest) {
-  const int spoiled = 0;
-  engine.submit({.writes = {&spoiled}, .start = [](const Done&) { throw Error("as planned"); }});
+TEST_P(ChainTest, ASkippedStepSkipsTheRest) {
+  const int poisoned = 0;
+  engine.submit({.writes = {&poisoned}, .start = [](const Done&) { throw Error("as planned"); }});
   std::vector<Instruction> chain = make_chain();
-  chain[kOdd].reads = {&spoiled};
+  chain[kSpecialStep].reads = {&poisoned};
   engine.submit(chain);
   EXPECT_THROW(engine.wait(), InstructionError);
-  EXPECT_EQ(ran, kOdd);
-  EXPECT_EQ(skipped, kLinks - kOdd);
+  EXPECT_EQ(ran, kSpecialStep);
+  EXPECT_EQ(skipped, kSteps - kSpecialStep);
 }
 
-TEST_P(ChainTest, ABlockedLinkHoldsUpTheRest) {
+TEST_P(ChainTest, ABlockedStepHoldsUpTheRest) {
   Gate gate;
   std::vector<Instruction> chain = make_chain();
-  chain[kOdd].run = [&] { gate.pass(); };
+  chain[kSpecialStep].run = [&] { gate.pass(); };
   engine.submit(chain);
-  EXPECT_TRUE(eventually([&] { return ran == kOdd; }));
+  EXPECT_TRUE(eventually([&] { return ran == kSpecialStep; }));
   EXPECT_THROW(engine.wait(Seconds(0.02)), TimeoutError);
-  EXPECT_EQ(ran, kOdd);
+  EXPECT_EQ(ran, kSpecialStep);
   gate.open();
   engine.wait();
-  EXPECT_EQ(ran, kLinks - 1);
+  EXPECT_EQ(ran, kSteps - 1);
 }
 
-TEST_P(ChainTest, ALinkAlsoWaitsForItsOtherInputs) {
+TEST_P(ChainTest, AStepAlsoWaitsForItsOtherInputs) {
   const int input = 0;
   Done loading;
   engine.submit({.writes = {&input}, .start = keep(loading)});
   std::vector<Instruction> chain = make_chain();
-  chain[kOdd].reads = {&input};
+  chain[kSpecialStep].reads = {&input};
   engine.submit(chain);
-  EXPECT_TRUE(eventually([&] { return ran >= kOdd; }));
+  EXPECT_TRUE(eventually([&] { return ran >= kSpecialStep; }));
   EXPECT_THROW(engine.wait(Seconds(0.02)), TimeoutError);
-  EXPECT_EQ(ran, kOdd);
+  EXPECT_EQ(ran, kSpecialStep);
   loading();
   engine.wait();
-  EXPECT_EQ(ran, kLinks);
+  EXPECT_EQ(ran, kSteps);
 }
 
 INSTANTIATE_TEST_SUITE_P(Streams, ChainTest,

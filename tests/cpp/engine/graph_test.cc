@@ -79,15 +79,15 @@ void execute(const Step& step, size_t index, State& state) {
 // Returns the index of the first step that fails, if any.
 std::optional<size_t> run_serially(const std::vector<Step>& program, State& state) {
   std::optional<size_t> first_failure;
-  std::vector<bool> spoiled(state.memory.size());
+  std::vector<bool> poisoned(state.memory.size());
   for (size_t index = 0; index < program.size(); ++index) {
     const Step& step = program[index];
     bool skip = false;
-    for_each_cell(step.reads, [&](size_t cell) { skip |= spoiled[cell]; });
-    for_each_cell(step.writes, [&](size_t cell) { skip |= spoiled[cell]; });
+    for_each_cell(step.reads, [&](size_t cell) { skip |= poisoned[cell]; });
+    for_each_cell(step.writes, [&](size_t cell) { skip |= poisoned[cell]; });
     if (!skip) execute(step, index, state);
     if (!skip && step.fails && !first_failure) first_failure = index;
-    if (skip || step.fails) for_each_cell(step.writes, [&](size_t cell) { spoiled[cell] = true; });
+    if (skip || step.fails) for_each_cell(step.writes, [&](size_t cell) { poisoned[cell] = true; });
   }
   return first_failure;
 }
@@ -103,13 +103,13 @@ class Device {
   void post(std::function<void()> job) {
     const std::lock_guard lock(mutex_);
     jobs_.push_back(std::move(job));
-    bell_.ring();
+    wakeup_.notify();
   }
 
  private:
   std::function<void()> take() {
     std::function<void()> job;
-    wait_until(bell_, SpinPolicy::none(), [&] {
+    wait_until(wakeup_, SpinPolicy::none(), [&] {
       const std::lock_guard lock(mutex_);
       if (jobs_.empty()) return false;
       job = std::move(jobs_.front());
@@ -121,7 +121,7 @@ class Device {
 
   std::mutex mutex_;
   std::deque<std::function<void()>> jobs_;
-  Bell bell_;
+  EventCount wakeup_;
   std::thread thread_{[this] {
     while (const auto job = take()) job();
   }};

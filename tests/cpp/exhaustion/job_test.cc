@@ -56,7 +56,7 @@ class ForkedJob {
       if (pids_[rank] != pid) continue;
       statuses_[rank] = status;
       state_->ranks[rank].ended = true;
-      state_->changed.ring();
+      state_->changed.notify();
     }
     return state_->ranks[0].ended && state_->ranks[1].ended;
   }
@@ -79,7 +79,7 @@ class ForkedJob {
     ::setenv("PLAIT_SHM", over_tcp ? "0" : "1", 1);
     ::setenv("PLAIT_TRANSPORT", "tcp", 1);
     ::setenv("PLAIT_IFNAME", "lo", 1);
-    if (scenario_ == Scenario::troubles) ::setenv("PLAIT_TRACE", "/dev/null", 1);
+    if (scenario_ == Scenario::slow_paths) ::setenv("PLAIT_TRACE", "/dev/null", 1);
     ::_exit(run_small_job(scenario_, rank, is_victim ? &shortage_ : nullptr, *state_) ? 0 : 1);
   }
   // NOLINTEND(concurrency-mt-unsafe)
@@ -145,13 +145,13 @@ TEST_P(SmallJobs, EndInSuccessOrAnErrorWhicheverThreadCannotStart) {
 
 std::string name_of(const testing::TestParamInfo<SmallJobs::ParamType>& info) {
   const auto [scenario, over_tcp, victim, lasting] = info.param;
-  constexpr std::array kNames = {"Calls", "Troubles", "Controller", "Pipeline", "Tables"};
+  constexpr std::array kNames = {"Calls", "SlowPaths", "Controller", "Pipeline", "Tables"};
   return std::string(kNames.at(static_cast<size_t>(scenario))) + (over_tcp ? "Tcp" : "Shm") +
          (victim == 0 ? "Leader" : "Follower") + (lasting ? "ForGood" : "Once");
 }
 
 INSTANTIATE_TEST_SUITE_P(, SmallJobs,
-                         testing::Combine(testing::Values(Scenario::calls, Scenario::troubles,
+                         testing::Combine(testing::Values(Scenario::calls, Scenario::slow_paths,
                                                           Scenario::controller, Scenario::pipeline,
                                                           Scenario::tables),
                                           testing::Bool(), testing::Values(0, 1), testing::Bool()),

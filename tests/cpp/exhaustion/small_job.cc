@@ -24,7 +24,9 @@ class SmallJob {
 
   bool run() {
     ContextOptions options{.rank = rank_, .size = 2, .timeout = Seconds(20)};
-    options.broadcast = [this](const std::string& ticket) { return pass_on(ticket); };
+    options.broadcast = [this](const std::string& bootstrap_info) {
+      return pass_on(bootstrap_info);
+    };
     // As a launcher would end a rank whose peer never joined.
     options.check_interrupt = [this] {
       if (!started_ && peer_has_ended()) throw PeerHasEnded();
@@ -57,8 +59,8 @@ class SmallJob {
         use_a_subgroup(context);
         fail_on_purpose(context);
         break;
-      case Scenario::troubles:
-        return meet_troubles(context);
+      case Scenario::slow_paths:
+        return run_slow_paths(context);
       case Scenario::controller:
         return rank_ == 0 ? control(context) : serve(context);
       case Scenario::pipeline:
@@ -134,7 +136,7 @@ class SmallJob {
     }
   }
 
-  void meet_troubles(const Context& context) {
+  void run_slow_paths(const Context& context) {
     constexpr size_t kCount = 1 << 15;
     const Group& world = context.world();
     // Late enough for the other's call to be handed to the loop, and to see its ticks.
@@ -212,14 +214,16 @@ class SmallJob {
     context.engine().submit(std::move(instruction));
   }
 
-  std::string pass_on(const std::string& ticket) {
+  std::string pass_on(const std::string& bootstrap_info) {
     if (rank_ == 0) {
-      state_.ticket_bytes = ticket.copy(state_.ticket.data(), state_.ticket.size());
-      state_.changed.ring();
+      state_.bootstrap_info_bytes =
+          bootstrap_info.copy(state_.bootstrap_info.data(), state_.bootstrap_info.size());
+      state_.changed.notify();
     }
-    wait_until(state_.changed, {}, [this] { return state_.ticket_bytes != 0 || peer_has_ended(); });
-    if (state_.ticket_bytes == 0) throw PeerHasEnded();
-    return {state_.ticket.data(), state_.ticket_bytes};
+    wait_until(state_.changed, {},
+               [this] { return state_.bootstrap_info_bytes != 0 || peer_has_ended(); });
+    if (state_.bootstrap_info_bytes == 0) throw PeerHasEnded();
+    return {state_.bootstrap_info.data(), state_.bootstrap_info_bytes};
   }
 
   template <typename Step>

@@ -18,15 +18,15 @@ struct JobState {
 
   std::array<OfRank, 2> ranks;
   std::atomic<bool> was_short;  // A request was refused.
-  std::array<char, 1024> ticket;
-  std::atomic<size_t> ticket_bytes;
-  Bell changed;
+  std::array<char, 1024> bootstrap_info;
+  std::atomic<size_t> bootstrap_info_bytes;
+  EventCount changed;
 };
 
 enum class Scenario : uint8_t {
   calls,  // The start, each kind of call, callbacks, instructions, syncs and the close.
   // The shortage begins after the start in these.
-  troubles,  // A late peer, a mismatch, large arrays and a shrink, with the trace on.
+  slow_paths,  // A late peer, a mismatch, large arrays and a shrink, with the trace on.
   controller,
   pipeline,
   tables,

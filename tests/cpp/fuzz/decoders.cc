@@ -1,5 +1,6 @@
-// Feeds any bytes to what reads a stranger's. The first byte picks the decoder. It may throw Error;
-// anything else, such as a crash, a sanitizer's report or a broken promise, is a finding.
+// Feeds arbitrary bytes to the decoders that read an outsider's data. The first byte picks the
+// decoder. It may throw Error; anything else, such as a crash, a sanitizer's report or a broken
+// invariant, is a finding.
 
 #include "fuzz/decoders.h"
 
@@ -9,7 +10,7 @@
 
 #include "base/failure.h"
 #include "cluster/process.h"
-#include "runtime/ticket.h"
+#include "rendezvous/bootstrap_info.h"
 #include "transport/tcp/endpoint.h"
 #include "transport/tcp/frames.h"
 #include "transport/tcp/handshake.h"
@@ -18,9 +19,9 @@
 namespace plait::fuzz {
 namespace {
 
-void promise(bool kept, const char* what) {
-  if (kept) return;
-  (void)std::fprintf(stderr, "broken promise: %s\n", what);
+void require_invariant(bool holds, const char* what) {
+  if (holds) return;
+  (void)std::fprintf(stderr, "broken invariant: %s\n", what);
   std::abort();
 }
 
@@ -38,67 +39,72 @@ Bytes take(Bytes& input, size_t size_bytes) {
 void read_frames(Bytes stream) {
   const size_t piece_bytes = 1 + stream.size() % 23 * (stream.size() % 5);
   FrameReader reader;
-  FrameReader::Spares spares;
+  FrameReader::SpareBuffers spares;
   size_t position = 0;
-  for (Bytes rest = stream; !rest.empty(); reader.rest(spares)) {
+  for (Bytes rest = stream; !rest.empty(); reader.release_buffer(spares)) {
     const std::span<std::byte> space = reader.space(spares);
-    promise(!space.empty(), "there is space for the next bytes");
+    require_invariant(!space.empty(), "there is space for the next bytes");
     const Bytes piece = take(rest, std::min(piece_bytes, space.size()));
     std::copy(piece.begin(), piece.end(), space.begin());
-    reader.add(piece.size());
+    reader.commit(piece.size());
     while (const std::optional<Bytes> message = reader.next()) {
-      promise(message->size() <= kMaxMessageBytes, "messages are bounded");
-      promise(text_of(stream).substr(position + 8, message->size()) == text_of(*message),
-              "a message is what was sent");
+      require_invariant(message->size() <= kMaxMessageBytes, "messages are bounded");
+      require_invariant(text_of(stream).substr(position + 8, message->size()) == text_of(*message),
+                        "a message is what was sent");
       position += 8 + (message->size() + 7) / 8 * 8;
     }
   }
 }
 
-void shake_hands(Handshake handshake, Bytes stream) {
+void feed_handshake(Handshake handshake, Bytes stream) {
   while (!stream.empty() && handshake.wanted_bytes() != 0) {
     handshake.receive(take(stream, std::min(handshake.wanted_bytes(), 1 + stream.size() % 37)));
-    promise(handshake.take_output().size() <= 256, "a stranger gets little back");
+    require_invariant(handshake.take_output().size() <= 256, "a stranger gets little back");
   }
-  promise(handshake.state() != Handshake::State::proven &&
-              handshake.state() != Handshake::State::accepted,
-          "nobody passes without the key");
+  require_invariant(handshake.state() != Handshake::State::authenticated &&
+                        handshake.state() != Handshake::State::accepted,
+                    "nobody passes without the key");
 }
 
-void read_ucx_packet(const Key& key, Bytes packet) {
-  const std::optional<ucx::Head> head = ucx::Head::read(packet);
-  if (!head) return;
-  const Bytes body = packet.subspan(sizeof(ucx::Head));
-  promise(body.size() <= kMaxMessageBytes, "packets are bounded");
-  promise(!ucx::read_hello(key, head->pass, body, packet), "nobody passes without the key");
+void read_ucx_packet(const JobKey& key, Bytes packet) {
+  const std::optional<ucx::PacketHeader> header = ucx::PacketHeader::read(packet);
+  if (!header) return;
+  const Bytes body = packet.subspan(sizeof(ucx::PacketHeader));
+  require_invariant(body.size() <= kMaxMessageBytes, "packets are bounded");
+  require_invariant(!ucx::read_hello(key, header->cookie, body, packet),
+                    "nobody passes without the key");
 }
 
 void decode(Decoder decoder, Bytes input) {
-  static const Key key("a key that no input has");
+  static const JobKey key("a key that no input has");
   Reader reader(input);
   switch (decoder) {
     case Decoder::frames:
       return read_frames(input);
     case Decoder::acceptor:
-      return shake_hands(Handshake::accept(key, 1), input);
+      return feed_handshake(Handshake::accept(key, 1), input);
     case Decoder::dialler:
-      return shake_hands(Handshake::dial(key, 2, 1), input);
+      return feed_handshake(Handshake::dial(key, 2, 1), input);
     case Decoder::tcp_address: {
       const std::string text = Endpoint::parse(text_of(input)).text();
-      return promise(Endpoint::parse(text).text() == text, "an address keeps its meaning");
+      return require_invariant(Endpoint::parse(text).text() == text,
+                               "an address keeps its meaning");
     }
     case Decoder::ucx_address:
-      return promise(ucx::address_text(ucx::parse_address(text_of(input))) == text_of(input),
-                     "an address keeps its meaning");
+      return require_invariant(
+          ucx::address_text(ucx::parse_address(text_of(input))) == text_of(input),
+          "an address keeps its meaning");
     case Decoder::ucx_packet:
       return read_ucx_packet(key, input);
     case Decoder::process:
-      return promise(!Process::read(reader).describe().empty(), "a process has a description");
-    case Decoder::ticket: {
-      const std::optional<Ticket> ticket = Ticket::parse(text_of(input));
-      Reader::require(ticket.has_value());
-      const std::optional<Ticket> again = Ticket::parse(ticket->text());
-      return promise(!again || again->text() == ticket->text(), "a ticket keeps its meaning");
+      return require_invariant(!Process::read(reader).describe().empty(),
+                               "a process has a description");
+    case Decoder::bootstrap_info: {
+      const std::optional<BootstrapInfo> info = BootstrapInfo::parse(text_of(input));
+      Reader::require(info.has_value());
+      const std::optional<BootstrapInfo> again = BootstrapInfo::parse(info->text());
+      return require_invariant(!again || again->text() == info->text(),
+                               "a ticket keeps its meaning");
     }
     case Decoder::failure:
       Failure::read(reader).raise();

@@ -14,7 +14,7 @@ enum class Decoder : uint8_t {
   ucx_address,
   ucx_packet,
   process,
-  ticket,
+  bootstrap_info,
   failure,
 };
 inline constexpr int kDecoders = static_cast<int>(Decoder::failure) + 1;

@@ -7,7 +7,7 @@
 #include "base/failure.h"
 #include "cluster/process.h"
 #include "fuzz/decoders.h"
-#include "runtime/ticket.h"
+#include "rendezvous/bootstrap_info.h"
 #include "simulator/timeline.h"
 #include "transport/tcp/handshake.h"
 #include "transport/ucx/packets.h"
@@ -25,7 +25,7 @@ Input input_of(Decoder decoder, std::initializer_list<Bytes> pieces) {
 
 std::vector<Input> well_formed_inputs() {
   const auto text = [](std::string_view words) { return std::as_bytes(std::span(words)); };
-  const Key key("a stranger's key");
+  const JobKey key("a stranger's key");
   Handshake acceptor = Handshake::accept(key, 1);
   Handshake dialler = Handshake::dial(key, 2, 1);
   const Input challenge = acceptor.take_output();
@@ -37,9 +37,9 @@ std::vector<Input> well_formed_inputs() {
   Writer frames;
   frames.put(std::array<uint64_t, 8>{0, 3, 0x636261, 16, 1, 2, 8, 3});
   Writer process;
-  Process{.host = "host", .address = "address", .core_mask = {1, 2}}.write(process);
-  const Ticket ticket{std::string(32, 'a'), "plait-socket",
-                      Endpoint::parse("tcp:00000000000000ff:1@::1")};
+  Process{.host_name = "host", .address = "address", .core_mask = {1, 2}}.write(process);
+  const BootstrapInfo info{std::string(32, 'a'), "plait-socket",
+                           Endpoint::parse("tcp:00000000000000ff:1@::1")};
   Writer failure;
   Failure{Failure::Kind::peer, "text", {1, 2}}.write(failure);
   return {input_of(Decoder::frames, {frames.bytes()}),
@@ -47,10 +47,11 @@ std::vector<Input> well_formed_inputs() {
           input_of(Decoder::dialler, {challenge, acceptor.take_output()}),
           input_of(Decoder::tcp_address, {text("tcp:00000000000000ff:4000@127.0.0.1,::1")}),
           input_of(Decoder::ucx_address, {text("ucx:00ff17")}),
-          input_of(Decoder::ucx_packet, {bytes_of(ucx::Head{7, 0, ucx::Head::Kind::hello}),
-                                         ucx::write_hello(key, 7, text("from"), text("to"))}),
+          input_of(Decoder::ucx_packet,
+                   {bytes_of(ucx::PacketHeader{7, 0, ucx::PacketHeader::Kind::hello}),
+                    ucx::write_hello(key, 7, text("from"), text("to"))}),
           input_of(Decoder::process, {process.bytes()}),
-          input_of(Decoder::ticket, {text(ticket.text())}),
+          input_of(Decoder::bootstrap_info, {text(info.text())}),
           input_of(Decoder::failure, {failure.bytes()})};
 }
 
@@ -75,7 +76,7 @@ TEST(Decoders, SurviveDamagedInput) {
     // A failure that is read well is raised.
     EXPECT_EQ(feed(whole), decoder != Decoder::failure) << static_cast<int>(decoder);
     sim::Random random(static_cast<uint64_t>(decoder));
-    for (int round = 0; round < kRounds; ++round) {
+    for (int generation = 0; generation < kRounds; ++generation) {
       Input input = whole;
       for (int count = 1 + random.below(4); count > 0; --count) damage(input, random);
       input.shrink_to_fit();  // So that AddressSanitizer sees a read beyond it.

@@ -59,9 +59,9 @@ testing::AssertionResult matches(const Case& test, Isa isa, const Bytes& expecte
     if (buffers[i] == wanted) continue;
     const auto [got, want] = std::ranges::mismatch(buffers[i], wanted);
     return testing::AssertionFailure()
-           << concat(name(isa), ' ', name(test.op), " of ", inputs.size(), " x ", name(test.type),
-                     '[', count, "]: byte ", got - buffers[i].begin() - test.misalignment,
-                     " of buffer ", i, " is ", +*got, ", not ", +*want);
+           << str_format("{} {} of {} x {}[{}]: byte {} of buffer {} is {}, not {}", name(isa),
+                         name(test.op), inputs.size(), name(test.type), count,
+                         got - buffers[i].begin() - test.misalignment, i, +*got, +*want);
   }
   return testing::AssertionSuccess();
 }
@@ -94,7 +94,8 @@ std::vector<std::pair<DataType, ReduceOp>> meaningful_pairs() {
   return pairs;
 }
 
-// Any bits; bytes that make zeros, limits, infinities and NaNs; or floats of similar size.
+// Random inputs of three styles: any bits; bytes that make zeros, limits, infinities and NaNs; or
+// floats of similar size.
 Bytes random_bytes(std::mt19937& random, size_t size, size_t flavour) {
   constexpr uint8_t kEdges[] = {0, 0, 0, 0, 0x80, 0x7f, 0xff, 0xf0, 0x7c, 1};
   Bytes bytes(size);
@@ -163,11 +164,11 @@ TEST(Partials, CombinedOneByOneGiveTheBitsOfOneReduction) {
       Bytes next = total;
       for (int rank = 0; rank < ranks; ++rank) {
         Partials(type, {op, test.factors[rank]}, ranks, isa)
-            .open(bytes(test.inputs[rank]), bytes(rank == 0 ? total : next), count);
+            .prepare(bytes(test.inputs[rank]), bytes(rank == 0 ? total : next), count);
         const void* const inputs[] = {total.data(), next.data()};
         if (rank > 0) all.combine(inputs, total.data(), total.size());
       }
-      all.close(bytes(total), bytes(total), count);
+      all.finish(bytes(total), bytes(total), count);
       total.resize(expected.size());
       ASSERT_EQ(total, expected) << name(isa) << ' ' << name(op) << ' ' << name(type);
     }

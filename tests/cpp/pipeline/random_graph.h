@@ -19,7 +19,7 @@ struct RandomGraph {
     int64_t every = 1;
     int64_t period = 1;
     Placement placement = {};
-    std::vector<size_t> inputs = {};  // Edges; a loop's way back is its last.
+    std::vector<size_t> inputs = {};  // Edges; a loop's back edge is its last.
     std::vector<size_t> outputs = {};
   };
   struct Edge {
@@ -75,7 +75,7 @@ struct RandomGraph {
       for (size_t start = 0, end = 0; start < first.size(); start = end) {
         end = start + std::min<size_t>(node.every, first.size() - start);
         if (node.kind == Kind::loop) {
-          values[id].push_back(go_round(id, step, first[start]));
+          values[id].push_back(run_loop(id, step, first[start]));
           continue;
         }
         Values inputs;
@@ -100,10 +100,10 @@ struct RandomGraph {
         const int64_t supply = node.inputs.empty() ? 0 : all[edges[node.inputs[0]].from].size();
         const int64_t upto = taken[id] + std::min(node.every, supply - taken[id]);
         const auto full = [&](size_t e) { return in_loop(e) || fired[edges[e].from] >= upto; };
-        const auto roomy = [&](size_t e) {
+        const auto has_room = [&](size_t e) {
           return in_loop(e) || fired[id] - taken[edges[e].to] < edges[e].buffer;
         };
-        if (std::ranges::all_of(node.inputs, full) && std::ranges::all_of(node.outputs, roomy)) {
+        if (std::ranges::all_of(node.inputs, full) && std::ranges::all_of(node.outputs, has_room)) {
           ++fired[id];
           taken[id] = upto;
           moved = true;
@@ -184,7 +184,7 @@ struct RandomGraph {
     connect(nodes.size() - 1, loop);
   }
 
-  uint64_t go_round(size_t loop, uint64_t step, uint64_t value) const {
+  uint64_t run_loop(size_t loop, uint64_t step, uint64_t value) const {
     const size_t last = edges[nodes[loop].inputs[1]].from;
     Values values(nodes.size());
     for (; !leaves_loop(value); value = values[last]) {

@@ -118,7 +118,7 @@ TEST(Runner, ThreadsHandOverPointers) {
   });
 }
 
-// Of very different sizes, up to one that needs the courier.
+// Of very different sizes, up to one that takes many fragments.
 size_t length_of(const Firing& firing) { return size_t{1} << (firing.microbatch * 5 % 19); }
 
 void make_numbers(Firing& firing) {
@@ -135,6 +135,7 @@ TEST(Runner, RanksAndThreadsGoOnAfterFailedSteps) {
       if (firing.microbatch != 5) return;
       if (firing.step == 1) throw std::runtime_error("planned");
       if (firing.step == 2) firing.outputs[0].object = std::make_shared<int>();
+      if (firing.step == 3) firing.outputs[0].arrays[0] = Array(nullptr, DataType::int32, {{1}});
     };
     const auto check = [&](Firing& firing) {
       const Array& array = firing.inputs[0].arrays.at(0);
@@ -159,6 +160,7 @@ TEST(Runner, RanksAndThreadsGoOnAfterFailedSteps) {
       EXPECT_THAT(error.ranks(), testing::ElementsAre(1));
     }
     EXPECT_THAT([&] { runner.step(20); }, ThrowsMessage<NodeError>(HasSubstr("cannot leave")));
+    EXPECT_THAT([&] { runner.step(20); }, ThrowsMessage<NodeError>(HasSubstr("an array is null")));
     checked = 0;
     runner.step(world.rank() == 0 ? std::optional(20) : std::nullopt);
     EXPECT_EQ(checked, world.rank() == 2 ? 20 : 0);
@@ -174,19 +176,19 @@ TEST(Runner, AMessageFromAnotherThreadIsTakenByPriority) {
       if (firing.microbatch == 0) may_send.get_future().wait();
       if (firing.microbatch == 1) has_sent.set_value();
     };
-    const auto toil = [&](Firing& firing) {
-      order += 't';
+    const auto busy = [&](Firing& firing) {
+      order += 'b';
       if (firing.microbatch != 2) return;
       may_send.set_value();
       has_sent.get_future().wait();
     };
     Graph graph;
-    graph.connect(graph.source("toil", toil), graph.sink("end", idle, {.priority = -1}),
+    graph.connect(graph.source("busy", busy), graph.sink("end", idle, {.priority = -1}),
                   kWholeStep);
     graph.connect(graph.source("send", send, {.thread = 1}),
                   graph.sink("urgent", [&](Firing&) { order += 'u'; }, {.priority = 1}));
     Runner(graph, world).step(10);
-    EXPECT_THAT(order, testing::StartsWith("tttu"));
+    EXPECT_THAT(order, testing::StartsWith("bbbu"));
   });
 }
 

@@ -8,7 +8,7 @@
 #include <deque>
 #include <optional>
 
-#include "pipeline/actors.h"
+#include "pipeline/step_protocol.h"
 
 #include "random_graph.h"
 #include "simulator/job.h"
@@ -25,21 +25,21 @@ constexpr int kSteps = 3;
 constexpr size_t kFrameBytes = 4096;
 
 // One rank's actors, with a program for each thread and for each peer.
-class SimulatedRunner final : public Post {
+class SimulatedRunner final : public PacketSender {
  public:
   SimulatedRunner(sim::Job& job, Rank rank, const Plan& plan, bool fixed_order)
       : rank_(job[rank]),
         random_(job.timeline().random()),
         plan_(plan),
-        actors_(plan, {rank, rank_.world().channel().members(), this, fixed_order}) {}
+        protocol_(plan, {rank, rank_.world().channel().members(), *this, fixed_order}) {}
 
   void spawn(const std::array<int64_t, kSteps>& counts) {
     rank_.spawn(run_steps(counts));
     for (Rank peer = 0; peer < rank_.world().channel().size(); ++peer) {
       if (peer != rank_.rank()) rank_.spawn(listen(peer));
     }
-    for (uint32_t lane = 0; lane < plan_.lanes.size(); ++lane) {
-      if (plan_.lanes[lane].rank == rank_.rank()) rank_.spawn(run_lane(lane));
+    for (uint32_t thread = 0; thread < plan_.threads.size(); ++thread) {
+      if (plan_.threads[thread].rank == rank_.rank()) rank_.spawn(run_thread(thread));
     }
   }
 
@@ -47,7 +47,7 @@ class SimulatedRunner final : public Post {
   std::function<void(const Actor&)> on_end;
 
  private:
-  void send(Rank peer, Packet packet) override {
+  void send(MemberIndex peer, Packet packet) override {
     Writer description;
     EXPECT_TRUE(encode(packet, description, buffers_).empty());
     Writer frame;
@@ -62,11 +62,11 @@ class SimulatedRunner final : public Post {
     Call call(operation);
     call.data = {bytes.as<std::byte>(), bytes.size_bytes()};
     call.owners.push_back(bytes.owner());
-    return rank_.world().submit_transfer(std::move(call), peer, 0, std::nullopt,
-                                         GroupCore::Waiting::at_once);
+    return rank_.world().submitter().submit_transfer(std::move(call), peer, 0, std::nullopt,
+                                                     CallSubmitter::Waiting::at_once);
   }
 
-  void announce_change() {
+  void notify_change() {
     ++changes_;
     rank_.process().wake();
   }
@@ -77,18 +77,18 @@ class SimulatedRunner final : public Post {
     });
     for (const int64_t count : counts) {
       co_await rank_.sleep(random_.up_to(microseconds(200)));
-      actors_.begin(has_source || random_.one_in(3) ? std::optional(count) : std::nullopt);
+      protocol_.begin(has_source || random_.one_in(3) ? std::optional(count) : std::nullopt);
       ++begun_;
-      announce_change();
-      co_await Until([this] { return actors_.over(); });
+      notify_change();
+      co_await Until([this] { return protocol_.over(); });
       try {
         outcomes.emplace_back();
-        actors_.end();
+        protocol_.end();
       } catch (const Error& error) {
         outcomes.back() = error.what();
       }
     }
-    announce_change();
+    notify_change();
     co_return true;
   }
 
@@ -104,17 +104,18 @@ class SimulatedRunner final : public Post {
         Packet packet;
         Reader reader(frame.bytes());
         decode(reader.get_list<std::byte>(), packet, buffers_);
-        last = packet.is_last();
-        actors_.receive(peer, std::move(packet));
-        announce_change();
+        protocol_.receive(peer, std::move(packet));
+        last = !protocol_.awaits(peer);
+        notify_change();
       }
     }
     co_return true;
   }
 
-  Program run_lane(uint32_t lane) {
+  Program run_thread(uint32_t thread) {
+    ActorScheduler& scheduler = protocol_.scheduler();
     for (Actor* actor = nullptr; outcomes.size() < kSteps;) {
-      if (actor == nullptr) actor = actors_.start(lane);
+      if (actor == nullptr) actor = scheduler.start(thread);
       if (actor == nullptr) {
         co_await Until([this, seen = changes_] { return changes_ != seen; });
         continue;
@@ -122,14 +123,12 @@ class SimulatedRunner final : public Post {
       const std::optional<std::string> thrown = actor->fire();
       co_await rank_.sleep(random_.up_to(microseconds(random_.one_in(10) ? 500 : 20)));
       on_end(*actor);
-      if (thrown) {
-        actors_.fail(*std::exchange(actor, nullptr), *thrown);
-      } else if (!actors_.can_carry_on(*actor) || random_.one_in(4)) {
-        actors_.finish(*std::exchange(actor, nullptr));
-      } else if (actor = actors_.carry_on(*actor); actor == nullptr) {
-        actors_.rest(lane);
+      if (thrown || !scheduler.can_continue_unlocked(*actor) || random_.one_in(4)) {
+        protocol_.end_run(thread, std::exchange(actor, nullptr), thrown);
+      } else if (actor = scheduler.continue_unlocked(*actor); actor == nullptr) {
+        protocol_.end_run(thread, nullptr, std::nullopt);
       }
-      announce_change();
+      notify_change();
     }
     co_return true;
   }
@@ -137,14 +136,14 @@ class SimulatedRunner final : public Post {
   sim::SimRank& rank_;
   sim::Random& random_;
   const Plan& plan_;
-  const Buffers buffers_{0};
-  Actors actors_;
+  const BufferPool buffers_{0};
+  StepProtocol protocol_;
   int begun_ = 0;
   uint64_t changes_ = 0;
 };
 
 // Sees all ranks, and keeps its own count of what each edge holds.
-struct Witness {
+struct Observer {
   struct Record {
     std::vector<int64_t> held;
     std::vector<RandomGraph::Values> sunk;
@@ -152,7 +151,7 @@ struct Witness {
     bool thrown = false;
   };
 
-  explicit Witness(const RandomGraph& of_graph) : graph(of_graph) {
+  explicit Observer(const RandomGraph& of_graph) : graph(of_graph) {
     for (Record& record : steps) {
       record.held.resize(graph.edges.size());
       record.sunk.resize(graph.nodes.size());
@@ -197,23 +196,23 @@ struct Witness {
   int firings_until_throw = -1;
 };
 
-struct Tally {
+struct OutcomeCounts {
   int ended = 0;
   int failed = 0;
   int deadlocked = 0;
 };
 
-void check_step(const Witness& witness, int step, int64_t count, const std::string& outcome,
-                Tally& tally) {
-  const RandomGraph& graph = witness.graph;
-  const Witness::Record& record = witness.steps[step];
+void check_step(const Observer& observer, int step, int64_t count, const std::string& outcome,
+                OutcomeCounts& totals) {
+  const RandomGraph& graph = observer.graph;
+  const Observer::Record& record = observer.steps[step];
   if (graph.deadlocks(count)) {
     EXPECT_THAT(outcome, HasSubstr("must deadlock"));
     EXPECT_TRUE(record.orders.empty());
-    ++tally.deadlocked;
+    ++totals.deadlocked;
   } else if (record.thrown) {
     EXPECT_THAT(outcome, HasSubstr("of step 1: planned"));
-    ++tally.failed;
+    ++totals.failed;
   } else {
     EXPECT_EQ(outcome, "");
     EXPECT_THAT(record.held, testing::Each(0));
@@ -222,56 +221,56 @@ void check_step(const Witness& witness, int step, int64_t count, const std::stri
       if (graph.nodes[id].kind != Kind::sink) continue;
       EXPECT_EQ(record.sunk[id], expected[id]);
     }
-    ++tally.ended;
+    ++totals.ended;
   }
 }
 
-void simulate(uint64_t seed, Tally& tally) {
+void simulate(uint64_t seed, OutcomeCounts& totals) {
   sim::Random random(seed);
   const int ranks = 1 + random.below(5);
   const bool fixed_order = random.one_in(3);
   const RandomGraph graph(random, ranks, !fixed_order);
-  Witness witness(graph);
-  if (random.one_in(2)) witness.firings_until_throw = random.below(30);
+  Observer observer(graph);
+  if (random.one_in(2)) observer.firings_until_throw = random.below(30);
   const Plan plan(graph.build(
-      [&](size_t id) { return [&witness, id](Firing& firing) { witness.act(id, firing); }; }));
+      [&](size_t id) { return [&observer, id](Firing& firing) { observer.act(id, firing); }; }));
   const int64_t repeated = random.below(14);
   const std::array<int64_t, kSteps> counts = {repeated, random.below(14), repeated};
 
   std::deque<SimulatedRunner> runners;
-  sim::Job job({.seed = seed, .sites = std::vector<uint64_t>(ranks), .timeout = Seconds(60)});
+  sim::Job job({.seed = seed, .hosts = std::vector<uint64_t>(ranks), .timeout = Seconds(60)});
   job.form_world();
   for (Rank rank = 0; rank < ranks; ++rank) {
     SimulatedRunner& runner = runners.emplace_back(job, rank, plan, fixed_order);
-    runner.on_end = [&](const Actor& actor) { witness.end(actor); };
+    runner.on_end = [&](const Actor& actor) { observer.end(actor); };
     runner.spawn(counts);
   }
   ASSERT_TRUE(job.run(std::chrono::seconds(10))) << "it hangs";
 
   for (const SimulatedRunner& runner : runners) EXPECT_EQ(runner.outcomes, runners[0].outcomes);
   for (int step = 0; step < kSteps; ++step) {
-    check_step(witness, step, counts[step], runners[0].outcomes[step], tally);
+    check_step(observer, step, counts[step], runners[0].outcomes[step], totals);
   }
-  EXPECT_TRUE(!fixed_order || witness.steps[0].orders == witness.steps[2].orders);
+  EXPECT_TRUE(!fixed_order || observer.steps[0].orders == observer.steps[2].orders);
 }
 
 TEST(SimulatedActors, RandomGraphsKeepTheirBuffersAndEqualASerialRun) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no thread changes the environment.
   const int seeds = std::getenv("PLAIT_LONG_TESTS") != nullptr ? 50000 : 600;
-  Tally tally;
+  OutcomeCounts totals;
   for (int seed = 0; seed < seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    simulate(seed, tally);
+    simulate(seed, totals);
   }
-  EXPECT_GT(tally.ended, seeds);
-  EXPECT_GT(tally.failed, seeds / 20);
-  EXPECT_GT(tally.deadlocked, seeds / 20);
+  EXPECT_GT(totals.ended, seeds);
+  EXPECT_GT(totals.failed, seeds / 20);
+  EXPECT_GT(totals.deadlocked, seeds / 20);
 }
 
 TEST(Packets, DescriptionsThatAreCutShortAreRefused) {
   std::vector<float> values(6);
   const std::array<int64_t, 2> shape = {2, 3};
-  const Buffers buffers(0);
+  const BufferPool buffers(0);
   Writer whole;
   encode({.message = {{Array(values.data(), DataType::float32, shape)}, "note"}}, whole, buffers);
   Packet packet;

@@ -1,4 +1,5 @@
-// Gives the sanitizers the table, the server and the file readers. tests/python/ps has the rest.
+// Runs the parameter server's tables, protocol and file readers in C++, so that the sanitizers see
+// them. tests/python/ps covers their behaviour in full.
 
 #include "plait/ps.h"
 
@@ -10,8 +11,8 @@
 #include <numeric>
 #include <random>
 
-#include "ps/files.h"
-#include "ps/shard.h"
+#include "ps/checkpoint/manifest.h"
+#include "ps/store/shard.h"
 #include "runtime/ranks.h"
 
 namespace plait::ps {
@@ -46,7 +47,7 @@ TEST_F(Ps, RowsMatchAMapThroughInsertsAndErases) {
   std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
   RowMap rows(1);
   std::map<Key, float> expected;
-  std::vector<RowMap::Guess> places(30'000);
+  std::vector<RowMap::Hint> hints(30'000);
   for (int round = 0; round < 6; ++round) {
     for (int i = 0; i < 20'000; ++i) {
       const Key key = static_cast<Key>(random() % 30'000) << 40;
@@ -66,10 +67,10 @@ TEST_F(Ps, RowsMatchAMapThroughInsertsAndErases) {
       if (row == nullptr) return;
       ASSERT_EQ(row->values()[0], expected[keys[i]]);
     };
-    rows.visit(keys, places.data(), 20, check);  // With the guesses of the round before.
-    std::ranges::fill(places, RowMap::kUnknown);
-    rows.guess(keys, places.data());
-    rows.visit(keys, places.data(), 20, check);
+    rows.visit(keys, hints.data(), 20, check);  // With the hints of the round before.
+    std::ranges::fill(hints, RowMap::kNoHint);
+    rows.fill_hints(keys, hints.data());
+    rows.visit(keys, hints.data(), 20, check);
   }
 }
 
@@ -83,14 +84,14 @@ TEST_F(Ps, KeysWithOneTagKeepTheirOwnRows) {
   }
   RowMap rows(0);
   const Row* const first = &rows.insert(twins[0]);
-  std::array<RowMap::Guess, 2> places = {RowMap::kUnknown, RowMap::kUnknown};
-  rows.guess(twins, places.data());
-  rows.visit(twins, places.data(), 16,
+  std::array<RowMap::Hint, 2> hints = {RowMap::kNoHint, RowMap::kNoHint};
+  rows.fill_hints(twins, hints.data());
+  rows.visit(twins, hints.data(), 16,
              [&](size_t i, Row* row) { EXPECT_EQ(row, i == 0 ? first : nullptr); });
   rows.insert(twins[1]);
-  places.fill(RowMap::kUnknown);
-  rows.guess(twins, places.data());
-  rows.visit(twins, places.data(), 16, [&](size_t i, Row* row) { EXPECT_EQ(row, &rows.at(i)); });
+  hints.fill(RowMap::kNoHint);
+  rows.fill_hints(twins, hints.data());
+  rows.visit(twins, hints.data(), 16, [&](size_t i, Row* row) { EXPECT_EQ(row, &rows.at(i)); });
   rows.erase(twins[0]);
   EXPECT_EQ(rows.find(twins[0]), nullptr);
   EXPECT_EQ(rows.find(twins[1]), first);
@@ -99,7 +100,7 @@ TEST_F(Ps, KeysWithOneTagKeepTheirOwnRows) {
 TEST_F(Ps, ThePoolsSizeChangesNoBit) {
   const auto train = [](const Optimizer& optimizer, int threads) {
     Pool pool({.threads = threads});
-    const Spec spec = Spec::from("t", {.dim = 37, .optimizer = optimizer});
+    const TableSpec spec = TableSpec::from("t", {.dim = 37, .optimizer = optimizer});
     Shard shard("t", spec, {pool, RowKernels::for_isa(best_isa())});
     const std::vector<Key> keys = first_keys(2000);
     std::vector<float> rows(keys.size() * 37);
@@ -115,11 +116,11 @@ TEST_F(Ps, ThePoolsSizeChangesNoBit) {
   }
 }
 
-TEST_F(Ps, AnUpdateThatIsLeftForLaterChangesNoBit) {
+TEST_F(Ps, ADeferredUpdateChangesNoBit) {
   constexpr size_t kDim = 5;
   Pool pool({.threads = 2});
-  const Buffers buffers(0);
-  const Spec spec = Spec::from("t", {.dim = kDim, .optimizer = Adam{}, .admit_after = 2});
+  const BufferPool buffers(0);
+  const TableSpec spec = TableSpec::from("t", {.dim = kDim, .optimizer = Adam{}, .admit_after = 2});
   Shard prompt("t", spec, {pool, RowKernels::for_isa(best_isa())});
   Shard lazy("t", spec, {pool, RowKernels::for_isa(best_isa())});
   std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
@@ -130,16 +131,16 @@ TEST_F(Ps, AnUpdateThatIsLeftForLaterChangesNoBit) {
     std::vector<float> expected(keys.size() * kDim);
     EXPECT_EQ(prompt.pull(keys, expected.data(), true, step), 0);
 
-    const Piece piece(buffers.take(Piece::size_bytes(keys.size(), kDim)), keys.size());
-    std::ranges::copy(keys, piece.keys.begin());
-    lazy.catch_up(random() % 200);
-    lazy.catch_up_for(keys);
-    EXPECT_EQ(lazy.pull(keys, piece.values, true, step), 0);
-    ASSERT_TRUE(std::ranges::equal(std::span(piece.values, expected.size()), expected)) << step;
+    const RowChunk chunk(buffers.take(RowChunk::size_bytes(keys.size(), kDim)), keys.size());
+    std::ranges::copy(keys, chunk.keys.begin());
+    lazy.apply_deferred(random() % 200);
+    lazy.apply_deferred_for(keys);
+    EXPECT_EQ(lazy.pull(keys, chunk.values, true, step), 0);
+    ASSERT_TRUE(std::ranges::equal(std::span(chunk.values, expected.size()), expected)) << step;
 
     EXPECT_EQ(prompt.push(keys, expected.data(), prompt.begin_update(1), step), 0);
-    while (lazy.catch_up(300)) continue;
-    lazy.push_later({piece}, lazy.begin_update(1), step);
+    while (lazy.apply_deferred(300)) continue;
+    lazy.defer_push({chunk}, lazy.begin_update(1), step);
   }
 }
 
@@ -184,7 +185,8 @@ TEST_F(Ps, AnExceptionAbortsTheJob) {
   });
 }
 
-// Changes each byte of a file in turn. With `seal` its last four get the right checksum.
+// Flips a bit in each byte of a file in turn, and counts how often `read` throws. With `seal`, the
+// file's last four bytes are set to the matching checksum each time.
 int count_refusals(const Path& path, bool seal, const std::function<void()>& read) {
   std::string good(std::filesystem::file_size(path), '\0');
   std::ifstream(path).read(good.data(), std::ssize(good));
@@ -203,6 +205,34 @@ int count_refusals(const Path& path, bool seal, const std::function<void()>& rea
   }
   std::fstream(path) << good;
   return refusals;
+}
+
+TEST_F(Ps, AnExportHasAValidHeaderEvenIfTheTablesNameIsNotUtf8) {
+  const Context context({.rank = 0, .size = 1});
+  const Job job(context.world(), {.layout = Layout::colocated});
+  const Table table = job.table("caf\xe9", counter(2));
+  table.pull(first_keys(1));
+  table.export_safetensors(folder / "exported");
+  std::string text;
+  std::ifstream file(folder / "exported");
+  std::getline(file.ignore(8), text, '\0');
+  EXPECT_EQ(text,
+            "{\"__metadata__\":{\"table\":\"caf\uFFFD\"},"
+            R"("keys":{"dtype":"I64","shape":[1],"data_offsets":[0,8]},)"
+            R"("weights":{"dtype":"F32","shape":[1,2],"data_offsets":[8,16]}}       )");
+  table.import_safetensors(folder / "exported");
+}
+
+TEST_F(Ps, AManifestThatListsATableTwiceIsRefused) {
+  const Context context({.rank = 0, .size = 1});
+  const Job job(context.world(), {.layout = Layout::colocated});
+  job.table("items", counter(2)).pull(first_keys(3));
+  job.save(folder);
+  Manifest manifest = Manifest::read(folder);
+  manifest.tables.push_back(manifest.tables.front());
+  std::filesystem::remove(folder / kManifestName);
+  File::create(folder / kManifestName).write(0, manifest.encode());
+  EXPECT_THAT([&] { job.load(folder); }, ThrowsMessage<Error>(HasSubstr("make no sense")));
 }
 
 TEST_F(Ps, NoChangedByteOfAFileDoesHarm) {

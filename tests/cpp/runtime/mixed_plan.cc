@@ -69,7 +69,7 @@ Step::Member draw_member(Random& random, const Features& features, const Step& s
 Step draw_step(Random& random, const Features& features, const Plan& plan, size_t thread,
                size_t place) {
   Step step;
-  step.name = concat("step ", place, " of thread ", thread);
+  step.name = str_format("step {} of thread {}", place, thread);
   step.tag = static_cast<int64_t>(100 * thread + place);
   step.group = random.below(plan.groups.size());
   const auto size = static_cast<int>(plan.groups[step.group].size());
@@ -86,8 +86,8 @@ Step draw_step(Random& random, const Features& features, const Plan& plan, size_
   step.mismatched =
       features.mismatches && step.operation == Operation::all_reduce && random.one_in(6);
   step.chained = features.callbacks && !sends && random.one_in(6);
-  // Nothing, in the flag's line, in one step, straight in shared arrays; then parts that peers read
-  // in place, and several rounds.
+  // Counts for: no data, data in the flag's cache line, one step, and reducing shared arrays in
+  // place. The two larger ones below give parts that peers read in place, and several rounds.
   step.count = random.pick<size_t>({0, 3, 700, 4500, 4500, 4500, 4500});
   if (random.one_in(12)) step.count = 33'000;
   if (!has_parts(step.operation) && random.one_in(60)) step.count = 300'001;
@@ -103,9 +103,9 @@ Step draw_step(Random& random, const Features& features, const Plan& plan, size_
 }  // namespace
 
 std::string Features::describe() const {
-  std::string text = concat(operations.size(), " operations ");
+  std::string text = str_format("{} operations ", operations.size());
   for (const Switch& feature : kSwitches)
-    text += this->*feature.on ? concat(feature.name, ' ') : "";
+    text += this->*feature.on ? str_format("{} ", feature.name) : "";
   return text;
 }
 

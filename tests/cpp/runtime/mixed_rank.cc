@@ -66,9 +66,9 @@ class Storage {
 };
 
 // One member's side of a step. It may run many times: start(), then finish().
-class Actor {
+class CallRunner {
  public:
-  Actor(const Context& context, const Step& step, const Group& group)
+  CallRunner(const Context& context, const Step& step, const Group& group)
       : engine_(context.engine()),
         step_(step),
         group_(group),
@@ -94,7 +94,7 @@ class Actor {
     if (step_.forms_group && !std::exchange(formed_, true)) {
       std::vector<Rank> all(group_.size());
       std::iota(all.begin(), all.end(), 0);
-      group_ = group_.subgroup(all, {.name = concat(step_.name, ", ", salt)});
+      group_ = group_.subgroup(all, {.name = str_format("{}, {}", step_.name, salt)});
     }
     const auto call_and_check = [this, checked = checked_] {
       check(error_of([&] { call(false); }));
@@ -186,8 +186,8 @@ class Actor {
   }
 
   void check(const std::exception_ptr& error) const {
-    const std::string what = concat(step_.name, ", ", name(step_.operation), " of ", step_.count,
-                                    ", on member ", self_, " of ", group_.name());
+    const std::string what = str_format("{}, {} of {}, on member {} of {}", step_.name,
+                                        name(step_.operation), step_.count, self_, group_.name());
     if (error) {
       const Failure failure = failure_of(error);
       EXPECT_TRUE(step_.mismatched && failure.kind == Failure::Kind::mismatch)
@@ -240,8 +240,8 @@ class Actor {
 using Groups = std::vector<std::optional<Group>>;  // Empty where this rank is no member.
 
 void play_round(const Context& context, const Groups& groups, const Round& round, uint32_t salt) {
-  std::list<Actor> actors;
-  std::vector<Actor*> order;
+  std::list<CallRunner> runners;
+  std::vector<CallRunner*> order;
   for (const Step& step : round.steps) {
     const std::optional<Group>& group = groups[step.group];
     if (!group) continue;
@@ -249,18 +249,18 @@ void play_round(const Context& context, const Groups& groups, const Round& round
         group->rank() != step.receiver) {
       continue;
     }
-    order.push_back(&actors.emplace_back(context, step, *group));
+    order.push_back(&runners.emplace_back(context, step, *group));
   }
   // Each rank starts the early ones in an order of its own.
   sim::Random random(hash_mix(salt, context.world().rank()));
-  const auto late = std::ranges::stable_partition(order, &Actor::early);
+  const auto late = std::ranges::stable_partition(order, &CallRunner::early);
   for (auto end = late.begin(); end != order.begin(); --end) {
     std::iter_swap(end - 1, order.begin() + random.below(end - order.begin()));
   }
   for (int repeat = 0; repeat < round.repeats; ++repeat) {
     try {
-      for (Actor* const actor : order) actor->start(hash_mix(salt, repeat));
-      for (Actor& actor : actors) actor.finish();
+      for (CallRunner* const runner : order) runner->start(hash_mix(salt, repeat));
+      for (CallRunner& runner : runners) runner.finish();
     } catch (const Error& error) {
       // Unwinding would free arrays that calls and instructions still use.
       ADD_FAILURE() << error.what();
@@ -278,7 +278,7 @@ std::string status_socket(const Group& world) {
     if (::getsockname(fd, reinterpret_cast<sockaddr*>(&address), &size_bytes) != 0) continue;
     std::string name(address.sun_path + 1);
     if (name.starts_with("plait-status-") &&
-        name.ends_with(concat('-', world.rank(), '-', world.size()))) {
+        name.ends_with(str_format("-{}-{}", world.rank(), world.size()))) {
       return name;
     }
   }
@@ -305,7 +305,7 @@ void play(const Plan& plan, const Context& context) {
     const std::vector<Rank>& members = plan.groups[index];
     groups.emplace_back();
     if (std::ranges::count(members, world.rank()) == 0) continue;
-    groups.back() = world.subgroup(members, {.name = concat("group ", index)});
+    groups.back() = world.subgroup(members, {.name = str_format("group {}", index)});
   }
   on_threads(static_cast<int>(plan.threads.size()), [&](int thread) {
     uint32_t salt = 0;

@@ -33,7 +33,7 @@ void for_each_seed(int first, int count, const std::function<Features(uint64_t)>
   for (int seed = first; seed <= last && !testing::Test::HasFailure(); ++seed) {
     const Features features = draw(seed);
     // Before the run, since a sanitizer's report or a crash does not say it.
-    std::puts(concat("PLAIT_MIXED_SEEDS=", seed, ": ", features.describe()).c_str());
+    std::puts(str_format("PLAIT_MIXED_SEEDS={}: {}", seed, features.describe()).c_str());
     std::fflush(nullptr);
     run(seed, Plan(seed, features, kRounds));
   }
@@ -49,9 +49,9 @@ void choose_hosts(Rank rank, int sharing, int size) {
 
 // NOLINTEND(concurrency-mt-unsafe)
 
-// Rank 0 writes its ticket to the pipe once for each rank, in records of one size.
-std::string pass_ticket(const std::array<int, 2>& pipe, Rank rank, int size,
-                        const std::string& own) {
+// Rank 0 writes its bootstrap info to the pipe once for each rank, in records of one size.
+std::string pass_bootstrap_info(const std::array<int, 2>& pipe, Rank rank, int size,
+                                const std::string& own) {
   std::array<char, 1024> record{};
   own.copy(record.data(), record.size() - 1);
   for (int copies = rank == 0 ? size : 0; copies > 0; --copies) {
@@ -72,7 +72,7 @@ void play_in_processes(const Plan& plan, int sharing) {
     choose_hosts(rank, sharing, plan.size);
     on_threads(1, [&](int) {
       const auto broadcast = [&](const std::string& own) {
-        return pass_ticket(pipe, rank, plan.size, own);
+        return pass_bootstrap_info(pipe, rank, plan.size, own);
       };
       play(plan, Context({rank, plan.size, Seconds(60), broadcast}));
     });
@@ -100,7 +100,7 @@ TEST(MixedFeatures, OnProcesses) {
   });
 }
 
-// Here a caller's thread and the loop work on one group's two boards at once most often.
+// Here a caller's thread and the loop work on one group's two workspaces at once most often.
 TEST(MixedFeatures, KeyedAndBlockingReductionsOfSharedArrays) {
   const auto draw = [](uint64_t /*seed*/) {
     return Features{.blocking = true,

@@ -4,7 +4,8 @@ namespace plait {
 
 // ThreadSanitizer tells memory apart by address. Each rank maps a shared file at an address of its
 // own, so a race between two ranks would go unseen. While one of these lives, the ranks of this
-// process get one mapping for each ring, board and shared array, and their orderings are checked.
+// process get one mapping for each ring, workspace and shared array, and their orderings are
+// checked.
 //
 // Not for calls that fail halfway: those revoke pages, which needs mappings that are apart.
 // Without ThreadSanitizer it does nothing.

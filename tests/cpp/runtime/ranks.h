@@ -30,15 +30,15 @@ inline void on_threads(int count, const std::function<void(int)>& body) {
 // Runs a job whose ranks are threads. `body` gets the only handle to its rank's context.
 inline void run_ranks(int size, const std::function<void(Context)>& body,
                       const ContextOptions& common = {}) {
-  std::promise<std::string> ticket;
-  const std::shared_future<std::string> sent = ticket.get_future();
+  std::promise<std::string> bootstrap_info;
+  const std::shared_future<std::string> sent = bootstrap_info.get_future();
   on_threads(size, [&](Rank rank) {
     ContextOptions options = common;
     options.rank = rank;
     options.size = size;
     options.timeout = Seconds(60);
-    options.broadcast = [&ticket, sent, rank](const std::string& own) {
-      if (rank == 0) ticket.set_value(own);
+    options.broadcast = [&bootstrap_info, sent, rank](const std::string& own) {
+      if (rank == 0) bootstrap_info.set_value(own);
       return sent.get();
     };
     body(Context(std::move(options)));

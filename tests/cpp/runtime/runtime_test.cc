@@ -16,7 +16,8 @@ namespace {
 using Values = std::vector<int32_t>;
 
 const CallOptions kAsync{.async_op = true};
-// A payload in the flag's line, one step, several rounds, and parts that peers read in place.
+// Counts for: no data, data in the flag's cache line, one step, and several rounds or parts that
+// peers read in place.
 constexpr size_t kCounts[] = {0, 2, 1001, 150'001};
 
 Values ramp(size_t count, int32_t start, int32_t step = 1) {

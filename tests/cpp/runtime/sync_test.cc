@@ -127,7 +127,7 @@ void run_controller(const std::function<void(const Context&, Controller&)>& driv
   });
 }
 
-TEST(Driving, WorkersKeepTheOrderAndResultsFollowTheRanks) {
+TEST(SingleController, WorkersKeepTheOrderAndResultsFollowTheRanks) {
   std::array<std::string, 3> heard;  // By rank.
   const auto drive = [](const Context&, Controller& controller) {
     for (const char* word : {"a", "b"}) controller.submit("work", {std::string(word)});
@@ -141,7 +141,7 @@ TEST(Driving, WorkersKeepTheOrderAndResultsFollowTheRanks) {
   });
 }
 
-TEST(Driving, AnArrayOfManyFragmentsGoesAndComesBack) {
+TEST(SingleController, AnArrayOfManyFragmentsGoesAndComesBack) {
   const auto drive = [](const Context&, Controller& controller) {
     std::vector<int32_t> sent(200'001);
     std::iota(sent.begin(), sent.end(), 7);
@@ -155,7 +155,7 @@ TEST(Driving, AnArrayOfManyFragmentsGoesAndComesBack) {
   run_controller(drive, [](const Context&, const Values& arguments) { return arguments; });
 }
 
-TEST(Driving, EachFailureIsThrownByItsFutureOrElseByTheNextSync) {
+TEST(SingleController, EachFailureIsThrownByItsFutureOrElseByTheNextSync) {
   const auto drive = [](const Context& context, Controller& controller) {
     EXPECT_THAT([&] { controller.submit("wrok", {}, {{1}}).result(); },
                 blames<InstructionError>(1, R"(no instruction is named "wrok"; it has "work")"));
@@ -175,7 +175,7 @@ TEST(Driving, EachFailureIsThrownByItsFutureOrElseByTheNextSync) {
   });
 }
 
-TEST(Driving, ATimeoutNamesTheLateWorkerAndChangesNothing) {
+TEST(SingleController, ATimeoutNamesTheLateWorkerAndChangesNothing) {
   std::latch timed_out(1);
   const auto drive = [&](const Context&, Controller& controller) {
     const Future slow = controller.submit("work", {}, {{2}});

@@ -1,8 +1,8 @@
 # The simulator, for any test to link. docs/testing.md describes it.
 add_library(plait_simulator STATIC
-  controller_program.cc exercise.cc faults.cc job.cc network.cc plans.cc process.cc scenario.cc
+  call_checker.cc controller_program.cc faults.cc job.cc network.cc plans.cc process.cc scenario.cc
   sync_program.cc timeline.cc)
 target_include_directories(plait_simulator PUBLIC "${PROJECT_SOURCE_DIR}/tests/cpp")
-target_link_libraries(plait_simulator PUBLIC plait_runtime PRIVATE plait_warnings)
+target_link_libraries(plait_simulator PUBLIC plait_controller PRIVATE plait_warnings)
 
 plait_test(simulator ONE_THREAD mismatch_test.cc scale_test.cc simulator_test.cc)

@@ -1,4 +1,7 @@
-#include "simulator/exercise.h"
+// Makes one member's arrays for a planned call, submits the call, and compares the output with
+// values that it computes serially from the plan.
+
+#include "simulator/call_checker.h"
 
 #include <algorithm>
 #include <bit>
@@ -69,32 +72,32 @@ bool is_reduction(Operation operation) {
 }
 
 std::string CallPlan::describe() const {
-  return concat(name(operation), '(', plait::describe(type, count), uneven ? ", uneven" : "",
-                is_reduction(operation) ? concat(", ", name(op)) : "",
-                is_rooted(operation) ? concat(", root ", root) : "",
-                operation == Operation::send ? concat(", ", root, " to ", receiver) : "",
-                key.empty() ? "" : ", key " + key, finds_source ? ", finds its source" : "",
-                in_place ? ", in place" : "", sharing == Sharing::none ? "" : ", shared",
-                mistake == Mistake::none
-                    ? ""
-                    : concat(", mistake ", static_cast<int>(mistake), " of member ", culprit),
-                ')');
+  return str_format(
+      "{}({}{}{}{}{}{}{}{}{}{})", name(operation), plait::describe(type, count),
+      uneven ? ", uneven" : "", is_reduction(operation) ? str_format(", {}", name(op)) : "",
+      is_rooted(operation) ? str_format(", root {}", root) : "",
+      operation == Operation::send ? str_format(", {} to {}", root, receiver) : "",
+      key.empty() ? "" : ", key " + key, finds_source ? ", finds its source" : "",
+      in_place ? ", in place" : "", sharing == Sharing::none ? "" : ", shared",
+      mistake == Mistake::none
+          ? ""
+          : str_format(", mistake {} of member {}", static_cast<int>(mistake), mistaken_member));
 }
 
-Exercise::Exercise(SimRank& rank, GroupCore& group, const CallPlan& plan, bool receiving)
+CallChecker::CallChecker(SimRank& rank, GroupCore& group, const CallPlan& plan, bool receiving)
     : rank_(rank),
       plan_(plan),
       self_(group.channel().self()),
       size_(group.channel().size()),
       receiving_(receiving) {
-  if (plan_.culprit == self_) make_mistake();
+  if (plan_.mistaken_member == self_) make_mistake();
   make_arrays();
   input_hash_ = hash_bytes(bytes(input_));
   untouched_hash_ = output_hash();
   submit(group);
 }
 
-void Exercise::make_mistake() {
+void CallChecker::make_mistake() {
   refuses_ = plan_.mistake == Mistake::refusal;
   extra_count_ = plan_.mistake == Mistake::count ? 1 : 0;
   if (plan_.mistake == Mistake::operation) {
@@ -110,8 +113,8 @@ void Exercise::make_mistake() {
   }
 }
 
-// How much of `from`'s input concerns `to`.
-size_t Exercise::part_count(Rank from, Rank to) const {
+// How many elements of `from`'s input go to `to`.
+size_t CallChecker::part_count(Rank from, Rank to) const {
   const Operation operation = plan_.operation;
   if (!plan_.uneven || !has_parts(operation)) return plan_.count + extra_count_;
   if (operation == Operation::all_gather || operation == Operation::gather) to = 0;
@@ -122,7 +125,7 @@ size_t Exercise::part_count(Rank from, Rank to) const {
 
 // Small whole numbers, so that their sums are exact in float32 in any order. `to` is 0 for an
 // input that has no parts.
-double Exercise::value(Rank from, Rank to, size_t index) const {
+double CallChecker::value(Rank from, Rank to, size_t index) const {
   const uint64_t place = (static_cast<uint64_t>(from) << 14 | to) << 32 | index;
   const auto drawn = static_cast<int>(hash_mix(plan_.salt, place) & 255);
   const bool is_signed = plan_.type != DataType::uint8;
@@ -131,7 +134,7 @@ double Exercise::value(Rank from, Rank to, size_t index) const {
   return is_signed ? drawn - 128 : drawn;
 }
 
-double Exercise::reduced(Rank to, size_t index) const {
+double CallChecker::reduced(Rank to, size_t index) const {
   double result = value(0, to, index);
   for (Rank member = 1; member < size_; ++member) {
     const double next = value(member, to, index);
@@ -155,12 +158,12 @@ double Exercise::reduced(Rank to, size_t index) const {
   return plan_.op == ReduceOp::avg ? result / size_ : result;
 }
 
-Exercise::Buffer Exercise::allocate(size_t count) {
+CallChecker::Buffer CallChecker::allocate(size_t count) {
   const uint64_t drawn = hash_mix(plan_.salt + count, self_);
   const bool shared = plan_.sharing == CallPlan::Sharing::all ||
                       (plan_.sharing == CallPlan::Sharing::some && drawn % 2 == 0);
   const size_t element_bytes = size_bytes(plan_.type);
-  // It ends where its allocation does, so that AddressSanitizer sees an overrun, or else earlier.
+  // Half of the arrays end where their allocation does, so that AddressSanitizer sees an overrun.
   const size_t size = count * element_bytes;
   const size_t offset = drawn / 2 % 2 == 0 ? round_up(size, Memory::kPageBytes) - size
                                            : drawn / 4 % 16 * element_bytes;
@@ -169,14 +172,14 @@ Exercise::Buffer Exercise::allocate(size_t count) {
   return {data, count};
 }
 
-void Exercise::fill(std::byte* data, Rank to) const {
+void CallChecker::fill(std::byte* data, Rank to) const {
   const size_t element_bytes = size_bytes(plan_.type);
   for (size_t i = 0, count = part_count(self_, to); i < count; ++i) {
     store(plan_.type, data + i * element_bytes, value(self_, to, i));
   }
 }
 
-void Exercise::make_arrays() {
+void CallChecker::make_arrays() {
   const Operation operation = plan_.operation;
   if (operation == Operation::barrier) return;
   const bool is_root = operation == Operation::send ? !receiving_ : plan_.root == self_;
@@ -213,7 +216,7 @@ void Exercise::make_arrays() {
   }
 }
 
-Call Exercise::build() const {
+Call CallChecker::build() const {
   Call call(receiving_ ? Operation::recv : plan_.operation);
   if (refuses_) {
     call.refusal = "a wrong argument";
@@ -257,21 +260,22 @@ Call Exercise::build() const {
     default:
       break;
   }
-  // Odd receivers leave the array to Plait.
+  // Receivers with an odd index let Plait allocate the array.
   if (plan_.finds_source && (plan_.root == self_ || self_ % 2 == 0)) {
     builder.transfer(data, plan_.root == self_);
   }
   return call;
 }
 
-void Exercise::submit(GroupCore& group) {
+void CallChecker::submit(GroupCore& group) {
   const Seconds timeout = group.timeout();
   if (plan_.operation == Operation::send) {
     const Rank source = plan_.any_source ? kAnySource : plan_.root;
-    completion_ = group.submit_transfer(build(), receiving_ ? source : plan_.receiver, plan_.tag,
-                                        timeout, GroupCore::Waiting::at_once);
+    completion_ =
+        group.submitter().submit_transfer(build(), receiving_ ? source : plan_.receiver, plan_.tag,
+                                          timeout, CallSubmitter::Waiting::at_once);
   } else if (plan_.key.empty()) {
-    completion_ = group.submit(build(), timeout);
+    completion_ = group.submitter().submit(build(), timeout);
   } else {
     using Role = KeyedRequest::Role;
     KeyedRequest request(build(), plan_.key);
@@ -282,11 +286,11 @@ void Exercise::submit(GroupCore& group) {
         request.shape = array(input_).shape();
       }
     }
-    completion_ = group.submit_keyed(std::move(request), timeout, false);
+    completion_ = group.submitter().submit_keyed(std::move(request), timeout, false);
   }
 }
 
-std::optional<std::string> Exercise::compare(const std::byte* output) const {
+std::optional<std::string> CallChecker::compare(const std::byte* output) const {
   const Operation operation = plan_.operation;
   const bool from_each = operation == Operation::all_gather || operation == Operation::gather ||
                          operation == Operation::all_to_all;
@@ -305,13 +309,13 @@ std::optional<std::string> Exercise::compare(const std::byte* output) const {
           std::abs(Reader({output, element_bytes}).get<float>() / wanted - 1) < 1e-7 * size_) {
         continue;
       }
-      return concat("element ", i, " of part ", part, " is not ", wanted);
+      return str_format("element {} of part {} is not {}", i, part, wanted);
     }
   }
   return std::nullopt;
 }
 
-uint64_t Exercise::output_hash() const {
+uint64_t CallChecker::output_hash() const {
   if (!completion_ || !completion_->failure) return hash_bytes(bytes(output_));
   std::vector<std::byte> kept(bytes(output_).begin(), bytes(output_).end());
   for (size_t i = 0; i < kept.size(); ++i) {
@@ -320,14 +324,14 @@ uint64_t Exercise::output_hash() const {
   return hash_bytes(kept);
 }
 
-std::optional<std::string> Exercise::settle() {
+std::optional<std::string> CallChecker::check_result() {
   const std::optional<Failure>& failure = completion_->failure;
   const bool overlap = output_.data == input_.data || plan_.in_place;
-  settled_hash_ = output_hash();
+  final_hash_ = output_hash();
   if (!overlap && hash_bytes(bytes(input_)) != input_hash_) return "an input was written";
   if (!overlap && input_.count != 0) std::memset(input_.data, 0xCD, bytes(input_).size());
   if (failure) {
-    const bool untouched = settled_hash_ == untouched_hash_;
+    const bool untouched = final_hash_ == untouched_hash_;
     if (failure->kind == Failure::Kind::mismatch && !untouched) return "a mismatch wrote output";
     return std::nullopt;
   }

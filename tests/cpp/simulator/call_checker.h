@@ -9,7 +9,7 @@
 
 namespace plait::sim {
 
-// One call, as all its members know it.
+// One call, described for all its members. Each derives its own arrays and arguments from it.
 struct CallPlan {
   enum class Sharing : uint8_t { none, all, some };
   enum class Mistake : uint8_t { none, refusal, operation, type, count, root, reduce_op };
@@ -18,7 +18,7 @@ struct CallPlan {
   size_t count = 0;                          // Of the array, or of each part.
   DataType type = DataType::float32;         // uint8, int32, int64, bfloat16, float32 or float64.
   ReduceOp op = ReduceOp::sum;
-  Rank root = 0;          // Or the sender.
+  Rank root = 0;          // Of a send, the sender.
   uint64_t salt = 0;      // Chooses the values.
   bool uneven = false;    // Parts have 0 to `count` elements.
   bool in_place = false;  // For all_gather and reduce_scatter.
@@ -31,9 +31,9 @@ struct CallPlan {
   int64_t tag = 0;
   bool any_source = false;
 
-  // What the member `culprit` gets wrong.
+  // What `mistaken_member` gets wrong.
   Mistake mistake = Mistake::none;
-  Rank culprit = 0;
+  Rank mistaken_member = 0;
 
   std::string describe() const;
 };
@@ -43,19 +43,19 @@ bool is_reduction(Operation operation);
 
 // One member's part in a planned call: it makes the arrays, submits the call and checks the result
 // against a serial reference.
-class Exercise {
+class CallChecker {
  public:
-  // `receiving` chooses the end of a send.
-  Exercise(SimRank& rank, GroupCore& group, const CallPlan& plan, bool receiving = false);
+  // For a send, `receiving` says which of its two ends this is.
+  CallChecker(SimRank& rank, GroupCore& group, const CallPlan& plan, bool receiving = false);
 
   const CallPlan& plan() const { return plan_; }
   const Completion& completion() const { return *completion_; }
 
   // Once the call has ended: says what is wrong with the arrays, if anything. Then overwrites the
   // inputs, as a user may.
-  std::optional<std::string> settle();
-  // Of the output, as settle() found it and as it is now.
-  uint64_t settled_hash() const { return settled_hash_; }
+  std::optional<std::string> check_result();
+  // Hashes of the output, as check_result() found it and as it is now.
+  uint64_t final_hash() const { return final_hash_; }
   uint64_t output_hash() const;
 
  private:
@@ -91,7 +91,7 @@ class Exercise {
   std::vector<size_t> output_counts_;
   uint64_t input_hash_ = 0;
   uint64_t untouched_hash_ = 0;
-  uint64_t settled_hash_ = 0;
+  uint64_t final_hash_ = 0;
   std::shared_ptr<Completion> completion_;
 };
 

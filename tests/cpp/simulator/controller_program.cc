@@ -5,18 +5,18 @@
 
 namespace plait::sim {
 
-ControllerProgram::ControllerProgram(Referee& referee, uint64_t seed, Seconds timeout)
-    : referee_(referee),
+ControllerProgram::ControllerProgram(Oracle& oracle, uint64_t seed, Seconds timeout)
+    : oracle_(oracle),
       seed_(seed),
       random_(seed),
       timeout_(std::chrono::duration_cast<Duration>(timeout)) {}
 
-bool ControllerProgram::fails(int64_t order, Rank worker) const {
-  return hash_mix(seed_ + order, worker) % 8 == 0;
+bool ControllerProgram::fails(int64_t request, Rank worker) const {
+  return hash_mix(seed_ + request, worker) % 8 == 0;
 }
 
-std::string ControllerProgram::argument(int64_t order) const {
-  Random random(seed_ + order);
+std::string ControllerProgram::argument(int64_t request) const {
+  Random random(seed_ + request);
   std::string text(random.below(random.one_in(16) ? 200'000 : 300), '.');
   for (size_t i = 0; i < text.size(); i += 97) text[i] = static_cast<char>(random.next());
   return text;
@@ -24,77 +24,82 @@ std::string ControllerProgram::argument(int64_t order) const {
 
 SimRank::Program ControllerProgram::control(SimRank& rank) {
   using namespace std::chrono_literals;
-  Orders& orders = rank.node().orders();
+  ControllerRpc& rpc = rank.stack().controller_rpc();
   Loop& loop = rank.loop();
-  loop.locked([&] { orders.set_role(Orders::Role::controller); });
-  const auto issue = [&](const Parcel& parcel, const std::vector<Rank>& workers) {
-    return loop.locked([&] { return orders.issue("an order", parcel, workers); });
+  loop.locked([&] { rpc.set_role(ControllerRpc::Role::controller); });
+  const auto issue = [&](const RpcMessage& message, const std::vector<Rank>& workers) {
+    return loop.locked([&] { return rpc.issue("a request", message, workers); });
   };
-  std::vector<std::shared_ptr<Receipt>> receipts;
-  for (int64_t order = 1, last = 1 + random_.below(6); order <= last; ++order) {
+  std::vector<std::shared_ptr<PendingRpc>> issued;
+  for (int64_t request = 1, last = 1 + random_.below(6); request <= last; ++request) {
     co_await rank.sleep(random_.up_to(300us));
-    std::vector<Rank> workers = orders.all_workers();
+    std::vector<Rank> workers = rpc.all_workers();
     random_.shuffle(workers);
     workers.resize(1 + random_.below(workers.size()));
-    receipts.push_back(issue(Parcel::make(Parcel::Kind::run, argument(order), {order}), workers));
+    issued.push_back(
+        issue(RpcMessage::encode(RpcMessage::Kind::run, argument(request), {request}), workers));
   }
-  const std::shared_ptr<Receipt> stop =
-      issue(Parcel::make(Parcel::Kind::stop, {}, {}), orders.all_workers());
+  const std::shared_ptr<PendingRpc> stop =
+      issue(RpcMessage::encode(RpcMessage::Kind::stop), rpc.all_workers());
   const Time deadline = rank.alarm(timeout_);
   co_await Until([&] { return stop->all_answered() || rank.now() >= deadline; });
   if (!stop->all_answered()) {
-    const WaitReport wait = orders.describe_wait(*stop);
-    referee_.judge_error(rank, "close", {Failure::Kind::timeout, "no answer", wait.missing});
+    const WaitReport wait = rpc.describe_wait(*stop);
+    oracle_.check_error(rank, "close", {Failure::Kind::timeout, "no answer", wait.missing});
     co_return false;
   }
-  for (const auto& receipt : receipts) check(rank, *receipt);
+  for (const auto& pending : issued) check(rank, *pending);
   co_return true;
 }
 
-void ControllerProgram::check(SimRank& rank, const Receipt& receipt) {
-  const auto order = static_cast<int64_t>(receipt.number);
-  const std::string what = concat("order ", order);
-  if (!receipt.all_answered()) return referee_.complain(rank, what, "a later one has overtaken it");
-  if (receipt.loss) return referee_.judge_error(rank, what, *receipt.loss);
+void ControllerProgram::check(SimRank& rank, const PendingRpc& pending) {
+  const auto request = static_cast<int64_t>(pending.number);
+  const std::string what = str_format("request {}", request);
+  if (!pending.all_answered())
+    return oracle_.report_violation(rank, what, "a later one has overtaken it");
+  if (pending.loss) return oracle_.check_error(rank, what, *pending.loss);
   ++answered_;
-  for (size_t index = 0; index < receipt.ranks.size(); ++index) {
-    const Rank worker = receipt.ranks[index];
-    const Values& result = receipt.results[index];
+  for (size_t index = 0; index < pending.ranks.size(); ++index) {
+    const Rank worker = pending.ranks[index];
+    const Values& result = pending.results[index];
     const auto* const text = result.size() == 1 ? std::get_if<std::string>(&result[0]) : nullptr;
-    const bool right = fails(order, worker)
-                           ? std::ranges::binary_search(receipt.failed, worker)
-                           : text != nullptr && *text == concat(worker, argument(order));
-    if (!right) referee_.complain(rank, what, concat("rank ", worker, "'s answer is wrong"));
+    const bool right =
+        fails(request, worker)
+            ? std::ranges::binary_search(pending.failed, worker)
+            : text != nullptr && *text == str_format("{}{}", worker, argument(request));
+    if (!right)
+      oracle_.report_violation(rank, what, str_format("rank {}'s answer is wrong", worker));
   }
 }
 
 SimRank::Program ControllerProgram::serve(SimRank& rank) {
-  Orders& orders = rank.node().orders();
+  ControllerRpc& rpc = rank.stack().controller_rpc();
   Loop& loop = rank.loop();
-  loop.locked([&] { orders.set_role(Orders::Role::worker); });
+  loop.locked([&] { rpc.set_role(ControllerRpc::Role::worker); });
   for (int64_t last = 0;;) {
-    co_await Until([&] { return orders.has_news(); });
-    const auto order = loop.locked([&] { return orders.take_order(); });
-    if (!order) {
-      referee_.judge_error(rank, "serve", orders.ending()->failure);
+    co_await Until([&] { return rpc.has_request_or_end(); });
+    const auto request = loop.locked([&] { return rpc.take_request(); });
+    if (!request) {
+      oracle_.check_error(rank, "serve", rpc.ending()->failure);
       co_return false;
     }
-    if (order->kind == Parcel::Kind::stop) break;
+    if (request->kind == RpcMessage::Kind::stop) break;
     const auto* const number =
-        order->values.size() == 1 ? std::get_if<int64_t>(&order->values[0]) : nullptr;
-    if (number == nullptr || *number <= last || order->text != argument(*number)) {
-      referee_.complain(rank, "serve", concat("the order after ", last, " is wrong"));
+        request->values.size() == 1 ? std::get_if<int64_t>(&request->values[0]) : nullptr;
+    if (number == nullptr || *number <= last || request->text != argument(*number)) {
+      oracle_.report_violation(rank, "serve", str_format("the request after {} is wrong", last));
       co_return false;
     }
     last = *number;
-    const Parcel answer =
+    const RpcMessage answer =
         fails(last, rank.rank())
-            ? Parcel::make(Parcel::Kind::error, "it failed", {std::string("an order")})
-            : Parcel::make(Parcel::Kind::result, {}, {concat(rank.rank(), order->text)});
-    loop.locked([&] { orders.answer(answer); });
+            ? RpcMessage::encode(RpcMessage::Kind::error, "it failed", {std::string("a request")})
+            : RpcMessage::encode(RpcMessage::Kind::result, {},
+                                 {str_format("{}{}", rank.rank(), request->text)});
+    loop.locked([&] { rpc.answer(answer); });
   }
-  loop.locked([&] { orders.answer(Parcel::make(Parcel::Kind::result, {}, {})); });
-  co_await Until([&] { return orders.flushed(); });
+  loop.locked([&] { rpc.answer(RpcMessage::encode(RpcMessage::Kind::result)); });
+  co_await Until([&] { return rpc.flushed(); });
   co_return true;
 }
 

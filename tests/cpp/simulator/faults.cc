@@ -27,14 +27,15 @@ Faults::Faults(Job& job, Random& random, int count, int moments,
 
 std::string Faults::describe() const {
   constexpr std::array kKinds = {"pause", "stall", "crash", "crash in a send",
-                                 "exit",  "abort", "cut",   "vanishing site"};
+                                 "exit",  "abort", "cut",   "vanishing host"};
   constexpr std::array kCuts = {"", "one-way ", "resetting ", "large-packet "};
   std::string text;
   for (const Fault& fault : faults_) {
-    text += concat("; ", kCuts[static_cast<size_t>(fault.cut)],
-                   kKinds[static_cast<size_t>(fault.kind)], " of rank ", fault.victim,
-                   fault.other_end ? concat(" from rank ", *fault.other_end) : "",
-                   fault.when_shrinking ? " in shrink" : concat(" at moment ", fault.moment));
+    text +=
+        str_format("; {}{} of rank {}{}{}", kCuts[static_cast<size_t>(fault.cut)],
+                   kKinds[static_cast<size_t>(fault.kind)], fault.victim,
+                   fault.other_end ? str_format(" from rank {}", *fault.other_end) : "",
+                   fault.when_shrinking ? " in shrink" : str_format(" at moment {}", fault.moment));
   }
   return text;
 }
@@ -48,20 +49,21 @@ void Faults::on_moment(SimRank& rank, bool shrinking) {
   }
 }
 
-std::vector<Rank> Faults::site_of(Rank rank) const {
-  const std::vector<uint64_t>& sites = job_.options().sites;
+std::vector<Rank> Faults::ranks_on_host_of(Rank rank) const {
+  const std::vector<uint64_t>& hosts = job_.options().hosts;
   std::vector<Rank> ranks;
   for (Rank other = 0; other < job_.size(); ++other) {
-    if (sites[other] == sites[rank]) ranks.push_back(other);
+    if (hosts[other] == hosts[rank]) ranks.push_back(other);
   }
   return ranks;
 }
 
 void Faults::cut(const Fault& fault) {
-  const std::vector<Rank> site = site_of(fault.victim);
-  if (!fault.other_end || site_of(*fault.other_end) == site) return job_.isolate(site, fault.cut);
-  for (const Rank rank : site) {
-    for (const Rank other : site_of(*fault.other_end)) {
+  const std::vector<Rank> host = ranks_on_host_of(fault.victim);
+  if (!fault.other_end || ranks_on_host_of(*fault.other_end) == host)
+    return job_.isolate(host, fault.cut);
+  for (const Rank rank : host) {
+    for (const Rank other : ranks_on_host_of(*fault.other_end)) {
       job_.network().cut(job_[rank].transport(), job_[other].transport(), fault.cut);
     }
   }
@@ -72,13 +74,13 @@ void Faults::inject(const Fault& fault, SimRank& victim) {
   using Kind = Fault::Kind;
   const Kind kind = fault.kind;
   if (victim.process().ended()) return;
-  const std::vector<Rank> site = site_of(victim.rank());
+  const std::vector<Rank> host = ranks_on_host_of(victim.rank());
   GroupCore* const group = group_of_(victim.rank());
   if (kind == Kind::pause) return victim.process().stall(random_.up_to(300ms));
   if (kind == Kind::abort && group == nullptr) return;
-  if (kind == Kind::cut && std::ssize(site) == job_.size()) return;
+  if (kind == Kind::cut && std::ssize(host) == job_.size()) return;
   errors_allowed_ = true;
-  // Nobody knows of a rank that ends before it has applied.
+  // The others can only time out on a rank that ends before it has applied.
   at_start_ |= std::ranges::min(moments_) <= 1;
   timeouts_allowed_ |=
       at_start_ || kind == Kind::stall || kind == Kind::cut || kind == Kind::vanish;
@@ -97,7 +99,7 @@ void Faults::inject(const Fault& fault, SimRank& victim) {
   } else {
     cut(fault);
     if (kind == Kind::cut) return;
-    for (const Rank rank : site) job_[rank].transport().crash();
+    for (const Rank rank : host) job_[rank].transport().crash();
   }
 }
 

@@ -10,7 +10,7 @@
 
 namespace plait::sim {
 
-// A scenario's faults: it draws them, injects them, and says what they excuse.
+// Draws a scenario's faults, injects them, and says which errors they may cause.
 class Faults {
  public:
   struct Fault {
@@ -18,11 +18,11 @@ class Faults {
 
     Kind kind;
     Rank victim;
-    int moment;  // 0 is the victim's start, and each batch and shrink of it is one more.
+    int moment;  // Counts the victim's phases: its start is 0, then each batch and each shrink.
     Duration delay;
     bool when_shrinking = false;  // In place of `moment`.
     Cut cut = Cut::silent;
-    std::optional<Rank> other_end = {};  // A cut parts the victim's site from this one's, or all.
+    std::optional<Rank> other_end = {};  // A cut is from this rank's host, or else from all.
   };
 
   // `group_of` gives the group that a rank works in, or null.
@@ -31,7 +31,7 @@ class Faults {
 
   // "; crash of rank 1 at moment 2", for each.
   std::string describe() const;
-  // Schedules those that are due as that rank comes to its next moment.
+  // That rank begins its next phase. Schedules the faults that are due then.
   void on_moment(SimRank& rank, bool shrinking);
 
   bool errors_allowed() const { return errors_allowed_; }
@@ -41,7 +41,7 @@ class Faults {
   const Fault* sole_fault() const {
     return faults_.size() == 1 && !at_start_ ? faults_.data() : nullptr;
   }
-  std::vector<Rank> site_of(Rank rank) const;
+  std::vector<Rank> ranks_on_host_of(Rank rank) const;
 
  private:
   void inject(const Fault& fault, SimRank& victim);

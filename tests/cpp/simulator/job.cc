@@ -7,12 +7,12 @@ namespace plait::sim {
 namespace {
 
 std::string address_of_rank(Rank rank, int incarnation) {
-  return concat("rank", rank, '.', incarnation);
+  return str_format("rank{}.{}", rank, incarnation);
 }
 
-NodeOptions node_options(const JobOptions& job, std::vector<std::string>& warnings) {
+StackOptions stack_options(const JobOptions& job, std::vector<std::string>& warnings) {
   constexpr size_t kNeverFull = size_t{1} << 30;  // A full stream would block the only thread.
-  NodeOptions options;
+  StackOptions options;
   options.warnings = {job.warn_after,
                       [&warnings](std::string_view text) { warnings.emplace_back(text); }};
   options.tuning = job.tuning;
@@ -23,7 +23,7 @@ NodeOptions node_options(const JobOptions& job, std::vector<std::string>& warnin
 }
 
 SimRank::Program await_world(SimRank& rank) {
-  const std::shared_ptr<Forming>& forming = rank.joining();
+  const std::shared_ptr<PendingGroup>& forming = rank.joining();
   co_await formed(*forming);
   if (forming->failure) forming->failure->raise();
   co_return true;
@@ -40,28 +40,28 @@ Tuning tiny_tuning() {
   tuning.peer_read_bytes = 256;
   tuning.direct_bytes = 256;
   tuning.streaming_bytes = 8192;
-  tuning.riding_bytes = 256;
+  tuning.inline_payload_bytes = 256;
   tuning.segment_bytes = 1024;
   tuning.relay_bytes = 192;
   tuning.fragment_bytes = 128;
-  tuning.ahead_bytes = 256;
+  tuning.stream_window_bytes = 256;
   tuning.cached_keys = 3;
   return tuning;
 }
 
-std::vector<uint64_t> sites_of_sizes(const std::vector<int>& sizes) {
-  std::vector<uint64_t> sites;
-  for (size_t site = 0; site < sizes.size(); ++site) sites.insert(sites.end(), sizes[site], site);
-  return sites;
+std::vector<uint64_t> hosts_of_sizes(const std::vector<int>& sizes) {
+  std::vector<uint64_t> hosts;
+  for (size_t host = 0; host < sizes.size(); ++host) hosts.insert(hosts.end(), sizes[host], host);
+  return hosts;
 }
 
 SimRank::SimRank(Job& job, Process self)
     : self_(std::move(self)),
-      transport_(job.network().start(self_.rank, self_.site, self_.address)),
-      node_(loop(), transport_, self_.rank, node_options(job.options(), warnings_)) {
+      transport_(job.network().start(self_.rank, self_.host_id, self_.address)),
+      stack_(loop(), transport_, self_.rank, stack_options(job.options(), warnings_)) {
   process().set_after_serve([this] { run_programs(); });
-  const Loop::Access access(loop());
-  joining_ = node_.join(self_, job.address_to_apply_to(self_.rank), job.options().timeout);
+  const Loop::Lock access(loop());
+  joining_ = stack_.join(self_, job.address_to_apply_to(self_.rank), job.options().timeout);
 }
 
 SimRank::~SimRank() {
@@ -75,7 +75,7 @@ void SimRank::spawn(Program program) {
 }
 
 void SimRank::run_programs() {
-  loop().raise_if_failed();  // The loop keeps what escapes a protocol.
+  loop().raise_if_failed();  // The loop stores an exception that escapes a protocol.
   for (bool progressed = true; std::exchange(progressed, false);) {
     for (auto program = programs_.begin(); program != programs_.end() && !over();) {
       progressed |= program->poll();
@@ -91,21 +91,22 @@ void SimRank::run_programs() {
   if (exit_by_ != kNever) end_once_flushed();
 }
 
-std::shared_ptr<Forming> SimRank::subgroup(GroupCore& parent, const std::vector<Rank>& members) {
-  const Loop::Access access(loop());
+std::shared_ptr<PendingGroup> SimRank::subgroup(GroupCore& parent,
+                                                const std::vector<Rank>& members) {
+  const Loop::Lock access(loop());
   const Channel& channel = parent.channel();
-  return node_.form({channel.id(), "", channel.ranks_of(members)}, parent.timeout(),
-                    parent.services());
+  return stack_.form({channel.id(), "", channel.ranks_of(members)}, parent.timeout(),
+                     parent.services());
 }
 
-std::shared_ptr<Forming> SimRank::shrink(GroupCore& group, const std::vector<Rank>& exclude) {
-  const Loop::Access access(loop());
-  return node_.shrink(group, exclude, group.channel().name(), group.timeout());
+std::shared_ptr<PendingGroup> SimRank::shrink(GroupCore& group, const std::vector<Rank>& exclude) {
+  const Loop::Lock access(loop());
+  return stack_.shrink(group, exclude, group.channel().name(), group.timeout());
 }
 
 void SimRank::close(GroupCore& group) {
-  const Loop::Access access(loop());
-  node_.close(group);
+  const Loop::Lock access(loop());
+  stack_.close(group);
 }
 
 void SimRank::exit() {
@@ -114,13 +115,15 @@ void SimRank::exit() {
   exit_by_ = now() + kGrace;
   process().timeline().at(exit_by_, [this] { process().wake(); });
   process().wake();
-  const Loop::Access access(loop());
-  node_.leave();
+  const Loop::Lock access(loop());
+  stack_.leave();
 }
 
 void SimRank::end_once_flushed() {
-  if (!(node_.messenger().may_go() && transport_.flushed()) && now() < exit_by_) return;
-  const Loop::Access access(loop());
+  if (!(stack_.messenger().failure_detector().may_exit() && transport_.flushed()) &&
+      now() < exit_by_)
+    return;
+  const Loop::Lock access(loop());
   transport_.close();
   process().end();
 }
@@ -130,7 +133,7 @@ Job::Job(JobOptions options)
       timeline_(options_.seed),
       network_(timeline_, options_.network) {}
 
-// All close first, so that no rank's farewell goes to a rank that is already destroyed.
+// All close first, so that no rank's goodbye goes to a rank that is already destroyed.
 Job::~Job() {
   for (SimRank& rank : ranks_) rank.transport().close();
 }
@@ -139,8 +142,8 @@ Process Job::describe(Rank rank) {
   Process process;
   process.rank = rank;
   process.pid = 1000 + described_++;
-  process.site = options_.sites.at(rank);
-  process.host = concat("host", process.site);
+  process.host_id = options_.hosts.at(rank);
+  process.host_name = str_format("host{}", process.host_id);
   process.world_size = size();
   process.address = address_of_rank(rank, incarnations_[rank]++);
   process.core_mask = {1};
@@ -148,8 +151,8 @@ Process Job::describe(Rank rank) {
 }
 
 std::string Job::address_to_apply_to(Rank rank) const {
-  const std::vector<uint64_t>& sites = options_.sites;
-  const auto gateway = static_cast<Rank>(std::ranges::find(sites, sites.at(rank)) - sites.begin());
+  const std::vector<uint64_t>& hosts = options_.hosts;
+  const auto gateway = static_cast<Rank>(std::ranges::find(hosts, hosts.at(rank)) - hosts.begin());
   return address_of_rank(options_.gateways && gateway != rank ? gateway : 0, 0);
 }
 
@@ -168,7 +171,7 @@ void Job::form_world() {
 }
 
 bool Job::run(Duration limit) {
-  size_t finished = 0;  // A prefix, so that each event costs one look.
+  size_t finished = 0;  // The leading ranks that have finished, so that an event costs one check.
   return timeline_.run_until(
       [&] {
         while (finished < ranks_.size() && ranks_[finished].finished()) ++finished;

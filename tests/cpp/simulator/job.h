@@ -8,39 +8,39 @@
 #include <string>
 #include <vector>
 
-#include "base/routine.h"
-#include "runtime/node.h"
+#include "base/coroutine.h"
+#include "runtime/protocol_stack.h"
 #include "simulator/network.h"
 
 namespace plait::sim {
 
-// Sizes with which arrays of a few kilobytes take every algorithm.
+// Thresholds so small that arrays of a few kilobytes reach every algorithm.
 Tuning tiny_tuning();
 
-// Each rank's site, for consecutive ranks on sites of these sizes.
-std::vector<uint64_t> sites_of_sizes(const std::vector<int>& sizes);
+// Each rank's host, for consecutive ranks on hosts of these sizes.
+std::vector<uint64_t> hosts_of_sizes(const std::vector<int>& sizes);
 
 struct JobOptions {
   uint64_t seed = 0;
-  std::vector<uint64_t> sites = {0, 0};  // One for each rank.
+  std::vector<uint64_t> hosts = {0, 0};  // Each rank's host.
   NetworkOptions network = {};
   Tuning tuning = tiny_tuning();
   Seconds timeout{2};
   Seconds warn_after{1};
-  // Whether ranks apply through the first rank of their site, or all to rank 0.
+  // Whether ranks apply through the first rank of their host, or all to rank 0.
   bool gateways = true;
 };
 
 class Job;
 
-// A real Node in a simulated process, with the programs that stand for its user's threads.
+// A real ProtocolStack in a simulated process, with the programs that stand for its user's threads.
 //
 // A program is a coroutine that runs without the loop's lock. It submits calls to a GroupCore and
 // awaits them; it must not block, so try_call() and Completion::callbacks are not for it.
 class SimRank {
  public:
   // What it returns is ignored.
-  using Program = Routine<bool>;
+  using Program = Coroutine<bool>;
 
   // Applies to the leader at once.
   SimRank(Job& job, Process self);
@@ -53,23 +53,23 @@ class SimRank {
   SimProcess& process() const { return transport_.process(); }
   Loop& loop() const { return process().loop(); }
   Time now() const { return loop().now(); }
-  Node& node() { return node_; }
+  ProtocolStack& stack() { return stack_; }
   const std::vector<std::string>& warnings() const { return warnings_; }
 
   void spawn(Program program);
   // Whether its programs have returned, or its process has ended.
   bool finished() const { return process().ended() || (programs_.empty() && !over()); }
 
-  // These begin what `co_await formed(...)` waits for. They take the loop's lock.
-  std::shared_ptr<Forming> subgroup(GroupCore& parent, const std::vector<Rank>& members);
-  std::shared_ptr<Forming> shrink(GroupCore& group, const std::vector<Rank>& exclude = {});
+  // These take the loop's lock. A program waits for a new group with `co_await formed(...)`.
+  std::shared_ptr<PendingGroup> subgroup(GroupCore& parent, const std::vector<Rank>& members);
+  std::shared_ptr<PendingGroup> shrink(GroupCore& group, const std::vector<Rank>& exclude = {});
   void close(GroupCore& group);
   // As the end of main(): its programs stop, and it leaves the job.
   void exit();
 
   // After Job::form_world().
   GroupCore& world() const { return *joining_->group; }
-  const std::shared_ptr<Forming>& joining() const { return joining_; }
+  const std::shared_ptr<PendingGroup>& joining() const { return joining_; }
 
   // Wakes its programs after `duration`, and returns when that is.
   Time alarm(Duration duration) {
@@ -88,14 +88,14 @@ class SimRank {
   const Process self_;
   SimTransport& transport_;
   std::vector<std::string> warnings_;
-  Node node_;
-  std::shared_ptr<Forming> joining_;
+  ProtocolStack stack_;
+  std::shared_ptr<PendingGroup> joining_;
   std::list<Program> programs_;
   Time exit_by_ = kNever;
 };
 
 // For programs to `co_await`. Both borrow their argument.
-inline auto formed(const Forming& forming) {
+inline auto formed(const PendingGroup& forming) {
   return Until([&forming] { return forming.done(); });
 }
 inline auto ended(const Completion& completion) {
@@ -109,11 +109,11 @@ class Job {
   ~Job();
 
   const JobOptions& options() const { return options_; }
-  int size() const { return static_cast<int>(options_.sites.size()); }
+  int size() const { return static_cast<int>(options_.hosts.size()); }
   Timeline& timeline() { return timeline_; }
   Network& network() { return network_; }
 
-  // What `rank` would say of itself. Each call gives a new address, as a new process has.
+  // The record with which `rank` would apply. Each call gives a new address, as a new process has.
   Process describe(Rank rank);
   std::string address_to_apply_to(Rank rank) const;
   SimRank& start(Process process);
@@ -128,7 +128,7 @@ class Job {
   // throws is passed on.
   bool run(Duration limit = std::chrono::minutes(1));
 
-  // Cuts all links between `ranks` and the rest.
+  // Cuts all connections between `ranks` and the rest.
   void isolate(const std::vector<Rank>& ranks, Cut cut = Cut::silent);
 
  private:

@@ -11,7 +11,7 @@
 namespace plait::sim {
 namespace {
 
-// Rank r has r + 1 elements, but rank 0 takes the last two ranks for each other.
+// Rank r has r + 1 elements, but rank 0 swaps the counts of the last two ranks.
 SimRank::Program gather_unevenly(SimRank& rank, int size, std::string& error) {
   std::vector<size_t> counts(size);
   std::iota(counts.begin(), counts.end(), 1);
@@ -20,7 +20,8 @@ SimRank::Program gather_unevenly(SimRank& rank, int size, std::string& error) {
   std::vector<int32_t> all(size * (size + 1) / 2);
   Call call(Operation::all_gather);
   CallBuilder(call, rank.rank(), size).all_gather(Parts(all, counts), own);
-  const std::shared_ptr<Completion> completion = rank.world().submit(std::move(call), std::nullopt);
+  const std::shared_ptr<Completion> completion =
+      rank.world().submitter().submit(std::move(call), std::nullopt);
   co_await ended(*completion);
   error = completion->failure.value().text;
   co_return true;
@@ -28,11 +29,11 @@ SimRank::Program gather_unevenly(SimRank& rank, int size, std::string& error) {
 
 TEST(UnevenParts, AMismatchCostsEachRankBytesInProportionToTheGroup) {
   constexpr int kSize = 64;
-  Job job({.sites = sites_of_sizes({kSize / 2, kSize / 2}),
+  Job job({.hosts = hosts_of_sizes({kSize / 2, kSize / 2}),
            .network = NetworkOptions::in_rounds(),
            .tuning = {}});
   job.form_world();
-  const Traffic& traffic = job[0].transport().between_sites();
+  const Traffic& traffic = job[0].transport().between_hosts();
   const uint64_t bytes_before = traffic.bytes_sent;
   std::vector<std::string> errors(kSize);
   for (SimRank& rank : job.ranks()) rank.spawn(gather_unevenly(rank, kSize, errors[rank.rank()]));

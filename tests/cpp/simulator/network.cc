@@ -1,3 +1,7 @@
+// The simulated transport. A message is a packet in the receiver's inbox, with a time of arrival.
+// Cuts and crashes drop packets, and end connections with the cause that a real transport would
+// give.
+
 #include "simulator/network.h"
 
 #include <algorithm>
@@ -12,7 +16,8 @@
 namespace plait::sim {
 namespace {
 
-// For what a descriptor announces, which wakes the loop's thread whatever it waits for.
+// For events that a real process learns of from a file descriptor. They wake the loop's thread
+// whatever topics it waits for.
 constexpr Topics kDescriptor = kAllTopics;
 // Small, like the sizes at which the simulator's collectives change their algorithm.
 constexpr size_t kLargePacketBytes = 128;
@@ -24,9 +29,9 @@ class SimWindow final : public Window {
       : memory_(std::move(memory)), self_(self), others_(std::move(others)), may_read_(may_read) {}
 
   std::byte* data() override { return memory_.get(); }
-  void ring_others(Topics topics) override {
-    self_.timeline().note(self_.id(), "rings a window");
-    for (SimProcess* other : others_) other->ring(topics);
+  void notify_others(Topics topics) override {
+    self_.timeline().note(self_.id(), "notifies a window");
+    for (SimProcess* other : others_) other->notify(topics);
   }
   SharedBuffer locate(const void* data, size_t size_bytes) override {
     return self_.memory().locate(data, size_bytes);
@@ -77,8 +82,8 @@ PeerId Network::id_of(const std::string& address) {
   return entry->second;
 }
 
-SimTransport& Network::start(int id, uint64_t site, const std::string& address) {
-  SimProcess& process = processes_.emplace_back(timeline_, id, site, options_.wake_delay);
+SimTransport& Network::start(int id, uint64_t host, const std::string& address) {
+  SimProcess& process = processes_.emplace_back(timeline_, id, host, options_.wake_delay);
   SimTransport& transport = transports_.emplace_back(*this, process, address);
   listeners_[static_cast<size_t>(transport.id_)] = &transport;
   return transport;
@@ -93,12 +98,12 @@ void Network::cut(SimTransport& a, SimTransport& b, Cut cut) {
   }
   cuts_.insert_or_assign({a.id_, b.id_}, cut);
   if (cut != Cut::one_way) cuts_.insert_or_assign({b.id_, a.id_}, cut);
-  if (SimTransport::Link* const link = a.find(b.id_)) a.sever(*link, cut);
-  SimTransport::Link* const back = b.find(a.id_);
+  if (SimTransport::Connection* const connection = a.find(b.id_)) a.apply_cut(*connection, cut);
+  SimTransport::Connection* const back = b.find(a.id_);
   if (back == nullptr) return;
-  if (cut != Cut::one_way) return b.sever(*back, cut);
-  // What the deaf end still sends keeps it from falling silent for a while.
-  b.fail_after(*back, Loss::unreachable,
+  if (cut != Cut::one_way) return b.apply_cut(*back, cut);
+  // `a` still sends for a while, so `b` notices the cut later than `a` does.
+  b.fail_after(*back, DisconnectCause::unreachable,
                b.time_to_notice() + timeline_.random().up_to(options_.keepalive));
 }
 
@@ -112,54 +117,56 @@ SimTransport::SimTransport(Network& network, SimProcess& process, std::string ad
       process_(process),
       address_(std::move(address)),
       id_(network.id_of(address_)) {
-  const Loop::Access access(process_.loop());
+  const Loop::Lock access(process_.loop());
   process_.loop().activate(*this);
 }
 
 PeerId SimTransport::peer(const std::string& address) { return network_.id_of(address); }
 
-SimTransport::Link* SimTransport::find(PeerId peer) const {
-  const auto found = links_.find(peer);
-  return found == links_.end() ? nullptr : found->second;
+SimTransport::Connection* SimTransport::find(PeerId peer) const {
+  const auto found = connections_.find(peer);
+  return found == connections_.end() ? nullptr : found->second;
 }
 
-SimTransport::Link& SimTransport::add_link(PeerId peer, bool remote) {
-  return *(links_[peer] = &all_links_.emplace_back(Link{*this, peer, remote}));
+SimTransport::Connection& SimTransport::add_connection(PeerId peer, bool remote) {
+  return *(connections_[peer] = &all_connections_.emplace_back(Connection{*this, peer, remote}));
 }
 
-SimTransport::Link& SimTransport::use(PeerId peer) {
+SimTransport::Connection& SimTransport::use(PeerId peer) {
   if (find(peer) == nullptr || !find(peer)->lost) connect(peer);
   return *find(peer);
 }
 
 void SimTransport::connect(PeerId peer) {
-  Link* const old = find(peer);
+  Connection* const old = find(peer);
   if (old != nullptr) old->wanted = true;
   if (closed_ || (old != nullptr && (!old->lost || old->connected))) return;
   SimTransport* const other = network_.at(peer);
-  Link& link = add_link(peer, other == nullptr || other->process_.site() != process_.site());
-  link.dialled = link.wanted = true;
+  Connection& connection =
+      add_connection(peer, other == nullptr || other->process_.host() != process_.host());
+  connection.dialled = connection.wanted = true;
   for (const std::optional<Cut> cut :
        {network_.cut_before(peer, id_), network_.cut_before(id_, peer)}) {
-    if (cut && cut != Cut::large_packets) return sever(link, *cut);
+    if (cut && cut != Cut::large_packets) return apply_cut(connection, *cut);
   }
-  if (other == nullptr || other->closed_) return post(link, {Packet::Kind::loss}, kDescriptor);
-  link.twin = &other->add_link(id_, link.remote);
-  link.twin->twin = &link;
-  post(*link.twin, {Packet::Kind::hello}, kDescriptor);
+  if (other == nullptr || other->closed_)
+    return post(connection, {Packet::Kind::disconnect}, kDescriptor);
+  connection.far_end = &other->add_connection(id_, connection.remote);
+  connection.far_end->far_end = &connection;
+  post(*connection.far_end, {Packet::Kind::hello}, kDescriptor);
 }
 
 bool SimTransport::connected(PeerId peer) const {
-  const Link* const link = find(peer);
-  return !closed_ && link != nullptr && link->connected && !link->lost;
+  const Connection* const connection = find(peer);
+  return !closed_ && connection != nullptr && connection->connected && !connection->lost;
 }
 
-void SimTransport::post(Link& to, Packet packet, Topics topics, Duration extra_delay) {
-  if (to.blocked && packet.kind != Packet::Kind::loss) return;
+void SimTransport::post(Connection& to, Packet packet, Topics topics, Duration extra_delay) {
+  if (to.blocked && packet.kind != Packet::Kind::disconnect) return;
   if (packet.bytes.size() > kLargePacketBytes &&
       network_.cut_before(to.owner.id_, id_) == Cut::large_packets) {
     to.blocked = to.stalled = true;
-    return fail_after(*to.twin, Loss::unreachable, time_to_notice());
+    return fail_after(*to.far_end, DisconnectCause::unreachable, time_to_notice());
   }
   Timeline& timeline = network_.timeline();
   const NetworkOptions& options = network_.options();
@@ -172,13 +179,13 @@ void SimTransport::post(Link& to, Packet packet, Topics topics, Duration extra_d
   const auto announce = [&to, topics] {
     if (!std::exchange(to.listed, true)) to.owner.ready_.push_back(&to);
     if (topics == kDescriptor || to.remote) return to.owner.process_.wake();
-    to.owner.process_.ring(topics);
+    to.owner.process_.notify(topics);
   };
   if (arrival == timeline.now()) return announce();
   timeline.at(arrival, announce);
 }
 
-void SimTransport::send(PeerId peer, Pieces message, Urgency urgency) {
+void SimTransport::send(PeerId peer, ByteSpans message, Urgency urgency) {
   if (sends_until_crash_ && (*sends_until_crash_)-- == 0) crash();
   if (closed_) return;
   Packet packet{Packet::Kind::message};
@@ -186,54 +193,59 @@ void SimTransport::send(PeerId peer, Pieces message, Urgency urgency) {
     packet.bytes.insert(packet.bytes.end(), piece.begin(), piece.end());
   }
   if (packet.bytes.size() > kMaxMessageBytes || peer == id_) {
-    return network_.complaints_.push_back(
-        concat(address_, " sent ", packet.bytes.size(), " bytes", peer == id_ ? " to itself" : ""));
+    return network_.violations_.push_back(str_format(
+        "{} sent {} bytes{}", address_, packet.bytes.size(), peer == id_ ? " to itself" : ""));
   }
   Random& random = network_.timeline().random();
   const int odds = network_.options().damage_odds;
   if (odds != 0 && random.one_in(odds)) damage(packet.bytes, random);
-  Link& link = use(peer);
-  if (link.lost) return;
-  if (link.remote) {
+  Connection& connection = use(peer);
+  if (connection.lost) return;
+  if (connection.remote) {
     ++traffic_.messages_sent;
     traffic_.bytes_sent += packet.bytes.size();
   }
-  if (link.twin == nullptr) return;
-  if (link.remote && !link.connected) return link.unsent.push_back(std::move(packet));
-  const bool urgent = urgency == Urgency::urgent ||
-                      link.twin->inbox_bytes + packet.bytes.size() > network_.options().room_bytes;
-  post(*link.twin, std::move(packet), urgent ? kUrgentTopic | kMessageTopic : kMessageTopic);
+  if (connection.far_end == nullptr) return;
+  if (connection.remote && !connection.connected)
+    return connection.unsent.push_back(std::move(packet));
+  const bool urgent =
+      urgency == Urgency::urgent ||
+      connection.far_end->inbox_bytes + packet.bytes.size() > network_.options().room_bytes;
+  post(*connection.far_end, std::move(packet),
+       urgent ? kUrgentTopic | kMessageTopic : kMessageTopic);
 }
 
 bool SimTransport::has_room(PeerId peer, size_t size_bytes) {
   if (closed_) return false;
-  Link& link = use(peer);
-  if (link.twin == nullptr || (link.remote && !link.connected)) return false;
-  const size_t unread = link.twin->inbox_bytes;
+  Connection& connection = use(peer);
+  if (connection.far_end == nullptr || (connection.remote && !connection.connected)) return false;
+  const size_t unread = connection.far_end->inbox_bytes;
   if (unread == 0 || unread + size_bytes <= network_.options().room_bytes) return true;
-  link.starved = true;
+  connection.wants_room = true;
   return false;
 }
 
 bool SimTransport::flushed() const {
-  return std::ranges::all_of(all_links_,
-                             [](const Link& link) { return link.lost || link.unsent.empty(); });
+  return std::ranges::all_of(all_connections_, [](const Connection& connection) {
+    return connection.lost || connection.unsent.empty();
+  });
 }
 
-// Takes links in random order, and now and then lets the other clients in after a message.
+// Reads connections in random order. Now and then it returns after a message, so that the loop's
+// other clients run between two messages.
 bool SimTransport::poll() {
   Timeline& timeline = network_.timeline();
   bool progressed = false;
   bool delivered = false;
   while (!ready_.empty() && !closed_ && !(delivered && timeline.random().one_in(4))) {
     const size_t index = timeline.random().below(ready_.size());
-    Link& link = *ready_[index];
-    if (link.readable(timeline.now())) {
-      delivered = !link.lost && link.inbox.front().kind == Packet::Kind::message;
-      receive(link);
+    Connection& connection = *ready_[index];
+    if (connection.readable(timeline.now())) {
+      delivered = !connection.lost && connection.inbox.front().kind == Packet::Kind::message;
+      receive(connection);
       progressed = true;
     } else {
-      link.listed = false;
+      connection.listed = false;
       ready_[index] = ready_.back();
       ready_.pop_back();
     }
@@ -241,79 +253,83 @@ bool SimTransport::poll() {
   return progressed;
 }
 
-void SimTransport::receive(Link& link) {
-  const Packet packet = std::move(link.inbox.front());
-  link.inbox.pop_front();
-  link.inbox_bytes -= packet.bytes.size();
-  if (link.twin != nullptr && std::exchange(link.twin->starved, false)) {
-    link.twin->owner.process_.ring(kMessageTopic);
+void SimTransport::receive(Connection& connection) {
+  const Packet packet = std::move(connection.inbox.front());
+  connection.inbox.pop_front();
+  connection.inbox_bytes -= packet.bytes.size();
+  if (connection.far_end != nullptr && std::exchange(connection.far_end->wants_room, false)) {
+    connection.far_end->owner.process_.notify(kMessageTopic);
   }
-  if (link.lost) return;
-  if (packet.kind == Packet::Kind::loss) {
-    if (!link.connected && !link.wanted) {
-      link.lost = true;
-      if (find(link.peer) == &link) links_.erase(link.peer);
+  if (connection.lost) return;
+  if (packet.kind == Packet::Kind::disconnect) {
+    if (!connection.connected && !connection.wanted) {
+      connection.lost = true;
+      if (find(connection.peer) == &connection) connections_.erase(connection.peer);
       return;
     }
-    if (packet.loss == Loss::unreachable) return lose(link, packet.loss, "no answer");
-    return link.connected ? lose(link, packet.loss, "")
-                          : lose(link, Loss::never_connected, "connection refused");
+    if (packet.cause == DisconnectCause::unreachable)
+      return lose(connection, packet.cause, "no answer");
+    return connection.connected
+               ? lose(connection, packet.cause, "")
+               : lose(connection, DisconnectCause::never_connected, "connection refused");
   }
-  if (!std::exchange(link.connected, true)) {
-    if (link.remote) ++traffic_.connections;
-    if (link.twin == nullptr) link.unsent.clear();
-    if (link.twin != nullptr && !link.dialled) post(*link.twin, {Packet::Kind::hello}, kDescriptor);
-    for (Packet& queued : std::exchange(link.unsent, {})) {
-      post(*link.twin, std::move(queued), kDescriptor);
+  if (!std::exchange(connection.connected, true)) {
+    if (connection.remote) ++traffic_.connections;
+    if (connection.far_end == nullptr) connection.unsent.clear();
+    if (connection.far_end != nullptr && !connection.dialled)
+      post(*connection.far_end, {Packet::Kind::hello}, kDescriptor);
+    for (Packet& queued : std::exchange(connection.unsent, {})) {
+      post(*connection.far_end, std::move(queued), kDescriptor);
     }
   }
   if (packet.kind == Packet::Kind::hello) return;
-  if (link.remote) ++traffic_.messages_received;
+  if (connection.remote) ++traffic_.messages_received;
   network_.timeline().note(process_.id(), "receives (from, kind, bytes)",
-                           {static_cast<uint64_t>(network_.at(link.peer)->process_.id()),
+                           {static_cast<uint64_t>(network_.at(connection.peer)->process_.id()),
                             kind_of(packet.bytes), packet.bytes.size()});
   try {
-    receiver_->on_message(link.peer, packet.bytes);
+    receiver_->on_message(connection.peer, packet.bytes);
   } catch (const Error& error) {
-    network_.complaints_.push_back(concat(address_, " refused a message of kind ",
-                                          kind_of(packet.bytes), " from ",
-                                          network_.at(link.peer)->address_, ": ", error.what()));
-    lose(link, Loss::unreachable, Failure::from(error).text);
+    network_.violations_.push_back(
+        str_format("{} refused a message of kind {} from {}: {}", address_, kind_of(packet.bytes),
+                   network_.at(connection.peer)->address_, error.what()));
+    lose(connection, DisconnectCause::unreachable, Failure::from(error).text);
   }
 }
 
-void SimTransport::lose(Link& link, Loss loss, const std::string& detail) {
-  const SimTransport* const other = network_.at(link.peer);
+void SimTransport::lose(Connection& connection, DisconnectCause cause, const std::string& detail) {
+  const SimTransport* const other = network_.at(connection.peer);
   network_.timeline().note(process_.id(), "loses (peer, how)",
                            {static_cast<uint64_t>(other != nullptr ? other->process_.id() : 0),
-                            static_cast<uint64_t>(loss)});
-  hang_up(link, link.remote ? Loss::reset : Loss::ended);
-  receiver_->on_lost(link.peer, loss, detail);
+                            static_cast<uint64_t>(cause)});
+  disconnect(connection, connection.remote ? DisconnectCause::reset : DisconnectCause::ended);
+  receiver_->on_lost(connection.peer, cause, detail);
 }
 
-void SimTransport::hang_up(Link& link, Loss loss) {
-  link.lost = true;
-  Link* const twin = std::exchange(link.twin, nullptr);
-  if (twin == nullptr) return;
-  twin->twin = nullptr;
-  if (twin->blocked && !twin->stalled) return;
+void SimTransport::disconnect(Connection& connection, DisconnectCause cause) {
+  connection.lost = true;
+  Connection* const far_end = std::exchange(connection.far_end, nullptr);
+  if (far_end == nullptr) return;
+  far_end->far_end = nullptr;
+  if (far_end->blocked && !far_end->stalled) return;
   Duration delay = network_.timeline().random().up_to(4 * network_.options().wake_delay);
-  if (twin->stalled && loss == Loss::ended) delay += time_to_notice();
-  post(*twin, {.kind = Packet::Kind::loss, .loss = loss}, kDescriptor, delay);
+  if (far_end->stalled && cause == DisconnectCause::ended) delay += time_to_notice();
+  post(*far_end, {.kind = Packet::Kind::disconnect, .cause = cause}, kDescriptor, delay);
 }
 
-void SimTransport::block(Link& link) {
-  link.blocked = true;
-  link.stalled = false;
+void SimTransport::block(Connection& connection) {
+  connection.blocked = true;
+  connection.stalled = false;
   const Time now = network_.timeline().now();
-  while (!link.inbox.empty() && link.inbox.back().arrival > now) link.inbox.pop_back();
+  while (!connection.inbox.empty() && connection.inbox.back().arrival > now)
+    connection.inbox.pop_back();
 }
 
-void SimTransport::fail_after(Link& link, Loss loss, Duration delay) {
-  network_.timeline().after(delay, [this, &link, loss] {
-    if (link.lost) return;
-    block(link);
-    post(link, {.kind = Packet::Kind::loss, .loss = loss}, kDescriptor);
+void SimTransport::fail_after(Connection& connection, DisconnectCause cause, Duration delay) {
+  network_.timeline().after(delay, [this, &connection, cause] {
+    if (connection.lost) return;
+    block(connection);
+    post(connection, {.kind = Packet::Kind::disconnect, .cause = cause}, kDescriptor);
   });
 }
 
@@ -322,20 +338,22 @@ Duration SimTransport::time_to_notice() const {
   return keepalive - network_.timeline().random().up_to(keepalive / 4);
 }
 
-// A reset comes with the next packet, which on an idle connection is a probe.
-void SimTransport::sever(Link& link, Cut cut) {
-  block(link);
-  if (cut != Cut::resets) return fail_after(link, Loss::unreachable, time_to_notice());
+// A reset comes with the next packet, which on an idle connection is a keepalive probe.
+void SimTransport::apply_cut(Connection& connection, Cut cut) {
+  block(connection);
+  if (cut != Cut::resets)
+    return fail_after(connection, DisconnectCause::unreachable, time_to_notice());
   Random& random = network_.timeline().random();
   fail_after(
-      link, Loss::reset,
-      link.connected && random.one_in(2) ? time_to_notice() / 4 : network_.options().latency);
+      connection, DisconnectCause::reset,
+      connection.connected && random.one_in(2) ? time_to_notice() / 4 : network_.options().latency);
 }
 
 void SimTransport::close() {
   if (std::exchange(closed_, true)) return;
-  for (Link& link : all_links_) {
-    hang_up(link, reset_at_end_[link.peer] ? Loss::reset : Loss::ended);
+  for (Connection& connection : all_connections_) {
+    disconnect(connection,
+               reset_at_end_[connection.peer] ? DisconnectCause::reset : DisconnectCause::ended);
   }
   arrived_windows_.clear();
 }
@@ -345,9 +363,9 @@ void SimTransport::crash() {
   Timeline& timeline = network_.timeline();
   timeline.note(process_.id(), "crashes");
   process_.end();
-  for (const Link& link : all_links_) {
-    if (link.twin == nullptr) continue;
-    std::deque<Packet>& sent = link.twin->inbox;
+  for (const Connection& connection : all_connections_) {
+    if (connection.far_end == nullptr) continue;
+    std::deque<Packet>& sent = connection.far_end->inbox;
     while (!sent.empty() && sent.back().arrival > timeline.now() && timeline.random().one_in(2)) {
       sent.pop_back();
     }
@@ -361,12 +379,12 @@ std::unique_ptr<Window> SimTransport::open_window(std::shared_ptr<std::byte> mem
   processes.reserve(others.size());
   for (const PeerId other : others) {
     if (network_.at(other) == nullptr) throw Error(address_ + " asks for a window with nobody");
-    SimTransport& neighbour = *network_.at(other);
-    if (neighbour.process_.site() != process_.site()) {
-      throw Error(concat(address_, " asks for a window with ", neighbour.address_,
-                         ", which is at another site"));
+    SimTransport& local_peer = *network_.at(other);
+    if (local_peer.process_.host() != process_.host()) {
+      throw Error(str_format("{} asks for a window with {}, which is on another host", address_,
+                             local_peer.address_));
     }
-    processes.push_back(&neighbour.process_);
+    processes.push_back(&local_peer.process_);
   }
   return std::make_unique<SimWindow>(std::move(memory), process_, std::move(processes),
                                      network_.options().may_read_peers);
@@ -377,10 +395,10 @@ std::unique_ptr<Window> SimTransport::create_window(uint64_t key, std::span<cons
   const std::shared_ptr<std::byte> memory = zeroed_window(size_bytes);
   std::unique_ptr<Window> window = open_window(memory, others);
   for (const PeerId other : others) {
-    SimTransport& neighbour = *network_.at(other);
-    if (!connected(other) || neighbour.declined_windows_.erase(key) != 0) continue;
-    neighbour.arrived_windows_[key] = memory;
-    neighbour.process_.wake();
+    SimTransport& local_peer = *network_.at(other);
+    if (!connected(other) || local_peer.declined_windows_.erase(key) != 0) continue;
+    local_peer.arrived_windows_[key] = memory;
+    local_peer.process_.wake();
   }
   return window;
 }

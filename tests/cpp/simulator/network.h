@@ -17,25 +17,25 @@ namespace plait::sim {
 
 struct NetworkOptions {
   Duration wake_delay = std::chrono::microseconds(10);
-  // A message between sites takes `latency`, and up to `jitter` more. Within a site it is there at
+  // A message between hosts takes `latency`, and up to `jitter` more. Within a host it is there at
   // once.
   Duration latency = std::chrono::microseconds(20);
   Duration jitter = std::chrono::microseconds(40);
-  // How long it takes to notice a cut link.
+  // How long it takes to notice a cut connection.
   Duration keepalive = std::chrono::milliseconds(700);
-  // has_room() says no beyond this many unread bytes.
+  // has_room() is false beyond this many unread bytes.
   size_t room_bytes = 256 << 10;
   bool may_read_peers = true;
   // One message in so many is damaged on its way; 0 is none.
   int damage_odds = 0;
 
-  // Only crossing between sites takes time, so elapsed time over `latency` counts rounds.
+  // Only crossing between hosts takes time, so elapsed time over `latency` counts rounds.
   static NetworkOptions in_rounds() {
     return {.wake_delay = {}, .latency = std::chrono::microseconds(1), .jitter = {}};
   }
 };
 
-// One process's, with other sites.
+// What one process has exchanged with other hosts.
 struct Traffic {
   uint64_t messages_sent = 0;
   uint64_t messages_received = 0;
@@ -53,18 +53,17 @@ enum class Cut : uint8_t {
 
 class Network;
 
-// Behaves as shared memory within a site, and as a RemoteTransport between sites. Connects on
+// Behaves as shared memory within a host, and as a RemoteTransport between hosts. Connects on
 // first use.
-class SimTransport final : public Transport, private Loop::Client {
+class SimTransport final : public Transport, private Loop::Pollable {
  public:
   SimTransport(Network& network, SimProcess& process, std::string address);
 
-  void set_receiver(Receiver& receiver) override { receiver_ = &receiver; }
   const std::string& address() const override { return address_; }
   PeerId peer(const std::string& address) override;
   void connect(PeerId peer) override;
   bool connected(PeerId peer) const override;
-  void send(PeerId peer, Pieces message, Urgency urgency) override;
+  void send(PeerId peer, ByteSpans message, Urgency urgency) override;
   bool has_room(PeerId peer, size_t size_bytes) override;
   void end_with_reset(PeerId peer, bool on) override { reset_at_end_[peer] = on; }
   bool flushed() const override;
@@ -76,41 +75,41 @@ class SimTransport final : public Transport, private Loop::Client {
   void decline_window(uint64_t key) override;
 
   SimProcess& process() const { return process_; }
-  const Traffic& between_sites() const { return traffic_; }
+  const Traffic& between_hosts() const { return traffic_; }
 
-  // As SIGKILL. Some of what is still on its way to other sites is lost.
+  // As SIGKILL. Some of what is still on its way to other hosts is lost.
   void crash();
-  // The same, in place of the send after the next `sends`: so between two sends of one step.
+  // Crashes after `sends` more messages, just before the next. That may be in the middle of a step.
   void crash_after_sends(int sends) { sends_until_crash_ = sends; }
 
  private:
   friend class Network;
 
   struct Packet {
-    enum class Kind : uint8_t { hello, message, loss };
+    enum class Kind : uint8_t { hello, message, disconnect };
 
     Kind kind;
     std::vector<std::byte> bytes = {};
-    Loss loss = Loss::ended;
+    DisconnectCause cause = DisconnectCause::ended;
     Time arrival = {};
   };
   // One end of a connection.
-  struct Link {
+  struct Connection {
     SimTransport& owner;
     PeerId peer;
     bool remote;
-    Link* twin = nullptr;  // Null if nothing gets through.
+    Connection* far_end = nullptr;  // Null if nothing gets through.
     bool dialled = false;
-    bool wanted = false;  // Its owner has asked for it, and so hears if it fails.
+    bool wanted = false;  // Its owner has asked for it, and so is told if it fails.
     bool connected = false;
     bool lost = false;
-    bool listed = false;   // In ready_.
-    bool starved = false;  // Waits for room at its twin.
-    bool blocked = false;  // Nothing more that its twin sends will arrive.
-    bool stalled = false;  // It is blocked behind a large packet, but hears of its twin's end.
+    bool listed = false;      // In ready_.
+    bool wants_room = false;  // Its owner waits for room in the far end's inbox.
+    bool blocked = false;     // Nothing more that the far end sends will arrive.
+    bool stalled = false;     // It is blocked behind a large packet, but sees the far end close.
     std::deque<Packet> inbox = {};
     size_t inbox_bytes = 0;
-    std::vector<Packet> unsent = {};  // Until a link between sites is connected.
+    std::vector<Packet> unsent = {};  // Until a connection between hosts is established.
 
     bool readable(Time now) const { return !inbox.empty() && inbox.front().arrival <= now; }
   };
@@ -118,17 +117,17 @@ class SimTransport final : public Transport, private Loop::Client {
   bool poll() override;
   Topics topics() const override { return kUrgentTopic; }
 
-  Link* find(PeerId peer) const;
-  Link& use(PeerId peer);
-  Link& add_link(PeerId peer, bool remote);
-  void post(Link& to, Packet packet, Topics topics, Duration extra_delay = {});
-  void receive(Link& link);
-  void lose(Link& link, Loss loss, const std::string& detail);
-  void hang_up(Link& link, Loss loss);
-  void block(Link& link);
-  void fail_after(Link& link, Loss loss, Duration delay);
+  Connection* find(PeerId peer) const;
+  Connection& use(PeerId peer);
+  Connection& add_connection(PeerId peer, bool remote);
+  void post(Connection& to, Packet packet, Topics topics, Duration extra_delay = {});
+  void receive(Connection& connection);
+  void lose(Connection& connection, DisconnectCause cause, const std::string& detail);
+  void disconnect(Connection& connection, DisconnectCause cause);
+  void block(Connection& connection);
+  void fail_after(Connection& connection, DisconnectCause cause, Duration delay);
   Duration time_to_notice() const;
-  void sever(Link& link, Cut cut);
+  void apply_cut(Connection& connection, Cut cut);
   std::unique_ptr<Window> open_window(std::shared_ptr<std::byte> memory,
                                       std::span<const PeerId> others);
 
@@ -136,20 +135,19 @@ class SimTransport final : public Transport, private Loop::Client {
   SimProcess& process_;
   const std::string address_;
   const PeerId id_;
-  Receiver* receiver_ = nullptr;
   bool closed_ = false;
   std::optional<int> sends_until_crash_;
 
-  std::deque<Link> all_links_;
-  std::unordered_map<PeerId, Link*> links_;  // The latest to each peer.
-  std::vector<Link*> ready_;
+  std::deque<Connection> all_connections_;
+  std::unordered_map<PeerId, Connection*> connections_;  // The latest to each peer.
+  std::vector<Connection*> ready_;
   std::unordered_map<PeerId, bool> reset_at_end_;
   std::unordered_map<uint64_t, std::shared_ptr<std::byte>> arrived_windows_;
   std::unordered_set<uint64_t> declined_windows_;
   Traffic traffic_;
 };
 
-// All the processes of a simulation, and what lies between them.
+// All the processes of a simulation, and the network between them. One thread runs it all.
 class Network {
  public:
   Network(Timeline& timeline, NetworkOptions options) : timeline_(timeline), options_(options) {}
@@ -158,13 +156,14 @@ class Network {
   const NetworkOptions& options() const { return options_; }
 
   // Starts a process that listens at `address`. Traces call it `id`.
-  SimTransport& start(int id, uint64_t site, const std::string& address);
+  SimTransport& start(int id, uint64_t host, const std::string& address);
 
-  // It lasts. Both notice within about `keepalive` of the first packet that is lost.
+  // The cut is permanent. Both ends notice within about `keepalive` of the first packet that is
+  // lost.
   void cut(SimTransport& a, SimTransport& b, Cut cut = Cut::silent);
 
-  // Breaches of the transport's contract by its users, and messages that a receiver refused.
-  const std::vector<std::string>& complaints() const { return complaints_; }
+  // Violations of the transport's contract by its users, and messages that a receiver refused.
+  const std::vector<std::string>& violations() const { return violations_; }
 
  private:
   friend class SimTransport;
@@ -181,7 +180,7 @@ class Network {
   std::unordered_map<std::string, PeerId> ids_;
   std::vector<SimTransport*> listeners_;           // By PeerId.
   std::map<std::pair<PeerId, PeerId>, Cut> cuts_;  // By receiver and sender.
-  std::vector<std::string> complaints_;
+  std::vector<std::string> violations_;
 };
 
 }  // namespace plait::sim

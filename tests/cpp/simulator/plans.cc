@@ -17,7 +17,7 @@ DataType draw_type(Random& random) {
 void draw_mistake(CallPlan& plan, Random& random, int size) {
   using enum CallPlan::Mistake;
   const bool has_array = plan.operation != Operation::barrier;
-  plan.culprit = random.below(size);
+  plan.mistaken_member = random.below(size);
   plan.mistake = random.pick({refusal, operation, type, count, root, reduce_op});
   if (size == 1 || plan.finds_source || (plan.mistake > operation && !has_array) ||
       (plan.mistake == root && !is_rooted(plan.operation)) ||
@@ -48,7 +48,7 @@ CallPlan draw_collective(Random random, int size) {
   return plan;
 }
 
-// Most uses of a key are alike, so that its cache entry serves; the others change it.
+// Most calls with one key are alike, and so hit the key's cache entry. The others replace it.
 CallPlan draw_keyed(Random& random, int size) {
   const int key = random.below(5);
   const uint64_t version = random.one_in(4) ? random.next() : key + 5 * size;
@@ -59,7 +59,7 @@ CallPlan draw_keyed(Random& random, int size) {
     plan.finds_source = true;
   }
   if (!plan.uneven) plan.salt = random.next();
-  plan.key = concat('k', key);
+  plan.key = str_format("k{}", key);
   return plan;
 }
 
@@ -79,7 +79,7 @@ CallPlan draw_send(Random& random, int size, int64_t unique_tag) {
   plan.tag = plan.any_source ? unique_tag : random.below(2);
   if (!to_self && random.one_in(10)) {
     plan.mistake = random.pick({refusal, type, count});
-    plan.culprit = random.pick({plan.root, plan.receiver});
+    plan.mistaken_member = random.pick({plan.root, plan.receiver});
   }
   return plan;
 }
@@ -102,7 +102,7 @@ std::vector<CallPlan> draw_calls(Random& random, int size) {
 
 void reorder(std::vector<CallPlan>& calls, Random& random) {
   const auto queue_of = [](const CallPlan& plan) {
-    return plan.operation == Operation::send ? concat("tag ", plan.tag) : plan.key;
+    return plan.operation == Operation::send ? str_format("tag {}", plan.tag) : plan.key;
   };
   std::map<std::string, std::deque<CallPlan>> queues;
   for (const CallPlan& plan : calls) queues[queue_of(plan)].push_back(plan);

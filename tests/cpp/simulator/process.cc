@@ -43,10 +43,10 @@ bool Memory::revoked(const void* place) const {
   return revoked_pages_.contains(round_down(address_of(place), kPageBytes));
 }
 
-SimProcess::SimProcess(Timeline& timeline, int id, uint64_t site, Duration wake_delay)
+SimProcess::SimProcess(Timeline& timeline, int id, uint64_t host, Duration wake_delay)
     : timeline_(timeline),
       id_(id),
-      site_(site),
+      host_(host),
       wake_delay_(wake_delay),
       loop_(timeline, doorbell_, [this] { wake(); }) {
   wake();

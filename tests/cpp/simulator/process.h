@@ -24,7 +24,7 @@ class Memory {
 
   SharedBuffer locate(const void* data, size_t size_bytes) const;
   static std::byte* map(const SharedBuffer& buffer);
-  // A heap cannot be remapped, so peers still reach revoked pages. Checks must pass them over.
+  // A heap cannot be remapped, so peers still reach revoked pages. Checks must skip those.
   void revoke(void* data, size_t size_bytes);
   bool revoked(const void* place) const;
 
@@ -41,15 +41,15 @@ class Memory {
   std::set<uintptr_t> revoked_pages_;
 };
 
-// A loop and its thread. Like the real thread it runs only when it is rung for a topic that it has
-// asked for, when a descriptor would be readable, or when its timer is due.
+// A loop and its thread. Like the real thread it runs only when it is notified of a topic that it
+// has asked for, when a descriptor would be readable, or when its timer is due.
 class SimProcess {
  public:
   // It runs up to `wake_delay` after it was woken, and now and then 20 times that.
-  SimProcess(Timeline& timeline, int id, uint64_t site, Duration wake_delay);
+  SimProcess(Timeline& timeline, int id, uint64_t host, Duration wake_delay);
 
   int id() const { return id_; }
-  uint64_t site() const { return site_; }
+  uint64_t host() const { return host_; }
   Timeline& timeline() const { return timeline_; }
   Loop& loop() { return loop_; }
   Memory& memory() { return memory_; }
@@ -58,8 +58,8 @@ class SimProcess {
   void set_after_serve(std::function<void()> action) { after_serve_ = std::move(action); }
 
   void wake();
-  void ring(Topics topics) {
-    if (doorbell_.ring_fenced(topics)) wake();
+  void notify(Topics topics) {
+    if (doorbell_.notify_fenced(topics)) wake();
   }
 
   // As SIGSTOP, and SIGCONT `duration` later.
@@ -74,7 +74,7 @@ class SimProcess {
 
   Timeline& timeline_;
   const int id_;
-  const uint64_t site_;
+  const uint64_t host_;
   const Duration wake_delay_;
   Doorbell doorbell_;
   Loop loop_;

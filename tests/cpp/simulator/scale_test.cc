@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "collective/call_builder.h"
-#include "simulator/exercise.h"
+#include "simulator/call_checker.h"
 
 namespace plait::sim {
 namespace {
@@ -36,15 +36,15 @@ class Meter {
     last_ = job_.timeline().now();
     std::vector<uint64_t> bytes(host_bytes_.size());
     for (const SimRank& rank : job_.ranks()) {
-      const Traffic& traffic = rank.transport().between_sites();
-      bytes[rank.process().site()] += traffic.bytes_sent;
+      const Traffic& traffic = rank.transport().between_hosts();
+      bytes[rank.process().host()] += traffic.bytes_sent;
       if (rank.rank() != 0) cost.connections = std::max(cost.connections, traffic.connections);
     }
     for (size_t host = 0; host < bytes.size(); ++host) {
       cost.host_bytes = std::max(cost.host_bytes, bytes[host] - host_bytes_[host]);
     }
     host_bytes_ = std::move(bytes);
-    const Traffic& leader = job_[0].transport().between_sites();
+    const Traffic& leader = job_[0].transport().between_hosts();
     const uint64_t messages = leader.messages_sent + leader.messages_received;
     cost.leader_messages = messages - std::exchange(leader_messages_, messages);
     return cost;
@@ -52,8 +52,8 @@ class Meter {
 
   Cost print(std::string_view what) {
     const Cost cost = read();
-    std::puts(concat("| ", what, " | ", job_.size(), " | ", cost.rounds, " | ", cost.host_bytes,
-                     " | ", cost.connections, " | ", cost.leader_messages, " |")
+    std::puts(str_format("| {} | {} | {} | {} | {} | {} |", what, job_.size(), cost.rounds,
+                         cost.host_bytes, cost.connections, cost.leader_messages)
                   .c_str());
     return cost;
   }
@@ -66,10 +66,10 @@ class Meter {
 };
 
 SimRank::Program run_and_check(SimRank& rank, CallPlan plan) {
-  Exercise exercise(rank, rank.world(), plan);
-  co_await ended(exercise.completion());
-  if (exercise.completion().failure) exercise.completion().failure->raise();
-  if (const auto problem = exercise.settle()) throw Error(plan.describe() + ": " + *problem);
+  CallChecker checker(rank, rank.world(), plan);
+  co_await ended(checker.completion());
+  if (checker.completion().failure) checker.completion().failure->raise();
+  if (const auto problem = checker.check_result()) throw Error(plan.describe() + ": " + *problem);
   co_return true;
 }
 
@@ -78,7 +78,8 @@ SimRank::Program sum_ranks(SimRank& rank, int size) {
   std::vector<float> values(kLargeBytes / sizeof(float), static_cast<float>(rank.rank()));
   Call call(Operation::all_reduce);
   CallBuilder(call, rank.rank(), size).all_reduce(values, ReduceOp::sum);
-  const std::shared_ptr<Completion> completion = rank.world().submit(std::move(call), std::nullopt);
+  const std::shared_ptr<Completion> completion =
+      rank.world().submitter().submit(std::move(call), std::nullopt);
   co_await ended(*completion);
   const int sum = size * (size - 1) / 2;
   EXPECT_EQ(std::ranges::count(values, static_cast<float>(sum)), std::ssize(values));
@@ -93,13 +94,13 @@ TEST_P(Scale, EveryCollectiveRuns) {
   if (size > 64 && std::getenv("PLAIT_LONG_TESTS") == nullptr) GTEST_SKIP() << "a long test";
   const int hosts = size / kRanksPerHost;
   const int depth = std::bit_width(static_cast<unsigned>(hosts - 1));
-  Job job({.sites = sites_of_sizes(std::vector(hosts, kRanksPerHost)),
+  Job job({.hosts = hosts_of_sizes(std::vector(hosts, kRanksPerHost)),
            .network = NetworkOptions::in_rounds(),
            .tuning = {}});
   Meter meter(job);
   job.form_world();
   meter.print("Start");
-  // The second time counts, when the connections are there.
+  // Only the second run is measured, since the first opens connections.
   const auto measure = [&](std::string_view what, auto program) {
     for (int time = 0; time < 2; ++time) {
       meter.read();
@@ -110,7 +111,7 @@ TEST_P(Scale, EveryCollectiveRuns) {
   };
   const auto small = [&](Operation operation) {
     const CallPlan plan{.operation = operation, .count = 2, .root = size - 1};
-    return measure(concat('`', name(operation), '`'),
+    return measure(str_format("`{}`", name(operation)),
                    [&](SimRank& rank) { return run_and_check(rank, plan); });
   };
 

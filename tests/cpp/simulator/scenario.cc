@@ -1,3 +1,7 @@
+// Runs one seed. Each rank joins the job, makes batches of random calls, and shrinks its group
+// after an error, while faults are injected. The scenario is also the oracle that checks every
+// outcome.
+
 #include "simulator/scenario.h"
 
 #include <algorithm>
@@ -22,43 +26,43 @@ constexpr int kShrinks = 3;
 // How late a deadline may be noticed.
 constexpr Duration kSlack = 2 * kTick;
 
-JobOptions draw_job(Random& random, const ScenarioOptions& wishes) {
-  std::vector<int> sizes = wishes.site_sizes;
+JobOptions draw_job(Random& random, const ScenarioOptions& wanted) {
+  std::vector<int> sizes = wanted.host_sizes;
   if (sizes.empty()) {
-    sizes.resize(random.one_in(3) ? 1 : 1 + random.below(wishes.max_sites));
+    sizes.resize(random.one_in(3) ? 1 : 1 + random.below(wanted.max_hosts));
     for (int& size : sizes) size = 1 + random.below(sizes.size() == 1 ? 6 : 3);
   }
-  JobOptions options{.seed = random.next(), .sites = sites_of_sizes(sizes)};
+  JobOptions options{.seed = random.next(), .hosts = hosts_of_sizes(sizes)};
   options.timeout = 3s;  // As in a real job, a cut is noticed and judged before a call times out.
-  if (random.one_in(3)) random.shuffle(options.sites);
+  if (random.one_in(3)) random.shuffle(options.hosts);
   options.network.wake_delay = random.pick({1us, 10us, 100us});
   options.network.jitter = random.pick({0us, 40us, 400us});
   options.network.room_bytes = random.pick({1, 2000, 256 << 10});
   options.gateways = !random.one_in(4);
   options.network.may_read_peers = !random.one_in(4);
-  if (wishes.damage) options.network.damage_odds = random.pick({30, 300});
+  if (wanted.damage) options.network.damage_odds = random.pick({30, 300});
   return options;
 }
 
-class Scenario final : private Referee {
+class Scenario final : private Oracle {
  public:
   Scenario(uint64_t seed, const ScenarioOptions& options)
       : seed_(seed),
         random_(seed),
         job_(draw_job(random_, options)),
-        players_(job_.size()),
+        states_(job_.size()),
         faults_(job_, random_, options.faults ? random_.pick({0, 0, 1, 1, 1, 2, 3}) : 0, kBatches,
-                [this](Rank rank) { return players_[rank].group.get(); }),
+                [this](Rank rank) { return states_[rank].group.get(); }),
         excludes_(random_.one_in(3)) {
-    outcome_.setting = "sites";
-    for (const uint64_t site : job_.options().sites) outcome_.setting += concat(' ', site);
+    outcome_.setting = "hosts";
+    for (const uint64_t host : job_.options().hosts) outcome_.setting += str_format(" {}", host);
     outcome_.setting += faults_.describe();
-    Referee& referee = *this;
+    Oracle& oracle = *this;
     const Seconds timeout = job_.options().timeout;
-    if (random_.one_in(3)) syncs_.emplace(referee, random_.next(), job_.size(), timeout);
+    if (random_.one_in(3)) syncs_.emplace(oracle, random_.next(), job_.size(), timeout);
     // A damaged message could leave a worker waiting for ever, as it has no deadline.
     if (random_.one_in(3) && job_.size() > 1 && !options.damage) {
-      controller_.emplace(referee, random_.next(), timeout);
+      controller_.emplace(oracle, random_.next(), timeout);
     }
   }
 
@@ -67,7 +71,7 @@ class Scenario final : private Referee {
     std::iota(order.begin(), order.end(), 0);
     if (random_.one_in(2)) random_.shuffle(order);
     for (const Rank rank : order) job_.start(job_.describe(rank));
-    for (SimRank& rank : job_.ranks()) rank.spawn(play(rank));
+    for (SimRank& rank : job_.ranks()) rank.spawn(run_rank(rank));
     const bool damaged = job_.options().network.damage_odds != 0;
     try {
       const bool ended = job_.run(60s);
@@ -75,43 +79,44 @@ class Scenario final : private Referee {
       if (!ended) report_hangs();
       job_.timeline().run_for(1ms);
     } catch (const std::exception& error) {
-      outcome_.problems = {concat("an exception escaped: ", error.what())};
+      outcome_.problems = {str_format("an exception escaped: {}", error.what())};
     }
     if (!damaged) check_the_end();
-    outcome_.refusals = job_.network().complaints().size();
+    outcome_.refusals = job_.network().violations().size();
     outcome_.syncs = syncs_ ? syncs_->passed() : 0;
-    outcome_.orders = controller_ ? controller_->answered() : 0;
+    outcome_.rpcs = controller_ ? controller_->answered() : 0;
     outcome_.digest = job_.timeline().digest();
     return outcome_;
   }
 
  private:
-  struct Player {
+  struct RankState {
     std::string doing;
     std::shared_ptr<GroupCore> group;
     std::vector<std::shared_ptr<GroupCore>> subgroups;  // Open until its next batch.
     int other_programs = 0;
-    std::list<Exercise> settled;
+    std::list<CallChecker> finished_calls;
     bool has_shrunk = false;  // Or has tried to.
     bool completed = false;
   };
 
   void begin(SimRank& rank, std::string doing) {
-    Player& player = players_[rank.rank()];
-    job_.timeline().note(rank.rank(), player.doing = std::move(doing));
-    faults_.on_moment(rank, player.doing == "shrinks");
+    RankState& state = states_[rank.rank()];
+    job_.timeline().note(rank.rank(), state.doing = std::move(doing));
+    faults_.on_moment(rank, state.doing == "shrinks");
   }
 
-  void complain(const SimRank& rank, std::string_view what, std::string_view problem) override {
-    outcome_.problems.push_back(concat("rank ", rank.rank(), ", ", what, ": ", problem));
+  void report_violation(const SimRank& rank, std::string_view what,
+                        std::string_view problem) override {
+    outcome_.problems.push_back(str_format("rank {}, {}: {}", rank.rank(), what, problem));
   }
 
-  // A receive from any source does not miss a rank that chose to leave.
+  // A receive from any source does not fail when a rank leaves on purpose, so it may time out.
   bool timeouts_allowed() const {
     return faults_.timeouts_allowed() || (faults_.exited_early() && any_source_);
   }
 
-  void judge_error(SimRank& rank, std::string_view what, const Failure& failure) override {
+  void check_error(SimRank& rank, std::string_view what, const Failure& failure) override {
     ++outcome_.errors;
     job_.timeline().note(rank.rank(), failure.text);
     const bool allowed =
@@ -119,11 +124,11 @@ class Scenario final : private Referee {
             ? timeouts_allowed()
             : faults_.errors_allowed() &&
                   (failure.kind == Failure::Kind::peer || failure.kind == Failure::Kind::cancelled);
-    if (!allowed) complain(rank, what, "no fault explains the error: " + failure.text);
+    if (!allowed) report_violation(rank, what, "no fault explains the error: " + failure.text);
   }
 
   // After one crash, every error of a group names the dead rank and no other.
-  void judge_blame(const SimRank& rank, GroupCore& group, const Failure& failure) {
+  void check_blame(const SimRank& rank, GroupCore& group, const Failure& failure) {
     const Fault* const fault = faults_.sole_fault();
     if (fault == nullptr || fault->victim == rank.rank() ||
         (fault->kind != Fault::Kind::crash && fault->kind != Fault::Kind::crash_in_send)) {
@@ -131,49 +136,51 @@ class Scenario final : private Referee {
     }
     const std::vector<Rank> failed = group.channel().ranks_of(group.channel().failed_members());
     if (failure.ranks != std::vector{fault->victim}) {
-      complain(rank, "after one crash", "another rank is blamed: " + failure.text);
+      report_violation(rank, "after one crash", "another rank is blamed: " + failure.text);
     } else if (!failed.empty() && failed != failure.ranks) {
-      complain(rank, "after one crash", "failed_ranks() gives " + describe_ranks(failed));
+      report_violation(rank, "after one crash", "failed_ranks() gives " + describe_ranks(failed));
     }
   }
 
-  // Time as a rank feels it.
+  // The time, less the periods for which this rank was stopped.
   static Time own_time(const SimRank& rank) { return rank.now() - rank.process().stalled_in_all(); }
 
-  void judge_duration(const SimRank& rank, std::string_view what, Time start, Seconds limit) {
+  void check_duration(const SimRank& rank, std::string_view what, Time start, Seconds limit) {
     const Seconds taken = own_time(rank) - start;
-    if (taken > limit + kSlack) complain(rank, what, "it ended only after " + describe(taken));
+    if (taken > limit + kSlack)
+      report_violation(rank, what, "it ended only after " + describe(taken));
   }
 
-  // Null if it has failed.
-  Routine<std::shared_ptr<GroupCore>> await_group(SimRank& rank, std::shared_ptr<Forming> forming,
-                                                  const char* what, Seconds limit) {
+  // Returns null if the group has not formed.
+  Coroutine<std::shared_ptr<GroupCore>> await_group(SimRank& rank,
+                                                    std::shared_ptr<PendingGroup> forming,
+                                                    const char* what, Seconds limit) {
     const Time start = own_time(rank);
     co_await formed(*forming);
-    judge_duration(rank, what, start, limit);
-    if (forming->failure) judge_error(rank, what, *forming->failure);
+    check_duration(rank, what, start, limit);
+    if (forming->failure) check_error(rank, what, *forming->failure);
     co_return forming->group;
   }
 
   // Returns whether the group is still usable.
-  bool judge(SimRank& rank, GroupCore& group, Exercise& exercise, Time start) {
-    const CallPlan& plan = exercise.plan();
-    const std::optional<Failure>& failure = exercise.completion().failure;
+  bool check_call(SimRank& rank, GroupCore& group, CallChecker& checker, Time start) {
+    const CallPlan& plan = checker.plan();
+    const std::optional<Failure>& failure = checker.completion().failure;
     const auto what = [&] { return plan.describe() + " on " + group.channel().title(); };
     ++outcome_.calls;
     if (own_time(rank) - start > group.timeout()) {
-      judge_duration(rank, what(), start, group.timeout());
+      check_duration(rank, what(), start, group.timeout());
     }
-    if (const auto problem = exercise.settle()) complain(rank, what(), *problem);
+    if (const auto problem = checker.check_result()) report_violation(rank, what(), *problem);
     job_.timeline().note(rank.rank(), "ends a call (operation, output)",
-                         {static_cast<uint64_t>(plan.operation), exercise.settled_hash()});
+                         {static_cast<uint64_t>(plan.operation), checker.final_hash()});
     if (!failure) {
       const GroupId id = group.channel().id();
-      if (plan.operation != Operation::send) productive_.insert(id);
+      if (plan.operation != Operation::send) groups_with_success_.insert(id);
       if (plan.operation != Operation::all_reduce) return true;
-      const uint64_t bits = exercise.settled_hash();
+      const uint64_t bits = checker.final_hash();
       if (sums_.try_emplace({id, plan.salt}, bits).first->second != bits) {
-        complain(rank, what(), "another rank has other bits");
+        report_violation(rank, what(), "another rank has other bits");
       }
       return true;
     }
@@ -181,16 +188,16 @@ class Scenario final : private Referee {
       ++outcome_.mismatches;
       return true;
     }
-    judge_error(rank, what(), *failure);
-    judge_blame(rank, group, *failure);
+    check_error(rank, what(), *failure);
+    check_blame(rank, group, *failure);
     return false;
   }
 
-  Routine<bool> make_calls(SimRank& rank, GroupCore& group, Random random) {
+  Coroutine<bool> make_calls(SimRank& rank, GroupCore& group, Random random) {
     const Rank self = group.channel().self();
     std::vector<CallPlan> calls = draw_calls(random, group.channel().size());
     reorder(calls, random_);
-    std::list<Exercise> pending;
+    std::list<CallChecker> pending;
     for (const CallPlan& plan : calls) {
       if (random_.one_in(4)) co_await rank.sleep(random_.up_to(200us));
       const bool is_send = plan.operation == Operation::send;
@@ -205,15 +212,15 @@ class Scenario final : private Referee {
     bool usable = true;
     while (!pending.empty()) {
       co_await Until([&] { return first_ended() != pending.end(); });
-      std::list<Exercise>& settled = players_[rank.rank()].settled;
-      settled.splice(settled.end(), pending, first_ended());
-      usable &= judge(rank, group, settled.back(), start);
+      std::list<CallChecker>& finished_calls = states_[rank.rank()].finished_calls;
+      finished_calls.splice(finished_calls.end(), pending, first_ended());
+      usable &= check_call(rank, group, finished_calls.back(), start);
     }
     co_return usable;
   }
 
   // This rank's part of a random division of the group in two, or null if it has not formed.
-  Routine<std::shared_ptr<GroupCore>> divide(SimRank& rank, GroupCore& group, Random& random) {
+  Coroutine<std::shared_ptr<GroupCore>> divide(SimRank& rank, GroupCore& group, Random& random) {
     std::vector<Rank> members(group.channel().size());
     std::iota(members.begin(), members.end(), 0);
     random.shuffle(members);
@@ -228,14 +235,14 @@ class Scenario final : private Referee {
   }
 
   void close_subgroups(SimRank& rank) {
-    for (const auto& part : std::exchange(players_[rank.rank()].subgroups, {})) rank.close(*part);
+    for (const auto& part : std::exchange(states_[rank.rank()].subgroups, {})) rank.close(*part);
   }
 
   // All members draw the same from `random`. Two divisions overlap like a mesh's rows and columns.
-  Routine<bool> run_batch(SimRank& rank, GroupCore& group, Random random) {
+  Coroutine<bool> run_batch(SimRank& rank, GroupCore& group, Random random) {
     close_subgroups(rank);
     if (!random.one_in(4)) co_return co_await make_calls(rank, group, random);
-    std::vector<std::shared_ptr<GroupCore>>& parts = players_[rank.rank()].subgroups;
+    std::vector<std::shared_ptr<GroupCore>>& parts = states_[rank.rank()].subgroups;
     for (int divisions = 1 + random.below(2); divisions > 0; --divisions) {
       auto part = co_await divide(rank, group, random);
       if (!part) co_return false;
@@ -244,13 +251,13 @@ class Scenario final : private Referee {
     for (const auto& part : parts) {
       const Random calls(random.next() + part->channel().members()[0]);
       if (co_await make_calls(rank, *part, calls)) continue;
-      if (random_.one_in(2)) close_subgroups(rank);  // Else its shrink has to wake the others.
+      if (random_.one_in(2)) close_subgroups(rank);  // Else its shrink must alert the others.
       co_return false;
     }
     co_return true;
   }
 
-  // Each side of a partition may name the other, and a rank may be wrong about who has failed.
+  // Each side of a partition may exclude the other, and a rank may be wrong about who has failed.
   std::vector<Rank> draw_exclusions(GroupCore& group) {
     if (!excludes_) return {};
     const Channel& channel = group.channel();
@@ -265,20 +272,20 @@ class Scenario final : private Referee {
     return members;
   }
 
-  SimRank::Program run_beside(SimRank& rank, SimRank::Program program) {
+  SimRank::Program run_side_program(SimRank& rank, SimRank::Program program) {
     co_await program;
-    --players_[rank.rank()].other_programs;
+    --states_[rank.rank()].other_programs;
     co_return true;
   }
 
   void start_other_programs(SimRank& rank) {
-    players_[rank.rank()].other_programs = (syncs_ ? 1 : 0) + (controller_ ? 1 : 0);
-    if (syncs_) rank.spawn(run_beside(rank, syncs_->run(rank)));
-    if (controller_) rank.spawn(run_beside(rank, controller_->run(rank)));
+    states_[rank.rank()].other_programs = (syncs_ ? 1 : 0) + (controller_ ? 1 : 0);
+    if (syncs_) rank.spawn(run_side_program(rank, syncs_->run(rank)));
+    if (controller_) rank.spawn(run_side_program(rank, controller_->run(rank)));
   }
 
-  SimRank::Program play(SimRank& rank) {
-    std::shared_ptr<GroupCore>& group = players_[rank.rank()].group;
+  SimRank::Program run_rank(SimRank& rank) {
+    std::shared_ptr<GroupCore>& group = states_[rank.rank()].group;
     const Seconds timeout = job_.options().timeout;
     begin(rank, "joins");
     group = co_await await_group(rank, rank.joining(), "joining", timeout + 1s);
@@ -291,10 +298,10 @@ class Scenario final : private Referee {
         const Random random(hash_mix(seed_ + batch, static_cast<uint64_t>(id)));
         usable = co_await run_batch(rank, *group, random);
       }
-      players_[rank.rank()].completed = usable;
+      states_[rank.rank()].completed = usable;
       if (usable || shrinks == kShrinks) break;
       begin(rank, "shrinks");
-      players_[rank.rank()].has_shrunk = true;
+      states_[rank.rank()].has_shrunk = true;
       // Each timeout may leave out one more member.
       const auto survivors =
           co_await await_group(rank, rank.shrink(*group, draw_exclusions(*group)), "shrink",
@@ -305,21 +312,21 @@ class Scenario final : private Referee {
       ++outcome_.shrinks;
       parents_[group->channel().id()] = id;
     }
-    if (const int& others = players_[rank.rank()].other_programs; others != 0) {
-      players_[rank.rank()].doing = "syncs or serves";
+    if (const int& others = states_[rank.rank()].other_programs; others != 0) {
+      states_[rank.rank()].doing = "syncs or serves";
       close_subgroups(rank);
       if (group) rank.close(*group);
       co_await Until([&] { return others == 0; });
     }
     job_.timeline().note(rank.rank(), "exits");
-    players_[rank.rank()].doing.clear();
+    states_[rank.rank()].doing.clear();
     rank.exit();
     co_return true;
   }
 
   void report_hangs() {
     for (const SimRank& rank : job_.ranks()) {
-      if (!rank.finished()) complain(rank, players_[rank.rank()].doing, "it hangs");
+      if (!rank.finished()) report_violation(rank, states_[rank.rank()].doing, "it hangs");
     }
   }
 
@@ -328,60 +335,61 @@ class Scenario final : private Referee {
     return group == ancestor;
   }
 
-  // One crash is what shrink() is for. So is one site that is cut off from a majority.
+  // The survivors of one crash must recover, and so must a majority from which one host is cut off.
   bool must_recover(Rank rank) const {
     const Fault* const fault = faults_.sole_fault();
     if (fault == nullptr || fault->victim == rank) return false;
     if (fault->kind != Fault::Kind::cut && fault->kind != Fault::Kind::vanish) {
       return !timeouts_allowed();
     }
-    const std::vector<Rank> site = faults_.site_of(fault->victim);
-    const auto is_healthy = [&](Rank each) { return !std::ranges::binary_search(site, each); };
+    const std::vector<Rank> host = faults_.ranks_on_host_of(fault->victim);
+    const auto is_healthy = [&](Rank each) { return !std::ranges::binary_search(host, each); };
     // Ranks that have finished their program without an error have left, and do not vote.
     size_t voters = 0;
     for (Rank each = 0; each < job_.size(); ++each) {
-      if (is_healthy(each) && players_[each].has_shrunk) ++voters;
+      if (is_healthy(each) && states_[each].has_shrunk) ++voters;
     }
-    return !fault->other_end && voters > site.size() && is_healthy(rank);
+    return !fault->other_end && voters > host.size() && is_healthy(rank);
   }
 
   void check_the_end() {
     for (SimRank& rank : job_.ranks()) {
-      const Player& player = players_[rank.rank()];
-      for (const Exercise& exercise : player.settled) {
-        if (exercise.output_hash() == exercise.settled_hash()) continue;
-        complain(rank, exercise.plan().describe(), "its output changed after it had ended");
+      const RankState& state = states_[rank.rank()];
+      for (const CallChecker& checker : state.finished_calls) {
+        if (checker.output_hash() == checker.final_hash()) continue;
+        report_violation(rank, checker.plan().describe(), "its output changed after it had ended");
       }
-      if (!faults_.errors_allowed() && (!player.completed || !rank.warnings().empty())) {
-        complain(rank, "without a fault", player.completed ? rank.warnings()[0] : "it stopped");
+      if (!faults_.errors_allowed() && (!state.completed || !rank.warnings().empty())) {
+        report_violation(rank, "without a fault",
+                         state.completed ? rank.warnings()[0] : "it stopped");
       }
-      if (must_recover(rank.rank()) && !player.completed) {
-        complain(rank, "after one fault", "it did not recover");
+      if (must_recover(rank.rank()) && !state.completed) {
+        report_violation(rank, "after one fault", "it did not recover");
       }
     }
     for (const auto& [a, unused] : parents_) {
       for (const auto& [b, also_unused] : parents_) {
-        if (a < b && productive_.contains(a) && productive_.contains(b) && !descends(a, b) &&
-            !descends(b, a)) {
+        if (a < b && groups_with_success_.contains(a) && groups_with_success_.contains(b) &&
+            !descends(a, b) && !descends(b, a)) {
           outcome_.problems.emplace_back("two parts of the job both went on");
         }
       }
     }
-    for (const std::string& text : job_.network().complaints()) outcome_.problems.push_back(text);
+    for (const std::string& text : job_.network().violations()) outcome_.problems.push_back(text);
   }
 
   const uint64_t seed_;
   Random random_;
   Job job_;
-  std::vector<Player> players_;
+  std::vector<RankState> states_;
   Faults faults_;
-  const bool excludes_;  // Whether ranks name others in their shrinks.
+  const bool excludes_;  // Whether ranks exclude others in their shrinks.
   std::optional<SyncProgram> syncs_;
   std::optional<ControllerProgram> controller_;
   bool any_source_ = false;
-  std::map<std::pair<GroupId, uint64_t>, uint64_t> sums_;  // By group and salt.
+  std::map<std::pair<GroupId, uint64_t>, uint64_t> sums_;  // Output hashes, by group and salt.
   std::map<GroupId, GroupId> parents_;                     // Of the groups that shrink() made.
-  std::set<GroupId> productive_;                           // Where a collective has succeeded.
+  std::set<GroupId> groups_with_success_;                  // Where a collective has succeeded.
   Outcome outcome_;
 };
 

@@ -6,7 +6,7 @@
 #include <set>
 #include <sstream>
 
-#include "simulator/exercise.h"
+#include "simulator/call_checker.h"
 #include "simulator/scenario.h"
 
 namespace plait::sim {
@@ -28,13 +28,13 @@ std::vector<int64_t> numbers_in(const char* variable) {
 
 ScenarioOptions scenario_options() {
   ScenarioOptions options;
-  for (const int64_t sites : numbers_in("PLAIT_SIM_MAX_SITES")) options.max_sites = sites;
-  for (const int64_t size : numbers_in("PLAIT_SIM_SITES")) options.site_sizes.push_back(size);
+  for (const int64_t hosts : numbers_in("PLAIT_SIM_MAX_SITES")) options.max_hosts = hosts;
+  for (const int64_t size : numbers_in("PLAIT_SIM_SITES")) options.host_sizes.push_back(size);
   options.faults = numbers_in("PLAIT_SIM_FAULTS") != std::vector<int64_t>{0};
   return options;
 }
 
-// Runs those of PLAIT_SIM_SEEDS, or else the first `count`, and adds up what happened.
+// Runs the seeds of PLAIT_SIM_SEEDS, or else the first `count`, and adds up what happened.
 Outcome run_seeds(int count, const ScenarioOptions& options) {
   std::vector<int64_t> range = numbers_in("PLAIT_SIM_SEEDS");
   if (range.empty()) range = {0, count - 1};
@@ -49,16 +49,17 @@ Outcome run_seeds(int count, const ScenarioOptions& options) {
     all.refusals += outcome.refusals;
     all.shrinks += outcome.shrinks;
     all.syncs += outcome.syncs;
-    all.orders += outcome.orders;
+    all.rpcs += outcome.rpcs;
     if (outcome.problems.empty()) continue;
     ++failed;
     ADD_FAILURE() << "PLAIT_SIM_SEEDS=" << seed << " (" << outcome.setting << ")\n  "
                   << outcome.problems[0] << "\n  and " << outcome.problems.size() - 1 << " more";
   }
-  std::puts(concat(all.calls, " calls, ", all.mismatches, " mismatches, ", all.errors, " errors, ",
-                   all.subgroups, " subgroups, ", all.shrinks, " shrinks, ", all.syncs, " syncs, ",
-                   all.orders, " orders")
-                .c_str());
+  std::puts(
+      str_format("{} calls, {} mismatches, {} errors, {} subgroups, {} shrinks, {} syncs, {} RPCs",
+                 all.calls, all.mismatches, all.errors, all.subgroups, all.shrinks, all.syncs,
+                 all.rpcs)
+          .c_str());
   return all;
 }
 
@@ -66,7 +67,7 @@ TEST(Seeds, KeepEveryPromise) {
   const Outcome all = run_seeds(1000, scenario_options());
   if (!numbers_in("PLAIT_SIM_SEEDS").empty() || !scenario_options().faults) return;
   for (const uint64_t count :
-       {all.mismatches, all.errors, all.subgroups, all.shrinks, all.syncs, all.orders}) {
+       {all.mismatches, all.errors, all.subgroups, all.shrinks, all.syncs, all.rpcs}) {
     EXPECT_GT(count, 100) << "the seeds no longer reach one kind of event";
   }
 }
@@ -90,7 +91,7 @@ TEST(Seeds, EachGivesOneTraceOfItsOwn) {
   EXPECT_EQ(digests.size(), 50);
 }
 
-SimRank::Program await(std::shared_ptr<Forming> forming) {
+SimRank::Program await(std::shared_ptr<PendingGroup> forming) {
   co_await formed(*forming);
   co_return true;
 }
@@ -102,7 +103,7 @@ SimRank& apply(Job& job, Process process) {
 }
 
 TEST(Admission, RefusesAnotherProtocolVersionOnAllRanks) {
-  Job job({.sites = {0, 0, 0}});
+  Job job({.hosts = {0, 0, 0}});
   for (Rank rank = 0; rank < 3; ++rank) {
     Process process = job.describe(rank);
     if (rank == 2) process.protocol_version = kProtocolVersion + 1;
@@ -113,14 +114,14 @@ TEST(Admission, RefusesAnotherProtocolVersionOnAllRanks) {
     ASSERT_TRUE(rank.joining()->failure);
     EXPECT_EQ(rank.joining()->failure->kind, Failure::Kind::mismatch);
     EXPECT_THAT(rank.joining()->failure->text,
-                HasSubstr(concat("rank 2 (host host0, pid 1002) is refused: it speaks protocol "
-                                 "version ",
-                                 kProtocolVersion + 1)));
+                HasSubstr(str_format(
+                    "rank 2 (host host0, pid 1002) is refused: it speaks protocol version {}",
+                    kProtocolVersion + 1)));
   }
 }
 
 TEST(Admission, RefusesARestartedProcess) {
-  Job job({.sites = {0, 0, 0}});
+  Job job({.hosts = {0, 0, 0}});
   job.form_world();
   job[1].transport().crash();
   job.timeline().run_for(1s);
@@ -131,13 +132,13 @@ TEST(Admission, RefusesARestartedProcess) {
 }
 
 // Each rank's new group, or nothing, after `isolated` were cut off from the rest and all shrank.
-std::vector<std::vector<Rank>> shrink_apart(uint64_t seed, const std::vector<int>& site_sizes,
+std::vector<std::vector<Rank>> shrink_apart(uint64_t seed, const std::vector<int>& host_sizes,
                                             const std::vector<Rank>& isolated) {
-  Job job({.seed = seed, .sites = sites_of_sizes(site_sizes)});
+  Job job({.seed = seed, .hosts = hosts_of_sizes(host_sizes)});
   job.form_world();
   job.isolate(isolated);
   job.timeline().run_for(job.timeline().random().up_to(1s));
-  std::vector<std::shared_ptr<Forming>> attempts;
+  std::vector<std::shared_ptr<PendingGroup>> attempts;
   for (SimRank& rank : job.ranks()) {
     rank.spawn(await(attempts.emplace_back(rank.shrink(rank.world()))));
   }
@@ -166,13 +167,13 @@ TEST(Shrink, NeitherHalfGoesOn) {
   }
 }
 
-// Rank 1 fences its stalled neighbour, rank 0, and goes on alone (see cluster/shrink.h). Rank 2 is
-// cut off from rank 1. If rank 0 sent rank 2 its view before it read rank 1's, those two would form
-// a second group.
-TEST(Shrink, AFencedRankWinsNoOtherHostOver) {
+// Rank 1 fences its stalled peer on the same host, rank 0, and goes on alone (see
+// cluster/groups/shrink.h). Rank 2 is cut off from rank 1. If rank 0 sent rank 2 its view before it
+// read rank 1's, those two would form a second group.
+TEST(Shrink, AFencedRankFormsNoGroupWithAnotherHost) {
   int fenced = 0;
   for (uint64_t seed = 0; seed < 200; ++seed) {
-    Job job({.seed = seed, .sites = {0, 0, 1}});
+    Job job({.seed = seed, .hosts = {0, 0, 1}});
     job.form_world();
     job.network().cut(job[1].transport(), job[2].transport());
     const auto shrink = [&](Rank rank, const std::vector<Rank>& exclude) {

@@ -40,7 +40,7 @@ void Timeline::note(int process, std::string_view what, std::initializer_list<ui
   static const bool printing = std::getenv("PLAIT_SIM_LOG") != nullptr;
   if (!printing) return;
   std::string line(what);
-  for (const uint64_t number : numbers) line += concat(' ', number);
+  for (const uint64_t number : numbers) line += str_format(" {}", number);
   std::fprintf(stderr, "%.9f  %3d  %s\n", Seconds(now_.time_since_epoch()).count(), process,
                line.c_str());
 }

@@ -1,4 +1,4 @@
-// What transport.h, remote.h and window.h promise, checked on every transport.
+// What transport.h, remote_transport.h and window.h promise, checked on every transport.
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 
 #include "base/doorbell.h"
 #include "base/hash.h"
-#include "transport/station.h"
+#include "transport/test_network.h"
 
 namespace plait {
 namespace {
@@ -18,27 +18,27 @@ std::string message_of(size_t size_bytes, uint64_t salt) {
   return text;
 }
 
-class Stations : public testing::TestWithParam<std::string> {
+class TransportTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    ground = Ground::make(GetParam());
-    if (!ground) GTEST_SKIP() << GetParam() << " is not installed";
+    network = TestNetwork::make(GetParam());
+    if (!network) GTEST_SKIP() << GetParam() << " is not installed";
   }
 
-  static PeerId id_of(Station& other, Station& at) {
+  static PeerId id_of(TestProcess& other, TestProcess& at) {
     PeerId peer{};
     at.locked([&] { peer = at.transport().peer(other.transport().address()); });
     return peer;
   }
 
   // Returns the id of `to` at `from`.
-  static PeerId dial(Station& from, Station& to) {
+  static PeerId dial(TestProcess& from, TestProcess& to) {
     const PeerId peer = id_of(to, from);
     from.locked([&] { from.transport().connect(peer); });
     return peer;
   }
 
-  static PeerId connect(Station& from, Station& to) {
+  static PeerId connect(TestProcess& from, TestProcess& to) {
     const PeerId peer = dial(from, to);
     const PeerId back = id_of(from, to);
     EXPECT_TRUE(from.wait([&] { return from.transport().connected(peer); }));
@@ -46,34 +46,35 @@ class Stations : public testing::TestWithParam<std::string> {
     return peer;
   }
 
-  static bool hears(Station& station, size_t messages) {
-    return station.wait([&] { return station.messages.size() >= messages; });
+  static bool receives(TestProcess& process, size_t messages) {
+    return process.wait([&] { return process.messages.size() >= messages; });
   }
 
-  // Waits, without turning the loop, for the one loss that `station` must hear of.
-  static Station::Lost loss_at(Station& station) {
-    EXPECT_TRUE(station.idle_until([&] { return !station.losses.empty(); }));
-    std::vector<Station::Lost> losses;
-    station.locked([&] { losses = station.losses; });
-    EXPECT_EQ(losses.size(), 1);
-    return losses.at(0);
+  // Waits, without turning the loop, for the one loss that `process` must hear of.
+  static TestProcess::Disconnect disconnect_at(TestProcess& process) {
+    EXPECT_TRUE(process.idle_until([&] { return !process.disconnects.empty(); }));
+    std::vector<TestProcess::Disconnect> disconnects;
+    process.locked([&] { disconnects = process.disconnects; });
+    EXPECT_EQ(disconnects.size(), 1);
+    return disconnects.at(0);
   }
 
   // UCX reports many ends only as timeouts or resets, and those must not pass for a death.
-  static void expect_gone(Loss loss, Loss exactly) {
-    if (GetParam() != "ucx" || (loss != Loss::unreachable && loss != Loss::reset)) {
-      EXPECT_EQ(loss, exactly);
+  static void expect_gone(DisconnectCause cause, DisconnectCause exactly) {
+    if (GetParam() != "ucx" ||
+        (cause != DisconnectCause::unreachable && cause != DisconnectCause::reset)) {
+      EXPECT_EQ(cause, exactly);
     }
   }
 
-  std::unique_ptr<Ground> ground;
+  std::unique_ptr<TestNetwork> network;
 };
 
-class AnyTransport : public Stations {};
+class AnyTransport : public TransportTest {};
 
 TEST_P(AnyTransport, MessagesOfAllSizesArriveWholeAndInOrder) {
-  Station& a = ground->add();
-  Station& b = ground->add();
+  TestProcess& a = network->add();
+  TestProcess& b = network->add();
   const PeerId peer = dial(a, b);  // The first are sent before it is connected.
   std::vector<std::string> sent;
   for (int round = 0; round < 6; ++round) {
@@ -85,39 +86,39 @@ TEST_P(AnyTransport, MessagesOfAllSizesArriveWholeAndInOrder) {
       a.locked([&] { a.transport().send(peer, pieces, Urgency::lazy); });
     }
   }
-  ASSERT_TRUE(hears(b, sent.size()));
+  ASSERT_TRUE(receives(b, sent.size()));
   EXPECT_TRUE(b.messages == sent);
   EXPECT_EQ(b.senders, std::vector(sent.size(), id_of(a, b)));
   EXPECT_FALSE(b.misaligned);
 }
 
 TEST_P(AnyTransport, AnIdlePeerAnswersUrgentMessages) {
-  Station& a = ground->add();
-  const PeerId peer = connect(a, ground->add());
+  TestProcess& a = network->add();
+  const PeerId peer = connect(a, network->add());
   for (size_t round = 1; round <= 20; ++round) {
     a.locked([&] { a.send(peer, "ping"); });
-    ASSERT_TRUE(round % 2 == 0 ? hears(a, round)
+    ASSERT_TRUE(round % 2 == 0 ? receives(a, round)
                                : a.idle_until([&] { return a.messages.size() == round; }));
   }
 }
 
 TEST_P(AnyTransport, ManyPeersAreToldApart) {
-  Station& hub = ground->add();
-  std::vector<Station*> spokes;
+  TestProcess& hub = network->add();
+  std::vector<TestProcess*> spokes;
   for (int i = 0; i < 4; ++i) {
-    Station& spoke = *spokes.emplace_back(&ground->add());
+    TestProcess& spoke = *spokes.emplace_back(&network->add());
     const PeerId peer = dial(spoke, hub);
     spoke.locked([&] { spoke.send(peer, std::to_string(i)); });
   }
-  ASSERT_TRUE(hears(hub, spokes.size()));
+  ASSERT_TRUE(receives(hub, spokes.size()));
   for (size_t i = 0; i < spokes.size(); ++i) {
     EXPECT_EQ(hub.senders[i], id_of(*spokes[std::stoi(hub.messages[i])], hub));
   }
 }
 
 TEST_P(AnyTransport, RoomRunsOutAndComesBack) {
-  Station& a = ground->add();
-  Station& b = ground->add();
+  TestProcess& a = network->add();
+  TestProcess& b = network->add();
   const PeerId peer = connect(a, b);
   const std::string text = message_of(kMaxMessageBytes, 1);
   constexpr size_t kPlenty = 1000;
@@ -132,14 +133,14 @@ TEST_P(AnyTransport, RoomRunsOutAndComesBack) {
   });
   EXPECT_GT(sent, 0);
   EXPECT_LT(sent, kPlenty);
-  ASSERT_TRUE(hears(b, sent));
+  ASSERT_TRUE(receives(b, sent));
   EXPECT_TRUE(a.wait([&] { return a.transport().has_room(peer, text.size()); }));
   EXPECT_TRUE(a.wait([&] { return a.transport().flushed(); }));
 }
 
 TEST_P(AnyTransport, TheEndComesAfterTheLastMessage) {
-  Station& a = ground->add();
-  Station& b = ground->add();
+  TestProcess& a = network->add();
+  TestProcess& b = network->add();
   const PeerId peer = connect(a, b);
   const PeerId back = id_of(a, b);
   constexpr size_t kMessages = 30;
@@ -153,9 +154,9 @@ TEST_P(AnyTransport, TheEndComesAfterTheLastMessage) {
     a.send(peer, "too late");
     EXPECT_FALSE(a.transport().connected(peer));
   });
-  const Station::Lost lost = loss_at(b);
+  const TestProcess::Disconnect lost = disconnect_at(b);
   EXPECT_EQ(lost.peer, back);
-  EXPECT_EQ(lost.loss, Loss::ended);
+  EXPECT_EQ(lost.cause, DisconnectCause::ended);
   EXPECT_EQ(lost.after_messages, kMessages);
   b.locked([&] {
     b.send(back, "to nobody");
@@ -166,105 +167,106 @@ TEST_P(AnyTransport, TheEndComesAfterTheLastMessage) {
 }
 
 TEST_P(AnyTransport, AKilledPeerIsReportedToAnIdleOne) {
-  Station& a = ground->add();
-  ground->start_victim(a.transport().address(), 5);
-  ASSERT_TRUE(hears(a, 5));
-  ground->kill_victim();
-  const Station::Lost lost = loss_at(a);
+  TestProcess& a = network->add();
+  network->start_victim(a.transport().address(), 5);
+  ASSERT_TRUE(receives(a, 5));
+  network->kill_victim();
+  const TestProcess::Disconnect lost = disconnect_at(a);
   EXPECT_EQ(lost.peer, a.senders[0]);
-  expect_gone(lost.loss, Loss::ended);
+  expect_gone(lost.cause, DisconnectCause::ended);
 }
 
 TEST_P(AnyTransport, ConnectingToAProcessThatHasEndedFails) {
-  Station& a = ground->add();
-  Station& gone = ground->add();
+  TestProcess& a = network->add();
+  TestProcess& gone = network->add();
   gone.locked([&] { gone.transport().close(); });
   const PeerId peer = dial(a, gone);
-  const Station::Lost lost = loss_at(a);
+  const TestProcess::Disconnect lost = disconnect_at(a);
   EXPECT_EQ(lost.peer, peer);
-  expect_gone(lost.loss, Loss::never_connected);
+  expect_gone(lost.cause, DisconnectCause::never_connected);
 }
 
 TEST_P(AnyTransport, TheSenderOfAMalformedMessageIsDropped) {
-  Station& a = ground->add();
-  Station& b = ground->add();
+  TestProcess& a = network->add();
+  TestProcess& b = network->add();
   const PeerId peer = connect(a, b);
   a.locked([&] {
     for (const char* text : {"first", "malformed", "third"}) a.send(peer, text);
   });
-  EXPECT_EQ(loss_at(b).loss, Loss::unreachable);
-  EXPECT_EQ(loss_at(a).peer, peer);
+  EXPECT_EQ(disconnect_at(b).cause, DisconnectCause::unreachable);
+  EXPECT_EQ(disconnect_at(a).peer, peer);
   if (GetParam() == "tcp") {
-    EXPECT_EQ(loss_at(a).loss, Loss::reset) << "a process that lives must not pass for dead";
+    EXPECT_EQ(disconnect_at(a).cause, DisconnectCause::reset)
+        << "a process that lives must not pass for dead";
   }
   EXPECT_EQ(b.messages, std::vector<std::string>{"first"});
 }
 
-class RealTransport : public Stations {};
+class RealTransport : public TransportTest {};
 
 TEST_P(RealTransport, AnotherKeyIsRefusedAndDisturbsNobody) {
-  Station& a = ground->add();
-  Station& stranger = ground->add("another secret");
+  TestProcess& a = network->add();
+  TestProcess& stranger = network->add("another secret");
   const PeerId peer = dial(stranger, a);
   stranger.locked([&] { stranger.send(peer, "let me in"); });
-  EXPECT_EQ(loss_at(stranger).loss, Loss::never_connected);
+  EXPECT_EQ(disconnect_at(stranger).cause, DisconnectCause::never_connected);
 
-  Station& member = ground->add();
+  TestProcess& member = network->add();
   const PeerId same = connect(member, a);
   member.locked([&] { member.send(same, "ping"); });
-  ASSERT_TRUE(hears(member, 1));
+  ASSERT_TRUE(receives(member, 1));
   a.locked([&] {
     EXPECT_EQ(a.messages, std::vector<std::string>{"ping"});
-    EXPECT_TRUE(a.losses.empty());
+    EXPECT_TRUE(a.disconnects.empty());
   });
 }
 
-class BetweenHosts : public Stations {};
+class BetweenHosts : public TransportTest {};
 
 TEST_P(BetweenHosts, BothSidesMayConnectAtOnceAndAgain) {
   for (int round = 0; round < 3; ++round) {
-    Station& a = ground->add();
-    Station& b = ground->add();
+    TestProcess& a = network->add();
+    TestProcess& b = network->add();
     const PeerId peer = id_of(b, a);
     const PeerId back = id_of(a, b);
-    const auto begin = [](Station& station, PeerId to) {
-      station.transport().connect(to);
-      EXPECT_FALSE(station.transport().has_room(to, 1));
-      station.send(to, "one");
-      station.transport().connect(to);
-      station.send(to, "two");
+    const auto begin = [](TestProcess& process, PeerId to) {
+      process.transport().connect(to);
+      EXPECT_FALSE(process.transport().has_room(to, 1));
+      process.send(to, "one");
+      process.transport().connect(to);
+      process.send(to, "two");
     };
     a.locked([&] {
       begin(a, peer);
       b.locked([&] { begin(b, back); });
     });
-    for (Station* station : {&a, &b}) {
-      ASSERT_TRUE(hears(*station, 2));
-      station->locked([&] {
-        EXPECT_EQ(station->messages, (std::vector<std::string>{"one", "two"}));
-        EXPECT_TRUE(station->losses.empty());
+    for (TestProcess* process : {&a, &b}) {
+      ASSERT_TRUE(receives(*process, 2));
+      process->locked([&] {
+        EXPECT_EQ(process->messages, (std::vector<std::string>{"one", "two"}));
+        EXPECT_TRUE(process->disconnects.empty());
       });
     }
   }
 }
 
 TEST_P(BetweenHosts, AnIdlePeerReadsLazyMessagesToo) {
-  Station& a = ground->add();
-  Station& b = ground->add();
+  TestProcess& a = network->add();
+  TestProcess& b = network->add();
   const PeerId peer = connect(a, b);
   const Bytes pieces[] = {bytes_of(peer)};
   a.locked([&] { a.transport().send(peer, pieces, Urgency::lazy); });
   EXPECT_TRUE(b.idle_until([&] { return b.messages.size() == 1; }));
 }
 
-class WithinAHost : public Stations {
+class WithinAHost : public TransportTest {
  protected:
   static constexpr size_t kWindowBytes = 8192;
 
   void SetUp() override {
-    Stations::SetUp();
-    a = &ground->add();
-    b = &ground->add();
+    TransportTest::SetUp();
+    a = &network->add();
+    b = &network->add();
     peer = connect(*a, *b);
     back = id_of(*a, *b);
   }
@@ -274,7 +276,7 @@ class WithinAHost : public Stations {
       window = a->transport().create_window(key, {&peer, 1}, kWindowBytes);
       a->send(peer, "made");
     });
-    EXPECT_TRUE(hears(*b, ++made));
+    EXPECT_TRUE(receives(*b, ++made));
     return window;
   }
   std::unique_ptr<Window> claim(uint64_t key) {
@@ -283,8 +285,8 @@ class WithinAHost : public Stations {
     return window;
   }
 
-  Station* a = nullptr;
-  Station* b = nullptr;
+  TestProcess* a = nullptr;
+  TestProcess* b = nullptr;
   PeerId peer{};
   PeerId back{};
   size_t made = 0;
@@ -299,8 +301,8 @@ TEST_P(WithinAHost, AWindowIsZeroedSharedAndOutlivesItsCreator) {
   made_here->data()[kWindowBytes - 1] = std::byte{7};
   made_here.reset();
   a->locked([&] { a->transport().close(); });
-  loss_at(*b);
-  claimed->ring_others(kBoardTopic);
+  disconnect_at(*b);
+  claimed->notify_others(kWorkspaceTopic);
   EXPECT_EQ(claimed->data()[kWindowBytes - 1], std::byte{7});
 }
 
@@ -354,7 +356,7 @@ INSTANTIATE_TEST_SUITE_P(, WithinAHost, testing::Values("shm", "simulated_shm"),
 
 int main(int count, char** arguments) {
   if (count == 5 && arguments[1] == std::string_view("victim")) {
-    plait::be_victim(arguments[2], arguments[3], std::stoi(arguments[4]));
+    plait::run_victim(arguments[2], arguments[3], std::stoi(arguments[4]));
     return 1;
   }
   testing::InitGoogleTest(&count, arguments);

@@ -1,4 +1,6 @@
-#include "transport/station.h"
+// The real transports and the simulator's, behind the one interface that conformance_test.cc uses.
+
+#include "transport/test_network.h"
 
 #include <spawn.h>
 #include <sys/prctl.h>
@@ -10,6 +12,7 @@
 #include <list>
 #include <thread>
 
+#include "base/random.h"
 #include "simulator/network.h"
 #include "transport/shm/shm_transport.h"
 #include "transport/tcp/tcp_transport.h"
@@ -18,17 +21,17 @@
 namespace plait {
 namespace {
 
-constexpr Duration kPatience = std::chrono::minutes(1);
+constexpr Duration kWaitLimit = std::chrono::minutes(1);
 
 // Waits for messages, as a pending call does.
-class Awaiting final : private Loop::Client {
+class MessageWait final : private Loop::Pollable {
  public:
-  Awaiting(Loop& loop, const std::function<bool()>& done) : loop_(loop), done_(done) {
-    const Loop::Access access(loop_);
+  MessageWait(Loop& loop, const std::function<bool()>& done) : loop_(loop), done_(done) {
+    const Loop::Lock access(loop_);
     loop_.activate(*this);
   }
-  ~Awaiting() override {
-    const Loop::Access access(loop_);
+  ~MessageWait() override {
+    const Loop::Lock access(loop_);
     loop_.remove(*this);
   }
   bool ended() const { return ended_; }
@@ -42,20 +45,20 @@ class Awaiting final : private Loop::Client {
   std::atomic<bool> ended_{false};
 };
 
-void speak_last_words(Station& station, const std::string& address, int count) {
-  station.locked([&] {
-    const PeerId peer = station.transport().peer(address);
-    station.transport().connect(peer);
-    for (int i = 0; i < count; ++i) station.send(peer, std::to_string(i));
+void connect_and_send(TestProcess& process, const std::string& address, int count) {
+  process.locked([&] {
+    const PeerId peer = process.transport().peer(address);
+    process.transport().connect(peer);
+    for (int i = 0; i < count; ++i) process.send(peer, std::to_string(i));
   });
 }
 
-class RealStation final : public Station {
+class RealProcess final : public TestProcess {
  public:
-  RealStation(const std::string& kind, const std::string& secret) {
+  RealProcess(const std::string& kind, const std::string& secret) {
     poller_.start(loop_);
-    const Loop::Access access(loop_);
-    const RemoteOptions options{Key(secret)};
+    const Loop::Lock access(loop_);
+    const RemoteOptions options{JobKey(secret)};
     if (kind == "shm") {
       const std::string address = "plait-test-" + random_hex();
       transport_ = std::make_unique<ShmTransport>(loop_, poller_, doorbell_, arena_,
@@ -68,24 +71,25 @@ class RealStation final : public Station {
     }
     transport_->set_receiver(*this);
   }
-  ~RealStation() override {
+  ~RealProcess() override {
     poller_.stop();
-    const Loop::Access access(loop_);
+    const Loop::Lock access(loop_);
     transport_->close();
   }
 
   void locked(const std::function<void()>& action) override {
-    const Loop::Access access(loop_);
+    const Loop::Lock access(loop_);
     action();
   }
   bool wait(const std::function<bool()>& done) override {
     Loop::Waiter waiter(loop_);
-    const Awaiting awaiting(loop_, done);
-    return waiter.wait([&] { return awaiting.ended(); }, loop_.now() + kPatience);
+    const MessageWait message_wait(loop_, done);
+    return waiter.wait([&] { return message_wait.ended(); }, loop_.now() + kWaitLimit);
   }
-  // Taking the lock would turn the loop, so a client that asks for no wake-up looks instead.
+  // Taking the lock would turn the loop on this thread. So a Pollable checks the condition whenever
+  // the loop's own thread turns it.
   bool idle_until(const std::function<bool()>& done) override {
-    struct Observer final : Loop::Client {
+    struct Observer final : Loop::Pollable {
       explicit Observer(const std::function<bool()>& condition) : done(condition) {}
       bool poll() override {
         if (done()) seen = true;
@@ -96,7 +100,7 @@ class RealStation final : public Station {
       std::atomic<bool> seen{false};
     } observer(done);
     locked([&] { loop_.activate(observer); });
-    for (const Time end = loop_.now() + kPatience; !observer.seen && loop_.now() < end;) {
+    for (const Time end = loop_.now() + kWaitLimit; !observer.seen && loop_.now() < end;) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     const bool seen = observer.seen;
@@ -118,15 +122,18 @@ class RealStation final : public Station {
   std::unique_ptr<Transport> transport_;
 };
 
-class RealGround final : public Ground {
+class RealNetwork final : public TestNetwork {
  public:
-  explicit RealGround(std::string kind) : kind_(std::move(kind)) {}
-  ~RealGround() override { kill_victim(); }
+  explicit RealNetwork(std::string kind) : kind_(std::move(kind)) {}
+  ~RealNetwork() override { kill_victim(); }
 
-  Station& add(const std::string& secret) override { return stations_.emplace_back(kind_, secret); }
+  TestProcess& add(const std::string& secret) override {
+    return processes_.emplace_back(kind_, secret);
+  }
 
-  void start_victim(const std::string& address, int last_words) override {
-    std::string words[] = {"/proc/self/exe", "victim", kind_, address, std::to_string(last_words)};
+  void start_victim(const std::string& address, int message_count) override {
+    std::string words[] = {"/proc/self/exe", "victim", kind_, address,
+                           std::to_string(message_count)};
     std::vector<char*> arguments;
     for (std::string& word : words) arguments.push_back(word.data());
     arguments.push_back(nullptr);
@@ -142,26 +149,26 @@ class RealGround final : public Ground {
 
  private:
   const std::string kind_;
-  std::list<RealStation> stations_;
+  std::list<RealProcess> processes_;
   pid_t victim_ = 0;
 };
 
-class SimulatedStation final : public Station {
+class SimulatedProcess final : public TestProcess {
  public:
-  explicit SimulatedStation(sim::SimTransport& transport) : transport_(transport) {
+  explicit SimulatedProcess(sim::SimTransport& transport) : transport_(transport) {
     transport_.set_receiver(*this);
   }
 
   void locked(const std::function<void()>& action) override {
-    const Loop::Access access(transport_.process().loop());
+    const Loop::Lock access(transport_.process().loop());
     action();
   }
   bool wait(const std::function<bool()>& done) override {
-    const Awaiting awaiting(transport_.process().loop(), done);
-    return idle_until([&] { return awaiting.ended(); });
+    const MessageWait message_wait(transport_.process().loop(), done);
+    return idle_until([&] { return message_wait.ended(); });
   }
   bool idle_until(const std::function<bool()>& done) override {
-    return transport_.process().timeline().run_until(done, kPatience);
+    return transport_.process().timeline().run_until(done, kWaitLimit);
   }
   sim::SimTransport& transport() override { return transport_; }
   std::byte* allocate_shared(size_t size_bytes) override {
@@ -172,17 +179,18 @@ class SimulatedStation final : public Station {
   sim::SimTransport& transport_;
 };
 
-class SimulatedGround final : public Ground {
+class SimulatedNetwork final : public TestNetwork {
  public:
-  explicit SimulatedGround(bool remote) : remote_(remote) {}
+  explicit SimulatedNetwork(bool remote) : remote_(remote) {}
 
-  SimulatedStation& add(const std::string& /*secret*/) override {
-    const auto id = static_cast<int>(stations_.size());
-    return stations_.emplace_back(network_.start(id, remote_ ? id : 0, concat("process", id)));
+  SimulatedProcess& add(const std::string& /*secret*/) override {
+    const auto id = static_cast<int>(processes_.size());
+    return processes_.emplace_back(
+        network_.start(id, remote_ ? id : 0, str_format("process{}", id)));
   }
-  void start_victim(const std::string& address, int last_words) override {
+  void start_victim(const std::string& address, int message_count) override {
     victim_ = &add("");
-    speak_last_words(*victim_, address, last_words);
+    connect_and_send(*victim_, address, message_count);
   }
   void kill_victim() override { victim_->transport().crash(); }
 
@@ -190,25 +198,25 @@ class SimulatedGround final : public Ground {
   const bool remote_;
   sim::Timeline timeline_{1};
   sim::Network network_{timeline_, {}};
-  std::list<SimulatedStation> stations_;
-  SimulatedStation* victim_ = nullptr;
+  std::list<SimulatedProcess> processes_;
+  SimulatedProcess* victim_ = nullptr;
 };
 
 }  // namespace
 
-std::unique_ptr<Ground> Ground::make(const std::string& kind) {
+std::unique_ptr<TestNetwork> TestNetwork::make(const std::string& kind) {
   if (kind.starts_with("simulated")) {
-    return std::make_unique<SimulatedGround>(kind == "simulated_remote");
+    return std::make_unique<SimulatedNetwork>(kind == "simulated_remote");
   }
   if (kind == "ucx" && !ucx_version()) return nullptr;
-  return std::make_unique<RealGround>(kind);
+  return std::make_unique<RealNetwork>(kind);
 }
 
-void be_victim(const std::string& kind, const std::string& address, int last_words) {
+void run_victim(const std::string& kind, const std::string& address, int message_count) {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  RealStation station(kind, "secret");
-  speak_last_words(station, address, last_words);
-  std::this_thread::sleep_for(2 * kPatience);
+  RealProcess process(kind, "secret");
+  connect_and_send(process, address, message_count);
+  std::this_thread::sleep_for(2 * kWaitLimit);
 }
 
 }  // namespace plait

@@ -9,12 +9,13 @@
 
 namespace plait {
 
-// One process's end of a transport under test, with a record of what it has heard.
-class Station : public Transport::Receiver {
+// One end of a transport under test, with a record of the messages and disconnects that it has had.
+// It stands for a process, but all of them live in the test's own.
+class TestProcess : public Transport::Receiver {
  public:
-  struct Lost {
+  struct Disconnect {
     PeerId peer;
-    Loss loss;
+    DisconnectCause cause;
     size_t after_messages;
   };
 
@@ -37,8 +38,8 @@ class Station : public Transport::Receiver {
     messages.push_back(text);
     if (text == "ping") send(peer, "pong");
   }
-  void on_lost(PeerId peer, Loss loss, const std::string& /*detail*/) override {
-    losses.push_back({peer, loss, messages.size()});
+  void on_lost(PeerId peer, DisconnectCause cause, const std::string& /*detail*/) override {
+    disconnects.push_back({peer, cause, messages.size()});
   }
 
   // Needs the lock.
@@ -49,25 +50,26 @@ class Station : public Transport::Receiver {
 
   std::vector<std::string> messages;
   std::vector<PeerId> senders;
-  std::vector<Lost> losses;
+  std::vector<Disconnect> disconnects;
   bool misaligned = false;
 };
 
-// Where the stations of one test live.
-class Ground {
+// Makes and owns the TestProcesses of one test, on one kind of transport.
+class TestNetwork {
  public:
   // "shm", "tcp", "ucx", "simulated_shm" or "simulated_remote". Null if it is not available.
-  static std::unique_ptr<Ground> make(const std::string& kind);
+  static std::unique_ptr<TestNetwork> make(const std::string& kind);
 
-  virtual ~Ground() = default;
-  virtual Station& add(const std::string& secret = "secret") = 0;
+  virtual ~TestNetwork() = default;
+  virtual TestProcess& add(const std::string& secret = "secret") = 0;
 
-  // Starts a process that connects to `address`, sends so many messages and waits to be killed.
-  virtual void start_victim(const std::string& address, int last_words) = 0;
+  // Starts a victim: a process that connects to `address`, sends that many messages and waits to be
+  // killed.
+  virtual void start_victim(const std::string& address, int message_count) = 0;
   virtual void kill_victim() = 0;
 };
 
 // The main function of such a process.
-void be_victim(const std::string& kind, const std::string& address, int last_words);
+void run_victim(const std::string& kind, const std::string& address, int message_count);
 
 }  // namespace plait

@@ -1,3 +1,5 @@
+"""Fixtures that run the `plait` command, and that write programs for its ranks."""
+
 import contextlib
 import os
 import signal
@@ -12,7 +14,7 @@ PLAIT = [sys.executable, "-m", "plait"]
 
 @pytest.fixture
 def plait_command():
-    """Runs `plait` to its end."""
+    """Runs `plait` and waits for it to exit."""
 
     def run(*words, **options):
         return subprocess.run(
@@ -24,7 +26,7 @@ def plait_command():
 
 @pytest.fixture
 def start_plait():
-    """Starts `plait` in a process group of its own, as a shell would, and ends it afterwards."""
+    """Starts `plait` in a process group of its own, as a shell would, and kills it afterwards."""
     with contextlib.ExitStack() as stack:
 
         def start(*words, ignoring=(), **options):
@@ -47,13 +49,17 @@ def start_plait():
 
 @pytest.fixture
 def script(tmp_path):
-    """Writes a rank's program, which has `RANK` and some helpers, and returns its path."""
+    """Writes a rank's program and returns its path.
+
+    The program has `RANK` and the helpers below. Ranks synchronise through files: `write_pid(name)`
+    creates one, and `read_pid(name)` waits for it.
+    """
     preamble = f"""
         import os, pathlib, signal, subprocess, sys, time
         RANK = int(os.environ["RANK"])
         HERE = pathlib.Path({str(tmp_path)!r})
 
-        def tell(name):
+        def write_pid(name):
             (HERE / f"{{name}}.new").write_text(str(os.getpid()))
             (HERE / f"{{name}}.new").rename(HERE / name)
 
@@ -63,12 +69,12 @@ def script(tmp_path):
                 assert time.monotonic() < deadline
                 time.sleep(0.002)
 
-        def hear(name):
+        def read_pid(name):
             until((HERE / name).exists)
             return int((HERE / name).read_text())
 
-        def outlive(name):
-            pid = hear(name)
+        def wait_until_reaped(name):
+            pid = read_pid(name)
             until(lambda: not os.path.exists(f"/proc/{{pid}}"))
 
         def hang():

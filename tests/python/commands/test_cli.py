@@ -1,3 +1,5 @@
+"""The `plait` command's own options, its usage errors, and what it imports at the start."""
+
 import os
 import subprocess
 import sys

@@ -1,8 +1,13 @@
+"""How `plait run` divides cores and threads among ranks."""
+
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plait.launch._cores import read_nodes, read_quota, share_cores, threads_per_rank
+from plait.launch._cores import read_nodes, share_cores, threads_per_rank
 
 
 def write_tree(root, files):
@@ -59,24 +64,19 @@ def test_every_rank_gets_cores_of_its_own(sizes, data):
         assert all(len({min(core) // 100 for core in share}) == 1 for share in shares)
 
 
-V1 = "37 36 0:33 {} /cg/cpu rw shared:9 - cgroup cgroup rw,cpu,cpuacct"
-V2 = "46 36 0:42 / /cg rw - cgroup2 cgroup2 rw"
-V1_LIMIT = {"cg/cpu/cpu.cfs_quota_us": 250000, "cg/cpu/cpu.cfs_period_us": 100000}
-
-
-@pytest.mark.parametrize(
-    ("member", "mount", "files", "expected"),
-    [
-        ("0::/a/b", V2, {"cg/a/b/cpu.max": "max 100000"}, None),
-        ("0::/a/b", V2, {"cg/a/b/cpu.max": "400000 100000", "cg/a/cpu.max": "75000 50000"}, 1.5),
-        ("2:cpu,cpuacct:/", V1.format("/"), V1_LIMIT | {"cg/cpu/cpu.cfs_quota_us": -1}, None),
-        ("2:cpu,cpuacct:/docker/x\n1:cpuset:/y", V1.format("/docker/x"), V1_LIMIT, 2.5),
-        ("", "", {}, None),
-    ],
-)
-def test_quota(tmp_path, member, mount, files, expected):
-    write_tree(tmp_path, {"proc/self/cgroup": member, "proc/self/mountinfo": mount, **files})
-    assert read_quota(tmp_path) == expected
+def test_the_quota_comes_from_the_native_library_without_numpy():
+    """tests/cpp/base/cores_test.cc covers the parsing."""
+    code = """if True:
+        import sys
+        from plait.launch._cores import read_quota
+        quota = read_quota()
+        assert quota is None or quota > 0
+        assert quota == sys.modules["plait._core"].cpu_quota()
+        assert "numpy" not in sys.modules
+        sys.modules["plait._core"] = None
+        assert read_quota() is None
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,6 @@
+"""`plait demo`: its model, data, schedule and progress display, and one short run."""
+
+import copy
 import io
 import math
 import os
@@ -6,13 +9,16 @@ import re
 import pytest
 import torch
 from rich.console import Console
+from torch.nn.functional import cross_entropy
 
 from plait.demo._corpus import PADDING, Corpus
 from plait.demo._model import make_gpt
-from plait.demo._progress import follow
+from plait.demo._progress import show_progress
 from plait.demo._recipe import CONTEXT, learning_rate
 from plait.demo._text import MIN_CHARACTERS, builtin_text
-from plait.launch import run_ranks
+from plait.demo._training import Trainer, time_steps, validate
+from plait.torch import build_adapter
+from pytorch import jobs as torch_jobs
 
 
 def test_the_model_sees_only_the_past_and_can_be_cut():
@@ -48,53 +54,41 @@ def test_the_rate_warms_up_and_decays():
 def test_progress_suits_its_output(terminal):
     output = io.StringIO()
     console = Console(file=output, force_terminal=terminal, force_interactive=terminal, _environ={})
-    follow([2.0] * 55, 55, console)
+    show_progress([2.0] * 55, 55, console)
     assert "55/55" in output.getvalue()
     assert "loss 2.000" in output.getvalue()
     assert ("\x1b" in output.getvalue()) == terminal
     assert output.getvalue().count("\n") == (1 if terminal else 10)
 
 
-def test_five_ranks_compute_what_one_process_would(script):
+def test_five_ranks_compute_what_one_process_would():
     """Five ranks share 12 rows unevenly, and outnumber the rows that there are to validate."""
-    program = script("""
-        import copy
-        import torch, torch.distributed as dist
-        from torch.nn.functional import cross_entropy
-        from plait.demo._corpus import Corpus
-        from plait.demo._model import make_gpt
-        from plait.demo._text import builtin_text
-        from plait.demo._training import Trainer, time_steps, validate
 
-        def loss_of(model, batch):
-            return cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
+    def loss_of(model, batch):
+        return cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
 
-        def check(rank):
-            store = dist.FileStore(str(HERE / "store"), 5)
-            dist.init_process_group("plait", store=store, rank=rank, world_size=5)
-            alone = copy.deepcopy(model)
-            loss_of(alone, next(corpus.training_batches())).backward()
-            torch.nn.utils.clip_grad_norm_(alone.parameters(), 1.0)
-            Trainer(model, corpus).step(1e-3)
-            for ours, theirs in zip(model.parameters(), alone.parameters()):
-                torch.testing.assert_close(ours.grad, theirs.grad)
-
-            before = copy.deepcopy(model.state_dict())
-            assert all(time_steps(model, corpus, {"a": None, "b": None}, 1).values())
-            torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-
-            loss, characters = validate(model, corpus)
-            assert characters == 199
-            assert abs(loss - loss_of(model, corpus.validation_rows()).item()) < 1e-5
-            dist.destroy_process_group()
-
+    def check():
         corpus = Corpus(builtin_text()[:2000])
         torch.manual_seed(0)
         model = make_gpt(len(corpus.alphabet), 64, layers=1, width=16)
-        torch.optim.AdamW(model.parameters())  # Its imports are slow: do them once.
-        torch.multiprocessing.start_processes(check, nprocs=5, start_method="fork")
-    """)
-    assert run_ranks([program], 1, env={"OMP_NUM_THREADS": "1"}) == 0
+        alone = copy.deepcopy(model)
+        loss_of(alone, next(corpus.training_batches())).backward()
+        torch.nn.utils.clip_grad_norm_(alone.parameters(), 1.0)
+        Trainer(model, corpus).step(1e-3)
+        for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, theirs.grad)
+
+        before = copy.deepcopy(model.state_dict())
+        assert all(time_steps(model, corpus, {"a": None, "b": None}, 1).values())
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+        loss, characters = validate(model, corpus)
+        assert characters == 199
+        assert abs(loss - loss_of(model, corpus.validation_rows()).item()) < 1e-5
+
+    build_adapter()
+    torch.optim.AdamW([torch.zeros(1)])  # Its imports are slow, so do them before the forks.
+    torch_jobs.run(5, check)
 
 
 def test_the_demo_learns_a_piped_text_and_reports(plait_command):

@@ -1,3 +1,5 @@
+"""How `plait demo` reads a text file: encodings, line ends and bad files."""
+
 import codecs
 
 import pytest

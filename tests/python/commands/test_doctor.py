@@ -1,3 +1,5 @@
+"""`plait doctor`: the status and the advice of each check."""
+
 import os
 import re
 import sys
@@ -10,9 +12,9 @@ from plait.doctor._report import Report
 from ranks import Process
 
 
-def verdicts(output):
+def statuses(output):
     found = re.findall(r"^(ok|note|FAIL) +(\S+(?: \S+)?)  ", output, re.MULTILINE)
-    return {subject: verdict for verdict, subject in found}
+    return {subject: status for status, subject in found}
 
 
 def test_a_built_adapter_passes_without_a_compiler_whatever_the_launchers_variables(plait_command):
@@ -23,7 +25,7 @@ def test_a_built_adapter_passes_without_a_compiler_whatever_the_launchers_variab
     env = os.environ | {"CXX": "no-such-compiler", "RANK": "7", "PLAIT_SECRET": "never shown"}
     result = plait_command("doctor", env=env, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    found = verdicts(result.stdout)
+    found = statuses(result.stdout)
     assert found["Compiler"] == "note"
     for subject in ("Instruction set", "PyTorch", "Adapter", "Self-test", "Backend test"):
         assert found[subject] == "ok"
@@ -31,7 +33,7 @@ def test_a_built_adapter_passes_without_a_compiler_whatever_the_launchers_variab
     assert "never shown" not in result.stdout
 
 
-def test_an_adapter_that_cannot_be_built_fails_with_its_cure(plait_command, tmp_path):
+def test_an_adapter_that_cannot_be_built_fails_with_advice(plait_command, tmp_path):
     pytest.importorskip("torch")
     env = os.environ | {"CXX": "no-such-compiler", "PLAIT_CACHE_DIR": str(tmp_path)}
     result = plait_command("doctor", env=env, text=True)
@@ -41,7 +43,7 @@ def test_an_adapter_that_cannot_be_built_fails_with_its_cure(plait_command, tmp_
 
 
 def doctor_in_a_fork(**variables):
-    """It loads UCX, which the ranks of later tests would inherit from this process."""
+    """Forks, because the doctor loads UCX, which the ranks of later tests would inherit."""
     process = Process(lambda: main(["doctor"]), os.environ | variables, "the doctor")
     return process.result(), process.output()
 
@@ -50,7 +52,7 @@ def test_pytorch_is_optional(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     status, output = doctor_in_a_fork(PLAIT_ISA="baseline")
     assert status == 0
-    assert (verdicts(output)["PyTorch"], verdicts(output)["Self-test"]) == ("note", "ok")
+    assert (statuses(output)["PyTorch"], statuses(output)["Self-test"]) == ("note", "ok")
     assert re.search(r"Instruction set +baseline", output)
 
 

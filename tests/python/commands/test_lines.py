@@ -1,15 +1,17 @@
+"""How `plait run` buffers its ranks' output into lines, and prefixes each with the rank."""
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plait.launch._lines import HOLD_LIMIT_BYTES, LineBuffer, Page
+from plait.launch._lines import HOLD_LIMIT_BYTES, LineBuffer, LineMerger
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
 
 def merge(*writes):
-    """What appears when each (rank, bytes) is passed on at once."""
-    page = Page()
-    return b"".join(page.add(rank, b"[%d] " % rank, data) for rank, data in writes)
+    """The merged output, if each (rank, bytes) is forwarded without buffering."""
+    merger = LineMerger()
+    return b"".join(merger.add(rank, b"[%d] " % rank, data) for rank, data in writes)
 
 
 def test_a_progress_bar_keeps_its_prefix():

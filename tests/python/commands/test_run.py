@@ -1,4 +1,4 @@
-"""What ranks are given, and what becomes of their output and their failures."""
+"""`plait run`: the ranks' variables, cores and input, their output, and reports of failures."""
 
 import json
 import os
@@ -107,11 +107,11 @@ def test_a_huge_line_needs_little_memory(start_plait, script):
 def test_a_prompt_appears_and_rank_0_alone_reads_input(start_plait, script):
     program = script("""
         if RANK == 0:
-            outlive("done")
+            wait_until_reaped("done")
             print("hello", input("name? "))
         else:
             assert sys.stdin.read() == ""
-            tell("done")
+            write_pid("done")
     """)
     launcher = start_plait("run", "-n", 2, program)
     assert launcher.stdout.read(100) == b"[0] name? "
@@ -167,12 +167,14 @@ def test_a_full_disk_is_a_failure(start_plait):
     ("ending", "status", "words"),
     [("sys.exit(7)", 7, "exited with code 7"), ("os.kill(os.getpid(), 9)", 137, "by SIGKILL")],
 )
-def test_the_first_failure_is_reported_after_the_others_speak(script, capfd, ending, status, words):
+def test_the_first_failure_is_reported_after_the_output_of_the_others(
+    script, capfd, ending, status, words
+):
     program = script(f"""
         if RANK == 2:
-            tell("first")
+            write_pid("first")
             {ending}
-        outlive("first")
+        wait_until_reaped("first")
         sys.exit("me too")
     """)
     assert run_job(Job([program], 3, failure_grace_s=60)) == status
@@ -182,23 +184,23 @@ def test_the_first_failure_is_reported_after_the_others_speak(script, capfd, end
     assert last.endswith(f"{words}; also failed: ranks 0, 1")
 
 
-def test_deaths_keep_their_order_when_nobody_is_looking(script, capfd):
+def test_exits_keep_their_order_while_the_launcher_is_stopped(script, capfd):
     try:
         os.close(os.pidfd_open(os.getpid()))
     except (OSError, AttributeError):
         pytest.skip("needs pidfds")
     program = script("""
-        def outlast(name):
+        def wait_for_exit(name):
             import select
-            select.select([os.pidfd_open(hear(name))], [], [], 60)
+            select.select([os.pidfd_open(read_pid(name))], [], [], 60)
 
-        tell(f"rank{RANK}")
+        write_pid(f"rank{RANK}")
         if RANK == 2:
-            # The keeper sleeps again only once it watches this rank, the last that it started.
+            # The reaper sleeps again only once it watches this rank, the last that it started.
             until(lambda: ") S " in pathlib.Path(f"/proc/{os.getppid()}/stat").read_text())
             os.kill(os.getppid(), signal.SIGSTOP)
         else:
-            outlast(f"rank{RANK + 1}")
+            wait_for_exit(f"rank{RANK + 1}")
         if RANK == 0:
             os.kill(os.getppid(), signal.SIGCONT)
         os._exit(10 + RANK)
@@ -218,9 +220,9 @@ def test_deaths_keep_their_order_when_nobody_is_looking(script, capfd):
 def test_a_rank_that_lost_its_peer_is_not_blamed_for_exiting_sooner(script, capfd, complaint):
     program = script(f"""
         if RANK == 0:
-            tell("victim")
+            write_pid("victim")
             sys.exit({complaint!r})
-        outlive("victim")
+        wait_until_reaped("victim")
         sys.exit(3)
     """)
     assert run_job(Job([program], 2, failure_grace_s=60)) == 3
@@ -230,10 +232,10 @@ def test_a_rank_that_lost_its_peer_is_not_blamed_for_exiting_sooner(script, capf
 def test_survivors_are_terminated_and_then_killed(script, capfd):
     program = script("""
         if RANK == 0:
-            hear("ready")
+            read_pid("ready")
             sys.exit(4)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        tell("ready")
+        write_pid("ready")
         hang()
     """)
     assert run_job(Job([program], 2, failure_grace_s=0, terminate_grace_s=0)) == 4
@@ -244,11 +246,11 @@ def test_survivors_are_terminated_and_then_killed(script, capfd):
 def test_a_stopped_survivor_gets_to_handle_sigterm(script, capfd):
     program = script("""
         if RANK == 0:
-            stat = pathlib.Path(f"/proc/{hear('ready')}/stat")
+            stat = pathlib.Path(f"/proc/{read_pid('ready')}/stat")
             until(lambda: ") T " in stat.read_text())
             sys.exit(4)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit("saved"))
-        tell("ready")
+        write_pid("ready")
         os.kill(os.getpid(), signal.SIGSTOP)
         hang()
     """)
@@ -273,9 +275,9 @@ def test_keep_going_lets_survivors_finish(start_plait, script):
 def test_keep_going_starts_no_grace_period(script, capfd):
     program = script("""
         if RANK == 1:
-            tell("failed")
+            write_pid("failed")
             sys.exit(5)
-        outlive("failed")
+        wait_until_reaped("failed")
     """)
     assert run_job(Job([program], 2, keep_going=True, failure_grace_s=0)) == 5
     assert capfd.readouterr().err.endswith("finished: rank 0\n")

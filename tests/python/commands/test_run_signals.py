@@ -1,4 +1,4 @@
-"""Signals reach the ranks, and no process outlives its job."""
+"""`plait run` forwards signals to the ranks, and no process outlives its job."""
 
 import os
 import select
@@ -31,7 +31,7 @@ def read_lines(launcher, count):
 
 @pytest.fixture
 def start_listeners(start_plait, script):
-    """Two ranks that print the signals they get, and leave on any but SIGINT and SIGUSR1."""
+    """Two ranks that print the signals they get, and exit on any but SIGINT and SIGUSR1."""
     program = script("""
         numbers = {signal.SIGINT, signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP}
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
@@ -95,7 +95,7 @@ def test_a_signal_gets_through_while_nobody_reads_the_output(start_plait):
     os.close(writer)
 
 
-FAMILY = """
+START_DESCENDANTS = """
     child = subprocess.Popen(["sleep", "60"])
     daemon = subprocess.check_output("sleep 60 >&- & echo $!", shell=True, start_new_session=True)
     print(os.getppid(), os.getpid(), child.pid, int(daemon))
@@ -103,14 +103,14 @@ FAMILY = """
 
 
 def test_descendants_end_with_a_successful_job(script, capfd):
-    assert run_ranks([script(FAMILY)], 2) == 0
+    assert run_ranks([script(START_DESCENDANTS)], 2) == 0
     pids = [word for word in capfd.readouterr().out.split() if word.isdigit()]
     assert len(pids) == 8
     assert not any(map(state, pids))
 
 
 def test_nothing_survives_a_killed_launcher(start_plait, script):
-    launcher = start_plait("run", "-n", 2, script(FAMILY + "    hang()"))
+    launcher = start_plait("run", "-n", 2, script(START_DESCENDANTS + "    hang()"))
     first, second = read_lines(launcher, 2)
     for pid in first[1:]:
         os.kill(int(pid), signal.SIGSTOP)
@@ -118,7 +118,7 @@ def test_nothing_survives_a_killed_launcher(start_plait, script):
     wait_for_states(first + second, None, "Z")
 
 
-def test_the_launcher_cleans_up_after_a_killed_keeper(start_plait, script):
+def test_the_launcher_cleans_up_after_a_killed_reaper(start_plait, script):
     program = script("""
         print(os.getppid(), os.getpid(), subprocess.Popen(["sleep", "60"]).pid)
         hang()

@@ -15,12 +15,12 @@ def ones(count=4, dtype=np.float32):
     return np.ones(count, dtype)
 
 
-def frozen(x):
+def read_only(x):
     x.flags.writeable = False
     return x
 
 
-# What ranks 0 and 1 call, what rank 2 calls, and how the message tells the two apart.
+# The call of ranks 0 and 1, the call of rank 2, and a text that rank 2's line of the error has.
 DISAGREEMENTS = {
     "type": (lambda g, x: g.all_reduce(x), lambda g, x: g.all_reduce(x.view(np.int32)), "int32["),
     "op": (lambda g, x: g.all_reduce(x), lambda g, x: g.all_reduce(x, "max"), "max"),
@@ -108,7 +108,7 @@ def test_uneven_parts_must_agree_in_every_count():
 def test_the_message_lists_the_first_parts_that_do_not_fit(variables):
     @on_ranks(6, **variables)
     def _(world):
-        def misfits(wrong):
+        def count_mismatches(wrong):
             """Each (sender, receiver) in `wrong` has one element too many."""
             counts = [1 + ((world.rank, to) in wrong) for to in range(6)]
             with pytest.raises(plait.MismatchError) as caught:
@@ -119,11 +119,11 @@ def test_the_message_lists_the_first_parts_that_do_not_fit(variables):
         def listed(pairs):
             return [f"rank {a} sends 2 elements to rank {b}, which expects 1" for a, b in pairs]
 
-        assert misfits([(5, 0)]) == listed([(5, 0)])
+        assert count_mismatches([(5, 0)]) == listed([(5, 0)])
         few_senders = [(1, 0), (1, 2), (1, 5), (4, 1), (4, 3), (4, 5)]
-        assert misfits(few_senders) == [*listed(few_senders[:4]), "and 2 more such parts"]
+        assert count_mismatches(few_senders) == [*listed(few_senders[:4]), "and 2 more such parts"]
         ring = [(rank, (rank + 1) % 6) for rank in range(6)]
-        assert misfits(ring) == [*listed(ring[:4]), "and at least 2 more such parts"]
+        assert count_mismatches(ring) == [*listed(ring[:4]), "and at least 2 more such parts"]
         assert_usable(world)
 
 
@@ -169,7 +169,7 @@ WRONG_CALLS = [
     (lambda g: g.all_reduce(ones(dtype=object)), "unsupported type object"),
     (lambda g: g.all_reduce(ones(dtype="M8[s]")), "unsupported type datetime64"),
     (lambda g: g.all_reduce(ones(dtype=np.longdouble)), "unsupported type"),
-    (lambda g: g.all_reduce(frozen(ones())), "read-only"),
+    (lambda g: g.all_reduce(read_only(ones())), "read-only"),
     (lambda g: g.all_reduce(np.lib.stride_tricks.as_strided(ones(), (4,), (0,))), "overlap"),
     (lambda g: g.all_reduce(ones(), "mean"), "op must be one of sum, avg, .*, not 'mean'"),
     (lambda g: g.all_reduce(ones(), max), "op must be"),
@@ -189,7 +189,7 @@ WRONG_CALLS = [
     (lambda g: g.broadcast(ones(), 0.0), "root must be an integer, not 0.0"),
     (lambda g: g.broadcast(ones()), "needs a root"),
     (lambda g: g.broadcast(ones(), 0, is_source=True), "root or is_source"),
-    (lambda g: g.broadcast(frozen(ones()), 0), "read-only"),
+    (lambda g: g.broadcast(read_only(ones()), 0), "read-only"),
     (lambda g: g.reduce(ones(), 7), "root"),
     (lambda g: g.all_gather(ones(7), ones()), "output"),
     (lambda g: g.all_gather(ones(8), ones(3)), "input|output"),
@@ -198,7 +198,7 @@ WRONG_CALLS = [
     (lambda g: g.all_gather([ones(), 3], ones()), r"output\[1\] must be"),
     (lambda g: g.all_gather([ones(), ones(dtype="i4")], ones()), "int32"),
     (lambda g: g.all_gather([ones()] * 2, ones()), "overlap"),
-    (lambda g: g.all_gather(frozen(ones(8)), ones()), "read-only"),
+    (lambda g: g.all_gather(read_only(ones(8)), ones()), "read-only"),
     (lambda g: g.all_gather(ones(8), ones(), counts=[3, 4]), "counts"),
     (lambda g: g.all_gather(ones(8), ones(), counts=[8]), "counts"),
     (lambda g: g.all_gather(ones(8), ones(), counts=[]), "counts"),
@@ -248,7 +248,7 @@ def test_a_refused_send_or_receive_fails_its_partner():
         with pytest.raises(
             plait.ArgumentError if world.rank else plait.MismatchError, match="read"
         ):
-            world.recv(frozen(ones()), 0) if world.rank else world.send(ones(), 1)
+            world.recv(read_only(ones()), 0) if world.rank else world.send(ones(), 1)
         assert_usable(world)
 
 

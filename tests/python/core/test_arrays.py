@@ -1,4 +1,4 @@
-"""The kinds of array that calls take."""
+"""The kinds of array that calls accept or refuse: NumPy, DLPack, buffers and tensors."""
 
 import array
 import ctypes
@@ -189,7 +189,7 @@ def test_tensors_may_be_strided_require_grad_or_meet_numpy(torch):
         assert halves.tolist() == [2] * 4
 
 
-def test_tensors_whose_values_are_not_their_memory_are_refused(torch):
+def test_tensors_without_plain_cpu_memory_are_refused(torch):
     class Wrapper(torch.Tensor):
         @classmethod
         def __torch_dispatch__(cls, *_):

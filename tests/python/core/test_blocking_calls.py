@@ -1,4 +1,4 @@
-"""Every blocking call of the core ends by its deadline, hears Ctrl-C and shows in status."""
+"""Every blocking call of the core ends by its deadline and on Ctrl-C, and shows in status."""
 
 import contextlib
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import plait
-from blocking_calls import BlockingCall, check_promises
+from blocking_calls import BlockingCall, check_blocking_call
 from hosts.cluster import FORCED_TCP
 
 
@@ -28,7 +28,7 @@ def on_world(action, **options):
     return call
 
 
-def of_controller(action):
+def on_controller(action):
     """Rank 0 calls `action(controller)`, and rank 1 is its worker."""
 
     def prepare(rank, timeout):
@@ -111,26 +111,26 @@ CALLS = {
     "cluster_sync with a frozen leader": on_world(lambda c, _: c.cluster_sync(), waiter=1, peer=0),
     "rank_sync": on_world(syncing_with_a_call_pending, error=plait.Error),
     "Engine.wait": on_world(awaiting_the_engine, error=plait.Error),
-    # Nothing can be known of a process that has never joined.
+    # The death of a process that has never joined cannot be detected.
     "init": BlockingCall(joining, ends_with_peer=False),
     "init without rank 0": BlockingCall(finding_rank_0, waiter=1, peer=0, ends_with_peer=False),
     "Worker": on_world(lambda _, w: plait.Worker(), waiter=1, peer=2, size=3),
     # A worker may idle for ever.
     "Worker.serve": BlockingCall(serving, waiter=1, peer=0, has_deadline=False),
-    "Future.result": of_controller(lambda c: c.submit("anything").result()),
-    "Controller.cluster_sync": of_controller(lambda c: c.cluster_sync()),
+    "Future.result": on_controller(lambda c: c.submit("anything").result()),
+    "Controller.cluster_sync": on_controller(lambda c: c.cluster_sync()),
 }
-# A lost worker fails the futures instead, and leaves nothing to close.
+# The death of a worker fails its futures, and makes neither submit() nor close() raise.
 for name, action in (("submit", filling_the_backlog), ("close", lambda c: c.close())):
-    CALLS[f"Controller.{name}"] = of_controller(action)
+    CALLS[f"Controller.{name}"] = on_controller(action)
     CALLS[f"Controller.{name}"].ends_with_peer = False
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_blocking_call_keeps_its_promises(name):
-    check_promises(CALLS[name])
+def test_a_blocking_call_is_bounded_and_visible(name):
+    check_blocking_call(CALLS[name])
 
 
 @pytest.mark.parametrize("name", ["all_reduce", "a keyed call", "recv", "subgroup", "cluster_sync"])
-def test_a_blocking_call_keeps_its_promises_over_tcp(name):
-    check_promises(replace(CALLS[name], variables=FORCED_TCP))
+def test_a_blocking_call_is_bounded_and_visible_over_tcp(name):
+    check_blocking_call(replace(CALLS[name], variables=FORCED_TCP))

@@ -6,11 +6,11 @@ import time
 import numpy as np
 
 from live_status import await_status
-from ranks import PATIENCE, Job, Latch, eventually, init, on_ranks
+from ranks import HANG_TIMEOUT, Job, Latch, eventually, init, on_ranks
 
 
 def attach_two(world, attached, first, second):
-    """Makes rank 0 call `first` and then `second` back."""
+    """Makes `first` and `second` the callbacks of two barriers in a row, on rank 0."""
     if world.rank == 1:
         attached.wait()
     works = [world.barrier(async_op=True) for _ in range(2)]
@@ -21,7 +21,7 @@ def attach_two(world, attached, first, second):
     works[1].wait()
 
 
-def test_a_callback_that_waits_for_a_message_keeps_its_place():
+def test_a_callback_that_waits_for_a_message_keeps_its_order():
     attached = Latch()
 
     @on_ranks(2)
@@ -34,7 +34,7 @@ def test_a_callback_that_waits_for_a_message_keeps_its_place():
 
         attach_two(world, attached, first, lambda: world.all_reduce(b))
         if world.rank == 1:
-            time.sleep(0.5)  # Longer than a future of PyTorch's would hold up the next.
+            time.sleep(0.5)  # A blocked PyTorch callback would be overtaken by now.
             world.send(np.ones(1), 0)
             world.all_reduce(a)
             world.all_reduce(b)
@@ -73,7 +73,7 @@ def test_a_stuck_callback_and_a_wait_for_the_engine_warn_and_show_in_status():
         attach_two(world, attached, release.wait, called.set)
         if world.rank == 0:
             init().engine.wait()
-            assert called.wait(PATIENCE)
+            assert called.wait(HANG_TIMEOUT)
         release.wait()
 
     with Job(2, PLAIT_WARN_AFTER=0.3) as job:

@@ -1,4 +1,4 @@
-"""Particular calls that other libraries get wrong, and groups."""
+"""Edge cases of collectives, sends and asynchronous work, and the forming of groups."""
 
 import gc
 import os
@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import plait
-from ranks import PATIENCE, Job, Latch, assert_usable, eventually, on_ranks
+from ranks import HANG_TIMEOUT, Job, Latch, assert_usable, eventually, on_ranks
 
 
 def test_only_the_viewed_columns_are_reduced():
@@ -127,8 +127,8 @@ def test_callbacks_get_the_error_and_may_make_calls():
         work = world.all_reduce(np.ones(1 + world.rank), async_op=True)
         work.then(lambda error: (seen.append(error), assert_usable(world), done.set()))
         registered.arrive()
-        assert done.wait(PATIENCE)
-        # The second callback ran at once if its work had ended, and so may be ahead of the first.
+        assert done.wait(HANG_TIMEOUT)
+        # then() runs a callback at once if its work has ended, so the second may precede the first.
         eventually(lambda: len(seen) == 2, "the first callback")
         assert {type(error) for error in seen} == {type(None), plait.MismatchError}
         threads = []

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import plait
-from ranks import PATIENCE, Job, Latch, assert_usable, init, on_ranks
+from ranks import HANG_TIMEOUT, Job, Latch, assert_usable, init, on_ranks
 
 STACK_BYTES = 1 << 27
 
@@ -31,7 +31,7 @@ def address_space(spare_bytes):
 
 
 def need_new_stacks():
-    """A forked rank inherits glibc's cache of stacks, so later threads ask for larger ones."""
+    """Makes new threads need larger stacks than those that glibc cached before the fork."""
     attributes = ctypes.create_string_buffer(128)
     libc.pthread_attr_init(attributes)
     libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(STACK_BYTES))
@@ -40,7 +40,7 @@ def need_new_stacks():
 
 @contextlib.contextmanager
 def heap(spare_bytes):
-    """Takes all that malloc can give, but for one block."""
+    """Exhausts malloc, except for one block of `spare_bytes`."""
     spare = libc.malloc(spare_bytes)
     with address_space(0):
         for size in (1 << 20, 1 << 14, 1 << 8, 16):
@@ -103,7 +103,7 @@ def test_then_raises_if_no_thread_can_start_for_the_callback(timeout):
             with address_space(STACK_BYTES // 2), pytest.raises(plait.TimeoutError):
                 work.wait(timeout)
         attached.arrive()
-        assert called.wait(PATIENCE)
+        assert called.wait(HANG_TIMEOUT)
         assert not refused
         if timeout is None:
             assert x[0] == 1

@@ -1,11 +1,11 @@
-"""The interpreter's own exit, which forked ranks skip."""
+"""A normal exit of the interpreter is clean. Forked ranks skip it, so these start new ones."""
 
 import subprocess
 import sys
 
 import pytest
 
-from ranks import PATIENCE, Job
+from ranks import HANG_TIMEOUT, Job
 
 PRELUDE = """
 import os, sys, threading, time
@@ -59,7 +59,7 @@ def test_exit_is_clean(ending):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PRELUDE + ENDINGS[ending]]
 
     def main():
-        subprocess.run(command, check=True, timeout=PATIENCE / 2)
+        subprocess.run(command, check=True, timeout=HANG_TIMEOUT / 2)
 
     with Job(2) as job:
         processes = [job.fork(rank, main) for rank in range(2)]

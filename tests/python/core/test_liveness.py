@@ -100,7 +100,7 @@ def test_a_rank_that_runs_out_of_batches_is_named(leave):
 
 @pytest.mark.parametrize("count", [1, 600_000])
 @pytest.mark.parametrize("call", ["all_reduce", "broadcast", "keyed", "send"])
-def test_a_rank_that_finishes_a_call_and_vanishes_does_not_fail_it(call, count):
+def test_a_rank_that_dies_after_finishing_a_call_does_not_fail_it(call, count):
     @on_ranks(4)
     def results(world):
         x = np.full(count, world.rank + 1, np.float32)
@@ -191,7 +191,7 @@ def test_the_first_error_is_kept_and_reaches_the_late_rank():
     def _(world):
         if world.rank == 1:
             timed_out.wait()
-            eventually(world.error, "the news")
+            eventually(world.error, "rank 0's error")
             with pytest.raises(plait.TimeoutError, match=r"rank 0 waited .* for rank 1"):
                 world.barrier()
             told.arrive()
@@ -203,7 +203,7 @@ def test_the_first_error_is_kept_and_reaches_the_late_rank():
         timed_out.arrive()
         told.wait()
         for name, call in BLOCKING_WAITS.items():
-            if name == "subgroup":  # It works on a broken group.
+            if name == "subgroup":  # subgroup() is allowed on a failed group.
                 continue
             with pytest.raises(plait.TimeoutError) as later:
                 call(world, 1)

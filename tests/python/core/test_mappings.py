@@ -1,4 +1,4 @@
-"""Peers' shared arrays as a rank maps them, and reads of peers' private memory."""
+"""How a rank maps its peers' shared arrays, and how it reads their private memory."""
 
 import os
 import resource
@@ -13,7 +13,7 @@ import plait
 from ranks import eventually, held_resources, on_ranks
 
 MIB = 1 << 20
-DIRECT_COUNT = 8192  # Two ranks reduce this many float32 straight in each other's arrays.
+DIRECT_COUNT = 8192  # Two ranks reduce this many float32 directly in each other's arrays.
 
 
 def mappings():
@@ -63,7 +63,7 @@ def test_an_idle_rank_unmaps_the_arrays_that_its_peer_has_freed():
 
         kept = reduce_new_arrays(1)
         before = mappings()
-        for count in (5, 600):  # The second is more than the owner lists.
+        for count in (5, 600):  # 600 overflows the owner's list of freed arrays.
             reduce_new_arrays(count)
             eventually(lambda: mappings() <= before, "freed arrays to be unmapped")
         kept[0][:] = 1
@@ -84,7 +84,7 @@ def test_short_lived_shared_arrays_do_not_use_up_the_address_space():
             assert (x == 2).all()
 
 
-# As gVisor answered before 2025-11.
+# Makes SO_PEERCRED give the caller's own pid, as gVisor did before 2025-11.
 OWN_PID_AS_PEER = """
     #include <sys/socket.h>
     #include <sys/syscall.h>

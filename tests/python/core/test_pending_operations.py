@@ -1,4 +1,4 @@
-"""What the registry of pending operations tells: root causes, status and the trace."""
+"""The registry of pending operations, as timeouts, `plait status` and the trace report it."""
 
 import itertools
 import json
@@ -189,7 +189,7 @@ def test_a_mismatch_with_a_late_rank_names_both_call_sites():
         first, _ = job.start(body)
         eventually(lambda: "all_reduce" in status(first), "the all_reduce")
         go.arrive()
-        assert [text.count("test_pending.py:") for text in job.results()] == [2, 2]
+        assert [text.count("test_pending_operations.py:") for text in job.results()] == [2, 2]
 
 
 def test_many_asynchronous_collectives_do_not_hold_back_a_later_send():

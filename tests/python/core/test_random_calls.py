@@ -1,4 +1,4 @@
-"""Seeded random calls against NumPy. Every rank draws the same case and plays its own part."""
+"""Seeded random calls against NumPy. Every rank draws the same case and does its own part."""
 
 import functools
 import hashlib
@@ -52,6 +52,8 @@ def reduced(inputs, op):
 
 
 class Case:
+    """One call's random choices. `common` draws the same on all ranks, and `own` does not."""
+
     def __init__(self, world, seed, dtype, op, size_bytes):
         self.world, self.dtype, self.op = world, dtype, op
         self.common = np.random.default_rng(seed)
@@ -80,14 +82,14 @@ class Case:
         return (np.round(reals) if self.op == "product" else reals).view(complex).astype(dtype)
 
     def counts(self):
-        """One for each rank: equal, or uneven with some empty."""
+        """A count for each rank: all equal, or uneven with some zero."""
         if self.common.random() < 0.5:
             return [self.count] * self.world.size
         drawn = self.common.integers(-self.count // 4, self.count + 2, self.world.size)
         return np.maximum(drawn, 0).tolist()
 
     def layout(self, count):
-        """Bytes of some kind, and a function that views `count` elements in them."""
+        """A private or shared buffer, and a function that views `count` elements in it."""
         rows = next(n for n in (self.own.integers(2, 6), 1) if count % n == 0)
         span, view = count, lambda a: a.reshape(rows, count // rows)
         if self.own.random() < self.strided_odds:
@@ -103,7 +105,7 @@ class Case:
         return empty(end + 8, np.uint8), lambda raw: view(raw[start:end].view(self.dtype))
 
     def array(self, before=None, after=None):
-        """Holds `before`, and must hold `after` in the end. With no `after` it must not change."""
+        """An array that holds `before`. verify() expects `after` in it, or else no change."""
         raw, view = self.layout(len(after if before is None else before))
         raw[:] = GAP
         x = view(raw)
@@ -118,7 +120,7 @@ class Case:
         return x
 
     def parts(self, values, role):
-        """The parts in one of their forms, and the counts that go with it."""
+        """The parts as a list or as one array, and the `counts` argument for that form."""
         if self.own.random() < 0.5:
             return [self.array(**{role: part}) for part in values], None
         counts = [len(part) for part in values]

@@ -1,4 +1,4 @@
-"""What a rank takes from its host, and hosts that give little."""
+"""The memory, CPU time and descriptors that a rank uses, and hosts with tight limits."""
 
 import ctypes
 import os
@@ -19,7 +19,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 def exercise(group, size_bytes):
-    """Uses every path that takes resources."""
+    """Makes every kind of call that allocates resources."""
     rank, size = group.rank, group.size
     for empty in (np.empty, plait.init().empty):
         x = empty(size_bytes, np.uint8)
@@ -77,7 +77,7 @@ def test_a_closed_context_holds_nothing(death):
         job.results()
 
 
-def test_peers_let_go_of_shared_arrays_that_were_dropped():
+def test_peers_unmap_shared_arrays_that_were_dropped():
     @on_ranks(2)
     def _(world):
         for _ in range(100):

@@ -1,4 +1,4 @@
-"""A failure in one group, as the other groups of the job see it."""
+"""After a failure in one group, errors in the job's other groups name the rank that caused it."""
 
 import threading
 
@@ -81,7 +81,7 @@ def test_a_shrink_spares_calls_that_the_shrinking_rank_has_issued_or_nobody_wait
             work = pair.all_reduce(x, async_op=True)
         else:
             work = pair.recv(later, 1, async_op=True)
-            error_of(stuck.barrier)  # So the news of rank 1's shrink has come.
+            error_of(stuck.barrier)  # This fails once rank 1's shrink notice has arrived.
             pair.all_reduce(x)
         world.shrink()
         if world.rank == 1:
@@ -118,7 +118,7 @@ def test_a_rank_that_gives_up_after_a_failure_is_not_blamed(how, variables):
         checked.wait()
 
 
-def test_a_failure_before_a_shrink_explains_nothing_after_it():
+def test_a_failure_before_a_shrink_is_not_the_root_cause_of_a_later_one():
     formed, shrunk, checked = Latch(3), Latch(), Latch()
 
     @on_ranks(3)
@@ -158,7 +158,7 @@ def test_all_learn_which_rank_was_late_and_not_who_waited_for_it(first, variable
             gave_up[world.rank].arrive()
         for latch in gave_up:
             latch.wait()
-        eventually(lambda: world.failed_ranks() == [3], "the news")
+        eventually(lambda: world.failed_ranks() == [3], "the failure report")
         assert row.failed_ranks() == ([1] if world.rank >= 2 else [])
         checked.arrive(world.rank)
         checked.wait()
@@ -266,7 +266,7 @@ def test_a_receive_from_any_source_in_a_pair_names_the_other():
 
 
 @TRANSPORTS
-def test_a_death_is_not_put_down_to_an_abort_that_the_dead_rank_had_seen(variables):
+def test_a_death_is_not_attributed_to_an_abort_that_the_dead_rank_had_seen(variables):
     formed, seen, named = Latch(3), Latch(), Latch()
 
     @on_ranks(3, **variables)
@@ -279,7 +279,7 @@ def test_a_death_is_not_put_down_to_an_abort_that_the_dead_rank_had_seen(variabl
             named.wait()
         elif world.rank == 1:
             assert error_of(pair.barrier).ranks == [2]
-            # Messages arrive in order, so rank 0 hears of the abort before it receives this.
+            # Messages arrive in order, so rank 0 learns of the abort before it receives this.
             world.send(np.ones(1), 0)
             seen.wait()
             die()

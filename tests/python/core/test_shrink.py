@@ -1,4 +1,4 @@
-"""Going on with fewer ranks."""
+"""Group.shrink(): going on with fewer ranks, and which side may do so after a split."""
 
 import signal
 
@@ -88,9 +88,10 @@ def test_an_excluded_rank_is_not_waited_for(excluded):
 
 
 def shrink_with_stopped_ranks(size, stopped, variables=None, *, by_name=False, **options):
-    """Each rank's new members, or its error. The stopped ranks try once the others are done.
+    """Returns each rank's new members, or its error.
 
-    With `by_name` each part excludes the other. `options` are for the running part's shrink.
+    The running ranks shrink first, with `options`. Then the stopped ranks continue and try too.
+    With `by_name` each side explicitly excludes the other.
     """
     running = [rank for rank in range(size) if rank not in stopped]
     ready, go, tried, all_tried = Latch(size), Latch(), Latch(size), Latch(size)
@@ -101,7 +102,7 @@ def shrink_with_stopped_ranks(size, stopped, variables=None, *, by_name=False, *
         try:
             if world.rank in stopped:
                 group = world.shrink(running if by_name else [], timeout=1)
-            else:  # By default for longer than a busy machine holds up the others.
+            else:  # The default of 3 s leaves room for a busy machine.
                 group = world.shrink(stopped if by_name else [], **{"timeout": 3} | options)
             assert_usable(group)
             return group.members
@@ -164,9 +165,9 @@ def test_the_other_half_needs_force():
 
 
 def test_a_rank_whose_messages_have_overflowed_the_ring_is_not_fenced():
-    # Rank 0 goes on alone, but its word of that is still queued behind a full ring. Rank 1 has not
-    # read it, and must not form a second group.
-    ready, flood, shrunk, retry, refused = Latch(2), Latch(), Latch(), Latch(), Latch()
+    # Rank 0 goes on alone, but the message that says so is still queued behind a full ring.
+    # Rank 1 has not read it, and must not form a second group.
+    ready, fill, shrunk, retry, refused = Latch(2), Latch(), Latch(), Latch(), Latch()
 
     def body(world):
         ready.arrive(world.rank)
@@ -175,7 +176,7 @@ def test_a_rank_whose_messages_have_overflowed_the_ring_is_not_fenced():
             with pytest.raises(plait.TimeoutError, match="majority"):
                 world.shrink([0], timeout=0.5)
             return refused.arrive()
-        flood.wait()
+        fill.wait()
         x = np.zeros(1)
         for tag in range(10_000):  # A ring holds 8,192 messages.
             world.send(x, 1, tag=tag, async_op=True)
@@ -187,7 +188,7 @@ def test_a_rank_whose_messages_have_overflowed_the_ring_is_not_fenced():
         first, second = job.start(body)
         ready.wait()
         second.stop()
-        flood.arrive()
+        fill.arrive()
         shrunk.wait()
         first.stop()
         second.send(signal.SIGCONT)

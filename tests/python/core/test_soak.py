@@ -1,3 +1,5 @@
+"""A few trials of soak.py, which kills a rank at a random moment."""
+
 import soak
 
 

@@ -1,4 +1,4 @@
-"""plait.init(), and whom the leader lets in."""
+"""plait.init() on one host: its arguments and variables, and which processes rank 0 admits."""
 
 import multiprocessing
 import os
@@ -158,10 +158,10 @@ def test_a_wrong_size_is_refused():
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_duplicate_rank_is_refused(rank):
     with Job(3) as job:
-        twins = [job.fork(rank, join) for _ in range(2)]
+        duplicates = [job.fork(rank, join) for _ in range(2)]
         job.fork(1 - rank, join)
-        eventually(lambda: any(twin.ended() for twin in twins), "a refusal")
-        error = next(twin for twin in twins if twin.ended()).result()
+        eventually(lambda: any(each.ended() for each in duplicates), "a refusal")
+        error = next(each for each in duplicates if each.ended()).result()
     assert isinstance(error, plait.Error)
     assert f"rank {rank}" in str(error)
 

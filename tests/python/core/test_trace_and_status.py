@@ -1,4 +1,4 @@
-"""PLAIT_TRACE and plait status."""
+"""The trace that PLAIT_TRACE writes, and what `plait status` shows of a running job."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def test_the_trace_is_one_timeline_of_all_ranks(tmp_path):
     spans = [event for event in events if event["ph"] == "X"]
     calls = [span for span in spans if "float32[1000], sum), 4000 bytes" in span["args"]["detail"]]
     assert sorted(call["pid"] for call in calls) == [0, 1, 2]
-    # They end together, on one clock.
+    # The calls overlap, so the ranks share one clock.
     assert min(call["ts"] + call["dur"] for call in calls) > max(call["ts"] for call in calls)
     assert {span["pid"] for span in spans if span["cat"] == "message"} == {0, 1}
     assert sum("key " in span["args"]["detail"] for span in spans) == 3
@@ -98,7 +98,7 @@ def test_status_names_the_straggler_even_if_it_is_stopped():
         if work:
             work.wait()
 
-    def settled(job):  # Rank 0 lists rank 2 as missing too, until it has woken and seen it.
+    def settled(job):  # Rank 0 lists rank 2 as missing too, until it wakes and sees its call.
         groups = [group for rank in job["ranks"] for group in rank["groups"]]
         missing = [call["missing"] for group in groups for call in group["calls"]]
         return states(job) == ["waiting", "running", "waiting"] and missing == [[1], [1]]

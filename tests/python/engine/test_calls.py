@@ -16,7 +16,7 @@ def fail():
 
 
 def fill_later(x, value):
-    """Returns what lets the instruction go on."""
+    """Submits a blocked instruction that fills `x`. Returns the function that unblocks it."""
     gate = threading.Event()
     plait.init().engine.submit(lambda: (gate.wait(), x.fill(value)), writes=x, name="fill")
     return gate.set
@@ -29,18 +29,18 @@ def mix(to, source):
 def run_program(world, seed, *, serial):
     """Every rank makes the same random choices."""
     context = plait.init()
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     rows = np.arange(6 * 8, dtype=np.uint32).reshape(6, 8) * (world.rank + 1)
-    twin = world.subgroup(range(world.size))
+    other_group = world.subgroup(range(world.size))
     for _ in range(150):
-        a, b = (rows[i] for i in chance.sample(range(6), 2))
-        group = chance.choice([world, twin])
-        options = {"async_op": chance.random() < 0.8 and not serial}
-        match chance.randrange(6):
+        a, b = (rows[i] for i in rng.sample(range(6), 2))
+        group = rng.choice([world, other_group])
+        options = {"async_op": rng.random() < 0.8 and not serial}
+        match rng.randrange(6):
             case 0:
                 group.all_reduce(a, **options)
             case 1:
-                group.broadcast(a, chance.randrange(world.size), **options)
+                group.broadcast(a, rng.randrange(world.size), **options)
             case 2:
                 group.all_to_all(a, b, **options)
             case _ if serial:
@@ -65,11 +65,11 @@ def test_a_collective_lies_between_its_producer_and_its_consumer(key, step):
     def _(world):
         context = plait.init()
         x, seen = np.zeros(8)[::step], []
-        go_on = fill_later(x, world.rank + 1)
+        release = fill_later(x, world.rank + 1)
         work = world.all_reduce(x, async_op=True, key=key)
         context.engine.submit(lambda: seen.append(x[0]), reads=x)
         assert not work.is_completed()
-        go_on()
+        release()
         context.rank_sync()
         assert seen == [3]
 
@@ -78,18 +78,18 @@ def test_a_collective_lies_between_its_producer_and_its_consumer(key, step):
         assert x[0] == 10
 
 
-def test_a_held_send_keeps_its_turn_and_holds_up_nothing_else():
+def test_a_send_that_waits_for_its_input_keeps_its_order_and_delays_nothing_else():
     @on_ranks(2)
     def _(world):
         context = plait.init()
         first, second, other = np.zeros(6)[::2], np.full(3, 2.0), np.full(3, 3.0)
         if world.rank == 0:
-            go_on = fill_later(first, 1)
+            release = fill_later(first, 1)
             world.send(first, 1, async_op=True)
             world.send(second, 1, async_op=True)
             world.send(other, 1, tag=1)
             assert_usable(world)
-            go_on()
+            release()
         else:
             seen = []
             for x in (first, second):
@@ -112,7 +112,7 @@ def test_columns_of_one_matrix_do_not_wait_for_each_other():
         assert grid[0].tolist() == [1 - world.rank, world.rank, world.rank]
 
 
-def test_a_call_inside_an_instruction_does_not_wait_for_that():
+def test_a_call_inside_an_instruction_does_not_wait_for_that_instruction():
     @on_ranks(2)
     def _(world):
         x = np.ones(2)
@@ -160,12 +160,12 @@ def test_a_failed_call_skips_its_dependants_until_it_is_reported():
         assert ran == ["aware"]
 
 
-def test_a_held_call_times_out_and_names_the_instruction():
+def test_a_call_that_waits_for_its_input_times_out_and_names_the_instruction():
     @on_ranks(1)
     def _(world):
         x = np.zeros(1)
-        go_on = fill_later(x, 1)
+        release = fill_later(x, 1)
         with pytest.raises(plait.TimeoutError, match=r'(?s)its own instructions.*"fill"'):
             world.all_reduce(x, key="k", timeout=0.01)
-        go_on()
+        release()
         plait.init().rank_sync()

@@ -1,12 +1,15 @@
+"""plait.Controller and plait.Worker: the order of instructions, their values and failures."""
+
 import math
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plait
-from ranks import Job, Latch, die
+from ranks import Job, Latch, die, eventually
 
 
 def serve(*bodies):
@@ -33,7 +36,7 @@ def serve(*bodies):
         return "left"
 
 
-def drive(workers, *bodies):
+def as_controller(workers, *bodies):
     """Runs the decorated function as the controller of workers that also know `bodies`."""
 
     def decorate(program):
@@ -51,8 +54,8 @@ def drive(workers, *bodies):
 
 
 def test_every_rank_follows_the_controllers_order():
-    @drive(3)
-    def endings(controller):
+    @as_controller(3)
+    def worker_results(controller):
         expected = {1: [], 2: [], 3: []}
         for item in range(3000):  # Beyond the high water mark.
             ranks = [None, [3, 1], 2][item % 3]
@@ -64,11 +67,11 @@ def test_every_rank_follows_the_controllers_order():
         assert controller.submit("rank", ranks=np.int64(2)).result() == 2
         assert [x.tolist() for x in controller.submit("total", np.ones(2)).result()] == [[3, 3]] * 3
 
-    assert endings == ["left"] * 3
+    assert worker_results == ["left"] * 3
 
 
 def test_values_come_back_as_they_went():
-    @drive(1)
+    @as_controller(1)
     def _(controller):
         plain = (None, True, -(10**5000), -0.0, math.inf, 1j, 'a"\0\ud800é', b"", b"\xff")
         nested = {"tuple": [(1, 2), {}], (3, "k"): {"dict": 4}}
@@ -90,7 +93,7 @@ def test_errors_come_back_with_tracebacks():
     def divide(x):
         return 1 / x
 
-    @drive(2, divide, object)
+    @as_controller(2, divide, object)
     def _(controller):
         with pytest.raises(plait.InstructionError) as raised:
             controller.submit("divide", 0, ranks=2).result()
@@ -106,7 +109,7 @@ def test_errors_come_back_with_tracebacks():
 
 
 def test_a_skipped_collective_does_not_pair_with_the_next():
-    @drive(3)
+    @as_controller(3)
     def _(controller):
         broken = controller.submit("total_unless", 2, np.full(2, 100.0))
         whole = controller.submit("total", np.ones(2))
@@ -129,7 +132,7 @@ def test_cluster_sync_is_the_controllers_call_alone():
     def sync():
         plait.init().cluster_sync()
 
-    @drive(2, start_work, sync)
+    @as_controller(2, start_work, sync)
     def _(controller):
         context = plait.init()
         controller.submit("start_work", True, ranks=2).result()
@@ -145,10 +148,10 @@ def test_cluster_sync_is_the_controllers_call_alone():
         context.cluster_sync()
 
 
-def test_a_wait_can_be_abandoned_and_a_submitter_is_held_back():
+def test_a_wait_can_be_abandoned_and_submit_has_back_pressure():
     gate = Latch()
 
-    @drive(2, gate.wait)
+    @as_controller(2, gate.wait)
     def _(controller):
         future = controller.submit("wait", ranks=2)
         with pytest.raises(plait.TimeoutError, match='rank 2 has not finished instruction "wait"'):
@@ -166,16 +169,16 @@ def test_a_wait_can_be_abandoned_and_a_submitter_is_held_back():
         assert list(map(len, controller.submit("log").result())) == [0, 1023]
 
 
-def test_a_dead_worker_spares_the_others():
-    @drive(2, die)
-    def endings(controller):
+def test_a_dead_worker_does_not_affect_the_others():
+    @as_controller(2, die)
+    def worker_results(controller):
         for name in ("die", "rank"):
             with pytest.raises(plait.PeerError, match=r"rank 2 .* died"):
                 controller.submit(name, ranks=2).result()
         assert controller.submit("rank", ranks=1).result() == 1
         controller.close()
 
-    assert endings == ["left", None]
+    assert worker_results == ["left", None]
 
 
 def test_workers_leave_when_the_controller_dies():
@@ -195,7 +198,7 @@ def test_workers_leave_when_the_controller_dies():
 
 
 def test_wrong_arguments():
-    @drive(1)
+    @as_controller(1)
     def _(controller):
         loop = []
         loop.append(loop)
@@ -229,6 +232,52 @@ def test_launch_starts_and_ends_its_workers(tmp_path):
             os.wait()
         with pytest.raises(plait.PeerError, match="rank 1 ended with status 3 before it joined"):
             plait.Controller.launch([sys.executable, "-c", "exit(3)"], workers=1)
+        with pytest.raises(plait.Error, match="cannot run no-such-program: No such file"):
+            plait.Controller.launch(["no-such-program"], workers=1)
 
     with Job(1) as job:
         job.fork(None, main, WORLD_SIZE=None, PLAIT_JOB=None).result()
+
+
+STUCK_WORKER = """
+import os, subprocess, time, plait
+worker = plait.Worker()
+worker.define(lambda: [os.getpid(), subprocess.Popen(["sleep", "100"]).pid], name="pids")
+worker.define(time.sleep)
+try:
+    worker.serve()
+except plait.PeerError:
+    open(__file__ + ".saved", "x").close()
+"""
+
+
+@pytest.mark.parametrize("ending", ["close", "kill"])
+def test_launched_workers_and_their_children_end_after_the_controller(tmp_path, ending):
+    script, listed = tmp_path / "worker.py", tmp_path / "pids"
+    script.write_text(STUCK_WORKER)
+    checked = Latch()
+
+    def main():
+        controller = plait.Controller.launch([script], workers=1)
+        listed.write_text(" ".join(map(str, controller.submit("pids", ranks=1).result())))
+        if os.fork() == 0:  # Such as a data loader. It must not keep the workers alive.
+            try:
+                checked.wait()
+            finally:
+                os._exit(0)
+        if ending == "kill":
+            die()
+        controller.submit("sleep", 100)
+        with pytest.raises(plait.TimeoutError):
+            controller.close(timeout=0.05)
+
+    with Job(1) as job:
+        try:
+            job.fork(None, main, WORLD_SIZE=None, PLAIT_JOB=None).result()
+            folders = [Path("/proc", pid) for pid in listed.read_text().split()]
+            eventually(
+                lambda: not any(map(Path.exists, folders)), "the worker and its child to end"
+            )
+        finally:
+            checked.arrive()
+    assert (tmp_path / "worker.py.saved").exists() == (ending == "kill")

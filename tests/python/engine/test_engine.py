@@ -1,3 +1,5 @@
+"""plait.Engine in one process: dependencies between instructions, failures and back-pressure."""
+
 import gc
 import queue
 import random
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 
 import plait
-from ranks import PATIENCE, eventually
+from ranks import HANG_TIMEOUT, eventually
 
 
 @pytest.fixture
@@ -31,17 +33,17 @@ def mix(to, source, salt):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_program_equals_its_serial_run(engine, seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     streams = [None, engine.make_stream("a"), engine.make_stream("b", ordered=False)]
     actual, expected = np.arange(96, dtype=np.uint32), np.arange(96, dtype=np.uint32)
 
     def view():
-        start, step = chance.randrange(72), chance.choice([1, 1, 3])
+        start, step = rng.randrange(72), rng.choice([1, 1, 3])
         return slice(start, start + 8 * step, step)
 
     for salt in range(400):
-        to, source, stream = view(), view(), chance.choice(streams)
-        if chance.random() < 0.3:
+        to, source, stream = view(), view(), rng.choice(streams)
+        if rng.random() < 0.3:
             engine.copy(actual[to], actual[source], stream=stream)
             expected[to] = expected[source].copy()
         else:
@@ -54,10 +56,10 @@ def test_a_random_program_equals_its_serial_run(engine, seed):
 
 def test_reads_run_together(engine):
     x = np.zeros(1)
-    meeting = threading.Barrier(2, timeout=PATIENCE)
-    engine.submit_all(plait.Instruction(meeting.wait, reads=x) for _ in range(2))
+    barrier = threading.Barrier(2, timeout=HANG_TIMEOUT)
+    engine.submit_all(plait.Instruction(barrier.wait, reads=x) for _ in range(2))
     engine.wait()
-    assert not meeting.broken
+    assert not barrier.broken
 
 
 def test_a_failure_skips_its_dependants_and_spares_the_rest(engine):
@@ -82,7 +84,7 @@ def test_an_instruction_ends_later_and_a_stall_names_it(engine):
     tokens = queue.Queue()
     engine.submit(start=tokens.put, writes=x, name="load")
     engine.submit(partial(x.fill, 7), writes=x, name="use")
-    done = tokens.get(timeout=PATIENCE)
+    done = tokens.get(timeout=HANG_TIMEOUT)
     with pytest.raises(plait.TimeoutError, match=r'"use".* waits for memory used by .*"load"'):
         engine.wait(timeout=0)
     threading.Thread(target=done).start()
@@ -105,7 +107,7 @@ def test_a_start_body_fails(engine, start, cause):
         engine.wait()
 
 
-def test_a_submitter_is_held_between_the_water_marks():
+def test_submit_blocks_at_the_high_water_mark():
     submitted, ahead = [0], []
     with plait.Engine(high_water=8, low_water=4) as engine:
         stream = engine.make_stream("main")

@@ -1,23 +1,19 @@
+"""The examples of training in C++ and with a single controller."""
+
 import os
 import re
-import runpy
 import shutil
-import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
 
-from ranks import Job, clean_environment
-
-EXAMPLES = Path(__file__).parents[3] / "examples"
+from example_jobs import EXAMPLES, run_example
+from ranks import run_command
 
 
 def output_of(*words):
-    done = subprocess.run(words, capture_output=True, text=True, env=clean_environment())
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return run_command(*words)[1]
 
 
 def losses_in(output):
@@ -37,17 +33,8 @@ def test_cpp_training_builds_against_the_installed_package(tmp_path):
 
 
 def test_a_controller_drives_pytorch_workers():
-    torch = pytest.importorskip("torch")
-
-    def main():
-        torch.set_num_threads(1)
-        script()
-
-    script = partial(runpy.run_path, EXAMPLES / "single_controller.py", run_name="__main__")
-    with Job(3) as job:
-        controller, *_ = [job.fork(rank, main) for rank in range(3)]
-        job.results()
-        output = controller.output()
+    pytest.importorskip("torch")
+    output = run_example("single_controller.py", 3)[0]
     losses = losses_in(output)
     assert losses[-1] < losses[0] / 3
     assert re.search(r'a wrong batch: .*"step" failed: RuntimeError: .*shapes', output)

@@ -1,10 +1,12 @@
+"""plait.Pool: parallel loops and tasks, their failures, and the life of its threads."""
+
 import threading
 
 import numpy as np
 import pytest
 
 import plait
-from ranks import PATIENCE, Job, held_resources
+from ranks import HANG_TIMEOUT, Job, held_resources
 
 
 def test_pieces_cover_the_range_once():
@@ -21,12 +23,12 @@ def test_pieces_cover_the_range_once():
 
 
 def test_tasks_run_side_by_side_and_nest():
-    meeting = threading.Barrier(2, timeout=PATIENCE)
+    barrier = threading.Barrier(2, timeout=HANG_TIMEOUT)
     seen = []
     with plait.Pool(2) as pool:
 
         def task():
-            meeting.wait()
+            barrier.wait()
             pool.parallel_for(5, lambda begin, end: seen.extend(range(begin, end)))
 
         pool.run([task, task])
@@ -89,8 +91,8 @@ def test_threads_start_on_need_and_end_on_request():
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_gets_threads_of_its_own():
     def meet():
-        meeting = threading.Barrier(2, timeout=PATIENCE)
-        pool.run([meeting.wait] * 2)
+        barrier = threading.Barrier(2, timeout=HANG_TIMEOUT)
+        pool.run([barrier.wait] * 2)
         return "met"
 
     with plait.Pool(2) as pool, Job(1) as job:

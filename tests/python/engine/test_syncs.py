@@ -1,3 +1,5 @@
+"""rank_sync() and cluster_sync(): what they wait for, and their timeouts and failures."""
+
 import mmap
 import os
 import random
@@ -22,19 +24,19 @@ def shared_counters(count):
 
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_no_rank_passes_before_all_have_done_their_work(size):
-    """Deadlines are short and random, so that withdrawals cross arrivals in every way."""
+    """Timeouts are short and random, so that ranks withdraw and arrive in every order."""
     finished = shared_counters(size)
 
     @on_ranks(size)
     def _(world):
         context = plait.init()
-        chance = random.Random(world.rank)
+        rng = random.Random(world.rank)
         for step in range(1, 201):
-            time.sleep(chance.choice([0, 0, 0.0005]))
+            time.sleep(rng.choice([0, 0, 0.0005]))
             context.engine.submit(lambda step=step: finished.__setitem__(world.rank, step))
             while True:
                 try:
-                    context.cluster_sync(timeout=chance.choice([0, 0, 60]))
+                    context.cluster_sync(timeout=rng.choice([0, 0, 60]))
                     break
                 except plait.TimeoutError:
                     pass
@@ -49,7 +51,7 @@ def test_a_timeout_names_the_late_rank_and_leaves_no_trace(late):
     def _(world):
         context = plait.init()
 
-        def names_it():  # While rank 0 is too slow to say who is late, it is named itself.
+        def names_it():  # The error names rank 0 if rank 0 has not yet said who is late.
             with pytest.raises(plait.TimeoutError) as raised:
                 context.cluster_sync(timeout=0.05)
             assert {0, late} & set(raised.value.ranks)
@@ -112,7 +114,7 @@ def test_a_dead_rank_is_named(victim):
         survivors_done.wait()
 
 
-def test_an_idle_rank_0_still_tells_of_a_death():
+def test_an_idle_rank_0_still_reports_a_death():
     told = Latch()
 
     @on_ranks(3)

@@ -1,7 +1,7 @@
 """Jobs whose ranks run on several hosts, which are network namespaces.
 
-with cluster([2, 1]) as job:   # two ranks on host0, one on host1; skips where it cannot be had
-    job.start(body)            # as ranks.Job
+with cluster([2, 1]) as job:   # two ranks on host0, one on host1; skips without namespaces
+    job.start(body)            # as in ranks.Job
     job.hosts.cut(job.hosts[1])
     job.results()
 """
@@ -18,26 +18,27 @@ from ranks import Job
 sys.path.append(str(Path(__file__).parents[3] / "bench"))
 from harness.namespaces import Hosts, UnavailableError
 
-# Every rank is a site of its own and talks TCP over loopback. It needs no namespaces.
+# Every rank counts as a host of its own and uses TCP over loopback. This needs no namespaces.
 FORCED_TCP = {"PLAIT_SHM": 0, "PLAIT_TRANSPORT": "tcp", "PLAIT_IFNAME": "lo"}
 
 
 @contextmanager
-def hosts(count, **options):
+def virtual_hosts(count, **options):
+    """Network namespaces that act as hosts. Skips the test if this machine cannot make them."""
     try:
-        with Hosts(count, **options) as made:
-            yield made
+        with Hosts(count, **options) as hosts:
+            yield hosts
     except UnavailableError as error:
         pytest.skip(str(error))
 
 
 class ClusterJob(Job):
-    """`placement` gives each rank's host. By default ranks meet through PLAIT_LEADER."""
+    """A Job whose rank r runs on host `placement[r]`. By default ranks meet at PLAIT_LEADER."""
 
-    def __init__(self, made, placement, **variables):
-        meeting = {"PLAIT_LEADER": f"host{placement[0]}:29400", "PLAIT_SECRET": uuid.uuid4().hex}
-        super().__init__(len(placement), **{"PLAIT_JOB": None, **meeting, **variables})
-        self.hosts = made
+    def __init__(self, hosts, placement, **variables):
+        rendezvous = {"PLAIT_LEADER": f"host{placement[0]}:29400", "PLAIT_SECRET": uuid.uuid4().hex}
+        super().__init__(len(placement), **{"PLAIT_JOB": None, **rendezvous, **variables})
+        self.hosts = hosts
         self.placement = placement
 
     def fork(self, rank, function, **variables):
@@ -53,8 +54,8 @@ def cluster(sizes, *, ipv4=True, ipv6=False, **variables):
     """A job with `sizes[i]` ranks on host i."""
     placement = [index for index, size in enumerate(sizes) for _ in range(size)]
     with (
-        hosts(len(sizes), ipv4=ipv4, ipv6=ipv6) as made,
-        ClusterJob(made, placement, **variables) as job,
+        virtual_hosts(len(sizes), ipv4=ipv4, ipv6=ipv6) as hosts,
+        ClusterJob(hosts, placement, **variables) as job,
     ):
         yield job
 

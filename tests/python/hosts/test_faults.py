@@ -1,4 +1,4 @@
-"""Deaths, cuts and slow ranks between hosts."""
+"""Dead ranks, stopped ranks and cut links in jobs on several hosts."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ def error_of(call, *arguments):
 
 
 @pytest.mark.parametrize("victims", [[0], [2], [3], [5], [0, 1], [0, 2, 4], [2, 3, 4]], ids=str)
-def test_every_survivor_hears_of_a_death(victims):
+def test_every_survivor_learns_of_a_death(victims):
     formed = Latch(6)
     heard = Latch(6)
 
@@ -46,7 +46,7 @@ def test_every_survivor_hears_of_a_death(victims):
 
 
 @pytest.mark.parametrize("stopped", [0, 2, 3, 5])
-def test_a_stopped_rank_holds_up_no_news(stopped):
+def test_a_stopped_rank_does_not_delay_the_gossip(stopped):
     formed = Latch(9)
     halted = Latch()
     heard = Latch()
@@ -125,7 +125,7 @@ def test_a_death_ends_the_forming_of_a_group(victim):
 
 
 @pytest.mark.parametrize(("lost_host", "busy"), [(0, False), (2, True)])
-def test_every_survivor_names_a_host_that_falls_silent(lost_host, busy):
+def test_every_survivor_names_an_unreachable_host(lost_host, busy):
     formed = Latch(6)
     heard = Latch(6)
     lost = [2 * lost_host, 2 * lost_host + 1]
@@ -177,8 +177,8 @@ def test_a_link_that_is_cut_between_two_hosts_is_named_by_the_third_too():
         job.results()
 
 
-def test_a_stopped_rank_is_only_slow():
-    """With a full window, with an idle connection, and with a first connection under way."""
+def test_a_stopped_rank_does_not_count_as_unreachable():
+    """Its peers have a full TCP window, an idle connection, and a connection still opening."""
     posted = Latch(4)
     halted = Latch()
     size = 64 << 20

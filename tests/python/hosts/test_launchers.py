@@ -1,5 +1,8 @@
-"""Real launchers across hosts. An MPI is looked for in PLAIT_TEST_OPENMPI and PLAIT_TEST_MPICH
-(prefixes), where `make bench` installs it, and on the PATH."""
+"""Jobs that torchrun, Open MPI and MPICH start on several hosts.
+
+An MPI is looked for under the prefix in PLAIT_TEST_OPENMPI or PLAIT_TEST_MPICH, then where
+`make bench` installs it, and then on the PATH.
+"""
 
 import json
 import os
@@ -14,13 +17,14 @@ from pathlib import Path
 import pytest
 
 import plait
-from hosts.cluster import hosts
-from ranks import clean_environment
+from hosts.cluster import virtual_hosts
+from hosts.mock_libraries import skip_without_pmix
+from ranks import run_commands
 
 REPOSITORY = Path(__file__).parents[3]
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
 
-# Each rank leaves its findings in a file, since launchers mix their ranks' output.
+# Each rank writes its results to a file, since launchers mix their ranks' output.
 REPORT = """
 import json, os, socket, sys
 def report(rank, **facts):
@@ -66,7 +70,7 @@ MPI_INIT = "assert mpi.MPI_Init(None, None) == 0\n"
 MPI_FINALIZE = "assert mpi.MPI_Finalize() == 0\n"
 
 # In a batch script mpirun starts its daemons with srun, so ranks on other hosts inherit these.
-DAEMONS_STEP = (
+DAEMON_SLURM_VARIABLES = (
     "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1 "
     "SLURM_STEP_NODELIST=host1"
 )
@@ -112,20 +116,8 @@ def script(folder, body):
 
 
 def run_all(commands, **variables):
-    env = clean_environment() | variables
-    if "PLAIT_CACHE_DIR" in os.environ:
-        env["PLAIT_CACHE_DIR"] = os.environ["PLAIT_CACHE_DIR"]
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    processes = [subprocess.Popen(command, env=env, text=True, **pipes) for command in commands]
-    try:
-        for process in processes:
-            output, _ = process.communicate(timeout=400)  # The adapter may have to be built.
-            assert process.returncode == 0, output
-            assert "Broken pipe" not in output
-    finally:
-        for process in processes:
-            process.terminate()
-            process.communicate()
+    for _, output in run_commands(*commands, **variables):
+        assert "Broken pipe" not in output
 
 
 def check_reports(folder, sizes):
@@ -147,20 +139,22 @@ def find_mpi(name):
     pytest.skip(f"{name} is not installed; set PLAIT_TEST_{name.upper()} to its prefix")
 
 
-def mpirun(name, made, sizes, folder, command, *, program="mpirun", flags=(), remote=""):
-    """The launcher starts its daemons through a stand-in for ssh, which enters the host.
+def mpirun(name, hosts, sizes, folder, command, *, program="mpirun", flags=(), remote=""):
+    """Runs `command` under MPI. The launcher starts its daemons through a mock of ssh.
 
-    Only they get the variables in `remote`.
+    Only those daemons get the variables in `remote`.
     """
+    if name == "openmpi" and len(sizes) > 1:
+        skip_without_pmix()
     shell = folder / "remote-shell"
-    cases = [f'{host.name}) exec {shlex.join(host.command([]))} sh -c "$*";;' for host in made]
+    cases = [f'{host.name}) exec {shlex.join(host.command([]))} sh -c "$*";;' for host in hosts]
     shell.write_text(
         '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nhost=$1; shift\n'
         f"export TMPDIR=$(mktemp -d -p {shlex.quote(str(folder))}) {remote}\n"
         f"case $host in {' '.join(cases)} esac\n"
     )
     shell.chmod(0o755)
-    slots = ",".join(f"{made[index].name}:{size}" for index, size in enumerate(sizes))
+    slots = ",".join(f"{hosts[index].name}:{size}" for index, size in enumerate(sizes))
     if name == "mpich":
         options = ["-launcher", "rsh", "-launcher-exec", shell, "-hosts", slots]
     else:
@@ -171,7 +165,7 @@ def mpirun(name, made, sizes, folder, command, *, program="mpirun", flags=(), re
     launcher = find_mpi(name) if program == "mpirun" else find_mpi(name).with_name(program)
     if not launcher.exists():
         pytest.skip(f"{launcher} is missing")
-    run_all([made[0].command([launcher, *options, *flags, "-n", sum(sizes), *command])])
+    run_all([hosts[0].command([launcher, *options, *flags, "-n", sum(sizes), *command])])
     return check_reports(folder, sizes)
 
 
@@ -190,38 +184,38 @@ def cpp_program(tmp_path_factory):
     return compile_program(tmp_path_factory.mktemp("cpp"))
 
 
-def torchrun(made, sizes, command, *, static):
+def torchrun(hosts, sizes, command, *, static):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(sizes)}"]
     commands = []
     for index, size in enumerate(sizes):
-        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=host0:29500", "--rdzv-id=job"]
+        rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=host0:29500", "--rdzv-id=job"]
         if static:
-            meeting = [f"--node-rank={index}", "--master-addr=host0", "--master-port=29500"]
-        words = [*launcher, f"--nproc-per-node={size}", *meeting, *command]
-        commands.append(made[index].command(words))
+            rendezvous = [f"--node-rank={index}", "--master-addr=host0", "--master-port=29500"]
+        words = [*launcher, f"--nproc-per-node={size}", *rendezvous, *command]
+        commands.append(hosts[index].command(words))
     run_all(commands, OMP_NUM_THREADS="1")
 
 
 @needs_torch
 def test_torchrun_with_the_backend_and_with_plait_init(tmp_path):
-    with hosts(2) as made:
-        torchrun(made, [2, 2], script(tmp_path, TORCH), static=False)
+    with virtual_hosts(2) as hosts:
+        torchrun(hosts, [2, 2], script(tmp_path, TORCH), static=False)
     check_reports(tmp_path, [2, 2])
 
 
 @needs_torch
 def test_torchrun_with_cpp_on_ipv6(tmp_path, cpp_program):
-    with hosts(2, ipv4=False, ipv6=True) as made:
-        torchrun(made, [1, 2], ["--no-python", cpp_program, tmp_path], static=True)
+    with virtual_hosts(2, ipv4=False, ipv6=True) as hosts:
+        torchrun(hosts, [1, 2], ["--no-python", cpp_program, tmp_path], static=True)
     check_reports(tmp_path, [1, 2])
 
 
 @pytest.mark.parametrize("name", ["openmpi", "mpich"])
 def test_mpirun(name, tmp_path, cpp_program):
-    with hosts(3) as made:
-        mpirun(name, made, [1, 3, 2], tmp_path, [cpp_program, tmp_path])
-        mpirun(name, made, [2], tmp_path, [cpp_program, tmp_path])
-        mpirun(name, made, [2, 2], tmp_path, [sys.executable, *script(tmp_path, PLAIN)])
+    with virtual_hosts(3) as hosts:
+        mpirun(name, hosts, [1, 3, 2], tmp_path, [cpp_program, tmp_path])
+        mpirun(name, hosts, [2], tmp_path, [cpp_program, tmp_path])
+        mpirun(name, hosts, [2, 2], tmp_path, [sys.executable, *script(tmp_path, PLAIN)])
 
 
 @pytest.mark.parametrize("name", ["openmpi", "mpich"])
@@ -232,9 +226,9 @@ def test_a_program_that_uses_mpi_itself(name, tmp_path):
         pytest.skip(f"{compiler} is missing")
     libraries = f"-Wl,-rpath,{launcher.parents[1]}/lib"
     program = compile_program(tmp_path, compiler, "-DWITH_MPI", libraries)
-    with hosts(2) as made:
-        mpirun(name, made, [1, 1], tmp_path, [program, tmp_path])
-        mpirun(name, made, [1, 1], tmp_path, [program, tmp_path, "through MPI_Bcast"])
+    with virtual_hosts(2) as hosts:
+        mpirun(name, hosts, [1, 1], tmp_path, [program, tmp_path])
+        mpirun(name, hosts, [1, 1], tmp_path, [program, tmp_path, "through MPI_Bcast"])
 
 
 @pytest.mark.parametrize("name", ["openmpi", "mpich"])
@@ -245,52 +239,52 @@ def test_a_communicator_of_mpi4py(name, tmp_path):
     elif not find_spec("mpi4py"):
         pytest.skip("mpi4py is not installed")
     command = ["env", *variables, sys.executable, *script(tmp_path, MPI4PY)]
-    with hosts(2) as made:
-        mpirun(name, made, [2, 1], tmp_path, command)
+    with virtual_hosts(2) as hosts:
+        mpirun(name, hosts, [2, 1], tmp_path, command)
 
 
 @pytest.mark.parametrize("name", ["openmpi", "mpich"])
 def test_plait_run_translates_the_variables(name, tmp_path):
     command = [sys.executable, "-m", "plait", "run", *script(tmp_path, PLAIN)]
-    with hosts(2) as made:
-        reports = mpirun(name, made, [1, 2], tmp_path, command)
+    with virtual_hosts(2) as hosts:
+        reports = mpirun(name, hosts, [1, 2], tmp_path, command)
     assert [report["local"] for report in reports] == [["0", "1"], ["0", "2"], ["1", "2"]]
 
 
 @needs_torch
 def test_pytorch_under_mpirun(tmp_path):
     command = [sys.executable, "-m", "plait", "run", *script(tmp_path, TORCH)]
-    with hosts(2) as made:
-        mpirun("openmpi", made, [1, 1], tmp_path, command)
+    with virtual_hosts(2) as hosts:
+        mpirun("openmpi", hosts, [1, 1], tmp_path, command)
 
 
 @pytest.mark.parametrize("sizes", [[2], [1, 2]], ids=str)
 def test_mpich_with_a_port_in_place_of_a_socket(sizes, tmp_path):
     command = [sys.executable, *script(tmp_path, PLAIN)]
-    with hosts(len(sizes)) as made:
-        mpirun("mpich", made, sizes, tmp_path, command, flags=["-pmi-port"])
+    with virtual_hosts(len(sizes)) as hosts:
+        mpirun("mpich", hosts, sizes, tmp_path, command, flags=["-pmi-port"])
 
 
 def test_a_launcher_that_sets_only_the_variables_of_pmix(tmp_path):
     command = [sys.executable, "-m", "plait", "run", *script(tmp_path, PLAIN)]
     libraries = f"{find_mpi('openmpi').parents[1]}/lib"
-    with hosts(2) as made:
+    with virtual_hosts(2) as hosts:
         reports = mpirun(
             "openmpi",
-            made,
+            hosts,
             [1, 2],
             tmp_path,
             ["env", f"LD_LIBRARY_PATH={libraries}", *command],
             program="prterun",
-            remote=DAEMONS_STEP,
+            remote=DAEMON_SLURM_VARIABLES,
         )
     assert [report["local"] for report in reports] == [["0", "1"], ["0", "2"], ["1", "2"]]
 
 
 def test_open_mpi_in_a_batch_script(tmp_path, cpp_program):
-    with hosts(2) as made:
+    with virtual_hosts(2) as hosts:
         command = ["env", "PLAIT_SECRET=secret", cpp_program, tmp_path]
-        mpirun("openmpi", made, [1, 1], tmp_path, command, remote=DAEMONS_STEP)
+        mpirun("openmpi", hosts, [1, 1], tmp_path, command, remote=DAEMON_SLURM_VARIABLES)
 
 
 @pytest.mark.parametrize(
@@ -310,5 +304,5 @@ def test_mpich_and_plait_share_the_launcher(library, steps, flags, tmp_path):
         pytest.skip(f"{path} is missing")
     body = f"import ctypes\nmpi = ctypes.CDLL({str(path)!r})\n{''.join(steps)}"
     command = [sys.executable, *script(tmp_path, body)]
-    with hosts(2) as made:
-        mpirun("mpich", made, [1, 1], tmp_path, command, flags=flags)
+    with virtual_hosts(2) as hosts:
+        mpirun("mpich", hosts, [1, 1], tmp_path, command, flags=flags)

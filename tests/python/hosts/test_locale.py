@@ -5,7 +5,7 @@ import json
 
 import plait
 from hosts.cluster import FORCED_TCP
-from hosts.libraries import build_library
+from hosts.mock_libraries import build_library
 from live_status import await_status, states
 from ranks import Job, Latch, assert_usable
 

@@ -9,7 +9,8 @@ import plait
 from hosts.cluster import cluster
 from ranks import assert_usable
 
-# Each rank's launcher gave it the rank and the size that it has in the new group, too.
+# Each rank's launcher gave it the same rank and size as the new group does, and says that all
+# ranks are local.
 ONE_HOST_EACH = {"LOCAL_WORLD_SIZE": 2, "PLAIT_LEADER": None, "PLAIT_SECRET": None}
 
 
@@ -25,8 +26,7 @@ def test_a_broadcast_joins_hosts_whatever_the_launchers_say():
             return context.leader_ip
 
     with receiver, sender, cluster([1, 1], **ONE_HOST_EACH) as job:
-        for rank in range(2):
-            job.fork(rank, lambda rank=rank: main(rank))
+        job.fork_all(main)
         assert job.results() == ["127.0.0.1", "10.77.0.1"]
 
 
@@ -58,6 +58,5 @@ def test_pytorch_joins_hosts_whatever_the_launchers_say(how, tmp_path):
         return total.item()
 
     with cluster([1, 1], **ONE_HOST_EACH) as job:
-        for rank in range(2):
-            job.fork(rank, lambda rank=rank: main(rank))
+        job.fork_all(main)
         assert job.results() == [3, 3]

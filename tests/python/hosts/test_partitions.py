@@ -1,4 +1,7 @@
-"""Networks that fail in other ways than by falling silent. At most one side goes on."""
+"""Network partitions by resets, one-way loss or the loss of large packets.
+
+At most one side may go on, and a rank that is only unreachable must not count as dead.
+"""
 
 import contextlib
 import ctypes
@@ -52,8 +55,8 @@ def filter_input(host, rule):
     host.configure("nft", "-f", "-", script=f"table inet f {{\nchain input {{\n{chain}\n}}\n}}\n")
 
 
-def go_on_after(rule, sizes, *, on, healthy, transport="tcp"):
-    """Each rank's error and new members, when host `on` starts to filter during all_reduce."""
+def shrink_after_filter(rule, sizes, *, on, healthy, transport="tcp"):
+    """Adds a firewall rule on host `on` during all_reduce. Returns the errors and new members."""
     size = sum(sizes)
     running, tried = Latch(size), Latch(size)
 
@@ -82,15 +85,15 @@ def go_on_after(rule, sizes, *, on, healthy, transport="tcp"):
 
 
 @TRANSPORTS
-def test_a_firewall_that_answers_with_resets_kills_nobody(transport):
-    errors, groups = go_on_after(RESET, [2, 1], on=1, healthy=[0, 1], transport=transport)
+def test_resets_from_a_firewall_mean_unreachable_and_not_dead(transport):
+    errors, groups = shrink_after_filter(RESET, [2, 1], on=1, healthy=[0, 1], transport=transport)
     assert groups == ([0, 1], [0, 1], None)
     assert all("is unreachable" in error and "died" not in error for error in errors)
 
 
-def test_a_host_that_stops_receiving_takes_no_healthy_host_with_it():
+def test_only_the_host_that_stops_receiving_is_excluded():
     healthy = [0, 1, 4, 5]
-    errors, groups = go_on_after("drop", [2, 2, 2], on=1, healthy=healthy)
+    errors, groups = shrink_after_filter("drop", [2, 2, 2], on=1, healthy=healthy)
     assert groups == (healthy, healthy, None, None, healthy, healthy)
     for rank in healthy:
         assert "host1" in errors[rank]
@@ -98,14 +101,14 @@ def test_a_host_that_stops_receiving_takes_no_healthy_host_with_it():
 
 
 def test_a_path_that_loses_large_packets_counts_as_cut():
-    errors, groups = go_on_after("meta length gt 1000 drop", [2, 1], on=1, healthy=[0, 1])
+    errors, groups = shrink_after_filter("meta length gt 1000 drop", [2, 1], on=1, healthy=[0, 1])
     assert groups == ([0, 1], [0, 1], None)
     assert "MTU" in errors[0]
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_that_is_killed_with_unread_data_has_died(victim):
-    """Its kernel resets the connection, and no rank of its host is left to tell why."""
+def test_a_rank_that_is_killed_with_unread_data_counts_as_dead(victim):
+    """Its kernel resets the connection, and no rank on its host is left to report the death."""
     ready, stopped, sent = Latch(2), Latch(), Latch()
 
     def body(world):
@@ -130,13 +133,13 @@ def test_a_rank_that_is_killed_with_unread_data_has_died(victim):
 
 
 @TRANSPORTS
-def test_all_ranks_of_a_host_that_are_killed_together_have_died(transport):
-    """No neighbour is left to tell, and the ranks in the middle have talked to no other host."""
+def test_all_ranks_of_a_host_that_are_killed_together_count_as_dead(transport):
+    """No rank of that host is left to report it, and most never connected to another host."""
     ready, killed = Latch(6), Latch()
 
     def body(world):
         world.barrier()
-        eventually(lambda: connections() >= 1, "a witness")
+        eventually(lambda: connections() >= 1, "a connection to the other host")
         ready.arrive(world.rank)
         killed.wait()
         return world.shrink(timeout=30).members
@@ -151,12 +154,12 @@ def test_all_ranks_of_a_host_that_are_killed_together_have_died(transport):
         assert job.results()[0] == [0]
 
 
-def test_a_rank_that_has_excluded_another_from_a_subgroup_can_still_die():
+def test_the_death_of_a_rank_is_noticed_after_it_has_excluded_another():
     def body(world):
         pair = world.subgroup([0, 1])
         if world.rank == 0:
             pair.shrink([1])
-        for _ in range(3):  # Rank 1 hears of it, and its answer arrives.
+        for _ in range(3):  # Lets the exclusion reach rank 1, and the reply reach rank 0.
             world.barrier()
         if world.rank == 0:
             die()

@@ -1,4 +1,4 @@
-"""Many real ranks."""
+"""Jobs of 64 real processes start and reduce."""
 
 import ctypes
 import resource
@@ -15,7 +15,7 @@ def test_64_ranks_start_and_reduce(variables):
 
 
 def test_64_ranks_start_under_an_ordinary_users_limits():
-    """Linux bounds the descriptors that a user has on their way between processes."""
+    """RLIMIT_NOFILE also caps a user's SCM_RIGHTS descriptors in flight."""
 
     def main():
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

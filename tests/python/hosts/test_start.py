@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import plait
-from hosts.cluster import ClusterJob, cluster, connections, hosts, tcp_sockets
+from hosts.cluster import ClusterJob, cluster, connections, tcp_sockets, virtual_hosts
 from ranks import Job, Latch, assert_usable, eventually, process_state
 
 NO_LEADER = {"PLAIT_LEADER": None, "PLAIT_SECRET": None}
@@ -18,7 +18,7 @@ MASTER = {**NO_LEADER, "MASTER_ADDR": "host0", "MASTER_PORT": 29500}
 
 
 def exercise(world):
-    """Makes every pair talk."""
+    """Sends a message between every pair of ranks."""
     assert_usable(world)
     others = [rank for rank in range(world.size) if rank != world.rank]
     got = np.zeros((world.size, 1), np.int64)
@@ -29,7 +29,7 @@ def exercise(world):
 
 
 def join(**arguments):
-    """Where this rank reaches rank 0 in a working world, or the error."""
+    """Joins and checks the job. Returns rank 0's address as this rank sees it, or the error."""
     try:
         with plait.init(**arguments) as context:
             exercise(context.world)
@@ -63,7 +63,7 @@ def test_neighbours_share_memory_and_the_others_use_tcp(placement):
         world.all_reduce(x)
         assert x[-1] == 299_999 * world.size + sum(range(world.size))
 
-    with hosts(max(placement) + 1) as made, ClusterJob(made, placement) as job:
+    with virtual_hosts(max(placement) + 1) as hosts, ClusterJob(hosts, placement) as job:
         job.start(body)
         job.results()
 
@@ -104,8 +104,8 @@ def test_ipv4_on_one_host_and_ipv6_first_on_another():
         assert join_all(job)[1] == "10.77.0.1"
 
 
-def test_addresses_that_lead_nowhere_are_passed_over(tmp_path):
-    with cluster([2, 1, 1], **NO_LEADER, PLAIT_FILE=tmp_path / "ticket") as job:
+def test_unreachable_addresses_are_skipped(tmp_path):
+    with cluster([2, 1, 1], **NO_LEADER, PLAIT_FILE=tmp_path / "rendezvous") as job:
         for index, host in enumerate(job.hosts):
             host.ip_commands(
                 "link add name docker0 up type bridge",
@@ -152,15 +152,14 @@ def test_a_broadcast_function_needs_no_variable():
         return join(rank=rank, size=4, broadcast=broadcast)
 
     with cluster([2, 2], **NO_LEADER, WORLD_SIZE=None, RANK=None) as job:
-        for rank in range(4):
-            job.fork(rank, lambda rank=rank: main(rank))
+        job.fork_all(main)
         assert job.results() == ["127.0.0.1"] * 2 + ["10.77.0.1"] * 2
 
 
 @pytest.mark.parametrize("local_size", [None, 2])
 def test_rank_size_and_master_addr_are_enough(local_size):
     def main():
-        with socket.socket() as store:  # As torch's would.
+        with socket.socket() as store:  # Occupies the port, as PyTorch's store would.
             if os.environ["RANK"] == "0":
                 store.bind(("", 29500))
                 store.listen()
@@ -173,12 +172,15 @@ def test_rank_size_and_master_addr_are_enough(local_size):
 
 @pytest.mark.parametrize("master", ["host0", "host1", "host9"], ids=["own", "other", "unknown"])
 def test_ranks_of_one_host_meet_whichever_host_master_addr_names(master):
-    with hosts(2) as made, ClusterJob(made, [0, 0], **MASTER | {"MASTER_ADDR": master}) as job:
+    with (
+        virtual_hosts(2) as hosts,
+        ClusterJob(hosts, [0, 0], **MASTER | {"MASTER_ADDR": master}) as job,
+    ):
         job.start(lambda _: tcp_sockets())
         assert job.results() == [[], []]
 
 
-def test_master_addr_lets_in_only_who_knows_the_secret():
+def test_master_addr_admits_only_ranks_with_the_secret():
     with cluster([1, 1], **MASTER | {"PLAIT_SECRET": "right"}, LOCAL_WORLD_SIZE=1) as job:
         leader = job.fork(0, join)
         assert isinstance(job.fork(1, join, PLAIT_SECRET=None).result(), plait.MismatchError)
@@ -189,49 +191,49 @@ def test_master_addr_lets_in_only_who_knows_the_secret():
 @pytest.mark.parametrize("busy", [0, 1], ids=["rank 0", "another rank"])
 def test_a_full_listen_queue_is_tried_again(busy, tmp_path):
     def main():
-        Path("/proc/sys/net/core/somaxconn").write_text("0")  # Of this host: one may queue.
+        Path("/proc/sys/net/core/somaxconn").write_text("0")  # A backlog of one, here.
         return join()
 
-    def await_links(process, count):
+    def await_connections(process, count):
         """A rank maps the rings for a neighbour when it first dials or accepts it."""
         maps = Path(f"/proc/{process.pid}/maps")
         eventually(
             lambda: process.ended() or maps.read_text().count("plait-rings") >= count,
-            f"{process.label} to have {count} links",
+            f"{process.label} to have {count} connections",
         )
 
-    ticket = tmp_path / "ticket"
-    with cluster([4], **NO_LEADER, PLAIT_FILE=ticket, LOCAL_WORLD_SIZE=4) as job:
+    file = tmp_path / "rendezvous"
+    with cluster([4], **NO_LEADER, PLAIT_FILE=file, LOCAL_WORLD_SIZE=4) as job:
         first = [job.fork(rank, main) for rank in range(busy + 1)]
-        eventually(ticket.exists, "rank 0 to listen")
-        await_links(first[0], busy)
+        eventually(file.exists, "rank 0 to listen")
+        await_connections(first[0], busy)
         eventually(lambda: process_state(first[busy].pid) == "S", "the application to be sent")
         first[busy].stop()
         for rank in range(busy + 1, 4):
             job.fork(rank, main)
         for rank in range(busy + 1, 4):
-            await_links(job.processes[rank], rank if busy else 1)
+            await_connections(job.processes[rank], rank if busy else 1)
         first[busy].send(signal.SIGCONT)
         assert job.results() == ["127.0.0.1"] * 4
 
 
 @pytest.mark.parametrize("route", ["leader", "file"])
 def test_a_job_may_close_and_start_again(route, tmp_path):
-    file = {**NO_LEADER, "PLAIT_FILE": tmp_path / "ticket", "LOCAL_WORLD_SIZE": 2}
+    file = {**NO_LEADER, "PLAIT_FILE": tmp_path / "rendezvous", "LOCAL_WORLD_SIZE": 2}
     with cluster([2, 2], **(file if route == "file" else {})) as job:
         assert join_all(job, lambda: [join() for _ in range(3)])[-1] == ["10.77.0.1"] * 3
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_file_of_a_killed_job_misleads_nobody(tmp_path):
-    path = tmp_path / "ticket"
+def test_the_stale_file_of_a_killed_job_does_not_stop_the_next(tmp_path):
+    path = tmp_path / "rendezvous"
     with cluster([1, 2], **NO_LEADER, PLAIT_FILE=path, LOCAL_WORLD_SIZE=1) as job:
         killed = job.fork(0, join)
-        eventually(path.exists, "the ticket")
+        eventually(path.exists, "the rendezvous file")
         killed.kill()
         assert path.stat().st_mode & 0o777 == 0o600
         early = job.fork(1, join, PLAIT_WARN_AFTER=0.01)
-        eventually(lambda: "waited" in early.output(), "a try with the old ticket")
+        eventually(lambda: "waited" in early.output(), "an attempt with the stale file")
         job.fork(0, join)
         job.fork(2, join)
         assert job.results() == [None, "10.77.0.1", "127.0.0.1", "10.77.0.1"]
@@ -252,7 +254,7 @@ def test_another_file_is_left_alone(rank, kind, tmp_path):
 
 
 @pytest.mark.parametrize("variables", [{"LOCAL_WORLD_SIZE": 1}, {"PLAIT_LEADER": "localhost:1"}])
-def test_without_a_route_the_error_says_what_to_set(variables):
+def test_without_a_rendezvous_the_error_says_what_to_set(variables):
     with Job(2) as job:
         error = job.fork(1, join, **variables).result()
     assert isinstance(error, plait.ArgumentError)

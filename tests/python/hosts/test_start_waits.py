@@ -1,4 +1,7 @@
-"""Each wait for rank 0 or the launcher has a deadline and a warning, shows, and hears Ctrl-C."""
+"""Each wait of plait.init(), for rank 0 or for the launcher, is bounded and visible.
+
+It has a deadline and a warning, shows in `plait status`, and ends on Ctrl-C.
+"""
 
 import ctypes
 import os
@@ -10,8 +13,8 @@ import pytest
 
 import plait
 from blocking_calls import waits_of
-from hosts.cluster import ClusterJob, hosts
-from hosts.libraries import build_library
+from hosts.cluster import ClusterJob, virtual_hosts
+from hosts.mock_libraries import build_library, skip_without_pmix
 from ranks import Job, Latch, eventually
 
 # A launcher's library that waits for ever in the call that MOCK_PMIX_HANGS names.
@@ -32,7 +35,7 @@ OPEN_MPI = {"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 2, "PMIX_NAMESPAC
 TORCH = {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "MASTER_PORT": 29500}
 LEADER = {**TORCH, "PLAIT_SECRET": "secret"}
 
-# Rank 1's variables, and a part of what it must say. Port 29500 of its own host is silent.
+# Rank 1's variables, and a text that it must print. Port 29500 on its host never answers.
 WAITS = {
     "PLAIT_LEADER": ({**LEADER, "PLAIT_LEADER": "host0:29400"}, "10.77.0.1:29400"),
     "a name": ({**LEADER, "PLAIT_LEADER": "host9:29400"}, 'looking up the host name "host9"'),
@@ -62,16 +65,18 @@ def two_hosts(tmp_path_factory):
     """host1 asks its own port 53 for the names that it does not know."""
     folder = tmp_path_factory.mktemp("etc")
     files = {"nsswitch.conf": "hosts: files dns\n", "resolv.conf": "nameserver 127.0.0.1\n"}
-    with hosts(2) as made:
+    with virtual_hosts(2) as hosts:
         for name, text in files.items():
             (folder / name).write_text(text)
-            made[1].configure("mount", "--bind", str(folder / name), f"/etc/{name}")
-        yield made
+            hosts[1].configure("mount", "--bind", str(folder / name), f"/etc/{name}")
+        yield hosts
 
 
 @pytest.mark.parametrize("name", WAITS)
-def test_a_wait_of_the_start(name, two_hosts, pmix, tmp_path):
+def test_a_wait_in_init_is_bounded_and_visible(name, two_hosts, pmix, tmp_path):
     variables, detail = WAITS[name]
+    if name.startswith("PMIx"):
+        skip_without_pmix()
 
     def main():
         os.chdir(tmp_path)

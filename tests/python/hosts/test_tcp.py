@@ -1,4 +1,4 @@
-"""TCP between ranks on loopback, and who is kept out."""
+"""TCP between ranks on loopback: messages, connections, and the authenticating handshake."""
 
 import hashlib
 import hmac
@@ -58,7 +58,7 @@ def test_all_pairs_may_dial_each_other_at_once():
         for work in works + [world.recv(got[peer], peer, async_op=True) for peer in others]:
             work.wait()
         assert got[others, 0].tolist() == others
-        eventually(lambda: connections() == 7, "the dials that lost to hang up")
+        eventually(lambda: connections() == 7, "the duplicate connections to close")
         counted.arrive(world.rank)
         counted.wait()
 
@@ -94,7 +94,7 @@ def test_what_was_sent_arrives_though_the_sender_has_ended(abruptly):
             assert np.array_equal(got, data)
 
 
-def test_closing_gives_everything_back():
+def test_closing_releases_all_resources():
     def main():
         seen = []
         for _ in range(3):
@@ -116,7 +116,7 @@ def test_on_one_host_no_port_is_open():
 
 
 @pytest.mark.parametrize("local_size", [2, None])
-def test_nor_with_a_broadcast_function(local_size):
+def test_on_one_host_a_broadcast_function_opens_no_port(local_size):
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def main(rank):
@@ -128,12 +128,11 @@ def test_nor_with_a_broadcast_function(local_size):
             return tcp_sockets()
 
     with receiver, sender, Job(2, LOCAL_WORLD_SIZE=local_size, PLAIT_IFNAME="lo") as job:
-        for rank in range(2):
-            job.fork(rank, lambda rank=rank: main(rank))
+        job.fork_all(main)
         assert job.results() == [[], []]
 
 
-def test_strangers_do_not_disturb_the_job():
+def test_unrelated_connections_do_not_disturb_the_job():
     receiver, sender = multiprocessing.Pipe(duplex=False)
     visited = Latch()
 
@@ -154,40 +153,40 @@ def test_strangers_do_not_disturb_the_job():
             assert receiver.poll(60)
             (port,) = receiver.recv()
             for words in [b"", b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 64, noise.randbytes(1 << 16)]:
-                stranger = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+                client = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
                 with suppress(ConnectionError):
-                    stranger.sendall(words)
+                    client.sendall(words)
             socket.create_connection(("127.0.0.1", port)).close()
-        for _ in range(300):  # More than a rank keeps waiting.
+        for _ in range(300):  # More than a rank's limit on pending handshakes.
             stack.enter_context(socket.create_connection(("127.0.0.1", port)))
         visited.arrive()
         job.results()
         assert [process.output() for process in job.processes] == [""] * 5
 
 
-def shake_hands(ticket, secret, replayed=None):
+def handshake(info, secret, replayed=None):
     """Dials rank 0 as docs/formats.md says. Returns the socket, its answer and the proof."""
-    _, token, _, endpoint, _ = ticket.split("/")
+    _, token, _, endpoint, _ = info.split("/")
     _, leader_id, port = endpoint.partition("@")[0].split(":")
     key = f"{token}/{secret}".encode()
-    link = socket.create_connection(("127.0.0.1", int(port)), timeout=60)
-    challenge = link.recv(24, socket.MSG_WAITALL)
+    connection = socket.create_connection(("127.0.0.1", int(port)), timeout=60)
+    challenge = connection.recv(24, socket.MSG_WAITALL)
     assert challenge[:8] == MAGIC
-    facts = os.urandom(16) + os.urandom(8) + struct.pack("<Q", int(leader_id, 16))
+    nonces_and_ids = os.urandom(16) + os.urandom(8) + struct.pack("<Q", int(leader_id, 16))
 
     def sign(word):
-        statement = MAGIC + struct.pack("<Q", word) + challenge[8:] + facts
+        statement = MAGIC + struct.pack("<Q", word) + challenge[8:] + nonces_and_ids
         return hmac.digest(key, statement, hashlib.sha256)
 
-    proof = replayed or facts + sign(0)
-    link.sendall(proof)
-    word, signature = struct.unpack("<Q32s", link.recv(40, socket.MSG_WAITALL))
+    proof = replayed or nonces_and_ids + sign(0)
+    connection.sendall(proof)
+    word, signature = struct.unpack("<Q32s", connection.recv(40, socket.MSG_WAITALL))
     assert signature == (sign(word) if word == 1 else bytes(32))
-    return link, {1: "accepted", 3: "denied"}[word], proof
+    return connection, {1: "accepted", 3: "denied"}[word], proof
 
 
 @pytest.mark.parametrize("secret", ["short", "longer than a block " * 5], ids=len)
-def test_the_handshake_is_hmac_over_fresh_numbers_and_lengths_are_bounded(secret):
+def test_the_handshake_is_an_hmac_over_nonces_and_lengths_are_bounded(secret):
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def join(broadcast):
@@ -197,20 +196,20 @@ def test_the_handshake_is_hmac_over_fresh_numbers_and_lengths_are_bounded(secret
     with receiver, sender, Job(2, **FORCED_TCP, PLAIT_SECRET=secret) as job:
         job.fork(0, lambda: join(lambda text: sender.send(text) or text))
         assert receiver.poll(60)
-        ticket = receiver.recv()
-        assert secret not in ticket
-        link, answer, proof = shake_hands(ticket, secret)
-        with link:
+        info = receiver.recv()
+        assert secret not in info
+        connection, answer, proof = handshake(info, secret)
+        with connection:
             assert answer == "accepted"
-            link.sendall(struct.pack("<Q", 1 << 40))
-            with pytest.raises(ConnectionResetError):  # An orderly end would pass for a death.
-                link.recv(1)
+            connection.sendall(struct.pack("<Q", 1 << 40))
+            with pytest.raises(ConnectionResetError):  # An orderly close would mean a death.
+                connection.recv(1)
         for guess, replayed in [("wrong", None), (secret, proof)]:
-            link, answer, _ = shake_hands(ticket, guess, replayed)
-            with link:
+            connection, answer, _ = handshake(info, guess, replayed)
+            with connection:
                 assert answer == "denied"
-                assert link.recv(1) == b""
-        job.fork(1, lambda: join(lambda _: ticket))
+                assert connection.recv(1) == b""
+        job.fork(1, lambda: join(lambda _: info))
         job.results()
 
 

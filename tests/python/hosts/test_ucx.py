@@ -1,4 +1,4 @@
-"""How Plait sets UCX up and when it does without, against an imitation of its library."""
+"""How Plait configures UCX and when it falls back to TCP, tested with a mock library."""
 
 import ctypes
 import re
@@ -7,10 +7,10 @@ import pytest
 
 import plait
 from hosts.cluster import FORCED_TCP, cluster
-from hosts.libraries import build_library
+from hosts.mock_libraries import build_library
 from ranks import Job, assert_usable
 
-# It has a TCP and an RDMA lane, prints the settings that it gets, and fails in the call that
+# The mock has a TCP and an RDMA lane, prints the settings that it gets, and fails in the call that
 # MOCK_UCX_FAILS names, or else in ucp_worker_create.
 UCX = r"""
 #include <stdio.h>
@@ -33,15 +33,15 @@ int ucp_init_version(unsigned, unsigned, void*, void*, void** context) {
 void ucp_context_print_info(void*, FILE* file) { fputs("# tcp/eth0\n# rc_verbs/mlx5_0:1\n", file); }
 int ucp_worker_create() { return -3; }
 """
-IDLE_FUNCTIONS = """am_send_nbx cleanup config_release ep_close_nbx ep_create request_free
+STUB_FUNCTIONS = """am_send_nbx cleanup config_release ep_close_nbx ep_create request_free
     worker_arm worker_destroy worker_get_efd worker_progress worker_query worker_release_address
     worker_set_am_recv_handler"""
 
 
 @pytest.fixture(scope="module")
 def ucx(tmp_path_factory):
-    idle = "".join(f"void ucp_{name}() {{}}\n" for name in IDLE_FUNCTIONS.split())
-    library = build_library(tmp_path_factory.mktemp("ucx") / "libucp.so.0", UCX + idle + "}")
+    stubs = "".join(f"void ucp_{name}() {{}}\n" for name in STUB_FUNCTIONS.split())
+    library = build_library(tmp_path_factory.mktemp("ucx") / "libucp.so.0", UCX + stubs + "}")
 
     def libraries():
         ctypes.CDLL(library)
@@ -70,7 +70,7 @@ def test_tcp_settings_have_the_names_that_the_version_knows(ucx, minor, prefix):
     variables = FORCED_TCP | {"PLAIT_TRANSPORT": "ucx", "MOCK_UCX_MINOR": minor}
     with Job(2, **variables, UCX_TCP_KEEPCNT=9) as job:
         leader = job.fork(0, lambda: join(ucx))
-        assert "UCX cannot make a worker" in leader.result()  # It was asked for, so TCP won't do.
+        assert "UCX cannot make a worker" in leader.result()  # UCX was requested: no fallback.
         names = set(re.findall(r"UCX got (\w+)=", leader.output()))
     lane = {prefix + name for name in ("CONN_NB", "PUT_ENABLE", "KEEPIDLE", "KEEPINTVL")}
     assert names == {"KEEPALIVE_INTERVAL", *lane}

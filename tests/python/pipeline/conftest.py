@@ -1,6 +1,7 @@
+"""Imports once, for all forked ranks, what PyTorch loads at a first backward or checkpoint."""
+
 import contextlib
 
-# What PyTorch imports at a first backward pass or checkpoint, loaded once for all forked ranks.
 with contextlib.suppress(ImportError):
     import torch._dynamo
     import torch.fx.experimental.symbolic_shapes  # noqa: F401

@@ -1,4 +1,4 @@
-"""Models in stages, and the single process that they must equal."""
+"""Small models in stages, and the single-process reference that a pipeline must equal."""
 
 import copy
 
@@ -56,8 +56,8 @@ def unsplit(stages, value):
     return value
 
 
-def twins(stages):
-    """The stages, and a copy for the single process."""
+def with_reference(stages):
+    """Returns the stages, and a copy of them to run in one process as the reference."""
     stages = nn.ModuleList(stages)
     return stages, copy.deepcopy(stages)
 

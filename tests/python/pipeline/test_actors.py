@@ -1,4 +1,4 @@
-"""plait.pipeline on real processes."""
+"""plait.pipeline's graphs of actors on real processes: values, order and failures."""
 
 import collections
 import gc
@@ -17,7 +17,7 @@ import pytest
 import plait
 from plait.pipeline import Graph, NodeError, Runner
 from ranks import (
-    PATIENCE,
+    HANG_TIMEOUT,
     Job,
     Latch,
     assert_released,
@@ -38,7 +38,7 @@ def same(_, value):
 
 
 def chain(*functions, buffer=2):
-    """A node on each rank."""
+    """A linear graph in which rank r runs `functions[r]`."""
     graph = Graph()
     last = len(functions) - 1
     nodes = [
@@ -80,7 +80,7 @@ Pair = collections.namedtuple("Pair", "left right")
 
 def test_values_reach_another_rank_with_their_shapes_and_types():
     random = np.random.default_rng(0)
-    # Around the sizes at which an array leaves the frame, is cut into pieces, and goes whole.
+    # Around the sizes at which an array stops being inline, is fragmented, and is sent whole.
     sizes = [0, 1, 768, 769, 16384, 16385, 256 << 10, (256 << 10) + 1, 3 << 20]
     values = [random.integers(0, 255, size, np.uint8) for size in sizes] + [
         random.normal(size=(40, 50, 3)).T[::-1, ::2],
@@ -108,7 +108,7 @@ def test_values_reach_another_rank_with_their_shapes_and_types():
     assert results[2]["n2"] == [None] * (len(values) - 1) + [[2]]
 
 
-def test_a_local_edge_hands_over_the_object_and_then_lets_go_of_it():
+def test_a_local_edge_passes_the_object_itself_and_then_releases_it():
     class Thing:
         pass
 
@@ -138,7 +138,7 @@ def test_a_long_array_arrives_while_its_receiver_computes():
             if firing.microbatch == 1:
                 computing.wait()
             array = np.ones(8 << 20, np.uint8)
-            if firing.microbatch == 1:  # It is let go of once the receiver has all of it.
+            if firing.microbatch == 1:  # Plait releases it once the receiver has all of it.
                 weakref.finalize(array, freed.arrive)
             return array
 
@@ -149,7 +149,7 @@ def test_a_long_array_arrives_while_its_receiver_computes():
 
         stop = threading.Event()
 
-        def call_plait_now_and_then():  # Which is when Python gets its arrays back.
+        def call_plait_now_and_then():  # Plait releases Python's arrays only during a call.
             while not stop.wait(0.002):
                 world.error()
 
@@ -242,7 +242,7 @@ def test_an_exception_ends_the_step_everywhere_and_the_next_runs(culprit):
     assert messages == [f"plait: {where}: KeyError: 'no such thing'"] * 3
 
 
-def test_what_cannot_travel_is_named_and_never_pickled():
+def test_a_value_that_cannot_be_sent_is_named_and_never_pickled():
     bad = [{1, 2}, np.array([object()]), np.array(["a"]), [np.ones(1)] * 4097]
     reasons = ["a set cannot go", "unsupported type object", "unsupported type <U1", "4097 arrays"]
 
@@ -374,7 +374,7 @@ def test_a_stalled_step_warns_once():
     def body(world):
         runner = Runner(chain(stall, same))
         if world.rank == 1:
-            stalled.wait()  # Any news from rank 0 would begin another stall, with its own warning.
+            stalled.wait()  # A later message from rank 0 would start a second stall and warning.
         runner.step(1)
 
     with Job(2, PLAIT_WARN_AFTER=0.1) as job:
@@ -393,7 +393,7 @@ def test_a_node_may_wait_for_other_work_of_its_rank():
             done = threading.Event()
             if firing.microbatch == 3:  # By now the node counts as quick.
                 world.barrier(async_op=True).then(lambda _: done.set())
-                assert done.wait(PATIENCE)
+                assert done.wait(HANG_TIMEOUT)
 
         graph = Graph()
         for rank in range(2):

@@ -1,4 +1,4 @@
-"""Every blocking call of a pipeline ends by its deadline, hears Ctrl-C and shows in status."""
+"""Every blocking call of a pipeline ends by its deadline and on Ctrl-C, and shows in status."""
 
 # ruff: noqa: E402
 
@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 import plait
-from blocking_calls import BlockingCall, await_waiting, check_promises, waits_of
+from blocking_calls import BlockingCall, await_waiting, check_blocking_call, waits_of
 from plait.pipeline import Graph, Runner
 from ranks import Job, Latch, eventually
 
@@ -55,7 +55,7 @@ def calling(action, make=lambda: None):
 def on_pipeline(action, **options):
     def with_timeout(pipe, timeout):
         pipe._timeout = timeout
-        for group in pipe._grid._groups:
+        for group in pipe._groups._owned:
             group.timeout = timeout
         action(pipe)
 
@@ -79,8 +79,8 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_blocking_call_keeps_its_promises(name):
-    check_promises(CALLS[name])
+def test_a_blocking_call_is_bounded_and_visible(name):
+    check_blocking_call(CALLS[name])
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_blocking_call_keeps_its_promises(name):
         ("gloo", 1, "Pipeline"),  # The store is frozen with rank 0.
     ],
 )
-def test_joining_on_a_torch_group_keeps_those_promises(backend, waiter, action):
+def test_joining_on_a_torch_group_is_bounded_and_visible(backend, waiter, action):
     if backend == "plait":
         pytest.importorskip("plait.torch._backend")  # Builds the adapter.
 
@@ -113,12 +113,12 @@ def test_joining_on_a_torch_group_keeps_those_promises(backend, waiter, action):
         return split
 
     port = os.eventfd(0)
-    # Through a store a death shows only if the store ends too.
+    # On Gloo the ranks meet through the store, so they notice a death only if the store dies too.
     call = BlockingCall(prepare, waiter, 1 - waiter, ends_with_peer=backend == "plait")
     if (backend, waiter) == ("gloo", 1):
         call = replace(call, ends_with_peer=True, error=plait.Error)
     try:
-        check_promises(replace(call, variables={"GLOO_SOCKET_IFNAME": "lo"}))
+        check_blocking_call(replace(call, variables={"GLOO_SOCKET_IFNAME": "lo"}))
     finally:
         os.close(port)
 

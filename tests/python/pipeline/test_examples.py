@@ -1,30 +1,17 @@
-"""The examples, on forked ranks."""
+"""The pipeline examples learn."""
 
 import ast
 import re
-import runpy
-import sys
-from pathlib import Path
 
 import pytest
 
-from ranks import Job
+from example_jobs import run_example
 
-torch = pytest.importorskip("torch")
-
-EXAMPLES = Path(__file__).parents[3] / "examples"
+pytest.importorskip("torch")
 
 
 def outputs_of(name, size, *arguments):
-    def main():
-        torch.set_num_threads(1)
-        sys.argv = [name, *arguments]
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-
-    with Job(size) as job:
-        processes = [job.fork(rank, main) for rank in range(size)]
-        job.results(patience=240)
-        return [process.output() for process in processes]
+    return run_example(name, size, *arguments, timeout=240)
 
 
 def losses_in(output):

@@ -13,7 +13,7 @@ from torch.nn.functional import mse_loss
 import plait
 from plait.pipeline import NodeError
 from plait.torch import Pipeline, split_sequential
-from pytorch import ranks as torch_ranks
+from pytorch import jobs as torch_jobs
 from ranks import Latch, die
 
 from .models import (
@@ -24,8 +24,8 @@ from .models import (
     linear,
     on_ranks,
     perceptron,
-    twins,
     unsplit,
+    with_reference,
 )
 
 
@@ -33,7 +33,7 @@ from .models import (
 def test_a_failed_step_is_named_everywhere_and_leaves_the_gradients(replicas):
     @on_ranks(2 * replicas)
     def _(world):
-        stages, reference = twins(perceptron(2))
+        stages, reference = with_reference(perceptron(2))
         position, culprit = world.rank % 2, world.size - 2
         calls = []
 
@@ -181,7 +181,7 @@ def test_a_deadline_ends_the_step():
 
 def train_and_compare(rank, size, device="cpu", **options):
     torch.manual_seed(0)
-    stages, reference = twins(perceptron(size).double())
+    stages, reference = with_reference(perceptron(size).double())
     inputs, targets = (each.double() for each in batch(7))
     expected = mse_loss(unsplit(reference, inputs), targets)
     expected.backward()
@@ -205,7 +205,7 @@ def test_it_uses_torchs_default_group_and_its_subgroups(backend):
         if rank != 1:
             train_and_compare(rank // 2, 2, group=ends)
 
-    torch_ranks.run(3, body, backend)
+    torch_jobs.run(3, body, backend)
 
 
 @pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")

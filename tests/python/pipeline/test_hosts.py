@@ -13,7 +13,7 @@ from hosts.cluster import cluster
 from plait.torch import Pipeline
 from ranks import die
 
-from .models import assert_close, assert_same_gradients, batch, perceptron, twins, unsplit
+from .models import assert_close, assert_same_gradients, batch, perceptron, unsplit, with_reference
 
 
 def train(world):
@@ -21,10 +21,10 @@ def train(world):
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     for schedule, chunks in [("1f1b", 1), ("gpipe", 1), ("interleaved", 2)]:
-        stages, reference = twins(perceptron(world.size * chunks))
+        stages, reference = with_reference(perceptron(world.size * chunks))
         own = slice(world.rank, None, world.size)
         with Pipeline(stages[own], 5, mse_loss, schedule) as pipe:
-            for length in (1, 1000, 8000):  # Within a frame, in pieces, and whole.
+            for length in (1, 1000, 8000):  # Sent inline, in fragments, and whole.
                 inputs, targets = batch(7, length)
                 expected = mse_loss(unsplit(reference, inputs), targets)
                 expected.backward()

@@ -1,4 +1,4 @@
-"""plait.torch.Pipeline against one process."""
+"""plait.torch.Pipeline gives the losses and gradients of one process."""
 
 # ruff: noqa: E402
 
@@ -24,8 +24,8 @@ from .models import (
     linear,
     on_ranks,
     perceptron,
-    twins,
     unsplit,
+    with_reference,
 )
 
 
@@ -42,7 +42,7 @@ def test_every_schedule_equals_one_process(size):
     @on_ranks(size)
     def _(world):
         for (schedule, chunks), recompute in itertools.product(schedules, (False, True)):
-            stages, reference = twins(perceptron(size * chunks))
+            stages, reference = with_reference(perceptron(size * chunks))
             own = slice(world.rank, None, size)
             pipe = Pipeline(stages[own], 1, mse_loss, schedule, recompute=recompute)
             # The gradients accumulate over these steps.
@@ -74,7 +74,7 @@ def masked_sum(output, targets):
 def test_sequence_length_differs_among_microbatches():
     @on_ranks(3)
     def _(world):
-        stages, reference = twins(perceptron(3))
+        stages, reference = with_reference(perceptron(3))
         shapes = [(2, 7), (3, 1), (1, 300), (2, 4)]
         inputs = [torch.randn(*shape, WIDTH) for shape in shapes]
         targets = [torch.randint(WIDTH, shape) for shape in shapes]
@@ -91,7 +91,7 @@ def test_sequence_length_differs_among_microbatches():
 def test_a_batch_of_8_in_3_parts_is_3_3_and_2_weighted_by_size():
     @on_ranks(2)
     def _(world):
-        stages, reference = twins(perceptron(2))
+        stages, reference = with_reference(perceptron(2))
         seen = []
         stages[world.rank].register_forward_pre_hook(lambda _, x: seen.append(len(x[0])))
         pipe = Pipeline(stages[world.rank], microbatches=3, loss_fn=mse_loss)
@@ -107,7 +107,7 @@ def test_2_parts_or_8_and_two_steps_before_the_optimiser():
     @on_ranks(2)
     def _(world):
         for parts in (2, 8):
-            stages, reference = twins(perceptron(2))
+            stages, reference = with_reference(perceptron(2))
             pipe = Pipeline(stages[world.rank], microbatches=parts, loss_fn=mse_loss)
             optimizers = [torch.optim.SGD(m.parameters(), 0.1, 0.9) for m in (stages, reference)]
             for set_to_none in (False, True, True):
@@ -122,7 +122,7 @@ def test_2_parts_or_8_and_two_steps_before_the_optimiser():
 def test_1_microbatch_on_8_stages_and_none_at_all():
     @on_ranks(8)
     def _(world):
-        stages, reference = twins(perceptron(8))
+        stages, reference = with_reference(perceptron(8))
         pipe = Pipeline(stages[world.rank], microbatches=1, loss_fn=mse_loss)
         assert pipe.step([], []).isnan()
         assert pipe.step(*batch(0)).isnan()
@@ -137,7 +137,7 @@ def test_stage_0_feeds_stage_2_directly_and_first_and_last_share_a_weight(size, 
     @on_ranks(size)
     def _(world):
         shared = linear()
-        stages, reference = twins(
+        stages, reference = with_reference(
             [
                 Function(lambda s, x: (s.tied(x), x.sin() * s.tied.bias, x), tied=shared),
                 Function(lambda s, x: (s.own(x).tanh(), x * 2), own=linear()),
@@ -189,7 +189,7 @@ def test_nested_values_and_outputs_that_are_unused_or_need_no_gradient():
     @on_ranks(3)
     def _(world):
         frozen = linear().requires_grad_(False)
-        stages, reference = twins(
+        stages, reference = with_reference(
             [
                 Function(first, used=linear(), unused=linear(), frozen=frozen),
                 Function(second, table=nn.Embedding(9, WIDTH), unused=linear()),
@@ -213,7 +213,9 @@ def test_stages_without_parameters_or_gradients_and_that_work_in_place():
     @on_ranks(4)
     def _(world):
         head = nn.Sequential(nn.ReLU(inplace=True), linear())
-        stages, reference = twins([head, Function(lambda _, x: x.detach()), linear(), nn.Tanh()])
+        stages, reference = with_reference(
+            [head, Function(lambda _, x: x.detach()), linear(), nn.Tanh()]
+        )
         inputs, targets = batch(9)
         pipe = Pipeline(stages[world.rank], 3, mse_loss)
         assert_close(pipe.step(inputs, targets), expect(reference, inputs, targets))
@@ -287,7 +289,7 @@ def test_a_grid_of_2_replicas_of_2_stages_equals_one_process():
     def _(world):
         replica, position = divmod(world.rank, 2)
         table = nn.Embedding(11, WIDTH)
-        stages, reference = twins(
+        stages, reference = with_reference(
             [
                 nn.Sequential(table, linear()),
                 Function(last, table=table, rare=linear(), never=linear()),
@@ -300,14 +302,14 @@ def test_a_grid_of_2_replicas_of_2_stages_equals_one_process():
                 nn.init.zeros_(parameter)  # The first replica's values win.
         pipe = Pipeline(stages[position], 3, masked_sum, replicas=2, tied={"table": table.weight})
 
-        exchanges = pipe._grid.replicas.sequence_number
+        exchanges = pipe._groups.replicas.sequence_number
         for _ in range(2):
             outputs = torch.cat([unsplit(reference, each).flatten(0, 1) for each in tokens])
             expected = cross_entropy(outputs, torch.cat([each.flatten() for each in targets]))
             expected.backward()
             assert_close(pipe.step(tokens[replica], targets[replica]), expected)
         # In each step: the loss, which gradients exist, and the gradients.
-        assert pipe._grid.replicas.sequence_number - exchanges == 2 * 3
+        assert pipe._groups.replicas.sequence_number - exchanges == 2 * 3
         assert_same_gradients(stages[position], reference[position])
         assert_close(pipe.evaluate(tokens[replica], targets[replica]), expected)
         assert_close(pipe.clip_grad_norm_(1), nn.utils.clip_grad_norm_(reference.parameters(), 1))
@@ -316,7 +318,7 @@ def test_a_grid_of_2_replicas_of_2_stages_equals_one_process():
 def test_replicas_weigh_mean_losses_by_rows_and_keep_sparse_gradients():
     @on_ranks(3)
     def _(world):
-        stages, reference = twins([nn.Embedding(7, WIDTH, sparse=True)])
+        stages, reference = with_reference([nn.Embedding(7, WIDTH, sparse=True)])
         tokens, targets = torch.randint(7, (9,)), torch.randn(9, WIDTH)
         own = [slice(0, 7), slice(7, 7), slice(7, 9)][world.rank]
         pipe = Pipeline(stages[0], 2, mse_loss, replicas=3)
@@ -358,7 +360,7 @@ def test_split_sequential_measures_agrees_and_ties():
         pair = Function(lambda _, x: (x, x.cos()))
         product = Function(lambda _, pair: pair[0] * pair[1])
         layers = [shared, costing(9), pair, costing(4), product, costing(5), shared]
-        (model,), reference = twins([nn.Sequential(*layers, nn.BatchNorm1d(WIDTH).eval())])
+        (model,), reference = with_reference([nn.Sequential(*layers, nn.BatchNorm1d(WIDTH).eval())])
         inputs, targets = batch(6)
         stages = split_sequential(model, 2, inputs[:3])
         assert len(stages[0]) in (2, 3)

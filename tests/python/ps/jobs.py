@@ -1,4 +1,4 @@
-"""Runs functions as the workers of a parameter-server job, on forked ranks."""
+"""Runs functions as the workers of a parameter server on a ranks.Job, and makes test data."""
 
 import functools
 import inspect
@@ -49,12 +49,12 @@ def ones(table, keys, factor=1):
 def batch(seed, dim, count=40, vocabulary=60):
     """Keys with repeats, from all over int64, and their gradients."""
     random = np.random.default_rng(seed)
-    return spread(random.integers(vocabulary, size=count)), random.normal(size=(count, dim)).astype(
-        np.float32
-    )
+    keys = spread(random.integers(vocabulary, size=count))
+    return keys, random.normal(size=(count, dim)).astype(np.float32)
 
 
 def spread(indices):
+    """Maps small numbers to distinct keys all over int64."""
     return np.asarray(indices, np.int64) * np.int64(0x5851F42D4C957F2D)
 
 

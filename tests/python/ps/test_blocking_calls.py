@@ -1,4 +1,4 @@
-"""Every blocking call of plait.ps ends by its deadline, hears Ctrl-C and shows in status."""
+"""Every blocking call of plait.ps ends by its deadline and on Ctrl-C, and shows in status."""
 
 import os
 import signal
@@ -10,8 +10,8 @@ import pytest
 import plait
 import plait.ps
 import plait.torch
-from blocking_calls import BlockingCall, await_waiting, check_promises, waits_of
-from plait.status._survey import survey
+from blocking_calls import BlockingCall, await_waiting, check_blocking_call, waits_of
+from plait.status._query import query_jobs
 from ranks import Job, Latch, eventually
 
 
@@ -39,7 +39,7 @@ def with_the_server_frozen(action):
 
 
 def with_a_worker_frozen(action, **options):
-    """Both ranks work and serve, and rank 0 calls `action(job, table)`."""
+    """Both ranks are workers, and rank 0, which also serves, calls `action(job, table)`."""
 
     def prepare(rank, timeout):
         job, table = started(timeout, layout="colocated", servers=1)
@@ -48,7 +48,7 @@ def with_a_worker_frozen(action, **options):
     return BlockingCall(prepare, **options)
 
 
-def of_the_server(action):
+def on_the_server(action):
     """A worker may compute for any time, so a server has no deadline."""
 
     def prepare(rank, _timeout):
@@ -65,12 +65,12 @@ def joining(rank, timeout):
     return plait.ps.init if rank == 0 else None
 
 
-def pushing_until_held_back(_, table):
+def push_until_blocked(_, table):
     while True:
         table.push([1], np.ones((1, 4), np.float32))
 
 
-def setting_rates_until_held_back(_, table):
+def set_rates_until_blocked(_, table):
     while True:
         table.lr = 0.5
 
@@ -84,7 +84,7 @@ def looking_up(layer_name):
     return action
 
 
-def training_until_held_back(_, table):
+def train_until_blocked(_, table):
     import torch
 
     from plait.torch._embedding import _Lookup
@@ -96,7 +96,7 @@ def training_until_held_back(_, table):
 
 
 PATH = "/nonexistent/never-reached"
-MEETINGS = {
+COLLECTIVE_CALLS = {
     "step": lambda job, _: job.step(),
     "barrier": lambda job, _: job.barrier(),
     "save": lambda job, _: job.save(PATH),
@@ -109,37 +109,43 @@ REQUESTS = {
     "table": lambda job, _: job.table("other", 4),
     "pull": lambda _, table: table.pull([1]),
     "Prefetch.wait": lambda _, table: table.prefetch([1]).wait(),
-    "push": pushing_until_held_back,
-    "lr": setting_rates_until_held_back,
+    "push": push_until_blocked,
+    "lr": set_rates_until_blocked,
     "len": lambda _, table: len(table),
     "close": lambda job, _: job.close(),
 }
 CALLS = {
     "init": BlockingCall(joining),
-    **{name: with_the_server_frozen(action) for name, action in (REQUESTS | MEETINGS).items()},
-    **{f"{name} among workers": with_a_worker_frozen(MEETINGS[name]) for name in ("step", "save")},
+    **{
+        name: with_the_server_frozen(action)
+        for name, action in (REQUESTS | COLLECTIVE_CALLS).items()
+    },
+    **{
+        f"{name} among workers": with_a_worker_frozen(COLLECTIVE_CALLS[name])
+        for name in ("step", "save")
+    },
     "close of a colocated server": with_a_worker_frozen(REQUESTS["close"], has_deadline=False),
-    "serve": of_the_server(plait.ps.Job.serve),
-    "barrier of a server": of_the_server(plait.ps.Job.barrier),
-    "close of a server": of_the_server(plait.ps.Job.close),
+    "serve": on_the_server(plait.ps.Job.serve),
+    "barrier of a server": on_the_server(plait.ps.Job.barrier),
+    "close of a server": on_the_server(plait.ps.Job.close),
 }
 LAYERS = {
     "Embedding": looking_up("Embedding"),
     "EmbeddingBag": looking_up("EmbeddingBag"),
-    "backward": training_until_held_back,
+    "backward": train_until_blocked,
 }
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_blocking_call_keeps_its_promises(name):
-    check_promises(CALLS[name])
+def test_a_blocking_call_is_bounded_and_visible(name):
+    check_blocking_call(CALLS[name])
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_layer_keeps_the_promises_of_a_blocking_call(name):
+def test_the_wait_of_a_layer_is_bounded_and_visible(name):
     pytest.importorskip("torch")
     pytest.importorskip("plait.torch._embedding")
-    check_promises(with_the_server_frozen(LAYERS[name]))
+    check_blocking_call(with_the_server_frozen(LAYERS[name]))
 
 
 @pytest.mark.parametrize(
@@ -154,7 +160,7 @@ def test_status_blames_only_the_worker_that_a_step_waits_for(size, options, late
         job.step() if job.is_worker else job.serve()
 
     def is_blamed_alone():
-        jobs = [each for each in survey() if each.ranks[0].pid == processes[0].pid]
+        jobs = [each for each in query_jobs() if each.ranks[0].pid == processes[0].pid]
         states = ["running" if rank == late else "waiting" for rank in range(size)]
         return any([r.state for r in j.ranks] == states and j.stragglers == [late] for j in jobs)
 

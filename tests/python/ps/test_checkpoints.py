@@ -1,3 +1,5 @@
+"""Saving and loading tables: full and delta checkpoints, damaged files, and the format."""
+
 import os
 import resource
 import shutil
@@ -39,8 +41,8 @@ def contents(tables):
     return [(len(t), t.pull(None if t.rows else KEYS, create=False).tobytes()) for t in tables]
 
 
-def go_on(job, tables):
-    """Shows optimiser state, counts and ages too, by what they do next."""
+def train_further(job, tables):
+    """Trains and evicts, so that the result also depends on optimiser state, counts and ages."""
     seen = [job.steps, contents(tables)]
     job.barrier()
     train(job, tables, 2)
@@ -53,7 +55,7 @@ def resume(path, servers, declare_first=True):
         if declare_first:
             train(job, declare(job), 1)
         job.load(path)
-        return go_on(job, declare(job))
+        return train_further(job, declare(job))
 
     return run(work, servers, 2)[0]
 
@@ -63,7 +65,7 @@ def test_training_goes_on_exactly_at_any_server_count(tmp_path):
         tables = declare(job)
         train(job, tables, 4)
         job.save(tmp_path / "new" / "folder")
-        return go_on(job, tables)
+        return train_further(job, tables)
 
     expected = run(work, 3, 2)[0]
     assert expected[0] == 4
@@ -88,16 +90,16 @@ def test_a_base_and_its_deltas_with_evictions_between_equal_a_full_save(tmp_path
         job.save(chain)
         add_deltas(job, declare(job))
 
-    def carry_on(job):
+    def continue_chain(job):
         job.load(chain)
         add_deltas(job, declare(job))
         job.save(full)
         with pytest.raises(plait.ArgumentError, match="saved or loaded last"):
             job.save(chain, delta=True)
-        return go_on(job, declare(job))
+        return train_further(job, declare(job))
 
     run(begin, 2, 2)
-    expected = run(carry_on, 3, 2)[0]
+    expected = run(continue_chain, 3, 2)[0]
     assert resume(chain, 2) == resume(full, 2) == expected
 
 
@@ -131,7 +133,7 @@ def test_a_save_while_pushes_run_holds_whole_rows(job, tmp_path):
     table.push(keys, ones(table, keys))
     job.load(tmp_path)
     if job.is_first_worker:
-        table.push(keys, ones(table, keys))  # Its size shows the accumulators.
+        table.push(keys, ones(table, keys))  # The update depends on the accumulators.
         np.testing.assert_allclose(table.pull(keys), -sum(np.arange(1, 14) ** -0.5), rtol=1e-5)
 
 
@@ -326,7 +328,7 @@ def test_files_are_as_documented_and_patterned_keys_spread_evenly(job, tmp_path)
 
 @pytest.mark.parametrize("servers", [1, 2, 3])
 def test_a_checkpoint_of_format_version_1_opens(servers):
-    """Two servers wrote it: a full save, an eviction and a delta. Never write it again."""
+    """Two servers wrote it: a full save, an eviction and a delta. Never regenerate it."""
 
     def work(job):
         job.load(Path(__file__).with_name("checkpoint_v1"))

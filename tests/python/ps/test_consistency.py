@@ -1,3 +1,5 @@
+"""What a pull sees in the sync, stale and async modes, back-pressure, and failed ranks."""
+
 import os
 import re
 import signal
@@ -42,7 +44,7 @@ def test_a_pull_sees_just_the_last_completed_step(job):
     for step in range(1, 5):
         waited_before, waited_after = table.prefetch(keys), table.prefetch(keys)
         table.push(keys[:200], ones(table, keys[:200], job.index))
-        job.barrier()  # All pushes have arrived, and none shows.
+        job.barrier()  # All pushes have arrived, but none is visible yet.
         assert table.pull(keys)[:, 0].tolist() == [1 - step] * 200 + [0] * 400
         assert waited_before.wait()[:, 0].tolist() == [1 - step] * 200 + [0] * 400
         job.step()
@@ -122,11 +124,11 @@ def test_many_workers_wait_for_a_stopped_server_instead_of_growing():
 
 
 @pytest.mark.parametrize("staleness", [0, 3])
-def test_a_stale_worker_runs_exactly_so_far_ahead(staleness):
+def test_a_worker_runs_ahead_by_exactly_the_staleness(staleness):
     def work(job):
         table = counter(job)
         own, other = job.index, 1 - job.index
-        if own == 1:  # It has made no step, so the other makes all that it may and one push more.
+        if own == 1:  # Lets worker 0 make `staleness` steps and one more push, and then block.
             ranks.eventually(lambda: table.pull([other])[0, 0] == -staleness - 1, "the fast one")
         for step in range(1, 41):
             table.push([own], [[1, 0]])
@@ -173,7 +175,7 @@ def test_a_worker_that_closes_early_holds_up_no_stale_one(job, tmp_path):
 
 
 @on_workers(servers=2, workers=2)
-def test_workers_that_disagree_on_a_common_call_are_told_at_once(job, tmp_path):
+def test_workers_that_disagree_on_a_collective_call_fail_at_once(job, tmp_path):
     with pytest.raises(plait.MismatchError, match=r'(?s)rank 2: save\(".*/0"\).*rank 3: save'):
         job.save(tmp_path / str(job.index))
     if job.is_first_worker:
@@ -216,13 +218,13 @@ def test_a_late_worker_is_named_in_a_warning_and_then_in_the_error():
         failed.arrive()
         return str(raised.value), raised.value.ranks
 
-    def hurried(world):
+    def with_short_timeout(world):
         world.barrier()
         world.timeout = 1.5
         return main(world)
 
     with ranks.Job(3, PLAIT_WARN_AFTER=0.5) as job:
-        job.start(hurried)
+        job.start(with_short_timeout)
         for message, late in job.results()[:2]:
             assert re.search(r"rank 1 waited 1.5 s in step 1 for rank 2 \(", message)
             assert late == [2]

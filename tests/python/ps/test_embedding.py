@@ -1,3 +1,5 @@
+"""plait.torch.Embedding and EmbeddingBag train as PyTorch's own layers do."""
+
 import numpy as np
 import pytest
 
@@ -15,9 +17,9 @@ from plait.torch import Embedding, EmbeddingBag  # noqa: E402
 
 VOCABULARY, DIM = 30, 6
 IDS = torch.from_numpy(spread(range(VOCABULARY)))
-# PyTorch imports much for its first optimiser, which is better done before the forks.
+# PyTorch's first optimiser imports many modules, so make one before the forks.
 torch.optim.SGD([torch.zeros(1)])
-PAIRS = {
+OPTIMIZER_PAIRS = {
     "sgd": (ps.SGD, torch.optim.SGD),
     "adagrad": (ps.Adagrad, torch.optim.Adagrad),
     "adam": (ps.Adam, torch.optim.SparseAdam),
@@ -28,10 +30,10 @@ def draw(*seed, shape):
     return torch.from_numpy(np.random.default_rng(seed).integers(VOCABULARY, size=shape))
 
 
-def twins(job, name, kind, layer, **options):
+def table_and_reference(job, name, kind, layer, **options):
     """Plait's table, and PyTorch's layer and optimiser with the same rows and default settings."""
     torch.set_num_threads(1)
-    ours, theirs = PAIRS[kind]
+    ours, theirs = OPTIMIZER_PAIRS[kind]
     table = job.table(name, dim=DIM, optimizer=ours(), init=ps.Normal(std=1))
     rows = table.pull(IDS, create=False).clone()
     reference = layer.from_pretrained(rows, freeze=False, sparse=True, **options)
@@ -47,7 +49,7 @@ def test_two_servers_and_two_workers_with_ddp_equal_one_process(tmp_path):
     plait.torch.build_adapter()
 
     def train(job, workers, kind):
-        table, embedding, optimizer = twins(job, kind, kind, nn.Embedding)
+        table, embedding, optimizer = table_and_reference(job, kind, kind, nn.Embedding)
         torch.manual_seed(0)
         head = nn.Linear(DIM, 1)
         reference = nn.Sequential(embedding, nn.Linear(DIM, 1))
@@ -73,7 +75,7 @@ def test_two_servers_and_two_workers_with_ddp_equal_one_process(tmp_path):
         dist.init_process_group("plait", store=store, rank=world.rank, world_size=4)
         with ps.init(servers=2) as job:
             workers = dist.new_group(job.worker_ranks)
-            for kind in PAIRS if job.is_worker else ():
+            for kind in OPTIMIZER_PAIRS if job.is_worker else ():
                 train(job, workers, kind)
 
 
@@ -84,7 +86,9 @@ def test_two_features_share_a_table_over_four_micro_batches(mode):
     def train(job, kind, pooling, weighted, padding):
         name = f"{kind} {pooling} {weighted} {padding}"
         options = {"mode": pooling, "padding_idx": padding}
-        table, reference, optimizer = twins(job, name, kind, nn.EmbeddingBag, **options)
+        table, reference, optimizer = table_and_reference(
+            job, name, kind, nn.EmbeddingBag, **options
+        )
         options["padding_idx"] = None if padding is None else int(IDS[padding])
         first, second = EmbeddingBag(table, **options), EmbeddingBag(table, **options)
         for step in range(3):
@@ -104,7 +108,7 @@ def test_two_features_share_a_table_over_four_micro_batches(mode):
         assert_same_rows(table, reference)
 
     def work(job):
-        for kind in PAIRS:
+        for kind in OPTIMIZER_PAIRS:
             for case in (("sum", True, None), ("mean", False, None), ("mean", False, 3)):
                 train(job, kind, *case)
 
@@ -172,7 +176,7 @@ def test_wrong_ids_and_gradients_change_no_row(mode):
 
 def test_cuda_ids_give_cuda_rows():
     def work(job):
-        if not torch.cuda.is_available():  # Asked here, since a parent that has asked cannot fork.
+        if not torch.cuda.is_available():  # In the parent, this would break CUDA in forks.
             return False
         table = counter(job)
         ids = torch.tensor([[1, 2], [2, 0]], device="cuda")

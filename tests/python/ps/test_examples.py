@@ -1,27 +1,16 @@
+"""The examples of word vectors and of matrix factorisation, and the files that they read."""
+
 import re
 import runpy
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import ranks
-
-EXAMPLES = Path(__file__).parents[3] / "examples"
+from example_jobs import EXAMPLES, run_example
 
 
-def run_example(name, size, *arguments):
-    """Returns what the ranks printed."""
-
-    def main():
-        sys.argv = [name, *map(str, arguments)]
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-
-    with ranks.Job(size, OMP_NUM_THREADS=1) as job:
-        processes = [job.fork(rank, main) for rank in range(size)]
-        job.results()
-        return "".join(process.output() for process in processes)
+def output_of(name, size, *arguments):
+    return "".join(run_example(name, size, *arguments))
 
 
 def test_word_vectors_put_words_of_one_topic_together(tmp_path):
@@ -33,7 +22,7 @@ def test_word_vectors_put_words_of_one_topic_together(tmp_path):
     path = tmp_path / "text.txt"
     path.write_text("\r\n".join(lines), "utf-8-sig")
     queries = [topic[0] for topic in topics]
-    output = run_example(
+    output = output_of(
         "word_vectors.py", 3, "--servers", 1, "--text", path, "--words", "absent", *queries
     )
     assert "21 words, from a text of 12000" in output
@@ -43,7 +32,7 @@ def test_word_vectors_put_words_of_one_topic_together(tmp_path):
 
 
 def test_word_vectors_run_alone_on_the_builtin_text():
-    output = run_example("word_vectors.py", 1, "--epochs", 1)
+    output = output_of("word_vectors.py", 1, "--epochs", 1)
     assert re.search(r"^object: (\w+ ){5}\w+$", output, re.M)
 
 
@@ -59,7 +48,7 @@ def test_matrix_factorization_finds_planted_factors(tmp_path):
     ratings = 3 + random.normal(size=(120, 2)) @ random.normal(size=(2, 80)) / 2
     path = tmp_path / "ratings.dat"
     path.write_text("".join(f"u{u}::m{i}::{r:.2f}::0\n" for (u, i), r in np.ndenumerate(ratings)))
-    output = run_example("matrix_factorization.py", 3, path, "--servers", 1, "--lr", 0.2)
+    output = output_of("matrix_factorization.py", 3, path, "--servers", 1, "--lr", 0.2)
     assert "9600 ratings by 120 users of 80 items" in output
     baseline, *_, last = map(float, re.findall(r"RMSE ([\d.]+)", output))
     assert last < baseline / 3

@@ -1,3 +1,5 @@
+"""The parameter server on several hosts."""
+
 import os
 import signal
 import socket
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 
 import plait
-from hosts.cluster import FORCED_TCP, cluster, hosts
+from hosts.cluster import FORCED_TCP, cluster, virtual_hosts
 from hosts.test_launchers import mpirun, script
 from plait import ps
 
@@ -85,5 +87,5 @@ report(plait.init().world.rank, total=10)
 
 @pytest.mark.parametrize("name", ["openmpi", "mpich"])
 def test_under_mpirun(name, tmp_path):
-    with hosts(2) as made:
-        mpirun(name, made, [2, 2], tmp_path, [sys.executable, *script(tmp_path, UNDER_MPIRUN)])
+    with virtual_hosts(2) as hosts:
+        mpirun(name, hosts, [2, 2], tmp_path, [sys.executable, *script(tmp_path, UNDER_MPIRUN)])

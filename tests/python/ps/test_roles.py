@@ -1,3 +1,5 @@
+"""How plait.ps.init() makes ranks servers, workers or idle, and what each role may call."""
+
 import os
 
 import numpy as np
@@ -76,7 +78,7 @@ def test_wrong_options_fail_on_every_rank_and_leave_the_world_usable():
         ]:
             with pytest.raises(plait.ArgumentError, match=message):
                 plait.ps.init(**options)
-        with pytest.raises(plait.MismatchError, match=r"(?s)rank 1: .*async.*rank 0: .*=sync"):
+        with pytest.raises(plait.MismatchError, match=r"(?s)rank 0: .*=sync.*rank 1: .*async"):
             plait.ps.init(mode=["sync", "async"][world.rank])
         ranks.assert_usable(world)
 
@@ -91,7 +93,7 @@ def test_one_process_works_alone_without_a_launcher():
             table.push([7], [[1, 2]])
             job.step()
             rows = table.pull([7]).tolist()
-            plait.init().rank_sync()  # The server's open receive is no work of the user's.
+            plait.init().rank_sync()  # It must not wait for the server's pending receive.
         assert ranks.held_resources()["descriptors"] == before
         job.close()
         with pytest.raises(plait.CancelledError, match="job is closed"):
@@ -133,7 +135,7 @@ def test_a_barrier_waits_for_servers_and_workers(tmp_path):
                 assert len(list(tmp_path.glob(f"{round_number}-*"))) == 4
             if job.is_server:
                 job.serve()
-            job.barrier()  # Servers are there by serving, and then meet without workers.
+            job.barrier()  # serve() counts as arriving. Then the servers meet without workers.
 
 
 def test_calls_of_the_other_role_are_refused():

@@ -1,3 +1,5 @@
+"""Exporting and importing tables as safetensors files, checked against that library."""
+
 import json
 import struct
 
@@ -77,6 +79,24 @@ def test_a_wrong_file_is_refused_by_name_and_changes_no_row(job, tmp_path):
         (good + b"\n", "damaged"),
         (with_header(b'{"__metadata__":' + b"[" * 10_000), "malformed"),
         (with_header({"keys": huge}), "do not fit its shape"),
+        (with_header(b'{"__metadata__":' + b"[" * 10**6 + b"]" * 10**6 + b"}"), "too deeply"),
+        (with_header(b'{"keys":{"more":' + b'{"a":' * 10**5), "too deeply"),
+        (with_header(b'{"keys" {}}'), "malformed at byte 8"),
+        (with_header(b"{}x"), "malformed at byte 2"),
+        (with_header(b"{}\0x"), "malformed at byte 2"),
+        (with_header(b'{"\xff":{}}'), "malformed at byte 2"),
+        (with_header([]), "it is not a JSON object"),
+        (with_header({"keys": [0]}), '"keys" is not a JSON object'),
+        (with_header({"keys": {"dtype": "I64"}}), '"keys" has no data_offsets'),
+        (with_header({"keys": {"dtype": 8}}), '"dtype" of "keys" is not a string'),
+        (with_header(b'{"keys":{},"k\\u0065ys":{}}'), 'lists "keys" twice'),
+        (with_header(b'{"keys":{"shape":[1],"shape":[1]}}'), '"shape" of "keys" appears twice'),
+        (with_header(b'{"keys":{"shape":[1e999]}}'), "malformed"),
+        *(
+            (with_header({"keys": {field: value}}), f'"{field}" of "keys" is not a list of whole')
+            for field in ("shape", "data_offsets")
+            for value in ([-1], [0.5], [1.0], [2**64], ["1"], [[1]], [None], 1, {})
+        ),
         *((good[:end], "damaged|cut short") for end in range(1, len(good), 9)),
     ]
     path = tmp_path / "wrong.safetensors"
@@ -93,3 +113,29 @@ def test_a_wrong_file_is_refused_by_name_and_changes_no_row(job, tmp_path):
         table.import_safetensors(tmp_path)
     assert len(table) == 0
     assert not dense.pull().any()
+
+
+@on_workers()
+def test_a_header_beyond_the_formats_limit_is_refused_unread(job, tmp_path):
+    path = tmp_path / "huge.safetensors"
+    length = 100_000_001
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", length))
+        file.truncate(8 + length)  # Sparse. Parsing these zeros would give another error.
+    with pytest.raises(plait.Error, match="not a safetensors file"):
+        counter(job).import_safetensors(path)
+
+
+@on_workers()
+def test_white_space_and_unknown_fields_in_a_header_are_skipped(job, tmp_path):
+    unknown = {"shape": [-1.5, None, {"dtype": True}]}
+    header = {
+        "keys": {"more": unknown, "dtype": "I64", "shape": [1], "data_offsets": [0, 8]},
+        "__metadata__": unknown,
+        "weights": {"data_offsets": [8, 16], "shape": [1, 2], "dtype": "F32", "more": 7},
+    }
+    text = json.dumps(header, indent=1).replace("\n", "\r\n").encode()
+    (tmp_path / "t").write_bytes(struct.pack("<Q", len(text)) + text + struct.pack("<q2f", 5, 1, 2))
+    table = counter(job)
+    table.import_safetensors(tmp_path / "t")
+    assert table.pull([5]).tolist() == [[1, 2]]

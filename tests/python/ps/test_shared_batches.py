@@ -1,4 +1,4 @@
-"""Batches that are large enough for a server to work in its neighbour's memory."""
+"""Batches so large that a worker passes them to a server on its host in shared memory."""
 
 import os
 import signal
@@ -19,9 +19,9 @@ def stop_server(job):
     ranks.eventually(lambda: ranks.process_state(job.pids[0]) == "T", "the stop")
 
 
-@pytest.mark.parametrize("variables", [{}, FORCED_TCP], ids=["near", "far"])
+@pytest.mark.parametrize("variables", [{}, FORCED_TCP], ids=["shared memory", "tcp"])
 @pytest.mark.parametrize("admit_after", [1, 2])
-def test_pulls_that_overtake_a_step_see_all_of_it(variables, admit_after):
+def test_a_pull_right_after_a_step_sees_all_its_updates(variables, admit_after):
     """A pull follows each step at once, and shares some keys with it."""
     vocabulary, dim, workers = 30_000, 32, 2
 
@@ -42,15 +42,15 @@ def test_pulls_that_overtake_a_step_see_all_of_it(variables, admit_after):
             job.step()
 
         weights = np.zeros((vocabulary, dim), np.float32)
-        sightings = np.zeros(vocabulary, np.int64)
+        pull_counts = np.zeros(vocabulary, np.int64)
         for batches, rows in zip(steps, pulled, strict=True):
             assert (rows == weights[batches[job.index][0]]).all()
             for indices, _ in batches:
-                sightings[np.unique(indices)] += 1
+                pull_counts[np.unique(indices)] += 1
             for indices, gradients in batches:
-                admitted = sightings[indices] >= admit_after
+                admitted = pull_counts[indices] >= admit_after
                 np.subtract.at(weights, indices[admitted], gradients[admitted] / workers)
-        assert len(table) == (sightings >= admit_after).sum()
+        assert len(table) == (pull_counts >= admit_after).sum()
 
     run(work, workers=workers, variables=variables)
 
@@ -89,7 +89,7 @@ def test_no_memory_is_reused_before_the_server_is_done_with_it(job):
 
 
 @pytest.mark.parametrize("request_kind", ["prefetch", "push"])
-def test_a_worker_that_dies_with_memory_lent_is_named(request_kind):
+def test_a_worker_that_dies_with_a_shared_batch_pending_is_named(request_kind):
     def main(_):
         job = ps.init(mode="async")
         if job.is_server:

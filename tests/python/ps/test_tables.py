@@ -1,3 +1,5 @@
+"""A table's rows: keys, initial values, optimizers, admission, eviction and memory use."""
+
 import math
 import threading
 from pathlib import Path
@@ -98,7 +100,7 @@ def train_every_optimizer(job):
             weights = dict(zip(known, table.pull(known, create=False).astype(float), strict=True))
             states = {key: {} for key in known}
             for count in range(1, 7):
-                # A lone key leaves a server without any, whose count must still go on.
+                # With one key, one server gets no push. Its step count must still advance.
                 keys, gradients = batch(count, dim, count=1 if count == 3 else 40)
                 table.push(keys, gradients)
                 job.step()
@@ -175,7 +177,7 @@ def test_a_wrong_call_is_refused_and_changes_no_row(job):
     keys = np.arange(1000)
     good = ones(table, keys)
 
-    def spoilt(value):
+    def with_bad_value(value):
         gradients = good.copy()
         gradients[-1, 1] = value
         return gradients
@@ -190,8 +192,12 @@ def test_a_wrong_call_is_refused_and_changes_no_row(job):
         (["a"], good[:1], "must be int64"),
         (None, good, "sparse, so it needs keys"),
         (keys, None, "must be float32"),
-        (keys, spoilt(np.nan), r'"items": the gradient of key 999 \(row 999 of the batch\) is NaN'),
-        (keys // 2, spoilt(-np.inf), "key 499 .* is infinite; nothing was sent"),
+        (
+            keys,
+            with_bad_value(np.nan),
+            r'"items": the gradient of key 999 \(row 999 of the batch\) is NaN',
+        ),
+        (keys // 2, with_bad_value(-np.inf), "key 499 .* is infinite; nothing was sent"),
         (keys // 2, good * 3e38, "repeated key add up to infinity"),
     ]:
         with pytest.raises(plait.ArgumentError, match=message):
@@ -356,5 +362,5 @@ def test_threads_share_a_table(job):
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join(ranks.PATIENCE)
+        thread.join(ranks.HANG_TIMEOUT)
     assert (table.pull(keys) == -200).all()

@@ -1,10 +1,12 @@
+"""Prepares this process for forking ranks that use the PyTorch backend."""
+
 import os
 
 import pytest
 
 import plait.torch
 
-# Otherwise an import that asks whether there is a GPU keeps forked ranks from using it.
+# Without this, an import that checks for a GPU initialises CUDA, which breaks it in forked ranks.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 pytest.importorskip("torch")
 

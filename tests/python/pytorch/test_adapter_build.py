@@ -1,4 +1,4 @@
-"""The adapter's build. A stand-in compiler saves the time of real ones."""
+"""The adapter's build on first use, and its cache. A mock compiler keeps the tests fast."""
 
 import os
 import shutil
@@ -10,15 +10,16 @@ import pytest
 
 import plait
 from plait.torch import _build, build_adapter
+from ranks import Latch
 
-from .ranks import FORK, fork
+from .jobs import fork
 
 WORKS = 'for last; do :; done; echo built > "$last"'
 
 
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
-    """Installs a compiler that runs the given shell code, and returns the file of its builds."""
+    """Installs a compiler that runs the given shell code, and returns its log of builds."""
     monkeypatch.setenv("PLAIT_CACHE_DIR", str(tmp_path / "cache"))
 
     def install(build=WORKS, probe="exit 0"):
@@ -35,13 +36,14 @@ def compiler(tmp_path, monkeypatch):
 
 def test_eight_ranks_build_once_and_print_one_line(compiler, capfd):
     builds = compiler()
-    start = FORK.Barrier(8)
+    started = Latch(8)
 
-    def body(*_):
-        start.wait()
+    def body(rank, _):
+        started.arrive(rank)
+        started.wait()
         return build_adapter().read_text()
 
-    assert fork(8, body) == ["built\n"] * 8
+    assert fork(8, body, capture=False) == ["built\n"] * 8
     assert builds.read_text() == "\n"
     out, err = capfd.readouterr()
     assert out == ""

@@ -6,20 +6,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from .ranks import (
+from .helpers import (
     all_gather_single,
     assert_usable,
     cpu_backend,
-    like_gloo,
-    on_ranks,
+    finish,
     reduce_scatter_single,
 )
-from .test_collectives import finish
+from .jobs import distributed_test, on_gloo_and_plait
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*coalesced.* deprecated")
 
 
-@like_gloo(2)
+@on_gloo_and_plait(2)
 def test_a_coalesced_reduction_counts_shared_elements_once():
     for async_op in (False, True):
         tied, other = torch.ones(3), torch.ones(2)
@@ -31,7 +30,7 @@ def test_a_coalesced_reduction_counts_shared_elements_once():
         assert tied.tolist() == second.tolist() == [4] * 3
 
 
-@like_gloo(2)
+@on_gloo_and_plait(2)
 def test_coalesced_calls_read_all_inputs_before_they_write():
     rank = dist.get_rank()
     first, second = torch.full((2,), 7.0 + rank), torch.zeros(2)
@@ -41,7 +40,7 @@ def test_coalesced_calls_read_all_inputs_before_they_write():
     assert (first.tolist(), second.tolist()) == ([0, 1], [7, 8])
 
 
-@like_gloo(3)
+@on_gloo_and_plait(3)
 def test_the_last_of_repeated_outputs_wins():
     for async_op in (False, True):
         x, output = torch.tensor([float(dist.get_rank())]), torch.zeros(1)
@@ -51,7 +50,7 @@ def test_the_last_of_repeated_outputs_wins():
         assert x.item() == 2 + 10 * dist.get_rank()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_interleaved_outputs_keep_their_place_among_later_calls():
     matrix = torch.zeros(3, 2)
     work = dist.all_gather(list(matrix.t()), torch.full((3,), dist.get_rank() + 1.0), async_op=True)
@@ -60,7 +59,7 @@ def test_interleaved_outputs_keep_their_place_among_later_calls():
     assert matrix.tolist() == [[2, 4]] * 3
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_an_expanded_output_takes_only_values_that_it_can_hold():
     rank = dist.get_rank()
     x = (torch.arange(3.0) * rank).unsqueeze(1).expand(3, 4)
@@ -76,8 +75,8 @@ def test_an_expanded_output_takes_only_values_that_it_can_hold():
     assert_usable()
 
 
-@on_ranks(2)
-def test_a_pending_call_keeps_the_memory_that_its_tensor_lets_go_of():
+@distributed_test(2)
+def test_a_pending_call_keeps_the_storage_that_its_tensor_releases():
     count = 10_000_000  # Large enough that freeing it unmaps it.
     rank = dist.get_rank()
     x, dropped = torch.full((count,), 7.0 * rank), torch.zeros(count)
@@ -114,7 +113,7 @@ WRITERS = [
 ]
 
 
-@like_gloo(2)
+@on_gloo_and_plait(2)
 def test_autograd_notices_that_a_saved_tensor_was_written():
     for write, noticed in WRITERS:
         weight, saved = torch.ones(2, requires_grad=True), torch.ones(2)
@@ -127,7 +126,7 @@ def test_autograd_notices_that_a_saved_tensor_was_written():
             loss.backward()
 
 
-@like_gloo(2)
+@on_gloo_and_plait(2)
 def test_no_gradient_flows_through_an_output_that_was_replaced():
     weight = torch.ones(2, requires_grad=True)
     output = weight * 3
@@ -136,7 +135,7 @@ def test_no_gradient_flows_through_an_output_that_was_replaced():
     assert (output.tolist(), weight.grad.tolist()) == ([5, 5], [1, 1])
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_leaves_and_inference_tensors_may_be_outputs():
     with torch.inference_mode():
         frozen = torch.zeros(2)
@@ -145,7 +144,7 @@ def test_leaves_and_inference_tensors_may_be_outputs():
         assert x.tolist() == [1, 1]
 
 
-@like_gloo(2)
+@on_gloo_and_plait(2)
 def test_empty_coalesced_lists_are_refused():
     with pytest.raises(RuntimeError, match="requires non-empty tensor list"):
         cpu_backend().allreduce_coalesced([])

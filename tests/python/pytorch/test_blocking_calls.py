@@ -1,4 +1,4 @@
-"""Every blocking call of the backend ends by its deadline, hears Ctrl-C and shows in status."""
+"""Every blocking call of the backend ends by its deadline and on Ctrl-C, and shows in status."""
 
 import os
 from datetime import timedelta
@@ -8,10 +8,15 @@ import torch
 import torch.distributed as dist
 
 import plait.torch
-from blocking_calls import BlockingCall, check_promises
+from blocking_calls import BlockingCall, check_blocking_call
 
-from .ranks import TIMEOUT, all_gather_single, on_ranks, reduce_scatter_single
-from .test_faults import SHORT, meet_outside_plait
+from .helpers import (
+    SHORT,
+    all_gather_single,
+    reduce_scatter_single,
+    store_barrier,
+)
+from .jobs import TIMEOUT, distributed_test
 
 
 def x(count=2):
@@ -53,7 +58,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_call_keeps_its_promises(name, tmp_path):
+def test_a_blocking_call_is_bounded_and_visible(name, tmp_path):
     def prepare(rank, seconds):
         start(tmp_path, rank, TIMEOUT)
         dist.barrier()
@@ -62,16 +67,16 @@ def test_a_call_keeps_its_promises(name, tmp_path):
         return (lambda: CALLS[name](timeout)) if rank == 0 else None
 
     survives_the_peer = name == "recover"
-    check_promises(
+    check_blocking_call(
         BlockingCall(prepare, error=dist.DistBackendError, ends_with_peer=not survives_the_peer)
     )
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_a_wait_for_a_future_ends_by_its_deadline():
-    """That wait is PyTorch's own, and deaf to Ctrl-C."""
+    """Future.wait() is PyTorch's own wait, which ignores Ctrl-C."""
     if dist.get_rank() == 0:
         dist.group.WORLD.set_timeout(SHORT)
         with pytest.raises(dist.DistBackendError, match="rank 1"):
             dist.irecv(x(), 1).get_future().wait()
-    meet_outside_plait()
+    store_barrier()

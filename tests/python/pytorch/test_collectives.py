@@ -1,4 +1,4 @@
-"""The values that each call gives."""
+"""Each torch.distributed call gives the right values, for every layout and type."""
 
 import re
 from pathlib import Path
@@ -8,15 +8,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from .ranks import (
+from .helpers import (
     all_gather_single,
     assert_equal,
     assert_usable,
     cpu_backend,
+    finish,
     needs_torch,
-    on_ranks,
     reduce_scatter_single,
 )
+from .jobs import distributed_test
 
 SIZE = 3
 RANKS = range(SIZE)
@@ -38,13 +39,8 @@ def everyone(**shape):
     return torch.stack([data(rank, **shape) for rank in RANKS])
 
 
-def finish(work):
-    if work is not None:
-        work.wait()
-
-
 @both_modes
-@on_ranks(SIZE)
+@distributed_test(SIZE)
 def test_reductions(async_op):
     mine, stack = data(dist.get_rank()), everyone()
     a, b, c = stack.int()
@@ -69,7 +65,7 @@ def test_reductions(async_op):
 
 
 @both_modes
-@on_ranks(SIZE)
+@distributed_test(SIZE)
 def test_rooted_calls_in_every_layout(async_op):
     rank = dist.get_rank()
     for root, layout in enumerate(LAYOUTS.values()):
@@ -91,7 +87,7 @@ def test_rooted_calls_in_every_layout(async_op):
 
 
 @both_modes
-@on_ranks(SIZE)
+@distributed_test(SIZE)
 def test_symmetric_calls_in_every_layout(async_op):
     rank = dist.get_rank()
     own_rows = everyone()[:, 2 * rank : 2 * rank + 2]
@@ -123,14 +119,14 @@ def test_symmetric_calls_in_every_layout(async_op):
         assert_equal(x, everyone().sum(0))
 
 
-@on_ranks(SIZE)
+@distributed_test(SIZE)
 def test_gaps_stay_untouched():
     x = torch.ones(2, 4)
     dist.all_reduce(x[:, ::2])
     assert x.tolist() == [[SIZE, 1, SIZE, 1]] * 2
 
 
-@on_ranks(SIZE)
+@distributed_test(SIZE)
 def test_uneven_and_empty_parts():
     rank = dist.get_rank()
     parts = [torch.empty(peer, 2) for peer in RANKS]
@@ -158,7 +154,7 @@ def test_uneven_and_empty_parts():
 
 @both_modes
 @pytest.mark.filterwarnings("ignore:.*coalesced.* deprecated")
-@on_ranks(SIZE)
+@distributed_test(SIZE)
 def test_coalesced_calls(async_op):
     rank = dist.get_rank()
     heights = (3, 6)
@@ -187,7 +183,7 @@ def test_coalesced_calls(async_op):
 
 
 @needs_torch(2, 14)
-@on_ranks(SIZE)
+@distributed_test(SIZE)
 def test_gather_into_one_tensor():
     whole = torch.empty(SIZE, 6, 5) if dist.get_rank() == 1 else None
     dist.gather_single(data(dist.get_rank()), whole, dst=1)
@@ -195,11 +191,11 @@ def test_gather_into_one_tensor():
         assert_equal(whole, everyone())
 
 
-@on_ranks(SIZE)
+@distributed_test(SIZE)
 def test_inputs_may_overlap_outputs():
     rank = dist.get_rank()
     own_rows = everyone()[:, 2 * rank : 2 * rank + 2]
-    for place in (rank, (rank + 1) % SIZE):  # In place, and in the way.
+    for place in (rank, (rank + 1) % SIZE):  # The rank's own part, and another rank's.
         for call, as_output in [(all_gather_single, lambda x: x), (dist.all_gather, list)]:
             whole = torch.zeros(SIZE, 6, 5)
             whole[place] = data(rank)
@@ -221,7 +217,7 @@ def test_inputs_may_overlap_outputs():
 
 
 @pytest.mark.filterwarnings("ignore:.*(ComplexHalf|experimental|quantize)")
-@on_ranks(2)
+@distributed_test(2)
 def test_every_type_moves():
     rank = dist.get_rank()
     pattern = torch.arange(32, dtype=torch.uint8)
@@ -239,7 +235,7 @@ def test_every_type_moves():
         assert_equal(x.int_repr(), expected.int_repr())
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_types_that_gloo_cannot_reduce():
     for dtype in (torch.int16, torch.uint32, torch.complex128, torch.float8_e4m3fn):
         x = torch.tensor([1, 2]).to(dtype)
@@ -247,11 +243,11 @@ def test_types_that_gloo_cannot_reduce():
         assert x.tolist() == [2, 4]
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_lazy_bits_gradients_and_broadcast_views():
     rank = dist.get_rank()
     z = torch.tensor([1 + 2j, 3 - 1j])
-    x = z.conj().resolve_conj().conj() if rank else z.clone()  # Equal values, opposite bits.
+    x = z.conj().resolve_conj().conj() if rank else z.clone()  # Equal values; one is lazy.
     cpu_backend().allreduce([x]).wait()
     assert_equal(x.resolve_conj(), 2 * z)
 
@@ -269,7 +265,7 @@ def test_lazy_bits_gradients_and_broadcast_views():
 
 
 @both_modes
-@on_ranks(SIZE)
+@distributed_test(SIZE)
 def test_sparse_all_reduce(async_op):
     def sparse(rank, sparse_dim):
         return (data(rank) * (data(rank + 5) < 3 * rank)).to_sparse(sparse_dim)  # Rank 0 has none.
@@ -281,7 +277,7 @@ def test_sparse_all_reduce(async_op):
         assert_equal(x.to_dense(), sum(sparse(r, sparse_dim).to_dense() for r in RANKS) / divisor)
 
 
-@on_ranks(SIZE)
+@distributed_test(SIZE)
 def test_sends_match_by_tag_and_name_their_source():
     rank = dist.get_rank()
     if rank != 0:
@@ -299,7 +295,7 @@ def test_sends_match_by_tag_and_name_their_source():
         assert_equal(x, data(10 * source + 1))
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_both_ranks_send_before_they_receive():
     rank = dist.get_rank()
     sent, received = torch.full((1 << 22,), rank + 1.0), torch.empty(1 << 22)
@@ -309,7 +305,7 @@ def test_both_ranks_send_before_they_receive():
     assert received.eq(2 - rank).all()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_contiguous_tensors_need_no_temporary():
     def peak_mib():
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024

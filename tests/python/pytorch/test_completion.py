@@ -10,26 +10,26 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 import plait.torch
 
-from .ranks import TIMEOUT, assert_usable, cpu_backend, like_gloo, needs_torch, on_ranks
-from .test_faults import SHORT, interrupt_soon, meet_outside_plait
-from .test_work import issue_before_peer
+from .helpers import (
+    SHORT,
+    assert_usable,
+    cpu_backend,
+    interrupt_soon,
+    issue_before_peer,
+    needs_torch,
+    store_barrier,
+    store_signal,
+    store_wait,
+)
+from .jobs import TIMEOUT, distributed_test, on_gloo_and_plait
 
 BRIEF = timedelta(milliseconds=10)
 
 
-def signal(name):
-    c10d._get_default_store().set(name, "")
-
-
-def await_signal(name):
-    c10d._get_default_store().wait([name])
-
-
-@like_gloo(2)
+@on_gloo_and_plait(2)
 def test_a_barrier_finishes_earlier_calls():
     for barrier in [dist.barrier, lambda: dist.barrier(async_op=True).wait()] * 10:
         sparse, repeated = torch.ones(1000).to_sparse(), torch.zeros(1)
@@ -42,7 +42,7 @@ def test_a_barrier_finishes_earlier_calls():
         assert repeated.item() == 1
 
 
-@like_gloo(2)
+@on_gloo_and_plait(2)
 def test_finished_work_has_run_its_callbacks():
     def poll(work):
         while not work.is_completed():
@@ -58,7 +58,7 @@ def test_finished_work_has_run_its_callbacks():
 @pytest.mark.parametrize(
     "second", [dist.barrier, lambda **how: dist.all_reduce(torch.ones(1), **how)]
 )
-@on_ranks(2)
+@distributed_test(2)
 def test_a_callback_may_wait_for_a_later_future(second):
     def issue():
         f1 = dist.all_reduce(torch.ones(1), async_op=True).get_future()
@@ -68,7 +68,7 @@ def test_a_callback_may_wait_for_a_later_future(second):
     assert issue_before_peer(issue).wait()
 
 
-@on_ranks(3)
+@distributed_test(3)
 def test_the_calls_of_callbacks_keep_their_order_when_one_is_overtaken():
     def reduce_twice(future):
         x = future.value()[0]
@@ -83,17 +83,17 @@ def test_the_calls_of_callbacks_keep_their_order_when_one_is_overtaken():
     # A third rank holds both calls back until the others have attached their callbacks.
     pair, overtaken = dist.new_group([0, 1]), threading.Event()
     if dist.get_rank() == 2:
-        meet_outside_plait()
+        store_barrier()
         for _ in range(2):
             dist.all_reduce(torch.tensor([0]))
         return
     works = [dist.all_reduce(torch.tensor([value]), async_op=True) for value in (1, 100)]
     futures = [work.get_future().then(reduce_twice) for work in works]
-    meet_outside_plait()
+    store_barrier()
     assert [future.wait() for future in futures] == [8, 800]
 
 
-@like_gloo(2)
+@on_gloo_and_plait(2)
 def test_a_callback_that_waits_in_another_group_holds_up_no_barrier():
     other = dist.new_group()
 
@@ -112,7 +112,7 @@ def test_a_callback_that_waits_in_another_group_holds_up_no_barrier():
 
 
 @pytest.mark.parametrize("ending", ["poll", "future"])
-@like_gloo(2)
+@on_gloo_and_plait(2)
 def test_an_asynchronous_barrier_ends_after_earlier_callbacks(ending):
     def issue():
         future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
@@ -127,7 +127,7 @@ def test_an_asynchronous_barrier_ends_after_earlier_callbacks(ending):
     assert chained.done()
 
 
-@like_gloo(2)
+@on_gloo_and_plait(2)
 def test_other_threads_run_while_a_callback_asks_for_a_future():
     """Rank 1 joins the second call only once rank 0's main thread has seen it unfinished."""
     asking, works = threading.Event(), []
@@ -139,19 +139,19 @@ def test_other_threads_run_while_a_callback_asks_for_a_future():
 
     if dist.get_rank() == 0:
         chained = dist.barrier(async_op=True).get_future().then(ask)
-        signal("issued")
+        store_signal("issued")
         asking.wait()
         assert not works[0].is_completed()
-        signal("main thread ran")
+        store_signal("main thread ran")
         assert chained.wait().wait()[0].item() == 2
     else:
-        await_signal("issued")
+        store_wait("issued")
         dist.barrier()
-        await_signal("main thread ran")
+        store_wait("main thread ran")
         dist.all_reduce(torch.ones(1))
 
 
-@like_gloo(2)
+@on_gloo_and_plait(2)
 def test_a_call_outlives_a_wait_that_expires():
     def expire(work):
         for _ in range(2):
@@ -164,22 +164,22 @@ def test_a_call_outlives_a_wait_that_expires():
     assert_usable()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_an_expired_wait_blames_a_rank_only_until_it_comes():
     if dist.get_rank() == 0:
         work = dist.irecv(torch.zeros(1), 1)
         with pytest.raises(dist.DistBackendError, match="for rank 1; the call goes on"):
             work.wait(BRIEF)
         assert plait.torch.failed_ranks() == [1]
-        signal("expired")
+        store_signal("expired")
         work.wait()
         assert plait.torch.failed_ranks() == []
     else:
-        await_signal("expired")
+        store_wait("expired")
         dist.send(torch.ones(1), 0)
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_ctrl_c_ends_a_timed_wait_and_a_destroy():
     for wait in (lambda work, _: work.wait(TIMEOUT), lambda _, g: dist.destroy_process_group(g)):
         group = dist.new_group()
@@ -189,10 +189,10 @@ def test_ctrl_c_ends_a_timed_wait_and_a_destroy():
                 interrupt_soon()
                 wait(work, group)
             assert work.is_completed()
-    meet_outside_plait()
+    store_barrier()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_destroy_finishes_a_collective_for_a_late_peer():
     x = torch.full((1 << 20,), float(dist.get_rank() == 0))
     if dist.get_rank() == 0:
@@ -204,7 +204,7 @@ def test_destroy_finishes_a_collective_for_a_late_peer():
         assert x.eq(1).all()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_destroy_waits_no_longer_than_the_timeout():
     group = dist.new_group()
     if dist.get_rank() == 0:
@@ -213,10 +213,10 @@ def test_destroy_waits_no_longer_than_the_timeout():
         dist.destroy_process_group(group)
         with pytest.raises(dist.DistBackendError, match="Timed out waiting 200ms"):
             work.wait()
-    meet_outside_plait()
+    store_barrier()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_a_timeout_in_the_options_applies():
     if dist.get_rank() == 0:
         cpu_backend()._set_default_timeout(2 * TIMEOUT)
@@ -224,7 +224,7 @@ def test_a_timeout_in_the_options_applies():
         cpu_backend().options._timeout = SHORT
         with pytest.raises(dist.DistBackendError, match="Timed out waiting 200ms"):
             dist.barrier()
-    meet_outside_plait()
+    store_barrier()
 
 
 def recorded_states():
@@ -233,7 +233,7 @@ def recorded_states():
 
 
 @needs_torch(2, 16)
-@on_ranks(2)
+@distributed_test(2)
 def test_the_flight_recorder_runs_on_request_and_has_true_states():
     for backend in ("plait", "cpu:plait,cuda:gloo"):
         assert_usable(dist.new_group(backend=backend))
@@ -251,7 +251,7 @@ def test_the_flight_recorder_runs_on_request_and_has_true_states():
     assert recorded_states() == ["completed"] * 3
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_watching_a_receive_does_not_start_its_timeout():
     os.environ["TORCH_FR_BUFFER_SIZE"] = "100"
     watched, other = dist.new_group(), dist.new_group()
@@ -264,10 +264,10 @@ def test_watching_a_receive_does_not_start_its_timeout():
         with contextlib.suppress(dist.DistBackendError):
             dist.barrier(other)  # A longer timeout passes.
         watched.set_timeout(TIMEOUT)
-        signal("waited")
+        store_signal("waited")
         work.wait()
         assert x.tolist() == [1, 1]
     else:
-        await_signal("waited")
+        store_wait("waited")
         for _ in range(2):
             dist.send(torch.ones(1), 0, watched)

@@ -9,18 +9,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from .ranks import (
-    TIMEOUT,
+from .helpers import (
     all_gather_single,
     assert_equal,
     assert_usable,
-    fork,
-    on_ranks,
+    finish,
+    kill_and_shrink,
     reduce_scatter_single,
-    run,
 )
-from .test_collectives import LAYOUTS, data, finish
-from .test_faults import lose
+from .jobs import TIMEOUT, distributed_test, fork, run
+from .test_collectives import LAYOUTS, data
 from .test_training import embedding, network, train
 
 GPUS = torch.cuda.device_count()
@@ -67,7 +65,7 @@ def every_call(device, layout, async_op):
     return [tensor.cpu() for tensor in made]
 
 
-@on_ranks(3)
+@distributed_test(3)
 def test_every_call_gives_what_it_gives_on_the_cpu():
     for layout in LAYOUTS.values():
         for async_op in (False, True):
@@ -86,7 +84,7 @@ def test_every_call_gives_what_it_gives_on_the_cpu():
     assert mixed.tolist() == [3, 3]
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_calls_keep_stream_order():
     rank = dist.get_rank()
     x, before = torch.zeros(2, 1 << 20, device="cuda")
@@ -122,7 +120,7 @@ def test_calls_keep_stream_order():
             assert future.wait().eq(7).all()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_a_barrier_finishes_earlier_calls():
     for _ in range(10):
         x = torch.ones(1 << 20, device="cuda")
@@ -131,7 +129,7 @@ def test_a_barrier_finishes_earlier_calls():
         assert x.eq(2).all()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_mistakes_leave_tensors_and_the_group_intact():
     rank = dist.get_rank()
     output = torch.ones(4 + rank, device="cuda")
@@ -162,7 +160,7 @@ def test_ddp_equals_gloo():
     torch.testing.assert_close(run(2, training, "plait"), run(2, training, "gloo"))
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_fsdp_equals_ddp():
     def batch():
         return torch.randn(4, 8).cuda()
@@ -188,7 +186,7 @@ def test_a_bound_device_subgroups_and_shrinking():
         x = torch.ones(1, device=gpu)
         if rank < 2:
             dist.all_reduce(x, group=pair)
-        lose([1])
+        kill_and_shrink([1])
         dist.all_reduce(x)
         return x.item()
 

@@ -20,7 +20,12 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.distributed import distributed_c10d as c10d
 
-from .ranks import TIMEOUT, all_gather_single, needs_torch, reduce_scatter_single, run
+from .helpers import (
+    all_gather_single,
+    needs_torch,
+    reduce_scatter_single,
+)
+from .jobs import TIMEOUT, run
 
 ENDS = os.environ.get("PLAIT_TORCH_SEEDS", "0-19").split("-")
 SEEDS = range(int(ENDS[0]), int(ENDS[-1]) + 1)
@@ -39,7 +44,7 @@ BY_FUTURE = ["blocking", "future", "callback", "barrier"]
 ANY_WAY = [*BY_FUTURE, "wait", "timed wait", "poll", "wait for callback", "drop"]
 
 
-class Call:
+class RandomCall:
     """One call's random choices. `shared` draws the same on all ranks, and `own` does not."""
 
     def __init__(self, seed, group):
@@ -70,7 +75,7 @@ class Call:
         return f"{self.make.__name__}({self.dtype}{list(self.shape)}, {self.op}), {self.ending}"
 
     def view(self, shape=None, layout=None):
-        """Anywhere in the buffer, and often where another view is."""
+        """A view at a random place in the buffer, which often overlaps another view."""
         rows, columns = shape or self.shape
         strides = {"contiguous": (columns, 1), "transposed": (1, rows), "gapped": (2 * columns, 2)}
         offset = self.own.choice([0, 1, rows * columns, self.own.randint(0, 2 * rows * columns)])
@@ -92,8 +97,8 @@ class Call:
         """Gloo ignores strides in some calls, so ranks need one layout, without gaps."""
         return self.view(shape, self.shared.choice(LAYOUTS[:2]))
 
-    def apart(self, shape=None):
-        """Contiguous, and overlaps no other of its kind."""
+    def disjoint(self, shape=None):
+        """A contiguous view that overlaps no other result of this method."""
         shape = shape or self.shape
         self.free += math.prod(shape)
         return self.buffer[self.free - math.prod(shape) : self.free].view(shape)
@@ -171,7 +176,7 @@ def all_reduce_coalesced(call, **how):
 
 
 def reduce(call, **how):
-    call.is_defined = call.rank == call.root  # Elsewhere Gloo leaves partial results.
+    call.is_defined = call.rank == call.root  # Gloo leaves partial results on other ranks.
     return dist.reduce(call.dense(), op=call.op, group_dst=call.root, **how)
 
 
@@ -199,14 +204,14 @@ def gather(call, **how):
 
 
 def scatter(call, **how):
-    parts = [call.apart() for _ in range(call.size)]
+    parts = [call.disjoint() for _ in range(call.size)]
     inputs = call.own.choices(parts, k=call.size) if call.rank == call.root else None
-    return dist.scatter(call.apart(), inputs, group_src=call.root, **how)
+    return dist.scatter(call.disjoint(), inputs, group_src=call.root, **how)
 
 
 def reduce_scatter(call, **how):
-    inputs = [call.apart() for _ in range(call.size)]
-    output = call.own.choice([call.apart(), inputs[call.rank]])
+    inputs = [call.disjoint() for _ in range(call.size)]
+    output = call.own.choice([call.disjoint(), inputs[call.rank]])
     return dist.reduce_scatter(output, inputs, call.op, **how)
 
 
@@ -232,15 +237,17 @@ def all_to_all_uneven(call, **how):
         [call.shared.randint(0, call.shape[0]) for _ in range(call.size)] for _ in range(call.size)
     ]
     sent, received = rows[call.rank], [row[call.rank] for row in rows]
-    output, source = (call.apart((sum(splits), call.shape[1])) for splits in (received, sent))
+    output, source = (call.disjoint((sum(splits), call.shape[1])) for splits in (received, sent))
     return dist.all_to_all_single(output, source, received, sent, **how)
 
 
 def pass_around(call, group, async_op):
     tag = call.shared.randrange(1 << 20)
-    sending = dist.isend(call.apart(), group=group, group_dst=(call.rank + 1) % call.size, tag=tag)
+    sending = dist.isend(
+        call.disjoint(), group=group, group_dst=(call.rank + 1) % call.size, tag=tag
+    )
     source = call.own.choice([None, (call.rank - 1) % call.size])
-    receiving = dist.irecv(call.apart(), group=group, group_src=source, tag=tag)
+    receiving = dist.irecv(call.disjoint(), group=group, group_src=source, tag=tag)
     sending.wait()
     if not async_op:
         receiving.wait()
@@ -275,7 +282,7 @@ def run_program(seed):
     rounds = draw.randint(2, 6)
     for number in range(rounds):
         names = [f"seed {seed}, call {number}.{i}" for i in range(draw.randint(1, 3))]
-        calls = [(name, Call(name, group)) for name in names]
+        calls = [(name, RandomCall(name, group)) for name in names]
         for name, call in calls:
             # Plait's sparse all_reduce waits for its peers in the call.
             if call.ending == "timed wait" and call.make is not all_reduce_sparse:

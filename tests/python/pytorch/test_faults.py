@@ -1,31 +1,28 @@
 """Mistakes, timeouts, dead ranks and recovery."""
 
-import os
-import signal
-import threading
-from datetime import timedelta
+import multiprocessing
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
 import plait.torch
 from ranks import die
 
-from .ranks import FORK, TIMEOUT, assert_usable, cpu_backend, fork, needs_torch, on_ranks, run
+from .helpers import (
+    SHORT,
+    assert_usable,
+    cpu_backend,
+    interrupt_soon,
+    kill_and_shrink,
+    needs_torch,
+    store_barrier,
+)
+from .jobs import TIMEOUT, distributed_test, fork, run
 
-SHORT = timedelta(seconds=0.2)
 
-
-def meet_outside_plait():
-    store = c10d._get_default_store()
-    store.set(f"met{dist.get_rank()}", "")
-    store.wait([f"met{rank}" for rank in range(dist.get_world_size())])
-
-
-@on_ranks(2)
+@distributed_test(2)
 def test_a_mismatch_names_the_calls_and_changes_nothing():
     x = torch.ones(4, dtype=torch.int32 if dist.get_rank() else torch.float32)
     with pytest.raises(dist.DistBackendError, match="disagree") as caught:
@@ -37,7 +34,7 @@ def test_a_mismatch_names_the_calls_and_changes_nothing():
     assert_usable()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_a_wrong_argument_fails_on_the_peer_too():
     def freed():
         x = torch.ones(4)
@@ -70,7 +67,7 @@ def test_a_wrong_argument_fails_on_the_peer_too():
         assert_usable()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_sparse_shapes_must_agree():
     with pytest.raises(dist.DistBackendError, match=r"(?s)shape \[2\].*shape \[3\]"):
         dist.all_reduce(torch.ones(2 + dist.get_rank()).to_sparse())
@@ -78,7 +75,7 @@ def test_sparse_shapes_must_agree():
 
 
 @pytest.mark.filterwarnings("ignore:.*coalesced.* deprecated")
-@on_ranks(2)
+@distributed_test(2)
 def test_a_coalesced_mismatch_keeps_ranks_in_step():
     def call():
         tensors = [torch.ones(1 + dist.get_rank()), torch.ones(2)]
@@ -91,7 +88,7 @@ def test_a_coalesced_mismatch_keeps_ranks_in_step():
 
 
 @pytest.mark.parametrize("limit", ["group", "wait"])
-@on_ranks(2)
+@distributed_test(2)
 def test_timeouts(limit):
     def call():
         if limit == "group":
@@ -104,39 +101,39 @@ def test_timeouts(limit):
         with pytest.raises(dist.DistBackendError, match=r"(?s)rank 1.* Timed out waiting 200ms"):
             call()
         assert plait.torch.failed_ranks() == [1]
-    meet_outside_plait()
+    store_barrier()
 
 
-@pytest.mark.parametrize(("name_all", "verdict"), [(False, "Rank 1"), (True, "Ranks 1, 2")])
-@on_ranks(4)
-def test_monitored_barrier_names_ranks_of_the_group(name_all, verdict):
+@pytest.mark.parametrize(("name_all", "named"), [(False, "Rank 1"), (True, "Ranks 1, 2")])
+@distributed_test(4)
+def test_monitored_barrier_names_ranks_of_the_group(name_all, named):
     group = dist.new_group([1, 2, 3])
     if dist.get_rank() != 0:
         group.monitored_barrier(TIMEOUT)
     if dist.get_rank() == 1:
-        with pytest.raises(dist.DistBackendError, match=f"{verdict} failed to pass"):
+        with pytest.raises(dist.DistBackendError, match=f"{named} failed to pass"):
             group.monitored_barrier(SHORT, wait_all_ranks=name_all)
-    meet_outside_plait()
+    store_barrier()
 
 
 @needs_torch(2, 14)
-@on_ranks(2)
+@distributed_test(2)
 def test_monitored_barrier_function():
     dist.monitored_barrier(timeout=TIMEOUT)
     assert_usable()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_abort_ends_waits_on_both_sides():
     work = dist.irecv(torch.zeros(1), 1 - dist.get_rank())
-    meet_outside_plait()
+    store_barrier()
     if dist.get_rank() == 0:
         dist.group.WORLD.abort()
     with pytest.raises(dist.DistBackendError, match="plait: "):
         work.wait()
 
 
-@on_ranks(2, killed=[1])
+@distributed_test(2, killed=[1])
 def test_a_dead_rank_fails_ddp():
     model = DistributedDataParallel(torch.nn.Linear(2, 2))
     loss = model(torch.ones(2)).sum()
@@ -147,19 +144,14 @@ def test_a_dead_rank_fails_ddp():
     assert plait.torch.failed_ranks() == [1]
 
 
-def interrupt_soon():
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-
-
 @pytest.mark.parametrize("call", [dist.barrier, lambda: dist.recv(torch.ones(1)), dist.new_group])
-@on_ranks(2)
+@distributed_test(2)
 def test_ctrl_c_ends_a_wait(call):
     if dist.get_rank() == 0:
         with pytest.raises(KeyboardInterrupt):  # noqa: PT012
             interrupt_soon()
             call()
-    meet_outside_plait()
+    store_barrier()
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -172,7 +164,7 @@ def test_ctrl_c_ends_the_wait_for_a_rank_that_never_starts(rank):
     fork(1, body)
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_forked_loaders_leave_the_group_alone():
     x = torch.zeros(1)
     pending = dist.irecv(x, 1 - dist.get_rank())
@@ -184,24 +176,11 @@ def test_forked_loaders_leave_the_group_alone():
     assert x.item() == 1
 
 
-def lose(victims):
-    """Kills the victims, and shrinks the default group around them."""
-    dist.barrier()
-    if dist.get_rank() in victims:
-        die()
-    with pytest.raises(dist.DistBackendError):
-        dist.barrier()
-    failed = plait.torch.failed_ranks()
-    assert failed
-    assert set(failed) <= set(victims)
-    dist.shrink_group(failed)
-
-
 @pytest.mark.parametrize("victims", [[1], [1, 3]])
 def test_shrink_then_train_and_make_groups(victims):
     def body():
         old_rank = dist.get_rank()
-        lose(victims)
+        kill_and_shrink(victims)
         survivors = [rank for rank in range(4) if rank not in victims]
         assert dist.get_rank() == survivors.index(old_rank)
         assert dist.get_process_group_ranks(dist.group.WORLD) == list(range(len(survivors)))
@@ -221,22 +200,22 @@ def test_shrink_then_train_and_make_groups(victims):
 
 
 def test_shrink_twice_after_the_store_died_with_rank_0():
-    ports = FORK.SimpleQueue()
+    ports = multiprocessing.SimpleQueue()
 
     def body(rank, _):
         store = dist.TCPStore("127.0.0.1", ports.get() if rank else 0, is_master=rank == 0)
         for _ in range(3 if rank == 0 else 0):
             ports.put(store.port)
         dist.init_process_group("plait", store=store, rank=rank, world_size=4, timeout=TIMEOUT)
-        lose([0])
-        lose([0])
+        kill_and_shrink([0])
+        kill_and_shrink([0])
         assert_usable(dist.new_group())
         return dist.get_rank()
 
     assert fork(4, body, killed=[0, 1]) == [None, None, 0, 1]
 
 
-@on_ranks(4)
+@distributed_test(4)
 def test_shrink_a_subgroup_around_a_living_rank():
     group = dist.new_group([1, 2, 3])
     if dist.get_rank() in (1, 3):

@@ -1,4 +1,4 @@
-"""Making, remaking and ending groups."""
+"""Creating, splitting, merging, reconfiguring and destroying process groups."""
 
 import threading
 from datetime import timedelta
@@ -10,7 +10,12 @@ from torch.distributed import distributed_c10d as c10d
 
 from ranks import assert_released, held_resources
 
-from .ranks import TIMEOUT, assert_usable, cpu_backend, fork, needs_torch, on_ranks
+from .helpers import (
+    assert_usable,
+    cpu_backend,
+    needs_torch,
+)
+from .jobs import TIMEOUT, distributed_test, fork
 
 
 def members(group):
@@ -21,7 +26,7 @@ def members(group):
 
 @pytest.mark.parametrize("backend", ["plait", "cpu:plait", "cpu:plait,cuda:gloo"])
 def test_backend_strings(backend):
-    @on_ranks(2, backend=backend)
+    @distributed_test(2, backend=backend)
     def check():
         assert cpu_backend().name() == "plait"
         assert dist.group.WORLD.name() == "custom"
@@ -35,7 +40,7 @@ def test_gloo_is_unaffected_and_may_be_the_default(monkeypatch):
     # Importing FSDP registers this one. Before 2.14 that alone leaves the group "undefined".
     monkeypatch.delitem(dist.Backend._plugins, "FAKE", raising=False)
 
-    @on_ranks(2, backend="cpu:gloo")
+    @distributed_test(2, backend="cpu:gloo")
     def check():
         assert dist.group.WORLD.name() == "gloo"
         group = dist.new_group(backend="plait")
@@ -45,20 +50,20 @@ def test_gloo_is_unaffected_and_may_be_the_default(monkeypatch):
     check()
 
 
-@on_ranks(1)
+@distributed_test(1)
 def test_a_second_custom_backend_is_refused():
     dist.Backend.register_backend("other", lambda *_: None, devices=["cuda"])
     with pytest.raises(ValueError, match='custom backends "plait" and "other"'):
         dist.new_group(backend="cpu:plait,cuda:other")
 
 
-@on_ranks(1)
+@distributed_test(1)
 def test_a_world_of_one():
     assert_usable()
     dist.barrier()
 
 
-@on_ranks(4)
+@distributed_test(4)
 def test_subgroups():
     rank = dist.get_rank()
     for ranks in ([0, 2], [1, 2, 3], [3], [0, 2]):
@@ -69,7 +74,7 @@ def test_subgroups():
     assert_usable()
 
 
-@on_ranks(4)
+@distributed_test(4)
 def test_split():
     ranks = [0, 3] if dist.get_rank() in (0, 3) else [1]
     group = dist.group.WORLD.split_group(ranks, timeout=timedelta(seconds=77))
@@ -79,7 +84,7 @@ def test_split():
         assert members(group) == ranks
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_merge():
     alone, _ = dist.new_subgroups(1)
     store = dist.PrefixStore("merge", c10d._get_default_store())
@@ -109,7 +114,7 @@ def test_reconfigure():
                 assert x.item() == sum(10**peer for peer in ranks)
         if rank == 1:
             store.wait(["reconfigured"])
-            with pytest.raises(RuntimeError, match="uuid 1 was already used"):  # By the others.
+            with pytest.raises(RuntimeError, match="uuid 1 was already used"):  # By ranks 0, 2.
                 dist._reconfigure(1, [dist._get_reconfigure_handle()])
         else:
             store.set("reconfigured", "")
@@ -117,7 +122,7 @@ def test_reconfigure():
     fork(3, body)
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_threads_on_different_groups():
     def work(group):
         for _ in range(100):
@@ -133,7 +138,7 @@ def test_threads_on_different_groups():
     assert len(finished) == 3
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_sequence_numbers_count_collectives():
     before = cpu_backend()._get_sequence_number_for_group()
     dist.barrier()
@@ -164,7 +169,7 @@ def test_one_store_serves_many_groups_and_they_leave_nothing():
     fork(3, body)
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_allocated_tensors_reduce_and_outlive_the_group():
     assert cpu_backend().supports_tensor_alloc(torch.device("cpu"))
     shared = cpu_backend().allocate_tensor(1 << 18, dtype=torch.float32, device=torch.device("cpu"))

@@ -1,30 +1,15 @@
 """Whole programs, from `import torch` to the interpreter's exit."""
 
-import os
 import re
-import signal
-import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
-EXAMPLE = Path(__file__).parents[3] / "examples" / "survive_a_lost_rank.py"
+from example_jobs import EXAMPLES
+from ranks import run_command
 
 
 def python(*arguments):
-    process = subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
-    try:
-        output, _ = process.communicate(timeout=240)
-    except BaseException:
-        os.killpg(process.pid, signal.SIGTERM)
-        raise
-    return process.returncode, output
+    return run_command(sys.executable, *arguments, check=False)
 
 
 def script(folder, text):
@@ -114,9 +99,11 @@ def test_exit_is_clean_with_work_in_flight_and_in_forked_children(tmp_path):
     assert python("-W", "ignore", path, tmp_path / "store") == (0, "")
 
 
-def test_the_example_loses_rank_0_and_finishes():
+def test_the_recovery_example_loses_rank_0_and_finishes():
     launcher = ["-m", "plait", "run", "--keep-going", "-n", 3]
-    _, output = python(*launcher, sys.executable, EXAMPLE, "--victim", 0)
+    _, output = python(
+        *launcher, sys.executable, EXAMPLES / "survive_a_lost_rank.py", "--victim", 0
+    )
     losses = re.findall(r"finished on 2 ranks with loss (\S+)", output)
     assert len(losses) == 2, output
     assert losses[0] == losses[1]

@@ -13,13 +13,19 @@ import plait.torch
 from hosts.cluster import FORCED_TCP
 from ranks import Job, Latch, die
 
-from .ranks import TIMEOUT, assert_usable, cpu_backend, on_ranks
-from .test_completion import await_signal, signal
-from .test_faults import SHORT, meet_outside_plait
-from .test_shared_context import start_backend
+from .helpers import (
+    SHORT,
+    assert_usable,
+    cpu_backend,
+    start_backend,
+    store_barrier,
+    store_signal,
+    store_wait,
+)
+from .jobs import TIMEOUT, distributed_test
 
 
-@on_ranks(3, killed=[2])
+@distributed_test(3, killed=[2])
 def test_survivors_make_a_new_group_in_a_broken_world():
     dist.barrier()
     if dist.get_rank() == 2:
@@ -29,7 +35,7 @@ def test_survivors_make_a_new_group_in_a_broken_world():
     assert_usable(dist.new_group([0, 1]))
 
 
-@on_ranks(4, killed=[3])
+@distributed_test(4, killed=[3])
 def test_a_mesh_loses_a_rank():
     """Ranks 1 and 2 share a group with rank 3. Rank 0 waits in one whose members all live."""
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
@@ -51,18 +57,18 @@ def test_a_mesh_loses_a_rank():
     assert_usable(mesh.get_group("data"))
 
 
-@on_ranks(3)
+@distributed_test(3)
 def test_an_expired_wait_leads_to_a_shrink():
-    """Only rank 0 loses patience with rank 2."""
+    """Only rank 0's wait for rank 2 times out."""
     store = c10d._get_default_store()
     if dist.get_rank() == 2:
         store.wait(["shrunk"])
         return
     work = dist.barrier(async_op=True)
     if dist.get_rank() == 0:
-        await_signal("issued")
+        store_wait("issued")
     else:
-        signal("issued")
+        store_signal("issued")
     with pytest.raises(dist.DistBackendError):
         work.wait(SHORT if dist.get_rank() == 0 else TIMEOUT)
     assert plait.torch.failed_ranks() == [2]
@@ -72,10 +78,10 @@ def test_an_expired_wait_leads_to_a_shrink():
 
 
 @pytest.mark.parametrize("aborting", [[0], [0, 1, 2]])
-@on_ranks(3)
+@distributed_test(3)
 def test_all_ranks_recover_from_an_abort(aborting):
     rank = dist.get_rank()
-    meet_outside_plait()
+    store_barrier()
     if rank in aborting:
         dist.group.WORLD.abort()
     with pytest.raises(dist.DistBackendError):
@@ -86,10 +92,10 @@ def test_all_ranks_recover_from_an_abort(aborting):
     assert_usable(dist.new_group())
 
 
-@on_ranks(3)
+@distributed_test(3)
 def test_the_others_may_go_on_without_a_rank_that_aborts():
     store = c10d._get_default_store()
-    meet_outside_plait()
+    store_barrier()
     if dist.get_rank() == 2:
         dist.group.WORLD.abort()
         store.wait(["shrunk"])
@@ -102,52 +108,52 @@ def test_the_others_may_go_on_without_a_rank_that_aborts():
     store.set("shrunk", "")
 
 
-@on_ranks(3)
+@distributed_test(3)
 def test_a_shrunken_group_takes_the_timeout_of_its_options():
     group = dist.new_group()
     if dist.get_rank() < 2:
-        patient = timedelta(seconds=77)
-        options = torch._C._distributed_c10d.Backend.Options("plait", patient)
+        timeout = timedelta(seconds=77)
+        options = torch._C._distributed_c10d.Backend.Options("plait", timeout)
         smaller = dist.shrink_group([2], group, pg_options=options)
-        assert cpu_backend(smaller).options._timeout == patient
+        assert cpu_backend(smaller).options._timeout == timeout
         assert (
-            cpu_backend(plait.torch.recover(smaller, 2 * patient)).options._timeout == 2 * patient
+            cpu_backend(plait.torch.recover(smaller, 2 * timeout)).options._timeout == 2 * timeout
         )
-    meet_outside_plait()
+    store_barrier()
 
 
-@on_ranks(3)
+@distributed_test(3)
 def test_the_timeout_of_its_options_ends_the_calls_of_a_shrunken_group():
     group = dist.new_group()
     if dist.get_rank() < 2:
         options = torch._C._distributed_c10d.Backend.Options("plait", timedelta(seconds=1.5))
-        meet_outside_plait()
+        store_barrier()
         smaller = dist.shrink_group([2], group, pg_options=options)
         if dist.get_rank() == 0:
             with pytest.raises(dist.DistBackendError, match=r"waited 1\.5 s"):
                 dist.barrier(smaller)
-            signal("timed out")
+            store_signal("timed out")
     else:
-        meet_outside_plait()
-    await_signal("timed out")
+        store_barrier()
+    store_wait("timed out")
 
 
-@on_ranks(3)
+@distributed_test(3)
 def test_a_rank_that_waits_in_a_backward_pass_is_not_blamed():
     data = dist.new_group([1, 2])
     other = dist.new_group([0, 1])
     if dist.get_rank() > 0:
         model = DistributedDataParallel(torch.nn.Linear(2, 2), process_group=data)
-    meet_outside_plait()
+    store_barrier()
     if dist.get_rank() == 0:
         cpu_backend(other).options._timeout = timedelta(seconds=2)
         with pytest.raises(dist.DistBackendError, match="held up by rank 2"):
             dist.barrier(other)
         assert plait.torch.failed_ranks() == [2]
-        signal("blamed")
+        store_signal("blamed")
         return
     if dist.get_rank() == 2:
-        await_signal("blamed")
+        store_wait("blamed")
     model(torch.ones(2)).sum().backward()
 
 
@@ -166,7 +172,7 @@ def test_a_minority_recovers_only_by_force(tmp_path):
         return plait.torch.recover(force=True).size()
 
     with Job(2, **FORCED_TCP) as job:
-        lowest, other = (job.fork(rank, lambda rank=rank: main(rank)) for rank in range(2))
+        lowest, other = job.fork_all(main)
         started.wait()
         lowest.stop()
         frozen.arrive()

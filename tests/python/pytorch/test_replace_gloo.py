@@ -12,8 +12,11 @@ from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 import plait
 from plait.torch import _backend, _register
 
-from .ranks import TIMEOUT, assert_usable, fork, run
-from .test_faults import lose
+from .helpers import (
+    assert_usable,
+    kill_and_shrink,
+)
+from .jobs import TIMEOUT, fork, run
 from .test_training import ddp
 
 
@@ -25,7 +28,7 @@ def run_with(value, size, body, backend="gloo", killed=()):
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
         return body()
 
-    return fork(size, main, killed)
+    return fork(size, main, killed, capture=False)
 
 
 def is_plait(group):
@@ -37,16 +40,18 @@ def notices(capfd):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "cpu:gloo", "cpu:gloo,cuda:gloo"])
-def test_plait_serves_under_the_name_of_gloo_and_says_so_once(backend, capfd):
+def test_plait_replaces_gloo_and_prints_one_notice(backend, capfd):
     def body():
-        patient = dist.new_group(backend="gloo", timeout=timedelta(days=10000))  # As in Lightning.
+        long_timeout = dist.new_group(
+            backend="gloo", timeout=timedelta(days=10000)
+        )  # As in Lightning.
         assert dist.get_backend() == backend
-        assert dist.get_backend(patient) == "gloo"
-        for group in (dist.group.WORLD, dist.new_group(), patient):
+        assert dist.get_backend(long_timeout) == "gloo"
+        for group in (dist.group.WORLD, dist.new_group(), long_timeout):
             assert is_plait(group)
             assert_usable(group)
         dist.new_group([1])
-        dist.monitored_barrier(patient)
+        dist.monitored_barrier(long_timeout)
         return ddp()
 
     replaced = run_with("1", 2, body, backend)
@@ -61,7 +66,7 @@ def test_the_default_backend_is_replaced():
 
 def test_a_replaced_group_shrinks():
     def body():
-        lose([0])
+        kill_and_shrink([0])
         assert is_plait(dist.new_group())
         ddp()
 

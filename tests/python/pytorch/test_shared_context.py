@@ -22,12 +22,17 @@ from plait.torch import Pipeline, split_sequential
 from ranks import Job, Latch, assert_released, die, eventually, held_resources
 from ranks import assert_usable as assert_group_usable
 
-from .ranks import TIMEOUT, assert_usable, cpu_backend
-from .test_work import issue_before_peer
+from .helpers import (
+    assert_usable,
+    cpu_backend,
+    issue_before_peer,
+    start_backend,
+)
+from .jobs import TIMEOUT, fork
 
 
 def runtimes():
-    """Each context that shares with no other has one thread for its loop."""
+    """How many runtimes this process has. Each has one loop thread, and contexts may share it."""
     names = []
     for path in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):
@@ -35,28 +40,9 @@ def runtimes():
     return names.count("plait-loop\n")
 
 
-def start_backend(store, backend="plait", **options):
-    place = {"rank": int(os.getenv("RANK", "0")), "world_size": int(os.getenv("WORLD_SIZE", "1"))}
-    if isinstance(store, Path):
-        store = dist.FileStore(str(store), -1)
-    dist.init_process_group(backend, store=store, **place | {"timeout": TIMEOUT} | options)
-
-
-@pytest.fixture
-def launch(tmp_path):
-    """Runs `body(rank, store)` on ranks that have a launcher's variables."""
-
-    def run(size, body, **variables):
-        def main(rank):
-            torch.set_num_threads(1)
-            return body(rank, tmp_path / "store")
-
-        with Job(size, **variables) as job:
-            for rank in range(size):
-                job.fork(rank, lambda rank=rank: main(rank))
-            return job.results()
-
-    return run
+def launch(size, body, killed=(), launcher=True):
+    """Returns each rank's `body(rank, store)`, where `store` is a path for a FileStore."""
+    return fork(size, lambda rank, folder: body(rank, folder / "store"), killed, launcher=launcher)
 
 
 def assert_trains(pipe):
@@ -68,7 +54,7 @@ def make_pipeline(**options):
 
 
 @pytest.mark.parametrize("first", ["backend", "init"])
-def test_all_parts_share_one_context_and_keep_their_own_order(launch, first):
+def test_all_parts_share_one_context_and_keep_their_own_order(first):
     def body(rank, store):
         if first == "init":
             plait.init(timeout=77)
@@ -97,7 +83,7 @@ def test_all_parts_share_one_context_and_keep_their_own_order(launch, first):
     launch(2, body)
 
 
-def test_each_part_outlives_the_others_and_the_last_releases_all(launch):
+def test_each_part_outlives_the_others_and_the_last_releases_all():
     def body(_, store):
         before = held_resources()
         start_backend(store)
@@ -126,7 +112,7 @@ def test_each_part_outlives_the_others_and_the_last_releases_all(launch):
     launch(2, body)
 
 
-def test_a_context_has_an_engine_of_its_own(launch):
+def test_a_context_has_an_engine_of_its_own():
     def body(rank, store):
         start_backend(store)
         x, release = torch.zeros(1), threading.Event()
@@ -140,7 +126,7 @@ def test_a_context_has_an_engine_of_its_own(launch):
         with plait.init() as context:  # Neither the sync nor the close waits for the backend.
             context.cluster_sync()
             context.engine.submit(lambda: 1 / 0)
-        plait.init().rank_sync()  # The failure has gone with its context.
+        plait.init().rank_sync()  # The new context does not inherit the failure.
         release.set()
         blocked.wait()
         dist.send(torch.ones(1), 1 - rank)
@@ -149,7 +135,7 @@ def test_a_context_has_an_engine_of_its_own(launch):
     launch(2, body)
 
 
-def test_closing_a_shared_context_dismisses_its_workers(launch):
+def test_closing_a_shared_context_stops_its_workers():
     def body(rank, store):
         start_backend(store)
         with plait.init():
@@ -161,7 +147,7 @@ def test_closing_a_shared_context_dismisses_its_workers(launch):
     launch(2, body)
 
 
-def test_closing_a_shared_context_ends_its_serving_on_another_thread(launch):
+def test_closing_a_shared_context_ends_its_serving_on_another_thread():
     def body(rank, store):
         start_backend(store)
         if rank == 1:
@@ -180,7 +166,7 @@ def test_closing_a_shared_context_ends_its_serving_on_another_thread(launch):
     launch(2, body)
 
 
-def test_orders_that_a_closed_context_never_served_reach_no_later_one(launch):
+def test_rpcs_that_a_closed_context_never_served_reach_no_later_one():
     def echo(value):
         return value
 
@@ -204,7 +190,7 @@ def test_orders_that_a_closed_context_never_served_reach_no_later_one(launch):
 
 
 @pytest.mark.parametrize("alone", [False, True], ids=["shared", "no longer shared on rank 0"])
-def test_a_sync_ends_when_a_rank_closes_its_shared_context(launch, alone):
+def test_a_sync_ends_when_a_rank_closes_its_shared_context(alone):
     done = Latch()
 
     def body(rank, store):
@@ -221,7 +207,7 @@ def test_a_sync_ends_when_a_rank_closes_its_shared_context(launch, alone):
     launch(2, body)
 
 
-def test_init_keeps_to_the_job_that_its_arguments_describe(launch):
+def test_init_keeps_to_the_job_that_its_arguments_describe():
     def body(rank, store):
         start_backend(store)
         with plait.init(rank=rank, size=3) if rank else plait.init() as context:
@@ -246,17 +232,17 @@ def test_init_keeps_to_the_job_that_its_arguments_describe(launch):
     launch(3, body)
 
 
-def test_without_a_launcher_one_rank_may_init_alone(launch):
+def test_without_a_launcher_one_rank_may_init_alone():
     def body(rank, store):
         start_backend(store, rank=rank, world_size=2)
         if rank == 1:
             assert plait.init().world.members == [0]
         assert_usable()
 
-    launch(2, body, RANK=None, WORLD_SIZE=None)
+    launch(2, body, launcher=False)
 
 
-def test_ranks_may_init_on_either_side_of_destroying_the_backend(launch):
+def test_ranks_may_init_on_either_side_of_destroying_the_backend():
     def body(rank, store):
         start_backend(store)
         assert_usable()
@@ -268,7 +254,7 @@ def test_ranks_may_init_on_either_side_of_destroying_the_backend(launch):
 
 
 @pytest.mark.parametrize("sharers", [(0, 1), (1,)])
-def test_a_backend_with_other_ranks_shares_only_what_all_have(launch, sharers):
+def test_a_backend_with_other_ranks_shares_only_what_all_have(sharers):
     def body(rank, store):
         if rank in sharers:
             plait.init() if len(sharers) == 2 else plait.init(rank=0, size=1)
@@ -281,7 +267,7 @@ def test_a_backend_with_other_ranks_shares_only_what_all_have(launch, sharers):
     assert launch(2, body) == [1, 3 - len(sharers)]
 
 
-def test_a_forked_child_starts_afresh_and_leaves_its_parent_alone(launch):
+def test_a_forked_child_starts_afresh_and_leaves_its_parent_alone():
     def body(_, store):
         start_backend(store)
         context = plait.init()
@@ -299,7 +285,7 @@ def test_a_forked_child_starts_afresh_and_leaves_its_parent_alone(launch):
     launch(2, body)
 
 
-def test_the_survivors_share_the_shrunk_backend(launch):
+def test_the_survivors_share_the_shrunk_backend():
     def body(rank, store):
         start_backend(store)
         assert_usable()
@@ -316,10 +302,10 @@ def test_the_survivors_share_the_shrunk_backend(launch):
             plait.Worker()
         assert runtimes() == 1
 
-    launch(3, body)
+    launch(3, body, killed=[0])
 
 
-def test_tables_start_anew_after_a_recovery(launch):
+def test_tables_start_anew_after_a_recovery():
     def train(victim):
         with plait.ps.init(layout="colocated") as job:
             job.step()
@@ -335,11 +321,11 @@ def test_tables_start_anew_after_a_recovery(launch):
         plait.torch.recover()
         return train(False)
 
-    assert launch(3, body) == [2, 2, None]
+    assert launch(3, body, killed=[2]) == [2, 2, None]
 
 
 @pytest.mark.parametrize("first", ["backend", "init"])
-def test_ctrl_c_and_call_sites_reach_whichever_part_was_called(launch, first):
+def test_ctrl_c_and_call_sites_work_in_the_backend_and_in_the_context(first):
     interrupted = Latch()
 
     def assert_interrupted(call):
@@ -375,7 +361,7 @@ def test_ctrl_c_and_call_sites_reach_whichever_part_was_called(launch, first):
 
 @pytest.mark.parametrize("backend", ["plait", "gloo"])
 @pytest.mark.parametrize("fate", ["late", "dead"])
-def test_a_pipeline_names_a_rank_that_does_not_join(launch, backend, fate):
+def test_a_pipeline_names_a_rank_that_does_not_join(backend, fate):
     started, given_up = Latch(), Latch()
 
     def body(rank, store):
@@ -393,10 +379,10 @@ def test_a_pipeline_names_a_rank_that_does_not_join(launch, backend, fate):
             split_sequential(nn.Sequential(nn.Linear(2, 2)), 1, torch.ones(1, 2))
         return given_up.arrive()
 
-    launch(2, body)
+    launch(2, body, killed=[1] if fate == "dead" else [])
 
 
-def test_a_rank_learns_through_the_store_who_is_late_and_may_try_again(launch):
+def test_a_rank_learns_through_the_store_who_is_late_and_may_try_again():
     given_up = Latch()
 
     def names_rank_2():
@@ -425,7 +411,7 @@ def test_a_rank_learns_through_the_store_who_is_late_and_may_try_again(launch):
     launch(3, body)
 
 
-def test_a_pipeline_on_gloo_shares_the_open_context(launch):
+def test_a_pipeline_on_gloo_shares_the_open_context():
     def body(_, store):
         plait.init()
         start_backend(store, "gloo")
@@ -438,7 +424,7 @@ def test_a_pipeline_on_gloo_shares_the_open_context(launch):
 
 
 class PlainStore(dist.Store):
-    """It has what Gloo needs, and no check()."""
+    """A store with the methods that Gloo needs, which do not include check()."""
 
     def __init__(self, folder):
         super().__init__()
@@ -463,7 +449,7 @@ class PlainStore(dist.Store):
 
 
 @pytest.mark.parametrize("backend", ["plait", "gloo"])
-def test_a_python_store_needs_no_check(launch, backend):
+def test_a_python_store_needs_no_check(backend):
     def body(_, folder):
         store = PlainStore(folder)
         start_backend(store, backend)

@@ -17,7 +17,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .ranks import run
+from .jobs import run
 
 
 def network():
@@ -64,7 +64,7 @@ def ddp_with_half_precision_hook():
 
 
 def ddp_with_power_sgd():
-    # Or the hook synchronises the CPU as a GPU, and raises.
+    # Otherwise the hook calls torch.cuda.synchronize() for the CPU device, and raises.
     torch.cuda.is_available = lambda: False
     model = DistributedDataParallel(network())
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)

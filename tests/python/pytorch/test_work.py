@@ -1,4 +1,4 @@
-"""Handles, futures and profiler events."""
+"""The backend's Work handles, their futures, and its profiler events."""
 
 import gc
 import os
@@ -7,24 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from torch.distributed import distributed_c10d as c10d
 
-from .ranks import all_gather_single, assert_equal, assert_usable, on_ranks
-
-
-def issue_before_peer(call, then=lambda work: None):
-    """Rank 0 makes the call, and runs `then` on it, before rank 1 makes it."""
-    store = c10d._get_default_store()
-    if dist.get_rank() == 1:
-        store.wait(["issued"])
-    work = call()
-    if dist.get_rank() == 0:
-        then(work)
-        store.set("issued", "")
-    return work
+from .helpers import (
+    all_gather_single,
+    assert_equal,
+    assert_usable,
+    issue_before_peer,
+)
+from .jobs import distributed_test
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_work_completes_without_being_waited_on():
     def still_running(work):
         assert not work.is_completed()
@@ -41,7 +34,7 @@ def test_work_completes_without_being_waited_on():
     assert work.get_future_result().wait() == 0
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_a_callback_may_block_on_another_collective():
     def again(future):
         return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
@@ -55,7 +48,7 @@ def test_a_callback_may_block_on_another_collective():
     assert issue_before_peer(chain).wait().tolist() == [8, 8]
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_a_future_carries_the_error():
     x = torch.ones(1 + dist.get_rank())
     work = dist.all_reduce(x, async_op=True)
@@ -64,7 +57,7 @@ def test_a_future_carries_the_error():
     assert work.get_future_result().wait() == 2
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_a_dropped_handle_keeps_its_tensor():
     count = 10_000_000  # Large enough that freeing it would unmap it.
     if dist.get_rank() == 0:
@@ -79,7 +72,7 @@ def test_a_dropped_handle_keeps_its_tensor():
     dist.barrier()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_many_calls_in_flight_keep_their_order():
     x = torch.ones(1, dtype=torch.float64)
     futures = [dist.all_reduce(x, async_op=True).get_future() for _ in range(200)]
@@ -88,7 +81,7 @@ def test_many_calls_in_flight_keep_their_order():
     torch.futures.wait_all(futures)
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_finished_work_leaves_the_registry_of_compiled_graphs():
     x = torch.ones(1)
     with functional.allow_inflight_collective_as_graph_input_ctx():
@@ -100,7 +93,7 @@ def test_finished_work_leaves_the_registry_of_compiled_graphs():
     assert x.item() == 4
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_debugging_aids_take_blocking_and_asynchronous_calls():
     os.environ["TORCH_FR_BUFFER_SIZE"] = "100"
     recorded = dist.new_group()
@@ -111,7 +104,7 @@ def test_debugging_aids_take_blocking_and_asynchronous_calls():
         dist.barrier(group, async_op=True).wait()
 
 
-@on_ranks(2)
+@distributed_test(2)
 def test_profiler_events():
     x = torch.ones(2, 3)
     with torch.profiler.profile(record_shapes=True) as profile:

@@ -1,0 +1,78 @@
+"""Runs functions on the ranks of a ranks.Job, within a default process group of PyTorch's."""
+
+import functools
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from ranks import HANG_TIMEOUT, Job
+
+TIMEOUT = timedelta(seconds=HANG_TIMEOUT)  # Of process groups.
+
+# The backend must start from a store alone, so by default ranks get no variables of a launcher.
+_NO_LAUNCHER = dict.fromkeys(["RANK", "WORLD_SIZE", "PLAIT_JOB"])
+
+
+def fork(size, body, killed=(), *, launcher=False, capture=True):
+    """Returns each rank's `body(rank, folder)`. The ranks share `folder`, which starts empty.
+
+    Exactly the ranks in `killed` must die, and give None. With `launcher` the ranks get RANK and
+    the other variables that `plait.init()` needs.
+    """
+
+    def main(rank):
+        torch.set_num_threads(1)
+        return body(rank, Path(folder))
+
+    variables = {} if launcher else _NO_LAUNCHER
+    with tempfile.TemporaryDirectory() as folder, Job(size, capture=capture, **variables) as job:
+        job.fork_all(main)
+        # Longer than TIMEOUT, so that a call's own error comes first.
+        return job.results(3 * HANG_TIMEOUT, killed)
+
+
+def run(size, body, backend="plait", killed=()):
+    """Returns each rank's `body()`, called within a default process group."""
+
+    def main(rank, folder):
+        store = dist.FileStore(str(folder / "store"), -1)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+        result = body()
+        if backend == "gloo":
+            dist.barrier()  # On Gloo, a rank that exits can fail the last call of the others.
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        return result
+
+    return fork(size, main, killed)
+
+
+def distributed_test(size, **options):
+    """Makes a test run on each of `size` ranks. `options` are those of `run`."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**fixtures):
+            run(size, lambda: test(**fixtures), **options)
+
+        return launch
+
+    return decorate
+
+
+def on_gloo_and_plait(size):
+    """Like `distributed_test`, but first runs the test on Gloo, which is the specification."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**fixtures):
+            if torch.__version__ >= (2, 14):  # Before that Gloo lacks some calls.
+                distributed_test(size, backend="gloo")(test)(**fixtures)
+            distributed_test(size)(test)(**fixtures)
+
+        return launch
+
+    return decorate
