@@ -9,7 +9,8 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 python := .venv/bin/python
 install := $(python) -m pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python
 
-.PHONY: demo test bench lint tsan asan build-tsan build-asan install install-with-tests clean
+.PHONY: demo test bench lint check-includes tsan asan build-tsan build-asan install \
+  install-with-tests clean
 .PRECIOUS: .venv/has-%
 .NOTPARALLEL:
 
@@ -26,6 +27,10 @@ bench: install
 lint: install .venv/has-lint
 	$(python) .ci/lint.py
 
+# Without unity builds or precompiled headers, which hide missing includes.
+check-includes: .venv/has-build
+	$(python) .ci/check_includes.py $(ARGS)
+
 # UCX's hooks on mmap clash with the sanitizers' own.
 tsan asan: export UCX_MEM_EVENTS := no
 tsan asan: export UCX_MEM_MMAP_HOOK_MODE := none
@@ -33,7 +38,7 @@ tsan asan: export UCX_MEM_MMAP_HOOK_MODE := none
 # and crash on a wrong guess. They see those blocks through malloc anyway.
 tsan: export TSAN_OPTIONS := intercept_tls_get_addr=0 $(TSAN_OPTIONS)
 asan: export ASAN_OPTIONS := intercept_tls_get_addr=0 $(ASAN_OPTIONS)
-# These start no thread.
+# These tests start no thread, so ThreadSanitizer has nothing to find in them.
 tsan: export GTEST_FILTER := -SimulatedActors.*
 tsan asan: %: build-%
 	ctest --test-dir build/$@ --parallel $(JOBS) --output-on-failure
@@ -43,9 +48,11 @@ build-tsan: optimise := -O1
 build-asan: sanitizers := address,undefined
 # With UBSan, -O1 costs more time to compile than it saves.
 build-asan: optimise := -Og
+# CMake finds {fmt} and nlohmann/json among the packages of Python_EXECUTABLE.
 build-tsan build-asan: build-%: .venv/has-build
 	cmake -S . -B build/$* -G Ninja -DPLAIT_BUILD_TESTS=ON -DPLAIT_SANITIZE=$(sanitizers) \
-	  -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE="$(optimise) -g1"
+	  -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE="$(optimise) -g1" \
+	  -DPython_EXECUTABLE="$(CURDIR)/$(python)"
 	cmake --build build/$*
 
 install: .venv/has-build .venv/has-run
@@ -63,7 +70,7 @@ install-with-tests: .venv/has-build .venv/has-run
 	$(python) -m pip install --quiet "pip>=25.1"
 	@touch $@
 
-# One of the dependency groups in pyproject.toml.
+# Installs one of the dependency groups in pyproject.toml.
 .venv/has-%: pyproject.toml .venv/has-pip
 	$(python) -m pip install --group $*
 	@touch $@

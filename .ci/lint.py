@@ -1,25 +1,30 @@
 """Runs clang-format, ruff and clang-tidy on all code, and mypy on the Python source."""
 
-import json
-import os
+import itertools
 import re
-import shlex
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from common import all_pass, compile_commands, tracked
 
 from plait.torch import _build
 
 BUILD = Path("build/lint")
-# Sources that this build may leave out, and that need no flags.
-PLAIN = [
-    Path(name).resolve()
-    for name in ("examples/cpp_training/train.cc", "src/transport/ucx/absent.cc")
-]
+# Sources that this build may leave out, and that need only include paths: the example, and the
+# stand-ins for optional libraries.
+PLAIN = [Path(name).resolve() for name in tracked("examples/*.cc", "src/*absent.cc")]
+# The benchmark programs that CMake does not build, each with a peer's header that it needs.
+PEER_HEADERS = {
+    "bench/actor_hop.cc": "peers/include/oneapi",
+    "bench/native/mpi_library.cc": "mpich/include/mpi.h",
+    "bench/threads/openmp.cc": "peers/include/omp.h",
+    "bench/threads/taskflow.cc": "peers/include/taskflow",
+    "bench/threads/tbb.cc": "peers/include/oneapi",
+}
 ADAPTER = Path("python/plait/torch/adapter/adapter.cc")
 TIDY = ["clang-tidy", "--quiet", "--config-file=.clang-tidy", "--extra-arg=-Wthread-safety"]
-# Clang knows not all of GCC's flags, and finds a deprecated call inside its stable_sort.
+# Clang does not know all of GCC's flags, and finds a deprecated call in libstdc++'s stable_sort.
 TIDY += ["--extra-arg=-Wno-unknown-warning-option", "--extra-arg=-Wno-deprecated-declarations"]
 UNGUARDED = """#include "plait/mutex.h"
 plait::Mutex mutex;
@@ -28,51 +33,41 @@ void add() { ++count; }
 """
 
 
-def tracked(*patterns: str) -> list[str]:
-    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", *patterns]
-    names = subprocess.run(listing, check=True, capture_output=True, text=True).stdout.split("\0")
-    return [name for name in names if Path(name).is_file()]
-
-
-def passes(command: list[str]) -> bool:
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if done.returncode:
-        print(f"failed: {shlex.join(command)[:200]}\n{done.stdout}", flush=True)
-    return done.returncode == 0
+def plain_flags(units: dict[Path, list[str]]) -> list[str]:
+    """The flags for PLAIN. They include the folders in which CMake found the libraries' headers."""
+    pairs = (pair for command in units.values() for pair in itertools.pairwise(command))
+    folders = sorted({folder for flag, folder in pairs if flag == "-isystem"})
+    return ["-std=c++20", "-Iinclude", "-Isrc", *(f"-isystem{folder}" for folder in folders)]
 
 
 def tidy_commands() -> list[list[str]]:
-    options = ["BUILD_TESTS", "BUILD_BENCHMARKS", "BUILD_PYTHON"]
-    configure = ["cmake", "-S", ".", "-B", str(BUILD), "-G", "Ninja", "--log-level=WARNING"]
-    configure += [f"-DPLAIT_{option}=ON" for option in options]
-    configure += ["-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON"]  # Clang cannot read GCC's.
-    subprocess.run([*configure, f"-DPython_EXECUTABLE={sys.executable}"], check=True)
-    entries = json.loads((BUILD / "compile_commands.json").read_text())
+    units = compile_commands(BUILD)
     ours = {Path(name).resolve() for name in tracked("*.cc")}
     unchecked = set(ours)
     commands = []
-    for unit in [
-        ADAPTER.resolve(),
-        *PLAIN,
-        *sorted({Path(entry["file"]) for entry in entries}),
-    ]:
-        # Most units only include their target's sources.
+    for unit in [ADAPTER.resolve(), *PLAIN, *sorted(units)]:
+        # Most units are unity files, which only include their target's sources.
         included = re.findall(r'#include "(.*\.cc)"', unit.read_text())
         sources = ours & {unit, *((unit.parent / name).resolve() for name in included)}
         unchecked -= sources
         if unit == ADAPTER.resolve():
             commands.append([*TIDY, str(unit), "--", *_build.compile_flags()])
         elif unit in PLAIN:
-            commands.append([*TIDY, str(unit), "--", "-std=c++20", "-Iinclude", "-Isrc"])
+            commands.append([*TIDY, str(unit), "--", *plain_flags(units)])
         elif sources:
             commands.append([*TIDY, "-p", str(BUILD), str(unit)])
+    for name, needed in PEER_HEADERS.items():
+        header = Path("build/bench", needed)
+        if header.exists():
+            unchecked.remove(Path(name).resolve())
+            commands.append([*TIDY, name, "--", *plain_flags(units), f"-isystem{header.parent}"])
     for source in sorted(unchecked):
         print(f"clang-tidy: {source.relative_to(Path.cwd())} needs a library that is not here")
     return commands
 
 
 def checks_locks() -> bool:
-    """Whether a missing lock fails the lint. A changed flag or macro would end that in silence."""
+    """Whether clang-tidy reports a missing lock. A changed flag or macro could stop that unseen."""
     source = BUILD / "unguarded.cc"
     source.write_text(UNGUARDED)
     command = [*TIDY, str(source), "--", "-std=c++20", "-Iinclude"]
@@ -90,9 +85,8 @@ def main() -> int:
         ["ruff", "check"],
         ["mypy"],
     ]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(passes, quick + tidy_commands()))
-    return 0 if checks_locks() and all(results) else 1
+    passed = all_pass(quick + tidy_commands())
+    return 0 if checks_locks() and passed else 1
 
 
 if __name__ == "__main__":
