@@ -109,6 +109,7 @@ def test_a_callback_that_waits_in_another_group_holds_up_no_barrier():
     if dist.get_rank() == 1:
         assert_usable(other)
     blocked.wait()
+    dist.barrier(other)  # Gloo aborts if the callback is the last to hold its group.
 
 
 @pytest.mark.parametrize("ending", ["poll", "future"])

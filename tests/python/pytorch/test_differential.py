@@ -109,13 +109,13 @@ class RandomCall:
         if self.ending == "drop":
             self.work = None
         elif "callback" in self.ending:
-            self.chained = self.future().then(lambda _: self.snapshot())
+            # The callback must not hold `self`, and with it the group. A Gloo thread that drops
+            # the last reference to its group joins itself, which aborts the process.
+            results = self.results
+            self.chained = self.future().then(lambda _: plain(results))
 
     def future(self):
         return self.work.get_future() if isinstance(self.work, dist.Work) else self.work
-
-    def snapshot(self):
-        return [result.detach().to_dense().clone() for result in self.results]
 
     def await_end(self):
         if self.ending in ("wait", "timed wait", "wait for callback"):
@@ -136,7 +136,7 @@ class RandomCall:
             self.await_end()
         if not self.is_defined:
             return {}
-        seen = {"values": self.snapshot()}
+        seen = {"values": plain(self.results)}
         if "callback" in self.ending:
             assert self.chained.done()
             seen["in the callback"] = self.chained.value()
