@@ -55,17 +55,29 @@ def test_finished_work_has_run_its_callbacks():
         assert chained.done()
 
 
-@pytest.mark.parametrize(
-    "second", [dist.barrier, lambda **how: dist.all_reduce(torch.ones(1), **how)]
-)
-@distributed_test(2)
-def test_a_callback_may_wait_for_a_later_future(second):
+def wait_in_a_callback(later_call):
     def issue():
         f1 = dist.all_reduce(torch.ones(1), async_op=True).get_future()
-        f2 = second(async_op=True).get_future()
+        f2 = later_call(async_op=True).get_future()
         return f1.then(lambda _: f2.wait() is not None)
 
     assert issue_before_peer(issue).wait()
+
+
+@distributed_test(2)
+def test_a_callback_may_wait_for_a_later_future():
+    wait_in_a_callback(lambda **how: dist.all_reduce(torch.ones(1), **how))
+
+
+@distributed_test(2)
+def test_the_timeout_frees_a_callback_that_waits_for_a_later_barrier():
+    """The barrier in turn waits for the callback."""
+    store_barrier()
+    dist.group.WORLD.set_timeout(timedelta(seconds=5))
+    wait_in_a_callback(dist.barrier)
+    dist.group.WORLD.set_timeout(TIMEOUT)
+    store_barrier()
+    assert_usable()
 
 
 @distributed_test(3)
