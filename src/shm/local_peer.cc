@@ -21,7 +21,7 @@ bool read_process(int pid, uint64_t address, std::span<std::byte> to) {
 
 }  // namespace
 
-LocalPeer::LocalPeer(Fd doorbell, Fd wake_fd, Fd arena, int pid)
+LocalPeer::LocalPeer(SharedDoorbell doorbell, Fd wake_fd, Fd arena, int pid)
     : doorbell_(std::move(doorbell)),
       wake_fd_(std::move(wake_fd)),
       arena_(std::move(arena)),

@@ -4,21 +4,32 @@
 
 #include "transport/shm/ring.h"
 
+#include <sys/stat.h>
+
 #include <cstring>
+#include <stdexcept>
 
 #include "base/arithmetic.h"
+#include "base/failure.h"
 #include "base/wait.h"
 
 namespace plait {
 namespace {
 
 constexpr size_t kCapacity = RingMemory::kCapacityBytes;
+constexpr size_t kPairBytes = 2 * sizeof(RingMemory);
 constexpr size_t kRecordHeaderBytes = sizeof(uint64_t);
 // A header is 0 (no record yet), kWrap (continue at the ring's start), or the message's size plus
 // 1.
 constexpr uint64_t kWrap = ~uint64_t{0};
 
 static_assert(2 * (kMaxMessageBytes + 2 * kCacheLineBytes) <= kCapacity);
+
+struct stat status_of(const Fd& file) {
+  struct stat status{};
+  ::fstat(file.get(), &status);
+  return status;
+}
 
 size_t record_bytes(size_t size_bytes) {
   return round_up(kRecordHeaderBytes + size_bytes, kCacheLineBytes);
@@ -90,6 +101,36 @@ bool RingReader::release() {
   memory_->read_position.store(position_, std::memory_order_release);
   EventCount::full_fence();
   return memory_->wants_room.load(std::memory_order_relaxed) && memory_->wants_room.exchange(false);
+}
+
+RingPair RingPair::create() {
+  return {create_memory_file("plait-rings", kPairBytes), /*dialled=*/true};
+}
+
+RingPair RingPair::accept(Fd file) {
+  Reader::require(std::cmp_greater_equal(status_of(file).st_size, kPairBytes));
+  return {std::move(file), /*dialled=*/false};
+}
+
+void RingPair::drop_file() {
+  keeps_file_ = false;
+  if (mapping_.data() != nullptr) file_ = {};
+}
+
+bool RingPair::is_touched() const {
+  return mapping_.data() != nullptr || status_of(file_).st_blocks != 0;
+}
+
+void RingPair::map() {
+  try {
+    mapping_ = Mapping(file_, kPairBytes);
+  } catch (const Error& error) {
+    throw std::runtime_error(Failure::from(error).text);
+  }
+  auto* const memory = reinterpret_cast<RingMemory*>(mapping_.data());
+  writer_ = RingWriter(memory + (dialled_ ? 0 : 1));
+  reader_ = RingReader(memory + (dialled_ ? 1 : 0));
+  if (!keeps_file_) file_ = {};
 }
 
 }  // namespace plait

@@ -4,9 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/wire.h"
+#include "shm/mapping.h"
 #include "transport/transport.h"
 
 namespace plait {
@@ -62,6 +64,44 @@ class RingReader {
  private:
   RingMemory* memory_;
   uint64_t position_ = 0;
+};
+
+// One process's ends of the two rings between it and a peer. Their file has no pages until a ring
+// is used, and is mapped only then.
+class RingPair {
+ public:
+  // For the process that dials.
+  static RingPair create();
+  // For the other process. Throws Error if the file is too short.
+  static RingPair accept(Fd file);
+
+  // Open until drop_file() has been called and the rings are mapped.
+  const Fd& file() const { return file_; }
+  void drop_file();
+  // Whether either process may have written anything.
+  bool is_touched() const;
+
+  // These two map the rings if need be. No caller can undo its work if that fails, so they throw
+  // std::runtime_error rather than Error, which fails the event loop.
+  RingWriter& writer() {
+    if (mapping_.data() == nullptr) map();
+    return writer_;
+  }
+  RingReader& reader() {
+    if (mapping_.data() == nullptr) map();
+    return reader_;
+  }
+
+ private:
+  RingPair(Fd file, bool dialled) : file_(std::move(file)), dialled_(dialled) {}
+  void map();
+
+  Fd file_;
+  bool dialled_;
+  bool keeps_file_ = true;
+  Mapping mapping_;
+  RingWriter writer_;
+  RingReader reader_;
 };
 
 }  // namespace plait

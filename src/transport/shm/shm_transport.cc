@@ -3,7 +3,8 @@
 //
 // The dialling side creates a file with two ring buffers and sends it over a Unix socket in a hello
 // packet, and the other side answers with its own hello. A hello also carries the descriptors with
-// which to wake its sender and to map the sender's buffers. Every later packet is a window's file.
+// which to wake its sender and to map the sender's buffers, and the number that its receiver sets
+// in the sender's SenderFlags with its first message. Every later packet is a window's file.
 
 #include "transport/shm/shm_transport.h"
 
@@ -19,23 +20,29 @@
 namespace plait {
 namespace {
 
-// Starts a hello. The layout of hellos, rings and doorbells is the same in all protocol versions,
+// Starts a hello. Protocol versions only append to the layout of hellos, rings and doorbells,
 // so that rank 0 can tell a rank of another version why it is refused.
 constexpr uint64_t kHelloMagic = 0x316b6e6c74696170;
 
 // The descriptors of a hello. The last is missing where the kernel has no pidfds.
 enum HelloFd : uint8_t { kRingsFd, kDoorbellFd, kWakeFd, kArenaFd, kProcessFd };
 
-constexpr size_t kRingsBytes = 2 * sizeof(RingMemory);
 // How much one poll() reads from each peer, so that none starves the others.
 constexpr size_t kBytesPerPoll = 256 << 10;
 
-// Returns the sender's address. Throws Error unless the hello is well formed and has `token`.
-std::string check_hello(const UnixPacket& hello, const std::string& token) {
+struct Hello {
+  std::string address;
+  std::optional<uint32_t> number;  // See Connection::own_number.
+};
+
+// Throws Error unless the hello is well formed and has `token`.
+Hello read_hello(const UnixPacket& hello, const std::string& token) {
   Reader reader(hello.bytes);
   Reader::require(reader.get<uint64_t>() == kHelloMagic && reader.get_text() == token &&
                   hello.fds.size() >= kProcessFd);
-  return reader.get_text();
+  Hello read{reader.get_text(), std::nullopt};
+  if (!reader.rest().empty()) read.number = reader.get<uint32_t>();
+  return read;
 }
 
 }  // namespace
@@ -84,14 +91,10 @@ void ShmTransport::connect(PeerId peer) {
 void ShmTransport::dial(PeerId peer) {
   try {
     Fd socket = connect_unix(peers_[static_cast<size_t>(peer)].address);
-    if (connection(peer) == nullptr) {
-      Fd rings = create_memory_file("plait-rings", kRingsBytes);
-      Connection& opened = open_connection(peer, {}, rings, /*dialled=*/true);
-      opened.unsent_rings = std::move(rings);
-    }
+    if (connection(peer) == nullptr) open_connection(peer, {}, RingPair::create());
     if (!socket) return;
     connection(peer)->socket = std::move(socket);
-    send_hello(peer, std::exchange(connection(peer)->unsent_rings, {}));
+    send_hello(peer);
   } catch (const Error& error) {
     drop(peer, DisconnectCause::never_connected, Failure::from(error).text);
   }
@@ -100,7 +103,7 @@ void ShmTransport::dial(PeerId peer) {
 void ShmTransport::tick(Time /*now*/) {
   // Backwards and by index, since a dial that fails removes its connection.
   for (size_t i = open_peers_.size(); i-- > 0;) {
-    if (i < open_peers_.size() && connection(open_peers_[i])->unsent_rings) dial(open_peers_[i]);
+    if (i < open_peers_.size() && !connection(open_peers_[i])->socket) dial(open_peers_[i]);
   }
 }
 
@@ -131,13 +134,13 @@ void ShmTransport::read_first_hello(int fd) {
   try {
     UnixPacket hello = receive_packet(socket);
     if (hello.status == UnixPacket::Status::none_yet) return;
-    const PeerId dialler = peer(check_hello(hello, token_));
+    const PeerId dialler = peer(read_hello(hello, token_).address);
     Reader::require(connection(dialler) == nullptr);
     poller_.unwatch(socket);
     opened = dialler;
-    open_connection(dialler, std::move(socket), hello.fds[kRingsFd], /*dialled=*/false);
+    open_connection(dialler, std::move(socket), RingPair::accept(std::move(hello.fds[kRingsFd])));
     on_hello(dialler, hello);
-    send_hello(dialler, hello.fds[kRingsFd]);
+    send_hello(dialler);
   } catch (const Error& error) {
     poller_.unwatch(socket);
     if (opened) drop(*opened, DisconnectCause::never_connected, Failure::from(error).text);
@@ -145,34 +148,31 @@ void ShmTransport::read_first_hello(int fd) {
   unauthenticated_.erase(fd);
 }
 
-ShmTransport::Connection& ShmTransport::open_connection(PeerId peer, Fd socket, const Fd& rings,
-                                                        bool dialled) {
-  auto made = std::make_unique<Connection>();
-  made->socket = std::move(socket);
-  made->rings = Mapping(rings, kRingsBytes);
-  auto* const memory = reinterpret_cast<RingMemory*>(made->rings.data());
-  made->writer = RingWriter(memory + (dialled ? 0 : 1));
-  made->reader = RingReader(memory + (dialled ? 1 : 0));
+void ShmTransport::open_connection(PeerId peer, Fd socket, RingPair rings) {
+  auto made = std::make_unique<Connection>(
+      Connection{.socket = std::move(socket), .rings = std::move(rings)});
   open_peers_.push_back(peer);
-  return *(peers_[static_cast<size_t>(peer)].connection = std::move(made));
+  peers_[static_cast<size_t>(peer)].connection = std::move(made);
 }
 
-void ShmTransport::send_hello(PeerId peer, const Fd& rings) {
-  const Connection& to = *connection(peer);
+void ShmTransport::send_hello(PeerId peer) {
+  Connection& to = *connection(peer);
   poller_.watch(to.socket, [this, peer] { read_socket(peer, /*process_ended=*/false); });
-  std::vector<int> fds = {rings.get(), doorbell_.file().get(), poller_.wake_fd().get(),
+  std::vector<int> fds = {to.rings.file().get(), doorbell_.file().get(), poller_.wake_fd().get(),
                           arena_->file().get()};
   if (own_process_) fds.push_back(own_process_.get());
   // If the peer has already ended, read_socket() finds that out.
-  send_packet(to.socket, Writer().put(kHelloMagic).put_text(token_).put_text(address_).bytes(),
-              fds);
+  send_packet(to.socket,
+              Writer().put(kHelloMagic).put_text(token_).put_text(address_).put(peer).bytes(), fds);
+  to.rings.drop_file();
 }
 
 void ShmTransport::on_hello(PeerId peer, UnixPacket& hello) {
   Connection& with = *connection(peer);
+  with.own_number = read_hello(hello, token_).number;
   with.local_peer = std::make_shared<const LocalPeer>(
-      std::move(hello.fds[kDoorbellFd]), std::move(hello.fds[kWakeFd]),
-      std::move(hello.fds[kArenaFd]), peer_pid(with.socket.get()));
+      SharedDoorbell(std::move(hello.fds[kDoorbellFd]), with.own_number.has_value()),
+      std::move(hello.fds[kWakeFd]), std::move(hello.fds[kArenaFd]), peer_pid(with.socket.get()));
   arena_->notify_of_frees(with.local_peer);
   if (hello.fds.size() > kProcessFd) {
     with.process = std::move(hello.fds[kProcessFd]);
@@ -180,7 +180,9 @@ void ShmTransport::on_hello(PeerId peer, UnixPacket& hello) {
       if (is_readable(connection(peer)->process)) read_socket(peer, /*process_ended=*/true);
     });
   }
-  // Wake the peer for the messages that were put in the ring before its hello came.
+  with.is_polled = may_have_sent(peer);
+  // Tell the peer of the messages that were put in the ring before its hello came.
+  if (with.has_sent && with.own_number) with.local_peer->senders().set(*with.own_number);
   with.local_peer->notify(kUrgentTopic | kMessageTopic);
 }
 
@@ -191,7 +193,6 @@ bool ShmTransport::receive_packets(PeerId peer) {
     if (packet.status != UnixPacket::Status::received)
       return packet.status != UnixPacket::Status::closed;
     if (!connected(peer)) {
-      check_hello(packet, token_);
       on_hello(peer, packet);
       continue;
     }
@@ -209,7 +210,7 @@ void ShmTransport::read_socket(PeerId peer, bool process_ended) {
                   "the process there closed the connection; it may have another PLAIT_SECRET");
     }
     // The peer has ended. Deliver its last messages before reporting that.
-    read_ring(peer, SIZE_MAX);
+    if (connection(peer)->rings.is_touched()) read_ring(peer, SIZE_MAX);
     drop(peer, DisconnectCause::ended, "");
   } catch (const Error& error) {
     drop(peer, DisconnectCause::unreachable, Failure::from(error).text);
@@ -236,13 +237,17 @@ void ShmTransport::send(PeerId peer, ByteSpans message, Urgency urgency) {
   Connection* const to = connection(peer);
   if (to == nullptr) return;
   const size_t size_bytes = total_bytes(message);
-  if (to->backlog.empty() && to->writer.has_room(size_bytes)) {
-    to->writer.write(message, size_bytes);
+  RingWriter& writer = to->rings.writer();
+  if (to->backlog.empty() && writer.has_room(size_bytes)) {
+    writer.write(message, size_bytes);
   } else {
     if (to->backlog.empty()) ++backlogged_count_;
-    to->writer.set_backlogged(true);
+    writer.set_backlogged(true);
     to->backlog.push_back(concatenate(message));
     urgency = Urgency::urgent;  // The peer has to make room.
+  }
+  if (!std::exchange(to->has_sent, true) && to->local_peer && to->own_number) {
+    to->local_peer->senders().set(*to->own_number);
   }
   if (!to->local_peer) return;
   to->local_peer->notify(urgency == Urgency::urgent ? kUrgentTopic | kMessageTopic : kMessageTopic);
@@ -250,25 +255,30 @@ void ShmTransport::send(PeerId peer, ByteSpans message, Urgency urgency) {
 
 bool ShmTransport::has_room(PeerId peer, size_t size_bytes) {
   Connection* const to = connection(peer);
-  return to != nullptr && to->backlog.empty() && to->writer.has_room(size_bytes);
+  return to != nullptr && to->backlog.empty() && to->rings.writer().has_room(size_bytes);
 }
 
 bool ShmTransport::has_backlog(PeerId peer) const {
-  return connected(peer) && connection(peer)->reader.is_backlogged();
+  return connected(peer) && may_have_sent(peer) && connection(peer)->rings.reader().is_backlogged();
+}
+
+bool ShmTransport::may_have_sent(PeerId peer) const {
+  return !connection(peer)->own_number || doorbell_.senders().is_set(static_cast<uint32_t>(peer));
 }
 
 // Moves queued messages into the ring. Returns whether any fitted.
 bool ShmTransport::flush_backlog(Connection& connection) {
   const size_t before = connection.backlog.size();
-  while (!connection.backlog.empty() &&
-         connection.writer.has_room(connection.backlog.front().size())) {
+  if (before == 0) return false;
+  RingWriter& writer = connection.rings.writer();
+  while (!connection.backlog.empty() && writer.has_room(connection.backlog.front().size())) {
     const Bytes message = connection.backlog.front();
-    connection.writer.write({&message, 1}, message.size());
+    writer.write({&message, 1}, message.size());
     connection.backlog.pop_front();
   }
   if (connection.backlog.size() == before) return false;
   if (connection.backlog.empty()) --backlogged_count_;
-  connection.writer.set_backlogged(!connection.backlog.empty());
+  writer.set_backlogged(!connection.backlog.empty());
   connection.local_peer->notify(kUrgentTopic | kMessageTopic);
   return true;
 }
@@ -276,28 +286,35 @@ bool ShmTransport::flush_backlog(Connection& connection) {
 // Delivers messages, and returns whether there were any.
 bool ShmTransport::read_ring(PeerId peer, size_t budget_bytes) {
   Connection& from = *connection(peer);
+  RingReader& reader = from.rings.reader();
   size_t read_bytes = 0;
   while (read_bytes < budget_bytes) {
-    const std::optional<Bytes> message = from.reader.next();
+    const std::optional<Bytes> message = reader.next();
     if (!message) break;
     read_bytes += message->size() + 1;
     receiver_->on_message(peer, *message);
   }
   if (read_bytes == 0) return false;
-  if (from.reader.release()) from.local_peer->notify_fenced(kMessageTopic);
+  if (reader.release()) from.local_peer->notify_fenced(kMessageTopic);
   return true;
 }
 
 bool ShmTransport::poll() {
   if (own_buffers_) own_buffers_->drop_freed();
+  if (doorbell_.senders().take_change()) {
+    for (const PeerId peer : open_peers_) {
+      if (connected(peer)) connection(peer)->is_polled = may_have_sent(peer);
+    }
+  }
   bool progressed = false;
   for (size_t i = 0; i < open_peers_.size(); ++i) {  // Messages may add connections.
     const PeerId peer = open_peers_[i];
     if (!connected(peer)) continue;
-    connection(peer)->local_peer->buffers().drop_freed();
+    Connection& with = *connection(peer);
+    with.local_peer->buffers().drop_freed();
     try {
-      progressed |= read_ring(peer, kBytesPerPoll);
-      if (backlogged_count_ != 0) progressed |= flush_backlog(*connection(peer));
+      if (with.is_polled) progressed |= read_ring(peer, kBytesPerPoll);
+      if (backlogged_count_ != 0) progressed |= flush_backlog(with);
     } catch (const Error& error) {
       drop(peer, DisconnectCause::unreachable, Failure::from(error).text);
       return true;

@@ -21,7 +21,8 @@
 namespace plait {
 
 // The transport between processes of one user on one host. Messages go through a ring buffer in
-// shared memory, one for each direction. A Unix socket carries only descriptors: first a hello from
+// shared memory, one for each direction, which is neither mapped nor polled before its first
+// message. A Unix socket carries only descriptors: first a hello from
 // each side, and later the memory files of windows (window.h). A pidfd reports the peer's end even
 // if its children keep the socket open. Callers hold the event loop's lock, which guards
 // everything, but flushed() reads an atomic without it.
@@ -55,14 +56,16 @@ class ShmTransport final : public Transport, private Loop::Pollable {
 
  private:
   struct Connection {
-    Fd socket;
-    Fd process;       // The peer's pidfd, if the kernel has those.
-    Fd unsent_rings;  // The rings' file, for as long as the peer's listen queue is full.
-    Mapping rings;
-    RingWriter writer;
-    RingReader reader;
-    std::shared_ptr<const LocalPeer> local_peer;  // Null until the peer's hello has come.
-    std::deque<std::vector<std::byte>> backlog;   // Messages for which the ring had no room.
+    Fd socket;        // Empty for as long as the peer's listen queue is full.
+    Fd process = {};  // The peer's pidfd, if the kernel has those.
+    RingPair rings;
+    // What to set in the peer's SenderFlags. A peer before protocol version 4 has none, and sets
+    // none.
+    std::optional<uint32_t> own_number = std::nullopt;
+    bool has_sent = false;
+    bool is_polled = false;                                 // The peer may have sent something.
+    std::shared_ptr<const LocalPeer> local_peer = nullptr;  // Null until the peer's hello has come.
+    std::deque<std::vector<std::byte>> backlog = {};  // Messages for which the ring had no room.
   };
   struct Peer {
     std::string address;
@@ -79,8 +82,9 @@ class ShmTransport final : public Transport, private Loop::Pollable {
   void accept_all();
   void read_first_hello(int fd);
   void dial(PeerId peer);
-  Connection& open_connection(PeerId peer, Fd socket, const Fd& rings, bool dialled);
-  void send_hello(PeerId peer, const Fd& rings);
+  void open_connection(PeerId peer, Fd socket, RingPair rings);
+  void send_hello(PeerId peer);
+  bool may_have_sent(PeerId peer) const;
   void on_hello(PeerId peer, UnixPacket& hello);
   bool receive_packets(PeerId peer);
   void read_socket(PeerId peer, bool process_ended);

@@ -1,5 +1,6 @@
 """How ranks on several hosts find each other, and which addresses they take."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -195,10 +196,19 @@ def test_a_full_listen_queue_is_tried_again(busy, tmp_path):
         return join()
 
     def await_connections(process, count):
-        """A rank maps the rings for a neighbour when it first dials or accepts it."""
-        maps = Path(f"/proc/{process.pid}/maps")
+        """A rank has a file of rings, open or mapped, for each that it has dialled or accepted."""
+
+        def ring_files():
+            maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+            inodes = {int(line.split()[4]) for line in maps if "plait-rings" in line}
+            for link in Path(f"/proc/{process.pid}/fd").iterdir():
+                with contextlib.suppress(FileNotFoundError):
+                    if "plait-rings" in str(link.readlink()):
+                        inodes.add(link.stat().st_ino)
+            return inodes
+
         eventually(
-            lambda: process.ended() or maps.read_text().count("plait-rings") >= count,
+            lambda: process.ended() or len(ring_files()) >= count,
             f"{process.label} to have {count} connections",
         )
 
