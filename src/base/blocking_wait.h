@@ -42,7 +42,7 @@ class BlockingWait final : private PendingOperation::Owner {
   // Restarts the timeout, after the wait has made progress.
   void restart();
   Seconds waited() const { return loop_.now() - start_; }
-  const Loop& loop() const { return loop_; }
+  Loop& loop() const { return loop_; }
   Time deadline() const { return deadline_; }
 
  private:

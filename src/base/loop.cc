@@ -18,6 +18,9 @@ namespace {
 // is no reason to spin or tick.
 bool has_work(Topics topics) { return (topics & ~kUrgentTopic) != 0; }
 
+// How often the loop's thread looks for postponed work in vain before it sleeps for good again.
+constexpr int kIdleChecks = 3;
+
 // Deletes itself when it has run.
 class DeferredFunction final : public Loop::DeferredAction {
  public:
@@ -44,6 +47,10 @@ Loop::Loop(const Clock& clock, Doorbell& doorbell, std::function<void()> wake_th
       doorbell_(doorbell),
       wake_thread_(std::move(wake_thread)),
       out_of_memory_(context_failed("out of memory")) {}
+
+void Loop::end_postponement() {
+  if (postponed_.exchange(false) && has_work(topics_.load())) wake_thread_();
+}
 
 void Loop::check_owner() const {
   if (owner_.load(std::memory_order_relaxed) == std::this_thread::get_id()) return;
@@ -174,6 +181,7 @@ void Loop::resume_io_watcher(bool has_pending_work) noexcept {
 // that request. Returns whether the turn made progress.
 bool Loop::arm_doorbell() noexcept {
   const Topics topics = waiters_.load() == 0 ? topics_.load() : 0;
+  if (has_work(topics)) postponed_.store(false, std::memory_order_relaxed);
   doorbell_.thread_topics.store(topics | kUrgentTopic);
   EventCount::full_fence();
   if (turn()) return true;
@@ -246,7 +254,11 @@ Time Loop::serve(const std::function<void()>& handle_events) {
   }
   thread_awake_ = false;
   thread_ticks_ = has_work(topics_.load());
-  const Time next = thread_ticks_ ? next_tick_.load() : kNever;
+  Time next = thread_ticks_ ? next_tick_.load() : kNever;
+  if (checks_left_.load() > 0) {
+    checks_left_.fetch_sub(1);
+    next = std::min(next, clock_.now() + kHandOverDelay);
+  }
   unlock();
   return next;
 }
@@ -267,16 +279,23 @@ Loop::Lock::~Lock() {
   loop_.unlock();
 }
 
-Loop::Waiter::Waiter(Loop& loop) : loop_(loop) {
+Loop::Waiter::Waiter(Loop& loop)
+    : loop_(loop),
+      may_postpone_(!has_work(loop.topics_.load()) ||
+                    loop.postponed_.load(std::memory_order_relaxed)) {
   loop_.waiters_.fetch_add(1);
   std::atomic<Topics>& thread_topics = loop_.doorbell_.thread_topics;
   if (has_work(thread_topics.load(std::memory_order_relaxed))) thread_topics &= kUrgentTopic;
 }
 
 Loop::Waiter::~Waiter() {
-  if (loop_.waiters_.fetch_sub(1) == 1 && has_work(loop_.topics_.load())) {
+  if (loop_.waiters_.fetch_sub(1) != 1 || !has_work(loop_.topics_.load())) return;
+  if (!postpones_) {
     const Lock hand_over(loop_);
+    return;
   }
+  loop_.postponed_.store(true, std::memory_order_relaxed);
+  if (loop_.checks_left_.exchange(kIdleChecks) == 0) loop_.wake_thread_();
 }
 
 // Turns once, and sleeps if that made no progress. Returns whether it made progress. The turn
@@ -302,7 +321,8 @@ bool Loop::Waiter::turn_or_sleep(const std::function<bool()>& done, Time deadlin
 bool Loop::Waiter::wait(const std::function<bool()>& done, Time deadline,
                         const std::function<void()>& on_tick) {
   constexpr int kTurnsPerClockRead = 16;
-  Spinner spinner(loop_.spin_policy());
+  const SpinPolicy policy = loop_.spin_policy();
+  Spinner spinner(deadline == kNever ? policy : policy.at_most(deadline - loop_.now()));
   Time next_on_tick = kNever;
   for (int turns = 0; !done();) {
     if (loop_.try_turn(/*as_waiter=*/true)) {

@@ -22,12 +22,16 @@ namespace plait {
 // A "turn" polls each active client once. A "tick" comes about every kTick and checks deadlines.
 // Any thread may turn the loop. A thread that waits for a result (a Waiter) turns it itself, which
 // saves two hand-offs between threads. While there is no Waiter, the loop's own thread (or a
-// simulator) calls serve().
+// simulator) calls serve(). Waking that thread costs more than a small call, so a Waiter that is
+// likely to return may postpone the hand-over. The thread then looks by itself within
+// kHandOverDelay.
 //
 // An exception may leave a protocol half changed. So one that escapes a client, an event handler or
 // a deferred action fails the loop for good: no client runs again, and every wait throws.
 class Loop {
  public:
+  static constexpr Duration kHandOverDelay = std::chrono::milliseconds(2);
+
   // A client of the loop. The loop calls these methods under its lock.
   class Pollable {
    public:
@@ -96,11 +100,16 @@ class Loop {
     // lock. If the loop has failed, throws its failure, unless `done` holds.
     bool wait(const std::function<bool()>& done, Time deadline = kNever,
               const std::function<void()>& on_tick = nullptr);
+    // Says that a thread will probably wait for the work that this one has added. It has no effect
+    // if the loop's thread was looking after other work when this Waiter came.
+    void postpone_hand_over() { postpones_ = may_postpone_; }
 
    private:
     bool turn_or_sleep(const std::function<bool()>& done, Time deadline);
 
     Loop& loop_;
+    bool may_postpone_;
+    bool postpones_ = false;
   };
 
   // Borrows `clock` and `doorbell`. `wake_thread` makes the loop's own thread call serve(), and
@@ -111,6 +120,12 @@ class Loop {
   EventCount& wakeup() { return doorbell_.wakeup; }
   SpinPolicy spin_policy() const { return spin_policy_.load(std::memory_order_relaxed)(); }
   void set_spin_policy(SpinPolicy (*policy)()) { spin_policy_ = policy; }
+
+  // Has the loop's thread take over now, if a hand-over has been postponed. For threads that depend
+  // on the loop's work but do not turn it. Takes no lock.
+  void hand_over_now() {
+    if (postponed_.load(std::memory_order_relaxed)) end_postponement();
+  }
 
   // Ends the process unless the calling thread holds the lock. Like assert(), it is active in the
   // sanitizer and debug builds, and compiles to nothing under NDEBUG.
@@ -172,6 +187,7 @@ class Loop {
   Time serve(const std::function<void()>& handle_events = nullptr);
 
  private:
+  void end_postponement();
   void check_owner() const;
   void set_owner(std::thread::id owner);
   // Fails the loop with the current exception. Call it inside a catch block.
@@ -206,6 +222,10 @@ class Loop {
   // The union of the clients' topics. ~Lock stores it and then reads waiters_, while ~Waiter
   // changes waiters_ and then reads it. So one of the two sees that work needs a hand-over.
   std::atomic<Topics> topics_{0};
+  std::atomic<bool> postponed_{false};  // The loop may have work that no thread looks after.
+  // While this is positive, the loop's thread is sure to call serve() within kHandOverDelay. It
+  // counts down there.
+  std::atomic<int> checks_left_{0};
   std::atomic<Time> next_tick_{};  // Stored under mutex_.
 
   const std::exception_ptr out_of_memory_;  // What the loop fails with for bad_alloc.

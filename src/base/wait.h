@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "base/clock.h"
@@ -15,6 +16,11 @@ struct SpinPolicy {
   using Microseconds = std::chrono::microseconds;
   Duration busy{};      // First keep the core for this long,
   Duration yielding{};  // then offer it to other threads between polls for this long.
+
+  SpinPolicy at_most(Duration limit) const {
+    const Duration shorter = std::min(busy, limit);
+    return {shorter, std::min(yielding, limit - shorter)};
+  }
 
   // Every waiter has a core of its own.
   static SpinPolicy dedicated() { return {Microseconds(10), Microseconds(190)}; }

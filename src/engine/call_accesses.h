@@ -18,18 +18,18 @@ using ReportedFlag = std::shared_ptr<const std::atomic<bool>>;
 // calls a needless wait could be a deadlock among ranks, so the fields below limit which conflicts
 // count there.
 struct CallAccesses {
-  MemoryRanges reads;
-  MemoryRanges writes;
+  MemoryRanges reads = {};
+  MemoryRanges writes = {};
   // Strided arrays, each from its lowest byte to its highest, including gaps that the call does not
   // touch. These ranges never make one call wait for another.
-  MemoryRanges strided_reads;
-  MemoryRanges strided_writes;
+  MemoryRanges strided_reads = {};
+  MemoryRanges strided_writes = {};
   // Whether later calls wait for this one if they conflict. False for sends, receives and keyed
   // calls (collectives that are paired by CallOptions::key), which may be matched in any order.
   bool holds_up_calls = false;
   // If the call fails, the instructions that use its output are skipped, unless they are calls
   // themselves or are submitted after this flag is set. Must not be null.
-  ReportedFlag reported;
+  ReportedFlag reported = nullptr;
 };
 
 }  // namespace plait::detail

@@ -159,6 +159,10 @@ Node& DependencyGraph::begin(const Label& name, const std::shared_ptr<StreamStat
     update_stream(*stream);
     throw;
   }
+  if (stream->ordered) {
+    ++stream->holders;
+    stream->status.fetch_and(~StreamState::kEntered);
+  }
   return node;
 }
 

@@ -62,7 +62,8 @@ class DependencyGraph {
   bool is_clear(const CallAccesses& accesses) const {
     return !all_poisoned_ && hazards_.is_clear(accesses);
   }
-  // Adds a call to a concurrent stream, as already running. is_clear(accesses) must hold.
+  // Adds a call as already running. is_clear(accesses) must hold. The calling thread must have
+  // entered an ordered stream, which the call then holds in its place.
   Node& begin(const Label& name, const std::shared_ptr<StreamState>& stream,
               const CallAccesses& accesses);
 

@@ -80,6 +80,7 @@ void Scheduler::submit(std::span<Instruction> instructions, const Stream& fallba
   check_process();
   for (const Instruction& instruction : instructions) check(instruction);
   const bool outside = !Scope::inside_any();
+  if (accesses == nullptr) loop_->hand_over_now();  // The instructions may depend on a call.
 
   Lock lock(lock_);
   if (outside) ++outside_submits_;
@@ -209,6 +210,18 @@ bool Scheduler::try_begin(const Label& name, const Stream& stream, const CallAcc
   done = token_for(node, node.serial);
   publish_idle();
   return true;
+}
+
+Done Scheduler::take_over(const Label& name, const Stream& stream, const CallAccesses& accesses) {
+  const Lock lock(lock_);
+  check_open();
+  // Another thread may have submitted a conflicting instruction since the call began. The two are
+  // then in no defined order, and the call cannot wait any more.
+  Node& node = graph_.is_clear(accesses)
+                   ? graph_.begin(name, stream.state_, accesses)
+                   : graph_.begin(name, stream.state_, {.reported = accesses.reported});
+  publish_idle();
+  return token_for(node, node.serial);
 }
 
 std::string Scheduler::reason_to_skip(const Done& done) {
@@ -351,6 +364,7 @@ std::optional<Failure> Scheduler::await(BlockingWait& wait, std::string_view sub
       if (should_stop && should_stop()) return std::nullopt;
       tick = wait.wake_at();
     }
+    wait.loop().hand_over_now();
     ++waiters_;
     wait_until(
         progress_wakeup_, ticked ? SpinPolicy::none() : spin_policy(),

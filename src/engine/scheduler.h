@@ -97,6 +97,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // sets `done` to the token that ends it. After a shutdown it adds nothing and leaves `done`
   // alone.
   bool try_begin(const Label& name, const Stream& stream, const CallAccesses& accesses, Done& done);
+  // For a call that the calling thread has begun on an ordered stream, which it has entered. Adds
+  // the call as running there, in the thread's place, and returns the token that ends it. If this
+  // throws, the thread is still in the stream.
+  Done take_over(const Label& name, const Stream& stream, const CallAccesses& accesses);
   // Why the call that got `done` is skipped. Empty if it is not.
   static std::string reason_to_skip(const Done& done);
 

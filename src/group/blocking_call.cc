@@ -34,6 +34,7 @@ std::optional<Failure> BlockingCall::run() {
 }
 
 std::optional<Failure> BlockingCall::run_on_this_thread() {
+  loop_.hand_over_now();  // A peer may come only after another group's call has ended.
   CollectiveContext& context = group_.workspaces().ordered();
   CollectiveRoutine routine = ordered_.begin(context, call_, &hooks_.call_site);
   Spinner spinner(loop_.spin_policy());

@@ -6,6 +6,7 @@
 
 #include "group/call_submitter.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/hash.h"
@@ -14,6 +15,15 @@
 #include "group/group_core.h"
 
 namespace plait {
+namespace {
+
+// How long a small asynchronous call waits for peers that are in step, before it returns.
+constexpr Duration kMaxInlineWait = std::chrono::microseconds(4);
+
+// An asynchronous call's errors name no file and line.
+const std::function<std::string()> kNoCallSite;
+
+}  // namespace
 
 CallSubmitter::CallSubmitter(GroupCore& group)
     : group_(group),
@@ -21,16 +31,22 @@ CallSubmitter::CallSubmitter(GroupCore& group)
       calls_(group.calls()),
       scheduler_(detail::Scheduler::of(services_.engine)) {}
 
+// Enters the stream of the collectives without a key, if it is idle and the call is clear.
+bool CallSubmitter::try_enter(const Call& call) {
+  return (scheduler_.idle() || scheduler_.is_clear(services_.accesses_of(call))) &&
+         calls_.ordered.stream().try_enter();
+}
+
 bool CallSubmitter::try_call(Call& call, Timeout timeout, const CallerHooks& hooks) {
-  if (!scheduler_.idle() && !scheduler_.is_clear(services_.accesses_of(call))) return false;
-  if (!calls_.ordered.stream().try_enter()) return false;
+  if (!try_enter(call)) return false;
   if (const auto failure = BlockingCall(group_, call, timeout, hooks).run()) failure->raise();
   return true;
 }
 
-detail::CallAccesses CallSubmitter::accesses_of(const Request& request) const {
+detail::CallAccesses CallSubmitter::accesses_of(const Request& request, bool is_ordered) const {
   detail::CallAccesses accesses = services_.accesses_of(request.call);
   const std::shared_ptr<Completion>& completion = request.completion;
+  accesses.holds_up_calls = is_ordered;
   accesses.reported = {completion, &completion->reported};
   if (!request.call.refusal.empty()) completion->reported = true;  // Its caller throws at once.
   return accesses;
@@ -63,8 +79,7 @@ void CallSubmitter::check_room() const {
 
 std::shared_ptr<Completion> CallSubmitter::submit(Call call, Timeout timeout) {
   const auto request = std::make_shared<Request>(std::move(call));
-  detail::CallAccesses accesses = accesses_of(*request);
-  accesses.holds_up_calls = true;
+  const detail::CallAccesses accesses = accesses_of(*request, /*is_ordered=*/true);
   auto start = [group = group_.shared_from_this(), request](Done done) {
     Loop& loop = group->services().loop();
     loop.locked([&] {
@@ -92,6 +107,71 @@ std::shared_ptr<Completion> CallSubmitter::submit(Call call, Timeout timeout) {
   return request->completion;
 }
 
+std::shared_ptr<Completion> CallSubmitter::submit_small(Call call, Timeout timeout) {
+  Loop& loop = services_.loop();
+  if (group_.workspaces().span_hosts() || group_.has_error() || !try_enter(call)) {
+    Loop::Waiter waiter(loop);
+    std::shared_ptr<Completion> completion = submit(std::move(call), timeout);
+    waiter.postpone_hand_over();
+    return completion;
+  }
+  std::shared_ptr<Request> request;
+  std::optional<CollectiveRoutine> routine;  // Stays empty if the group has failed.
+  try {
+    request = std::make_shared<Request>(std::move(call));
+    // The group may have closed, and freed its workspace, before this thread entered.
+    if (!group_.failed()) routine.emplace(run_while_peers_keep_up(request->call));
+    if (routine && routine->done() && calls_.ordered.succeeded() == calls_.ordered.begun()) {
+      calls_.ordered.stream().leave();
+      return nullptr;
+    }
+    request->completion->token =
+        scheduler_.take_over(name(request->call.operation), calls_.ordered.stream(),
+                             accesses_of(*request, /*is_ordered=*/true));
+  } catch (...) {
+    routine.reset();
+    group_.give_up();
+    calls_.ordered.stream().leave();
+    throw;
+  }
+  hand_to_loop(request, routine, timeout);
+  return request->completion;
+}
+
+CollectiveRoutine CallSubmitter::run_while_peers_keep_up(const Call& call) {
+  CollectiveRoutine routine =
+      calls_.ordered.begin(group_.workspaces().ordered(), call, &kNoCallSite);
+  Spinner spinner({.busy = std::min(services_.loop().spin_policy().busy, kMaxInlineWait)});
+  while (!routine.done()) {
+    if (routine.poll()) {
+      spinner.reset();
+    } else if (!spinner.pause()) {
+      break;
+    }
+  }
+  return routine;
+}
+
+// Makes a call that this thread has begun an ordinary asynchronous one.
+void CallSubmitter::hand_to_loop(const std::shared_ptr<Request>& request,
+                                 std::optional<CollectiveRoutine>& routine, Timeout timeout) {
+  Loop& loop = services_.loop();
+  Loop::Waiter waiter(loop);
+  try {
+    loop.locked([&] {
+      if (!accept(*request, timeout)) return routine.reset();
+      request->completion->start_waiting(loop.now(), group_.timeout());
+      calls_.ordered.adopt(request, request->call, *std::move(routine));
+    });
+  } catch (...) {  // The loop has failed, and may not know of the call's instruction.
+    routine.reset();
+    const Loop::Lock lock(loop);
+    services_.finish(*request, /*failure=*/std::nullopt);
+    throw;
+  }
+  waiter.postpone_hand_over();
+}
+
 // Calls `post(request)` under the loop's lock once the call is clear, and no earlier call is held
 // back in its `queue`.
 template <typename Kind, typename Post>
@@ -105,7 +185,7 @@ std::shared_ptr<Completion> CallSubmitter::submit_unordered(Kind request, HeldCa
   // The program gets no handle with which to wait for a refused call, so the engine must not wait
   // for it either.
   if (request.call.refusal.empty() && !(blocking && scheduler_.idle())) {
-    accesses = accesses_of(request);
+    accesses = accesses_of(request, /*is_ordered=*/false);
     clear = blocking ? scheduler_.is_clear(accesses)
                      : scheduler_.try_begin(name(operation), services_.unordered, accesses,
                                             completion->token.emplace());

@@ -34,6 +34,10 @@ class CallSubmitter {
   // submit_keyed() for one that they match by a key, and submit_transfer() for a send or receive.
   // The last two throw ArgumentError beyond kMaxPendingCalls.
   std::shared_ptr<Completion> submit(Call call, Timeout timeout);
+  // As submit(), for a small call that its caller will probably wait for soon. On one host the
+  // calling thread runs it for as long as the peers keep up, and returns null if it has succeeded.
+  // What is left then waits for the caller, and goes to the loop's thread only if that is late.
+  std::shared_ptr<Completion> submit_small(Call call, Timeout timeout);
   // `blocking` says that the caller waits at once. The engine is not told of such a call, unless
   // the call must wait for an instruction.
   std::shared_ptr<Completion> submit_keyed(KeyedRequest request, Timeout timeout, bool blocking);
@@ -46,7 +50,11 @@ class CallSubmitter {
   bool accept(Request& request, Timeout timeout);
 
  private:
-  detail::CallAccesses accesses_of(const Request& request) const;
+  bool try_enter(const Call& call);
+  CollectiveRoutine run_while_peers_keep_up(const Call& call);
+  void hand_to_loop(const std::shared_ptr<Request>& request,
+                    std::optional<CollectiveRoutine>& routine, Timeout timeout);
+  detail::CallAccesses accesses_of(const Request& request, bool is_ordered) const;
   void check_room() const;
   template <typename Kind, typename Post>
   std::shared_ptr<Completion> submit_unordered(Kind request, HeldCalls::QueueKey queue,

@@ -96,7 +96,8 @@ void OrderedCalls::give_call_site(std::string call_site) {
 bool OrderedCalls::poll(CollectiveContext& context) {
   if (!current_) return false;
   if (!running_) running_.emplace(begin(context, current_->call, /*call_site=*/nullptr));
-  if (!running_->poll()) return false;
+  // An adopted call may have ended already.
+  if (!running_->done() && !running_->poll()) return false;
   if (running_->done()) finish_current(running_->result());
   return true;
 }

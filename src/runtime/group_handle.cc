@@ -15,6 +15,9 @@ namespace {
 constexpr size_t kMaxRefusalBytes = 2048;
 // How many asynchronous collectives a program may queue before await_room() holds it back.
 constexpr size_t kCollectivesAhead = 1024;
+// An asynchronous collective up to this size starts on its caller's thread, and is left for
+// Work::wait() to finish. A larger one takes much longer than waking the loop's thread.
+constexpr size_t kSmallCallBytes = 1 << 20;
 
 }  // namespace
 
@@ -104,6 +107,11 @@ Work GroupHandle::ordered(Call& call, const CallOptions& options) {
     return {};
   }
   if (options.async_op && core_->calls().ordered.queued() >= kCollectivesAhead) await_room();
+  // Inside an instruction or a callback, the thread that waits for the result is another one.
+  if (options.async_op && call.refusal.empty() && call.size_bytes() <= kSmallCallBytes &&
+      !detail::Scheduler::Scope::inside_any()) {
+    return {shared_from_this(), core_->submitter().submit_small(std::move(call), options.timeout)};
+  }
   return submit_to_loop(call, options, [&](CallSubmitter::Timeout timeout) {
     return core_->submitter().submit(std::move(call), timeout);
   });

@@ -13,6 +13,10 @@ bool has_ended(const Completion& completion) {
   return completion.done.load(std::memory_order_acquire);
 }
 
+bool has_ended(const std::shared_ptr<Completion>& completion) {
+  return !completion || has_ended(*completion);
+}
+
 void raise_if_failed(const Completion& completion) {
   if (!completion.failure) return;
   completion.reported = true;
@@ -74,19 +78,25 @@ void await_call(const GroupHandle& group, Loop::Waiter& waiter, Completion& comp
 Work::Work(std::shared_ptr<GroupHandle> group, std::shared_ptr<Completion> completion)
     : group_(std::move(group)), completion_(std::move(completion)) {}
 
-bool Work::is_completed() const { return !completion_ || has_ended(*completion_); }
+bool Work::is_completed() const {
+  if (has_ended(completion_)) return true;
+  // A caller that polls does not turn the loop.
+  if (!group_->runtime()->in_forked_child()) group_->runtime()->loop().hand_over_now();
+  return false;
+}
 
 // An asynchronous send or receive has no timeout until somebody waits for it, here or in then().
 void Work::wait(std::optional<Seconds> timeout) const {
   if (!completion_) return;
   if (timeout) require_timeout(*timeout);
-  if (is_completed()) return raise_if_failed(*completion_);
+  if (has_ended(completion_)) return raise_if_failed(*completion_);
   Loop& loop = group_->own_loop();
   Loop::Waiter waiter(loop);
-  if (const Loop::Lock access(loop); !is_completed()) {
-    if (timeout) {
+  if (timeout || completion_->open_ended) {
+    const Loop::Lock access(loop);
+    if (timeout && !has_ended(completion_)) {
       completion_->operation.start(loop.now(), *timeout);
-    } else if (completion_->open_ended) {
+    } else if (!has_ended(completion_)) {
       completion_->start_waiting(loop.now(), group_->core().timeout());
     }
   }
@@ -94,7 +104,7 @@ void Work::wait(std::optional<Seconds> timeout) const {
 }
 
 bool Work::wait_for(Seconds duration) const {
-  if (is_completed()) return true;
+  if (has_ended(completion_)) return true;
   Loop& loop = group_->own_loop();
   require_timeout(duration);
   Loop::Waiter waiter(loop);
@@ -104,19 +114,19 @@ bool Work::wait_for(Seconds duration) const {
 std::vector<Rank> Work::awaited_ranks() const {
   if (!completion_) return {};
   const Loop::Lock access(group_->own_loop());
-  return is_completed() ? std::vector<Rank>() : completion_->operation.report().missing;
+  return has_ended(completion_) ? std::vector<Rank>() : completion_->operation.report().missing;
 }
 
 std::exception_ptr Work::error() const {
-  if (!completion_ || !is_completed() || !completion_->failure) return nullptr;
+  if (!completion_ || !has_ended(completion_) || !completion_->failure) return nullptr;
   completion_->reported = true;
   return completion_->error();
 }
 
 void Work::cancel() const {
-  if (is_completed()) return;
+  if (has_ended(completion_)) return;
   group_->own_loop().locked_noexcept([&] {
-    if (is_completed()) return;
+    if (has_ended(completion_)) return;
     Channel& channel = group_->core().channel();
     channel.fail({Failure::Kind::cancelled, "a call on " + channel.title() + " was cancelled"});
   });
@@ -129,9 +139,9 @@ void Work::then(std::function<void(std::exception_ptr)> callback) const {
 void Work::then(std::function<void(std::exception_ptr)> callback,
                 const CallbackOptions& options) const {
   if (options.overtaken_after) require_timeout(*options.overtaken_after);
-  if (!is_completed()) {
+  if (!has_ended(completion_)) {
     Loop& loop = group_->own_loop();
-    if (const Loop::Lock access(loop); !is_completed()) {
+    if (const Loop::Lock access(loop); !has_ended(completion_)) {
       // deadline_after() converts to a Duration without overflow.
       const Time after = deadline_after(Time(), options.overtaken_after.value_or(Seconds::max()));
       group_->core().services().then(*completion_, {std::move(callback), after.time_since_epoch()});
@@ -146,12 +156,12 @@ void Work::then(std::function<void(std::exception_ptr)> callback,
 }
 
 std::optional<Rank> Work::source() const {
-  if (!completion_ || !is_completed() || completion_->failure) return std::nullopt;
+  if (!completion_ || !has_ended(completion_) || completion_->failure) return std::nullopt;
   return completion_->source;
 }
 
 std::optional<Array> Work::result() const {
-  if (!completion_ || !is_completed() || completion_->failure) return std::nullopt;
+  if (!completion_ || !has_ended(completion_) || completion_->failure) return std::nullopt;
   return completion_->result;
 }
 
