@@ -69,13 +69,21 @@ struct Reduction {
   double factor;  // Read by premul_sum only. Ranks may differ in it.
 };
 
+// How a reduction shrinks, with loss, what it sends between hosts. int8 has a scale for each block
+// of 256 elements.
+enum class Compression : uint8_t { none, bfloat16, int8 };
+inline constexpr size_t kCompressionCount = static_cast<size_t>(Compression::int8) + 1;
+
 PLAIT_API size_t size_bytes(DataType type);
 
 // "float32", "bool", "sum": the spellings that Python and the error messages use.
 PLAIT_API std::string_view name(DataType type);
 PLAIT_API std::string_view name(ReduceOp op);
+PLAIT_API std::string_view name(Compression compression);
 PLAIT_API std::optional<DataType> parse_data_type(std::string_view text);
 PLAIT_API std::optional<ReduceOp> parse_reduce_op(std::string_view text);
+// Knows "bfloat16" and "int8".
+PLAIT_API std::optional<Compression> parse_compression(std::string_view text);
 
 template <typename T>
 constexpr DataType data_type_of() {

@@ -10,5 +10,5 @@ endif()
 set_property(SOURCE ${simd_sources} APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=off -O2)
 
 plait_layer(kernels USES base
-            SOURCES array.cc copy.cc isa.cc overlap.cc pack.cc partials.cc reduce.cc types.cc
-                    value_codec.cc ${simd_sources})
+            SOURCES array.cc compressor.cc copy.cc isa.cc overlap.cc pack.cc partials.cc reduce.cc
+                    trim.cc types.cc value_codec.cc ${simd_sources})

@@ -67,8 +67,19 @@ void move_bytes(const std::byte* from, std::byte* to, size_t size) {
 
 }  // namespace
 
+Partials::Partials(DataType type, ReduceOp op)
+    : type_(type), op_(op), value_bytes_(size_bytes(type)), partial_bytes_(value_bytes_) {}
+
+Partials Partials::of_pair(DataType type, Reduction reduction, Isa isa) {
+  // Neither rank knows the other's factor.
+  if (reduction.op == ReduceOp::premul_sum) return {type, reduction, /*ranks=*/2, isa};
+  Partials values(type, reduction.op);
+  values.combine_ = find_reduce_kernel(type, reduction.op, isa);
+  return values;
+}
+
 Partials::Partials(DataType type, Reduction reduction, int ranks, Isa isa)
-    : type_(type), op_(reduction.op), value_bytes_(size_bytes(type)), partial_bytes_(value_bytes_) {
+    : Partials(type, reduction.op) {
   const bool averages = op_ == ReduceOp::avg;
   const bool weighs = op_ == ReduceOp::premul_sum;
   if (averages) divisor_ = ranks;

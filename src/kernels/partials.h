@@ -17,6 +17,9 @@ class Partials {
  public:
   // The reduction must be defined for `type`. `ranks` is how many take part.
   Partials(DataType type, Reduction reduction, int ranks, Isa isa);
+  // For two ranks, whose values are combined just once and so need no wider form. The bits are
+  // those that the constructor's stages give.
+  static Partials of_pair(DataType type, Reduction reduction, Isa isa);
 
   // Partial results are arrays of this type, and are combined by this operation.
   DataType type() const { return type_; }
@@ -35,6 +38,8 @@ class Partials {
   void finish(const std::byte* partials, std::byte* values, size_t count) const;
 
  private:
+  Partials(DataType type, ReduceOp op);
+
   DataType type_;
   ReduceOp op_;
   size_t value_bytes_;

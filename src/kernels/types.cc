@@ -1,5 +1,5 @@
-// The names and sizes of the data types, and the names of the reduction operations. Constant
-// tables, and no other state.
+// The names and sizes of the data types, and the names of the reduction operations and the
+// compressions. Constant tables, and no other state.
 
 #include "plait/types.h"
 
@@ -16,7 +16,7 @@ struct TypeInfo {
   size_t size_bytes;
 };
 
-// kTypes is in the order of DataType, and kOpNames in that of ReduceOp.
+// Each table is in the order of its enum.
 constexpr auto kTypes = std::to_array<TypeInfo>({
     {"bool", 1},           {"int8", 1},
     {"uint8", 1},          {"int16", 2},
@@ -33,7 +33,9 @@ constexpr auto kTypes = std::to_array<TypeInfo>({
 });
 constexpr auto kOpNames = std::to_array<std::string_view>(
     {"sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum"});
-static_assert(kTypes.size() == kDataTypeCount && kOpNames.size() == kReduceOpCount);
+constexpr auto kCompressionNames = std::to_array<std::string_view>({"none", "bfloat16", "int8"});
+static_assert(kTypes.size() == kDataTypeCount && kOpNames.size() == kReduceOpCount &&
+              kCompressionNames.size() == kCompressionCount);
 
 constexpr std::string_view kUnknown = "unknown";
 
@@ -59,6 +61,11 @@ std::string_view name(ReduceOp op) {
   return index < kOpNames.size() ? kOpNames[index] : kUnknown;
 }
 
+std::string_view name(Compression compression) {
+  const auto index = static_cast<size_t>(compression);
+  return index < kCompressionNames.size() ? kCompressionNames[index] : kUnknown;
+}
+
 std::optional<DataType> parse_data_type(std::string_view text) {
   for (size_t i = 0; i < kTypes.size(); ++i) {
     if (kTypes[i].name == text) return static_cast<DataType>(i);
@@ -69,6 +76,13 @@ std::optional<DataType> parse_data_type(std::string_view text) {
 std::optional<ReduceOp> parse_reduce_op(std::string_view text) {
   for (size_t i = 0; i < kOpNames.size(); ++i) {
     if (kOpNames[i] == text) return static_cast<ReduceOp>(i);
+  }
+  return std::nullopt;
+}
+
+std::optional<Compression> parse_compression(std::string_view text) {
+  for (size_t i = 1; i < kCompressionNames.size(); ++i) {
+    if (kCompressionNames[i] == text) return static_cast<Compression>(i);
   }
   return std::nullopt;
 }

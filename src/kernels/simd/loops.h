@@ -97,8 +97,15 @@ template <typename Format, typename Op, size_t width, size_t output_count>
 PLAIT_INLINE size_t reduce_pair(const Operands& operands, size_t end) {
   const void* const inputs[] = {operands.inputs[0], operands.inputs[1]};
   void* const outputs[] = {operands.outputs[0], operands.outputs[output_count - 1]};
-  return reduce_vectors<Format, Op, width>({inputs, 2, outputs, output_count, operands.factors}, 0,
-                                           end);
+  const Operands pair{inputs, 2, outputs, output_count, operands.factors};
+  // Long arrays come from memory. Walking both halves at once keeps twice as many misses in flight.
+  constexpr size_t kLongBytes = 512 << 10;
+  const size_t half = end >= kLongBytes ? end / (2 * kCacheLineBytes) * kCacheLineBytes : 0;
+  for (size_t offset = 0; offset < half; offset += kCacheLineBytes) {
+    reduce_vectors<Format, Op, width>(pair, offset, offset + kCacheLineBytes);
+    reduce_vectors<Format, Op, width>(pair, half + offset, half + offset + kCacheLineBytes);
+  }
+  return reduce_vectors<Format, Op, width>(pair, 2 * half, end);
 }
 
 // Reduces the first `end` bytes, a cache line of each input at a time.

@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "kernels/simd/compression.h"
 #include "kernels/simd/conversions.h"
 #include "kernels/simd/formats.h"
 #include "kernels/simd/loops.h"
@@ -99,6 +100,8 @@ consteval Kernels make_table() {
   at(table, DataType::float8_e5m2) = real_kernels<Float8E5M2, 1>();
   at(table, DataType::float8_e5m2fnuz) = real_kernels<Float8E5M2Uz, 1>();
   at(table, DataType::float8_e8m0fnu) = real_kernels<Float8E8M0, 1>();
+  at(table, DataType::float32).compressions = kCompressions<float>;
+  at(table, DataType::float64).compressions = kCompressions<double>;
   return table;
 }
 

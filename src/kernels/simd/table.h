@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "kernels/compressor.h"
 #include "kernels/partials.h"
 #include "kernels/reduce.h"
 
@@ -21,6 +22,8 @@ struct Conversion {
 struct TypeKernels {
   ReduceRow reductions;
   Conversion conversion = {};  // Null except for the floating types.
+  // By Compression. Null except for float32 and float64.
+  std::array<CompressionKernels, kCompressionCount> compressions = {};
 };
 // By DataType.
 using Kernels = std::array<TypeKernels, kDataTypeCount>;

@@ -1,5 +1,5 @@
 plait_test(kernels ONE_THREAD
-           array_test.cc copy_test.cc reduce_test.cc reference.cc strided_test.cc)
+           array_test.cc compression_test.cc copy_test.cc reduce_test.cc reference.cc strided_test.cc)
 set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off
                                                     SKIP_PRECOMPILE_HEADERS ON)
 

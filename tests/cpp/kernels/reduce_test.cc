@@ -175,6 +175,21 @@ TEST(Partials, CombinedOneByOneGiveTheBitsOfOneReduction) {
   }
 }
 
+TEST(Partials, OfAPairAreTheValuesUnlessTheyAreWeighed) {
+  for (const auto& [type, op] : meaningful_pairs()) {
+    const Partials pair = Partials::of_pair(type, op, best_isa());
+    EXPECT_EQ(pair.prepares_in_place(), op != ReduceOp::premul_sum) << name(op) << name(type);
+  }
+}
+
+TEST(Reduce, MatchesTheReferenceOnLongPairs) {
+  std::mt19937 random(8);
+  for (const DataType type : {DataType::bfloat16, DataType::float32}) {
+    const size_t count = ((512 << 10) + 100) / size_bytes(type);
+    ASSERT_TRUE(matches_reference(random_case(random, type, ReduceOp::avg, 2, count)));
+  }
+}
+
 TEST(Reduce, MatchesTheReferenceWithAnyNumberOfInputs) {
   std::mt19937 random(2);
   for (const auto& [type, op] : meaningful_pairs()) {
