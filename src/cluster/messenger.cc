@@ -42,6 +42,11 @@ bool Messenger::has_room(ProcessId to, size_t body_bytes) {
          transport_.has_room(roster_.peer(to), sizeof(Envelope) + body_bytes);
 }
 
+Duration Messenger::round_trip(ProcessId to) const {
+  if (to == rank_ || !failure_detector_.is_in_contact(to)) return {};
+  return transport_.round_trip(roster_.peer(to));
+}
+
 void Messenger::send_to_peer(PeerId to, MessageKind kind, Bytes body) {
   const Envelope envelope{kNoGroup, kind};
   transport_.send(to, std::array{bytes_of(envelope), body}, Urgency::urgent);

@@ -60,6 +60,8 @@ class Messenger final : private Transport::Receiver {
             Bytes body = {});
   // Whether a message with a body of that size would leave at once; see Transport::has_room().
   bool has_room(ProcessId to, size_t body_bytes);
+  // As Transport::round_trip(). It opens no connection.
+  Duration round_trip(ProcessId to) const;
   // Sends a message about no group straight to the transport, bypassing the failure detector.
   void send_to_peer(PeerId to, MessageKind kind, Bytes body);
   // Sends to all those ranks but this one, and opens no connection: a rank that is not connected to

@@ -14,7 +14,7 @@ namespace plait {
 
 // Raise it with any change to a message, to the layout of a Workspace (a group's shared memory) or
 // to an algorithm. All ranks of a job must have the same version.
-inline constexpr uint32_t kProtocolVersion = 3;
+inline constexpr uint32_t kProtocolVersion = 4;
 
 inline constexpr size_t kMaxNameBytes = 1024;
 
@@ -82,6 +82,8 @@ enum class MessageKind : uint32_t {
   rpc,
   // Within a pipeline's group.
   packet,
+  // Within a group, like `offer`.
+  ready,
   kind_count,  // Not a kind.
 };
 
@@ -120,7 +122,7 @@ inline constexpr auto kMessageHandlers = [] {
   route(MessageHandler::group_resolver, shrinking, evict, evict_ack);
   route(MessageHandler::channel, leave, leave_context, failed);
   route(MessageHandler::shrink, survivors);
-  route(MessageHandler::point_to_point, offer, accept, reject, data);
+  route(MessageHandler::point_to_point, offer, accept, reject, data, ready);
   route(MessageHandler::keyed_calls, key_ready, key_go, key_query, key_waiting);
   route(MessageHandler::leader_streams, check, fragment, credit);
   route(MessageHandler::straggler_probe, probe, stragglers);

@@ -1,8 +1,8 @@
 // A group's sends and receives. A send is an `offer` message, which the receiver answers with
 // `accept` or `reject` once it has a receive with that tag. Short (eager) data travels with the
-// offer; longer data follows the `accept` in `data` messages. A "refused" call is one that its
-// member cannot run, as with invalid arguments; it is still matched, so that the peer gets an
-// error. Callers hold the event loop's lock, which guards all state.
+// offer; longer data follows the `accept`, or an earlier `ready`, in `data` messages. A "refused"
+// call is one that its member cannot run, as with invalid arguments; it is still matched, so that
+// the peer gets an error. Callers hold the event loop's lock, which guards all state.
 
 #include "group/point_to_point.h"
 
@@ -58,6 +58,7 @@ void PointToPoint::send(Request request, MemberIndex peer, int64_t tag) {
   send.eager = eager;
   const OfferHead head{id, tag, call.data.count, call.type, refused, eager};
   channel_.send(peer, MessageKind::offer, Urgency::lazy, bytes_of(head), body);
+  if (const auto ready = ready_.extract({peer, tag})) start_if_accepted(id, send, ready.mapped());
   if (peer_lost(send)) check_peers();
 }
 
@@ -69,19 +70,59 @@ void PointToPoint::recv(Request request, MemberIndex peer, int64_t tag) {
   });
   if (offer) return match(std::move(receive), offer->sender, offer->head, offer->body);
   ++receive_count_;
-  if (peer_lost(receives_[tag].emplace_back(std::move(receive)))) check_peers();
+  Transfer& posted = receives_[tag].emplace_back(std::move(receive));
+  announce(posted);
+  if (peer_lost(posted)) check_peers();
+}
+
+// Sends `ready` for a receive that has just been posted, if it is long, its sender is on another
+// host, and no older receive could take that sender's next offer.
+void PointToPoint::announce(Transfer& receive) {
+  if (receive.peer == kAnySource || receive.size_bytes() <= kEagerBytes ||
+      channel_.messenger().round_trip(channel_.members()[receive.peer]) == Duration::zero()) {
+    return;
+  }
+  const auto next = std::ranges::find_if(receives_[receive.tag], [&](const Transfer& posted) {
+    return posted.peer == kAnySource || posted.peer == receive.peer;
+  });
+  if (&*next != &receive) return;
+  const Call& call = receive.request.call;
+  const Ready ready{last_offers_[receive.peer], receive.tag, call.data.count, call.type};
+  channel_.send(receive.peer, MessageKind::ready, Urgency::lazy, bytes_of(ready));
+  receive.announced = true;
+}
+
+void PointToPoint::on_ready(MemberIndex receiver, const Ready& ready) {
+  for (auto send = sends_.upper_bound(ready.last_offer); send != sends_.end(); ++send) {
+    if (send->second.peer == receiver && send->second.tag == ready.tag) {
+      return start_if_accepted(send->first, send->second, ready);
+    }
+  }
+  ready_.insert_or_assign({receiver, ready.tag}, ready);
+}
+
+// Otherwise the receiver rejects the offer as usual.
+void PointToPoint::start_if_accepted(uint64_t id, Transfer& send, const Ready& ready) {
+  const Call& call = send.request.call;
+  if (call.refusal.empty() && !send.eager && call.type == ready.type &&
+      call.data.count == ready.count) {
+    start_data(id, send);
+  }
+}
+
+void PointToPoint::start_data(uint64_t id, Transfer& send) {
+  Reader::require(!std::exchange(send.accepted, true));
+  outgoing_[send.peer].push({send.request.call.data.data, send.size_bytes()}, id);
 }
 
 void PointToPoint::on_message(MemberIndex member, MessageKind kind, Reader& body) {
   if (kind == MessageKind::offer) return on_offer(member, body);
   if (kind == MessageKind::data) return on_data(member, body);
+  if (kind == MessageKind::ready) return on_ready(member, body.get<Ready>());
   const auto id = body.get<uint64_t>();
   const auto send = sends_.find(id);
-  Reader::require(send != sends_.end() && send->second.peer == member);
-  if (kind == MessageKind::accept && !send->second.eager) {
-    return outgoing_[member].push({send->second.request.call.data.data, send->second.size_bytes()},
-                                  id);
-  }
+  Reader::require(send != sends_.end() && send->second.peer == member && !send->second.accepted);
+  if (kind == MessageKind::accept && !send->second.eager) return start_data(id, send->second);
   if (kind == MessageKind::reject) {
     services_.finish(send->second.request, Failure::read(body));
   } else {
@@ -93,6 +134,7 @@ void PointToPoint::on_message(MemberIndex member, MessageKind kind, Reader& body
 void PointToPoint::on_offer(MemberIndex sender, Reader& body) {
   const auto head = body.get<OfferHead>();
   Reader::require(static_cast<size_t>(head.type) < kDataTypeCount);
+  last_offers_[sender] = head.id;
   auto receive = take(receives_, head.tag, [&](const Transfer& posted) {
     return posted.peer == kAnySource || posted.peer == sender;
   });
@@ -124,10 +166,12 @@ void PointToPoint::match(Transfer receive, MemberIndex sender, const OfferHead& 
     return services_.finish(receive.request, failure);
   }
   receive.peer = sender;
-  channel_.send(sender, MessageKind::accept, Urgency::lazy, bytes_of(offer.id));
+  if (!receive.announced) {
+    channel_.send(sender, MessageKind::accept, Urgency::lazy, bytes_of(offer.id));
+  }
   if (offer.has_data == 0) {
     Reader::require(receive.size_bytes() != 0);
-    incoming_[sender].post({call.data.data, receive.size_bytes()}, offer.id);
+    receive.incoming.post({call.data.data, receive.size_bytes()});
     arriving_.emplace(std::pair(sender, offer.id), std::move(receive));
     return;
   }
@@ -136,14 +180,14 @@ void PointToPoint::match(Transfer receive, MemberIndex sender, const OfferHead& 
 }
 
 void PointToPoint::on_data(MemberIndex sender, Reader& body) {
-  const auto id = body.get<uint64_t>();
-  StreamReceiver<uint64_t>& stream = incoming_[sender];
-  Reader::require(!stream.empty() && stream.posted().front().tag == id);
-  if (services_.trace.on()) note_fragment(arriving_.at({sender, id}));
-  stream.receive(body.rest(), [&](uint64_t full) {
-    finish_receive(arriving_.at({sender, full}));
-    arriving_.erase({sender, full});
-  });
+  const auto arriving = arriving_.find({sender, body.get<uint64_t>()});
+  Reader::require(arriving != arriving_.end());
+  Transfer& receive = arriving->second;
+  if (services_.trace.on()) note_fragment(receive);
+  receive.incoming.receive(body.rest(), [](std::monostate) {});
+  if (!receive.incoming.empty()) return;
+  finish_receive(receive);
+  arriving_.erase(arriving);
 }
 
 void PointToPoint::note_fragment(Transfer& transfer) const {
@@ -268,7 +312,7 @@ void PointToPoint::fail_all(const Failure& failure) {
   });
   sends_.clear();
   outgoing_.clear();
-  incoming_.clear();
+  ready_.clear();
   receives_.clear();
   offers_.clear();
   receive_count_ = 0;

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <unordered_map>
+#include <variant>
 
 #include "cluster/groups/channel.h"
 #include "group/group_services.h"
@@ -19,6 +20,8 @@ namespace plait {
 // A sender offers its tag, type and count, and the data too if it is short. The receiver matches
 // the offer with its oldest receive for that tag and sender, and accepts or rejects it. Long data
 // follows only then, as fast as the transport has room, so no unmatched send holds up another.
+// Between hosts, a long receive that is sure to match the sender's next offer says so in advance.
+// That saves the wait for the acceptance.
 class PointToPoint {
  public:
   PointToPoint(const GroupServices& services, Channel& channel)
@@ -50,7 +53,10 @@ class PointToPoint {
     MemberIndex peer;  // kAnySource only for an unmatched receive.
     int64_t tag;
     bool eager = false;            // A send whose data went with its offer.
+    bool accepted = false;         // A send whose data is in outgoing_.
+    bool announced = false;        // A receive that has sent `ready`.
     Time first_fragment = kNever;  // Only for the trace.
+    StreamReceiver<std::monostate> incoming = StreamReceiver<std::monostate>();  // Once matched.
 
     size_t size_bytes() const;
   };
@@ -64,12 +70,25 @@ class PointToPoint {
     uint8_t has_data;  // 1 if the body is the data.
     std::array<uint8_t, 5> unused = {};
   };
+  // A `ready` message. It accepts the first offer with its tag after the one numbered `last_offer`,
+  // if that has its type and count.
+  struct Ready {
+    uint64_t last_offer;
+    int64_t tag;
+    uint64_t count;
+    DataType type;
+    std::array<uint8_t, 7> unused = {};
+  };
   struct Offer {
     MemberIndex sender;
     OfferHead head;
     std::vector<std::byte> body;
   };
 
+  void announce(Transfer& receive);
+  void on_ready(MemberIndex receiver, const Ready& ready);
+  void start_if_accepted(uint64_t id, Transfer& send, const Ready& ready);
+  void start_data(uint64_t id, Transfer& send);
   void on_offer(MemberIndex sender, Reader& body);
   void match(Transfer receive, MemberIndex sender, const OfferHead& offer, Bytes body);
   void on_data(MemberIndex sender, Reader& body);
@@ -88,15 +107,15 @@ class PointToPoint {
   std::map<uint64_t, Transfer> sends_;  // By id, from the offer until they end.
   // By peer, the data of accepted sends, tagged with their ids. No stream is empty.
   std::map<Rank, StreamSender<uint64_t>> outgoing_;
+  std::map<std::pair<Rank, int64_t>, Ready> ready_;  // By peer and tag: those that await a send.
 
   // Unmatched, by tag and oldest first.
   std::unordered_map<int64_t, std::list<Transfer>> receives_;
   std::unordered_map<int64_t, std::list<Offer>> offers_;
   size_t receive_count_ = 0;
-  // Matched receives whose data is on its way, by sender and the send's id. A sender streams its
-  // data in the order in which its offers were accepted.
+  // Matched receives whose data is on its way, by sender and the send's id.
   std::map<std::pair<Rank, uint64_t>, Transfer> arriving_;
-  std::map<Rank, StreamReceiver<uint64_t>> incoming_;
+  std::unordered_map<Rank, uint64_t> last_offers_;  // By sender, the id of its latest offer.
 };
 
 }  // namespace plait

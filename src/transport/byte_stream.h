@@ -113,6 +113,9 @@ class StreamReceiver {
   // fragments arrive.
   explicit StreamReceiver(uint64_t window = 0) : window_(window), granted_(window) {}
 
+  // The sender learns of it with the next grant. A window never shrinks.
+  void widen(uint64_t window) { window_ = std::max(window_, window); }
+
   // `buffer` must not be empty.
   void post(std::span<std::byte> buffer, Tag tag = {}) {
     queue_.push_back({buffer, std::move(tag)});

@@ -34,6 +34,9 @@ class Router final : public Transport {
   bool has_room(PeerId peer, size_t size_bytes) override {
     return transport_of(peer).has_room(inner_id(peer), size_bytes);
   }
+  Duration round_trip(PeerId peer) const override {
+    return transport_of(peer).round_trip(inner_id(peer));
+  }
   void end_with_reset(PeerId peer, bool on) override {
     transport_of(peer).end_with_reset(inner_id(peer), on);
   }

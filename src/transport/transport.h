@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/wire.h"
 #include "transport/window.h"
 
@@ -84,6 +85,9 @@ class Transport {
   // bounds the queue. After a false result, the loop is woken once there is room, for kMessageTopic
   // (a kind of wake-up; see base/doorbell.h).
   virtual bool has_room(PeerId peer, size_t size_bytes) = 0;
+
+  // The shortest round trip seen to that peer, or zero if that is not known.
+  virtual Duration round_trip(PeerId /*peer*/) const { return {}; }
 
   // While `on`, that peer on another host sees the end of this process as DisconnectCause::reset
   // instead of `ended`. Use it while the peer may still miss a message, such as its own eviction,

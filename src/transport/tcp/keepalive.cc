@@ -10,6 +10,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 namespace plait {
@@ -34,6 +35,15 @@ Seconds silence_limit(Seconds host_timeout) { return host_timeout * 0.8; }
 Duration silence(const Fd& socket) {
   const tcp_info info = info_of(socket);
   return std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
+}
+
+Duration shortest_round_trip(const Fd& socket) {
+  // The C library's tcp_info ends before tcpi_min_rtt, which is this word of the kernel's.
+  constexpr size_t kMinRttWord = 37;
+  std::array<uint32_t, kMinRttWord + 1> words{};
+  socklen_t size_bytes = sizeof(words);
+  ::getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, words.data(), &size_bytes);
+  return std::chrono::microseconds(words.back() == UINT32_MAX ? 0 : words.back());
 }
 
 void prepare_socket(const Fd& socket, Seconds host_timeout) {

@@ -21,6 +21,9 @@ Seconds silence_limit(Seconds host_timeout);
 // The time since the other host last sent anything on this connection.
 Duration silence(const Fd& socket);
 
+// As the kernel has measured it in the last minutes. Zero if it has not.
+Duration shortest_round_trip(const Fd& socket);
+
 // Whether the host has left retransmissions or probes unanswered for the silence limit. This covers
 // the time when data is in flight, during which the kernel sends no keepalives. TCP_USER_TIMEOUT
 // will not do: it also ends a connection whose reader is merely slow.

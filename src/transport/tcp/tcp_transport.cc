@@ -94,6 +94,7 @@ void TcpTransport::on_connected(uint64_t id, Fd socket) {
   Connection& with = connection(peer);
   with.socket = std::move(socket);
   with.state = State::connected;
+  with.round_trip = shortest_round_trip(with.socket);
   if (with.ends_with_reset) reset_on_close(with.socket);
   // Joins the loop only now, so that the loop does not poll a transport without connections.
   if (connected_.empty()) {
@@ -279,6 +280,7 @@ void TcpTransport::check_hosts() {
       }
       continue;
     }
+    with.round_trip = shortest_round_trip(with.socket);
     const bool silent = host_is_silent(with.socket, options_.host_timeout);
     if (!silent && !with.delivery.is_stuck(with.socket, now, options_.host_timeout)) continue;
     // Deliver what has arrived first.

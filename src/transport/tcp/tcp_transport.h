@@ -40,6 +40,7 @@ class TcpTransport final : public RemoteTransport,
   bool connected(PeerId peer) const override { return connection(peer).state == State::connected; }
   void send(PeerId peer, ByteSpans message, Urgency urgency) override;
   bool has_room(PeerId peer, size_t size_bytes) override;
+  Duration round_trip(PeerId peer) const override { return connection(peer).round_trip; }
   void end_with_reset(PeerId peer, bool on) override;
   bool flushed() const override;
   void close() override;
@@ -54,6 +55,7 @@ class TcpTransport final : public RemoteTransport,
     Fd socket = {};
     Fd monitor = {};
     Time reset_at = {};
+    Duration round_trip = {};  // As of the latest check_hosts().
     DeliveryCheck delivery = {};
     FrameReader reader = {};
     FrameWriter writer = {};

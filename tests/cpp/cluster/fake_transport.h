@@ -28,6 +28,7 @@ class FakeTransport final : public Transport {
   std::set<Rank> reset_at_end;
   bool backlog = false;
   bool room = true;
+  Duration path_round_trip = {};
 
   void set_receiver(Receiver& to) override { receiver = &to; }
   const std::string& address() const override { return address_; }
@@ -42,6 +43,7 @@ class FakeTransport final : public Transport {
     sent.push_back({Rank(peer), envelope, {reader.rest().begin(), reader.rest().end()}});
   }
   bool has_room(PeerId /*peer*/, size_t /*size_bytes*/) override { return room; }
+  Duration round_trip(PeerId /*peer*/) const override { return path_round_trip; }
   void end_with_reset(PeerId peer, bool on) override {
     reset_at_end.erase(Rank(peer));
     if (on) reset_at_end.insert(Rank(peer));

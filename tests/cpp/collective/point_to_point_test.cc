@@ -50,6 +50,48 @@ TEST_F(PointToPointTest, AShortSendEndsOnlyOnceItIsAccepted) {
   EXPECT_EQ(sender.transfers.pending() + receiver.transfers.pending(), 0U);
 }
 
+// The two members are on different hosts.
+class AnnouncedReceiveTest : public PointToPointTest {
+ protected:
+  AnnouncedReceiveTest() { receiver.transport.path_round_trip = std::chrono::milliseconds(1); }
+
+  std::vector<int32_t> sevens = std::vector(5000, 7);
+  std::vector<int32_t> target = std::vector(5000, 0);
+};
+
+TEST_F(AnnouncedReceiveTest, NeedsNoAcceptanceWhetherItPrecedesOrCrossesTheOffer) {
+  for (const bool crosses : {false, true}) {
+    target.assign(target.size(), 0);
+    const auto receive = receiver.recv(target, 1, 7);
+    if (!crosses) receiver.pass(MessageKind::ready, sender);
+    const auto send = sender.send(sevens, 0, 7);
+    if (crosses) receiver.pass(MessageKind::ready, sender);
+    EXPECT_TRUE(sender.transfers.poll());
+    sender.pass(MessageKind::offer, receiver);
+    sender.pass(MessageKind::data, receiver);
+    EXPECT_TRUE(has_succeeded(send) && has_succeeded(receive));
+    EXPECT_EQ(target, sevens);
+    EXPECT_TRUE(receiver.sent_nothing());
+  }
+}
+
+TEST_F(AnnouncedReceiveTest, RejectsAnotherSizeAndAcceptsNoLaterSend) {
+  const auto receive = receiver.recv(target, 1, 7);
+  receiver.pass(MessageKind::ready, sender);
+  const auto wrong = sender.send(one, 0, 7);
+  sender.send(sevens, 0, 7);
+  EXPECT_FALSE(sender.transfers.poll());
+  sender.pass(MessageKind::offer, receiver);
+  receiver.pass(MessageKind::reject, sender);
+  EXPECT_TRUE(wrong->failure && receive->failure);
+}
+
+TEST_F(AnnouncedReceiveTest, IsNotAnnouncedBehindAReceiveThatMayTakeTheOffer) {
+  receiver.recv(first, kAnySource, 7);
+  receiver.recv(target, 1, 7);
+  EXPECT_TRUE(receiver.sent_nothing());
+}
+
 TEST_F(PointToPointTest, OneTagMatchesInOrder) {
   receiver.recv(first, 1, 7);
   receiver.recv(second, 1, 7);

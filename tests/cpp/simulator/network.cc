@@ -215,6 +215,13 @@ void SimTransport::send(PeerId peer, ByteSpans message, Urgency urgency) {
        urgent ? kUrgentTopic | kMessageTopic : kMessageTopic);
 }
 
+// Each process reports a different time, as real measurements differ.
+Duration SimTransport::round_trip(PeerId peer) const {
+  const Connection* const connection = find(peer);
+  if (connection == nullptr || !connection->remote) return {};
+  return 2 * network_.options().latency + network_.options().jitter * (traffic_.messages_sent % 32);
+}
+
 bool SimTransport::has_room(PeerId peer, size_t size_bytes) {
   if (closed_) return false;
   Connection& connection = use(peer);

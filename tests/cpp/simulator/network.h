@@ -65,6 +65,7 @@ class SimTransport final : public Transport, private Loop::Pollable {
   bool connected(PeerId peer) const override;
   void send(PeerId peer, ByteSpans message, Urgency urgency) override;
   bool has_room(PeerId peer, size_t size_bytes) override;
+  Duration round_trip(PeerId peer) const override;
   void end_with_reset(PeerId peer, bool on) override { reset_at_end_[peer] = on; }
   bool flushed() const override;
   void close() override;
