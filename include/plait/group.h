@@ -27,6 +27,9 @@ struct CallOptions {
   // For language bindings that found an argument wrong: the call throws ArgumentError with this
   // reason, ignores its arrays, and fails on the peers like any other refused call.
   std::string_view refusal = {};
+  // For sums and averages of floating types in all_reduce() and reduce_scatter(). With a key, what
+  // one call loses is added to the next call of that key.
+  Compression compress = Compression::none;
 };
 
 struct GroupOptions {

@@ -24,6 +24,9 @@ std::string describe_with(const Fingerprint& call, std::string arguments) {
     return str_format("{}()", name(call.operation));
   }
   if (reduces(call.operation)) arguments += str_format(", {}", name(call.reduce_op));
+  if (call.compression != 0) {
+    arguments += str_format(", compress {}", name(static_cast<Compression>(call.compression)));
+  }
   if (call.root != kNoRoot) arguments += str_format(", root {}", call.root);
   return str_format("{}({})", name(call.operation), arguments);
 }

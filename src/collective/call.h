@@ -65,8 +65,9 @@ struct Fingerprint {
   Operation operation = Operation::barrier;
   DataType type = DataType::uint8;
   ReduceOp reduce_op = ReduceOp::sum;
-  uint8_t refused = 0;    // 1 if it has a Call::refusal. Then no call agrees with it.
-  uint32_t sequence = 0;  // The call's number, or a hash of its key.
+  uint8_t refused : 4 = 0;      // 1 if it has a Call::refusal. Then no call agrees with it.
+  uint8_t compression : 4 = 0;  // A Compression.
+  uint32_t sequence = 0;        // The call's number, or a hash of its key.
   Rank root = kNoRoot;
 
   bool operator==(const Fingerprint&) const = default;
@@ -87,6 +88,15 @@ struct Extent {
 // What a part of `count` elements, sent from member `from` to member `to`, adds to Extent::balance.
 uint64_t hash_part(size_t from, size_t to, size_t count);
 
+// What compression has lost in the earlier calls of a key.
+struct Residual {
+  // Only a host's leader has any, and then one for each element of the input.
+  std::vector<float> values = {};
+  // The last call had an infinity or a NaN. Training skips such a step, whose other values are
+  // often huge, so they must not reach the next one.
+  bool is_void = false;
+};
+
 // A call whose arguments have been checked and laid out as contiguous regions. See CallBuilder.
 struct Call {
   // A strided array of the user's, and the contiguous copy that the algorithms use instead.
@@ -102,6 +112,8 @@ struct Call {
   Operation operation;
   DataType type = DataType::uint8;
   Reduction reduction;
+  Compression compression = Compression::none;
+  Residual* residual = nullptr;  // For a keyed call.
   Rank root = kNoRoot;
 
   // A call on one array has `data`. A call with parts has, by member, what goes to it and what
@@ -118,7 +130,9 @@ struct Call {
   std::string refusal;
 
   Fingerprint fingerprint(uint32_t sequence) const {
-    return {operation, type, reduction.op, static_cast<uint8_t>(!refusal.empty()), sequence, root};
+    const auto refused = static_cast<uint8_t>(!refusal.empty());
+    return {operation, type, reduction.op, refused, static_cast<uint8_t>(compression),
+            sequence,  root};
   }
   Extent extent(MemberIndex self) const;
   // The size of the call's input or of its output, whichever is larger.

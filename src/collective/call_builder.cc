@@ -56,6 +56,26 @@ void CallBuilder::set_reduction(Reduction reduction) {
   call_.reduction = reduction;
 }
 
+void CallBuilder::compress(Compression compression) {
+  if (static_cast<size_t>(compression) >= kCompressionCount) {
+    refuse(str_format("compress is {}, which is no Compression", static_cast<int>(compression)));
+  }
+  const auto refuse_for = [&](std::string_view wanted, std::string_view given) {
+    refuse(str_format("compress {} is for {}, not for {}", name(compression), wanted, given));
+  };
+  if (call_.operation != Operation::all_reduce && call_.operation != Operation::reduce_scatter) {
+    refuse_for("all_reduce and reduce_scatter", name(call_.operation));
+  }
+  if (call_.type < DataType::float16 || call_.type > DataType::float64) {
+    refuse_for("float16, bfloat16, float32 and float64", name(call_.type));
+  }
+  const ReduceOp op = call_.reduction.op;
+  if (op != ReduceOp::sum && op != ReduceOp::avg && op != ReduceOp::premul_sum) {
+    refuse_for("sum, avg and premul_sum", name(op));
+  }
+  call_.compression = compression;
+}
+
 Region CallBuilder::lay_out(const Argument& argument) {
   const Array& array = *argument.array;
   if (static_cast<size_t>(array.type()) >= kDataTypeCount) {

@@ -27,6 +27,9 @@ class CallBuilder {
   // For send, recv, and a broadcast whose root is not known yet.
   void transfer(const Array& data, bool sending);
 
+  // Follows one of the methods above.
+  void compress(Compression compression);
+
   // Throws unless `rank` is a member.
   void check_rank(std::string_view argument, Rank rank) const;
 

@@ -43,6 +43,11 @@ inline size_t peer_index(MemberIndex self, MemberIndex peer) {
   return peer < self ? size_t(peer) : size_t(peer) - 1;
 }
 
+// The inverse of peer_index().
+inline MemberIndex peer_at(MemberIndex self, size_t index) {
+  return static_cast<Rank>(index < size_t(self) ? index : index + 1);
+}
+
 // memcpy that allows null pointers with a size of zero, and does nothing if `to` is `from`.
 inline void copy_bytes(void* to, const void* from, size_t size) {
   if (size != 0 && to != from) std::memcpy(to, from, size);

@@ -27,6 +27,9 @@ struct Tuning {
   //
   // A member stages through two slots of this size, or of twice this size beyond two members.
   size_t slot_bytes = 256 << 10;
+  // Up to this many members poll each other's flags. More meet in a tree whose nodes have this many
+  // children. At least 2.
+  int fan_in = 8;
   // What a member stages in a step of a reduction between two members. With more members it fills
   // the slot.
   size_t pair_bytes = best_pair_bytes();
@@ -39,6 +42,10 @@ struct Tuning {
   size_t peer_read_bytes = 128 << 10;
   // What each thread reduces directly in shared arrays before the call lets other work run.
   size_t direct_bytes = 1 << 20;
+  // From this size on, a staged reduction shares its copies and sums among the pool's threads, in
+  // pieces of at least the grain. That is a multiple of 64.
+  size_t pool_bytes = 2 << 20;
+  size_t pool_grain_bytes = 32 << 10;
   // An output of this size or more would only flush the cache, so stores to it bypass the cache.
   size_t streaming_bytes = 8 << 20;
 
@@ -55,13 +62,19 @@ struct Tuning {
   size_t relay_bytes = 240 << 10;
   // The most data in one message. A multiple of 64.
   size_t fragment_bytes = 120 << 10;
-  // How far a sender may run ahead of the receives that its peer has posted. At least two
-  // fragments.
+  // How far a sender may run ahead of the receives that its peer has posted: as much as the path
+  // holds, within these bounds. The lower one is at least two fragments.
   size_t stream_window_bytes = 512 << 10;
+  size_t max_stream_window_bytes = 8 << 20;
+  // A path is taken to hold what this rate sends in one round trip. The round trip is measured, but
+  // a path's rate shows only once the window is large enough.
+  double path_bytes_per_second = 1.25e9;
 
   // For how many keys a group remembers the parameters of the collective that was matched by that
   // key. At least 1.
   size_t cached_keys = 4096;
+  // The most that it keeps for the error feedback of keys that have been used only once.
+  size_t new_residual_bytes = 1 << 30;
 
   // The instruction set of the kernels. It may differ between ranks.
   Isa isa = best_isa();

@@ -33,7 +33,8 @@ bool GroupWorkspaces::open() {
   // readers. Each share needs room for a few aligned chunks.
   const size_t slot_bytes =
       std::max(services_.tuning.slot_bytes * (size > 2 ? 2 : 1), 2 * kChunkAlignmentBytes * size);
-  const size_t workspace_bytes = Workspace::size_bytes(size, slot_bytes);
+  const Workspace::Layout layout{size, slot_bytes, services_.tuning.fan_in};
+  const size_t workspace_bytes = layout.size_bytes();
   const size_t window_bytes = contexts_.size() * workspace_bytes;
   std::vector<PeerId> others;
   for (const MemberIndex member : topology_.local_members()) {
@@ -51,7 +52,7 @@ bool GroupWorkspaces::open() {
   }
   for (size_t order = 0; order < contexts_.size(); ++order) {
     const Workspace workspace(*window_, window_->data() + order * workspace_bytes,
-                              topology_.local_index(channel_.self()), size, slot_bytes);
+                              topology_.local_index(channel_.self()), layout);
     Hierarchy* const hierarchy = span_hosts() ? &*hierarchies_[order] : nullptr;
     contexts_[order].emplace(
         CollectiveContext{workspace, services_.pool, services_.tuning, hierarchy});

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <list>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "collective/call.h"
@@ -16,6 +17,7 @@ struct KeyParameters {
   Extent extent;
   bool has_shape;  // Only for a broadcast whose root was found through `is_source`.
   std::vector<int64_t> shape;
+  Residual residual = {};
 };
 
 // The parameters of a group's most recently used keys, by the key's hash. Members run keyed calls
@@ -23,34 +25,52 @@ struct KeyParameters {
 // guards it.
 class KeyCache {
  public:
-  // `capacity` must not be 0.
-  explicit KeyCache(size_t capacity) : capacity_(capacity) {}
+  // `capacity` must not be 0. A program may make a new key for each call, so the residuals of keys
+  // that have been used only once are limited to `new_residual_bytes`.
+  explicit KeyCache(size_t capacity, size_t new_residual_bytes = SIZE_MAX)
+      : capacity_(capacity), max_new_bytes_(new_residual_bytes) {}
 
   // Null if unknown. Counts as a use. The result is valid until that key is erased or evicted.
-  const KeyParameters* find(uint64_t key) {
+  KeyParameters* find(uint64_t key) {
     const auto found = index_.find(key);
     if (found == index_.end()) return nullptr;
     entries_.splice(entries_.begin(), entries_, found->second);
-    return &found->second->second;
+    new_bytes_ -= std::exchange(found->second->new_bytes, 0);
+    return &found->second->parameters;
   }
 
   // The key must be unknown. A full cache evicts its least recently used key.
   void insert(uint64_t key, KeyParameters parameters) {
-    if (entries_.size() == capacity_) erase(entries_.back().first);
-    entries_.emplace_front(key, std::move(parameters));
+    if (entries_.size() == capacity_) erase(entries_.back().key);
+    const size_t new_bytes = parameters.residual.values.size() * sizeof(float);
+    entries_.push_front({key, std::move(parameters), new_bytes});
     index_[key] = entries_.begin();
+    new_bytes_ += new_bytes;
+    for (auto oldest = entries_.rbegin(); new_bytes_ > max_new_bytes_; ++oldest) {
+      if (oldest->new_bytes != 0) oldest->parameters.residual = {};
+      new_bytes_ -= std::exchange(oldest->new_bytes, 0);
+    }
   }
 
   void erase(uint64_t key) {
-    if (const auto entry = index_.extract(key)) entries_.erase(entry.mapped());
+    const auto entry = index_.extract(key);
+    if (!entry) return;
+    new_bytes_ -= entry.mapped()->new_bytes;
+    entries_.erase(entry.mapped());
   }
 
  private:
-  using Entries = std::list<std::pair<uint64_t, KeyParameters>>;
+  struct Entry {
+    uint64_t key;
+    KeyParameters parameters;
+    size_t new_bytes;  // Those of its residual, until the key's second use.
+  };
 
   const size_t capacity_;
-  Entries entries_;  // The most recently used first.
-  std::unordered_map<uint64_t, Entries::iterator> index_;
+  const size_t max_new_bytes_;
+  size_t new_bytes_ = 0;
+  std::list<Entry> entries_;  // The most recently used first.
+  std::unordered_map<uint64_t, std::list<Entry>::iterator> index_;
 };
 
 }  // namespace plait

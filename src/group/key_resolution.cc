@@ -69,8 +69,9 @@ CollectiveRoutine KeyResolution::run(CollectiveContext& context, KeyedRequest& r
   request.call.pack_inputs();
   std::optional<Failure> failure;
   bool done = false;
-  if (const KeyParameters* const cached = cache_.find(request.hash)) {
+  if (KeyParameters* const cached = cache_.find(request.hash)) {
     if (adopt_if_unchanged(request, *cached)) {
+      request.call.residual = &cached->residual;
       done = co_await attempt(context, request.call, cached->fingerprint.sequence);
     } else {
       // A call with a refusal agrees with no other. So the other members' attempt() returns false,
@@ -91,6 +92,8 @@ CollectiveRoutine KeyResolution::resolve(CollectiveContext& context, KeyedReques
   resolutions_.fetch_add(1, std::memory_order_relaxed);
   cache_.erase(request.hash);
   Call& call = request.call;
+  Residual residual;
+  call.residual = &residual;
   Writer own;
   own.put(request.role).put(call.type).put_list(request.shape);
   const auto records = co_await share_records(context, channel_, /*sequence=*/0, std::move(own));
@@ -128,7 +131,7 @@ CollectiveRoutine KeyResolution::resolve(CollectiveContext& context, KeyedReques
     co_return co_await explanation;
   }
   cache_.insert(request.hash, {call.fingerprint(sequence), call.extent(channel_.self()), has_source,
-                               request.shape});
+                               request.shape, std::move(residual)});
   co_return std::nullopt;
 }
 

@@ -37,8 +37,8 @@ struct KeyedRequest : Request {
 // new cache entry or a MismatchError.
 class KeyResolution {
  public:
-  KeyResolution(const Channel& channel, size_t cached_keys)
-      : channel_(channel), cache_(cached_keys) {}
+  KeyResolution(const Channel& channel, const Tuning& tuning)
+      : channel_(channel), cache_(tuning.cached_keys, tuning.new_residual_bytes) {}
 
   // Borrows both arguments until the routine has ended.
   CollectiveRoutine run(CollectiveContext& context, KeyedRequest& request);

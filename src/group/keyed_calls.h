@@ -20,7 +20,7 @@ namespace plait {
 class KeyedCalls {
  public:
   KeyedCalls(const GroupServices& services, Channel& channel)
-      : services_(services), channel_(channel), resolution_(channel, services.tuning.cached_keys) {}
+      : services_(services), channel_(channel), resolution_(channel, services.tuning) {}
 
   void submit(KeyedRequest request);
 

@@ -75,6 +75,7 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
       check(options);
       CallBuilder builder(call, channel().self(), channel().size());
       fill(builder);
+      if (options.compress != Compression::none) builder.compress(options.compress);
     } catch (const std::exception& error) {
       call = refused(operation, error);
     }

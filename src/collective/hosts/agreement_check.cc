@@ -7,31 +7,21 @@
 //
 // All state lives in the call's coroutine, and whoever polls that holds the event loop's lock.
 
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <chrono>
 #include <optional>
+#include <vector>
 
+#include "collective/call_summary.h"
 #include "collective/chunk.h"
 #include "collective/hosts/hierarchical_call.h"
 
 namespace plait {
 namespace {
 
-// The comparison of some members' calls so far. It travels between leaders.
-struct CheckResult {
-  Fingerprint fingerprint;
-  uint32_t differs;  // 0 or 1.
-  Extent extent;
-
-  void add(const CheckResult& other) {
-    const bool counts_differ =
-        extent.count != other.extent.count && !has_parts(fingerprint.operation);
-    if (other.differs != 0 || fingerprint != other.fingerprint || counts_differ) differs = 1;
-    extent.balance += other.extent.balance;
-  }
-  bool agreed() const { return differs == 0 && extent.balance == 0; }
-};
-static_assert(sizeof(CheckResult) <= Workspace::kHeaderPayloadBytes);
+static_assert(sizeof(CallSummary) <= Workspace::kHeaderPayloadBytes);
 
 // The data that travels with the check, as partial results: values in a form that can be combined
 // again without loss (see Partials). A broadcast is treated as a reduction: the bitwise or of the
@@ -46,7 +36,7 @@ class InlinePayload {
     if (!call_.refusal.empty() || !(is_broadcast || reduces_one_array)) return;
     const Partials partials =
         is_broadcast ? Partials(DataType::uint8, ReduceOp::bor, /*ranks=*/1, tuning.isa)
-                     : Partials(call_.type, call_.reduction, collective.size, tuning.isa);
+                     : collective.make_partials();
     const size_t count = call_.data.count * (is_broadcast ? size_bytes(call_.type) : 1);
     // Every round carries the whole payload. Between two hosts no algorithm sends less, so the
     // limit is higher there.
@@ -100,7 +90,7 @@ class InlinePayload {
 // hosts.
 struct Accumulator {
   const InlinePayload& payload;
-  CheckResult check;
+  CallSummary check;
   std::byte* slot;  // The leader's send buffer in the workspace.
   // The total so far. It is in the user's array if that saves a copy.
   const std::byte* partials = slot;
@@ -118,22 +108,26 @@ struct Accumulator {
   // Follows the step in which this host's members have published their calls.
   void add_host(CollectiveContext& context) {
     Workspace& workspace = context.workspace;
+    check = workspace.summary();
     for (MemberIndex index = 0; index < workspace.size(); ++index) {
-      if (index > 0) check.add({workspace.fingerprint(index), 0, workspace.extent(index)});
       context.inputs[index] = workspace.peer_buffer(index, payload.bytes());
     }
     if (check.differs == 0) payload.combine(context.inputs, slot);
   }
 
+  std::array<Bytes, 2> message() const {
+    return {bytes_of(check), Bytes(partials, check.differs == 0 ? payload.bytes() : 0)};
+  }
   void send(LeaderStreams& streams, MemberIndex to) const {
-    streams.send_check(to, bytes_of(check), {partials, check.differs == 0 ? payload.bytes() : 0});
+    const auto [head, body] = message();
+    streams.send_check(to, head, body);
   }
 
   // Adds a partner's total. Both partners put the lower host's values first, so they get the same
   // bits. `last` says that this completes the total over all hosts.
   void add(Bytes message, bool from_lower, bool last) {
     Reader reader(message);
-    check.add(reader.get<CheckResult>());
+    check.add(reader.get<CallSummary>());
     if (check.differs != 0) return;
     Reader::require(reader.rest().size() == payload.bytes());
     std::array<const void*, 2> inputs = {partials, reader.rest().data()};
@@ -143,10 +137,10 @@ struct Accumulator {
     partials = to;
   }
 
-  // Replaces the total with the final one, which another leader has computed.
+  // Replaces the total with another leader's.
   void adopt(Bytes message) {
     Reader reader(message);
-    check = reader.get<CheckResult>();
+    check = reader.get<CallSummary>();
     if (check.differs != 0) return;
     Reader::require(reader.rest().size() == payload.bytes());
     copy_bytes(slot, reader.rest().data(), payload.bytes());
@@ -158,7 +152,7 @@ struct Accumulator {
 // one of them first, and gets the final total back. For leaders only. Always returns true.
 Coroutine<bool> double_recursively(const HierarchicalCall& collective, Accumulator& total) {
   const Topology& topology = collective.topology;
-  LeaderStreams& streams = collective.streams;
+  LeaderStreams& streams = collective.lanes[0];
   const int own = topology.own_host();
   const auto paired =
       static_cast<int>(std::bit_floor(static_cast<unsigned>(topology.host_count())));
@@ -187,6 +181,35 @@ Coroutine<bool> double_recursively(const HierarchicalCall& collective, Accumulat
   co_return true;
 }
 
+// Recursive doubling would take three hosts two rounds. Here each leader sends to both others, and
+// adds the totals in the same order as there: host 0's, host 2's, host 1's. Always returns true.
+Coroutine<bool> exchange_among_three(const HierarchicalCall& collective, Accumulator& total) {
+  const Topology& topology = collective.topology;
+  LeaderStreams& streams = collective.lanes[0];
+  const int own = topology.own_host();
+  for (const int distance : {1, 2}) total.send(streams, topology.leader((own + distance) % 3));
+  if (own != 1) {
+    co_await streams.receive_check(topology.leader(2 - own), [&](Bytes message) {
+      total.add(message, /*from_lower=*/own == 2, /*last=*/false);
+    });
+    co_await streams.receive_check(topology.leader(1), [&](Bytes message) {
+      total.add(message, /*from_lower=*/false, /*last=*/true);
+    });
+    co_return true;
+  }
+  const std::vector<std::byte> own_total = concatenate(total.message());
+  co_await streams.receive_check(topology.leader(0), [&](Bytes message) {
+    // The payloads have one size only if the calls are alike.
+    total.check.add(Reader(message).get<CallSummary>());
+    if (total.check.differs == 0) total.adopt(message);
+  });
+  co_await streams.receive_check(topology.leader(2), [&](Bytes message) {
+    total.add(message, /*from_lower=*/false, /*last=*/false);
+  });
+  total.add(own_total, /*from_lower=*/false, /*last=*/true);
+  co_return true;
+}
+
 }  // namespace
 
 Coroutine<Agreement> agree_across_hosts(const HierarchicalCall& collective) {
@@ -199,30 +222,38 @@ Coroutine<Agreement> agree_across_hosts(const HierarchicalCall& collective) {
     payload.prepare(workspace.send_buffer(payload.bytes()));
     co_await workspace.step();
   }
-  // The leader publishes the payload's total in its slot, and the CheckResult in its step header:
+  // The leader publishes the payload's total in its slot, and the CallSummary in its step header:
   // the size passed to send_buffer() chooses between those two. The leader is member 0 of the
   // workspace.
-  Accumulator total{payload,
-                    {fingerprint, /*differs=*/fingerprint.refused, extent},
+  Accumulator total{payload, CallSummary::of(fingerprint, extent),
                     workspace.send_buffer(workspace.slot_bytes())};
+  const bool moves_no_more = payload.fits() || collective.call.operation == Operation::barrier;
   if (collective.is_leader()) {
     if (collective.alone_on_host()) {
       total.start_alone();
     } else {
       total.add_host(collective.context);
     }
-    co_await double_recursively(collective, total);
-    std::memcpy(workspace.send_buffer(sizeof(CheckResult)), &total.check, sizeof(CheckResult));
+    if (!moves_no_more) {
+      total.check.round_trip = std::chrono::floor<CallSummary::RoundTrip>(std::min<Duration>(
+          collective.lanes.longest_round_trip(collective.topology), CallSummary::RoundTrip::max()));
+    }
+    Coroutine<bool> exchange = collective.topology.host_count() == 3
+                                   ? exchange_among_three(collective, total)
+                                   : double_recursively(collective, total);
+    co_await exchange;
+    std::memcpy(workspace.send_buffer(sizeof(CallSummary)), &total.check, sizeof(CallSummary));
   }
   if (!collective.alone_on_host()) {
     co_await workspace.step();
-    std::memcpy(&total.check, workspace.peer_buffer(0, sizeof(CheckResult)), sizeof(CheckResult));
+    std::memcpy(&total.check, workspace.peer_buffer(0, sizeof(CallSummary)), sizeof(CallSummary));
     total.partials = workspace.peer_buffer(0, workspace.slot_bytes());
   }
   if (!total.check.agreed()) co_return Agreement::differs;
   payload.finish(total.partials);
-  const bool done = payload.fits() || collective.call.operation == Operation::barrier;
-  co_return done ? Agreement::done : Agreement::agreed;
+  if (moves_no_more) co_return Agreement::done;
+  collective.lanes.fit(total.check.round_trip);
+  co_return Agreement::agreed;
 }
 
 }  // namespace plait

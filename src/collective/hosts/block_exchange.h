@@ -1,15 +1,15 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "collective/chunk.h"
 #include "collective/hosts/hierarchical_call.h"
 
-// The building blocks of large calls between hosts. Such a call is cut into segments, and a segment
-// into one block for each host. Here the hosts' leaders (each host's first member) exchange blocks,
-// and consecutive segments overlap in time. There is no lasting state, and whoever polls these
-// coroutines holds the event loop's lock. They borrow their reference arguments. Their result says
-// nothing: it is true unless an argument of both() returns false.
+// The building blocks of large calls between hosts. Such a call is cut into segments (segments.h),
+// and a segment into one block for each host. Here the hosts' leaders (each host's first member)
+// exchange blocks. There is no lasting state, and whoever polls these coroutines holds the event
+// loop's lock. They borrow their reference arguments, and always return true.
 
 namespace plait {
 
@@ -35,37 +35,44 @@ struct Blocks {
   }
 };
 
-// These two are for leaders. The hosts form a ring, on which each round halves or doubles the
-// distance between partners (a circulant graph). For any count of hosts they take
-// ceil(log2(hosts)) rounds, in which a leader sends hosts - 1 blocks in all.
-
-// A reduce-scatter: leaves in this host's block the combination of all leaders' versions of it.
-Coroutine<bool> combine_blocks(const HierarchicalCall& collective, const Blocks& blocks,
-                               const Partials& partials);
-// An all-gather: fills each other host's block with its leader's version.
-Coroutine<bool> share_blocks(const HierarchicalCall& collective, const Blocks& blocks);
-
-// Runs two coroutines side by side, and returns whether both returned true.
-Coroutine<bool> both(Coroutine<bool> first, Coroutine<bool> second);
-
-// Takes each of `stages.segments()` through three stages: collect() within the host, exchange()
-// between hosts, and spread() within the host. While one segment is exchanged, the one before it is
-// spread and the one after it is collected.
-template <typename Stages>
-Coroutine<bool> run_in_segments(Stages stages) {
-  const size_t count = stages.segments();
-  const auto within_host = [](Stages& of, size_t turn, size_t segments) -> Coroutine<bool> {
-    if (turn >= 2) co_await of.spread(turn - 2);
-    if (turn < segments) co_await of.collect(turn);
-    co_return true;
+// A leader's view of the ring of hosts, on which each round halves or doubles the distance between
+// partners (a circulant graph). For any count of hosts an exchange takes ceil(log2(hosts)) rounds,
+// in which a leader sends hosts - 1 blocks in all. Hosts and blocks are given as offsets from this
+// host.
+class Ring {
+ public:
+  // In a round of a reduce-scatter, a leader sends the blocks from `kept` up to `held` to the host
+  // `kept`. It gets as many from the host `-kept`, for its blocks from 0 on.
+  struct Round {
+    int held;
+    int kept;
   };
-  for (size_t turn = 0; count > 0 && turn < count + 2; ++turn) {
-    Coroutine<bool> work = turn == 0 || turn > count
-                               ? within_host(stages, turn, count)
-                               : both(stages.exchange(turn - 1), within_host(stages, turn, count));
-    co_await work;
+
+  Ring(const Topology& topology, LeaderStreams& streams) : topology_(topology), streams_(streams) {}
+
+  std::vector<Round> rounds() const;
+  int host_at(int offset) const {
+    return (topology_.own_host() + offset + topology_.host_count()) % topology_.host_count();
   }
-  co_return true;
-}
+
+  // These two take the blocks from `first` up to, but without, `end`. See LeaderStreams.
+  void send(int to, const Blocks& blocks, int first, int end, FragmentFormat format = {}) const;
+  void receive(int from, const Blocks& blocks, int first, int end,
+               const Partials* partials = nullptr) const;
+  Coroutine<bool> complete() const { return streams_.complete(); }
+
+ private:
+  std::array<std::span<std::byte>, 2> runs(const Blocks& blocks, int first, int end) const;
+
+  const Topology& topology_;
+  LeaderStreams& streams_;
+};
+
+// A reduce-scatter: leaves in this host's block the combination of all leaders' versions of it. A
+// block is sent in the format `own` while it holds only this host's data, and later in `combined`.
+Coroutine<bool> combine_blocks(const Ring& ring, const Blocks& blocks, const Partials& partials,
+                               FragmentFormat own, FragmentFormat combined);
+// An all-gather: fills each other host's block with its leader's version.
+Coroutine<bool> share_blocks(const Ring& ring, const Blocks& blocks);
 
 }  // namespace plait

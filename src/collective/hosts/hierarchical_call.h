@@ -1,28 +1,27 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "cluster/topology.h"
 #include "collective/algorithms.h"
-#include "collective/hosts/leader_streams.h"
+#include "collective/hosts/lanes.h"
+#include "kernels/partials.h"
 
 namespace plait {
 
-// Two buffers of equal size, which the segments of a large call use in turn. They are kept between
+// Buffers of equal size, which the segments of a large call use in turn. They are kept between
 // calls, and only grow.
 class SegmentBuffers {
  public:
-  std::byte* operator[](size_t segment) const { return buffers_[segment % 2].get(); }
+  std::byte* operator[](size_t segment) const { return buffers_[segment % count_].get(); }
   // Precedes a call's first segment, since growing loses the contents.
-  void reserve(size_t size_bytes) {
-    if (size_bytes <= size_bytes_) return;
-    for (auto& buffer : buffers_) buffer = std::make_unique_for_overwrite<std::byte[]>(size_bytes);
-    size_bytes_ = size_bytes;
-  }
+  void reserve(size_t count, size_t size_bytes);
 
  private:
-  std::array<std::unique_ptr<std::byte[]>, 2> buffers_;
+  std::vector<std::unique_ptr<std::byte[]>> buffers_;
+  size_t count_ = 0;  // Those in use.
   size_t size_bytes_ = 0;
 };
 
@@ -37,11 +36,18 @@ struct HierarchicalCall {
   int size;  // Of the group.
   const Topology& topology;
   CollectiveContext& context;
-  LeaderStreams& streams;
+  Lanes& lanes;
   SegmentBuffers& staging;
+  SegmentBuffers& compressed;
 
   bool is_leader() const { return topology.leader(topology.own_host()) == self; }
   bool alone_on_host() const { return context.workspace.size() == 1; }
+  // For a reduction: the form in which the members' values are combined.
+  Partials make_partials() const;
+  // Gives `staging` a buffer for each of the segments that run_in_segments() works on at a time.
+  void reserve_staging(size_t segments, size_t segment_bytes) const {
+    staging.reserve(std::min(segments, lanes.depth() + 1), segment_bytes);
+  }
 
   // Runs `part`, a collective that does some of this call's work, among this host's members, and
   // returns as attempt_on_host() does. The root and the lists of regions of `part` go by
@@ -52,7 +58,8 @@ struct HierarchicalCall {
 
 // The check that all members, on all hosts, have made the same call. After `agreed` the data has
 // yet to move. `done` means that the members agree and that nothing is left to do: the call is a
-// barrier, or its data was small enough to travel with the check.
+// barrier, or its data was small enough to travel with the check. With `agreed`, all members have
+// also fitted their Lanes to the same round trip.
 enum class Agreement : uint8_t { differs, agreed, done };
 Coroutine<Agreement> agree_across_hosts(const HierarchicalCall& collective);
 

@@ -13,8 +13,8 @@ Coroutine<bool> Hierarchy::attempt(CollectiveContext& context, const Call& call,
                                    uint32_t sequence) {
   gone_at_start_ = !channel_.gone().empty();
   probe_.begin(call.fingerprint(sequence), call.data.count);
-  const HierarchicalCall collective{call,      sequence, channel_.self(), channel_.size(),
-                                    topology_, context,  streams_,        staging_};
+  const HierarchicalCall collective{call,    sequence, channel_.self(), channel_.size(), topology_,
+                                    context, lanes_,   staging_,        compressed_};
   const Agreement agreement = co_await agree_across_hosts(collective);
   if (agreement == Agreement::agreed) {
     Coroutine<bool> rest =
@@ -28,7 +28,7 @@ Coroutine<bool> Hierarchy::attempt(CollectiveContext& context, const Call& call,
 void Hierarchy::on_message(MemberIndex member, MessageKind kind, Reader& body,
                            const Workspace* workspace) {
   if (handler_of(kind) == MessageHandler::leader_streams) {
-    return streams_.on_message(member, kind, body);
+    return lanes_.on_message(member, kind, body);
   }
   probe_.on_message(member, kind, body, awaited(workspace));
   // Another member waits in a call that this member has yet to begin. Nobody can have finished that
@@ -42,7 +42,7 @@ void Hierarchy::on_message(MemberIndex member, MessageKind kind, Reader& body,
 // The members that this one waits for directly, on its streams or in its host's workspace (shared
 // memory). Sorted.
 std::vector<Rank> Hierarchy::awaited(const Workspace* workspace) const {
-  std::vector<Rank> members = streams_.awaited();
+  std::vector<Rank> members = lanes_.awaited();
   if (workspace != nullptr) {
     for (const int index : workspace->missing())
       members.push_back(topology_.local_members()[index]);

@@ -15,7 +15,7 @@ class Hierarchy {
   Hierarchy(Channel& channel, const Topology& topology, CallOrder order, const Tuning& tuning)
       : channel_(channel),
         topology_(topology),
-        streams_(channel, order, tuning),
+        lanes_(channel, order, tuning),
         probe_(channel, order) {}
 
   // As attempt() in algorithms.h: returns false if the members have not all made the same call.
@@ -35,9 +35,10 @@ class Hierarchy {
 
   Channel& channel_;
   const Topology& topology_;
-  LeaderStreams streams_;
+  Lanes lanes_;
   StragglerProbe probe_;
   SegmentBuffers staging_;
+  SegmentBuffers compressed_;
   bool gone_at_start_ = false;  // A member was gone when the running call began.
 };
 

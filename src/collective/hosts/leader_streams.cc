@@ -19,8 +19,8 @@ LeaderStreams::Peer& LeaderStreams::busy_peer(MemberIndex member) {
   return busy;
 }
 
-void LeaderStreams::send(MemberIndex to, Bytes data) {
-  if (!data.empty()) busy_peer(to).out.push(data);
+void LeaderStreams::send(MemberIndex to, Bytes data, FragmentFormat format) {
+  if (!data.empty()) busy_peer(to).out.push(data, format);
 }
 
 void LeaderStreams::receive(MemberIndex from, std::span<std::byte> data, const Partials* partials) {
@@ -36,6 +36,7 @@ void LeaderStreams::combine_with(MemberIndex member, std::span<std::byte> data,
 void LeaderStreams::post(MemberIndex from, std::span<std::byte> data, const Sink& sink) {
   if (data.empty()) return;
   Peer& source = busy_peer(from);
+  source.in.widen(window_bytes_);
   source.in.post(data, sink);
   source.store_kept();
 }
@@ -59,19 +60,21 @@ bool LeaderStreams::Peer::store(StreamReceiver<Sink>::Entry& entry, Bytes fragme
 
 // Sends to one peer what its grant and the transport allow. Returns whether any data was sent.
 bool LeaderStreams::pump(MemberIndex member, Peer& peer) {
-  const auto send_with_grant = [&](MessageKind kind, Bytes body) {
-    channel_.send(member, kind, Urgency::lazy, bytes_of(Head{order_, peer.in.grant()}), body);
+  const auto send_with_grant = [&](MessageKind kind, FragmentFormat format, Bytes fragment) {
+    const Bytes body = codec_.encode(format, fragment);
+    const Head head{order_, lane_, format, static_cast<uint32_t>(fragment.size()), peer.in.grant()};
+    channel_.send(member, kind, Urgency::lazy, bytes_of(head), body);
   };
   const bool progressed = peer.out.pump(
       {.max_bytes = tuning_.fragment_bytes, .burst = 8},
-      [&](std::monostate, Bytes fragment, Bytes) {
+      [&](FragmentFormat format, Bytes fragment, Bytes) {
         if (!channel_.has_room(member, sizeof(Head) + fragment.size())) return false;
-        send_with_grant(MessageKind::fragment, fragment);
+        send_with_grant(MessageKind::fragment, format, fragment);
         return true;
       },
-      [](std::monostate) {});
+      [](FragmentFormat) {});
   peer.store_kept();
-  if (peer.in.grant_is_due()) send_with_grant(MessageKind::credit, {});
+  if (peer.in.grant_is_due()) send_with_grant(MessageKind::credit, {}, {});
   return progressed;
 }
 
@@ -132,9 +135,11 @@ void LeaderStreams::on_message(MemberIndex member, MessageKind kind, Reader& bod
     from.early_checks.emplace_back(body.rest().begin(), body.rest().end());
     return;
   }
+  const auto format = body.get<FragmentFormat>();
+  const auto decoded_bytes = body.get<uint32_t>();
   from.out.on_grant(body.get<uint64_t>());
   if (kind == MessageKind::credit) return;
-  const Bytes fragment = body.rest();
+  const Bytes fragment = codec_.decode(format, body.rest(), decoded_bytes);
   // If the fragment would overwrite unsent bytes, send those first. That saves keeping a copy of
   // the fragment.
   if (!from.in.empty() && from.would_overwrite(from.in.posted().front().tag, fragment.size())) {

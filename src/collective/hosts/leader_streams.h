@@ -4,11 +4,11 @@
 #include <list>
 #include <optional>
 #include <unordered_map>
-#include <variant>
 #include <vector>
 
 #include "base/coroutine.h"
 #include "cluster/groups/channel.h"
+#include "collective/hosts/fragment_codec.h"
 #include "collective/tuning.h"
 #include "kernels/partials.h"
 #include "transport/byte_stream.h"
@@ -20,18 +20,26 @@ namespace plait {
 enum class CallOrder : uint64_t { ordered, keyed };
 
 // The byte streams over which one member's collectives send data to other members, mostly between
-// hosts' leaders (first members). Callers hold the event loop's lock, which guards it.
+// hosts' leaders (first members). It is one of several Lanes. Callers hold the event loop's lock,
+// which guards it.
 //
 // Each send() pairs with the peer's next receive() from this member, which must have the same size.
 // Data goes straight from the sender's array into the receiver's. A sender may run ahead of the
-// posted receives only by Tuning::stream_window_bytes, which bounds what a receiver has to keep.
+// posted receives only by the receiver's window, which bounds what a receiver has to keep.
 class LeaderStreams {
  public:
-  LeaderStreams(Channel& channel, CallOrder order, const Tuning& tuning)
-      : channel_(channel), order_(order), tuning_(tuning) {}
+  using LaneIndex = uint16_t;
+
+  // Borrows `channel`, `tuning` and `codec`.
+  LeaderStreams(Channel& channel, CallOrder order, LaneIndex lane, const Tuning& tuning,
+                FragmentCodec& codec)
+      : channel_(channel), order_(order), lane_(lane), tuning_(tuning), codec_(codec) {}
+
+  // Applies to the receives that are posted from now on.
+  void set_window(size_t window_bytes) { window_bytes_ = window_bytes; }
 
   // These three borrow their arguments until complete() has returned, or the group has failed.
-  void send(MemberIndex to, Bytes data);
+  void send(MemberIndex to, Bytes data, FragmentFormat format = {});
   // With `partials`, the arriving bytes are combined with `data` instead of replacing it.
   void receive(MemberIndex from, std::span<std::byte> data, const Partials* partials = nullptr);
   // Sends `data`, and combines the peer's into it. The peer does likewise, and both get the same
@@ -54,6 +62,7 @@ class LeaderStreams {
   // The members without which the current wait cannot end.
   std::vector<Rank> awaited() const;
 
+  // `body` follows the CallOrder, and for a fragment or a credit also the LaneIndex.
   void on_message(MemberIndex member, MessageKind kind, Reader& body);
 
  private:
@@ -75,7 +84,7 @@ class LeaderStreams {
     bool store(StreamReceiver<Sink>::Entry& entry, Bytes fragment) const;
     void store_kept() { in.store_kept(std::bind_front(&Peer::store, this)); }
 
-    StreamSender<std::monostate> out;
+    StreamSender<FragmentFormat> out;
     StreamReceiver<Sink> in;
     std::list<std::vector<std::byte>> early_checks;  // They came before receive_check().
     bool listed = false;                             // Whether it is in busy_.
@@ -83,7 +92,10 @@ class LeaderStreams {
   // Starts each `fragment` and `credit` message.
   struct Head {
     CallOrder order;
-    uint64_t grant;  // The stream position up to which this message's receiver may send.
+    LaneIndex lane;
+    FragmentFormat format;
+    uint32_t decoded_bytes;  // Stream positions count these, whatever the format.
+    uint64_t grant;          // The stream position up to which this message's receiver may send.
   };
 
   Peer& peer(MemberIndex member) {
@@ -97,7 +109,10 @@ class LeaderStreams {
 
   Channel& channel_;
   const CallOrder order_;
+  const LaneIndex lane_;
   const Tuning& tuning_;
+  FragmentCodec& codec_;
+  size_t window_bytes_ = tuning_.stream_window_bytes;
   std::unordered_map<Rank, Peer> peers_;
   std::vector<Rank> busy_;  // The peers with unfinished sends or receives.
   std::optional<MemberIndex> awaited_check_;

@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "collective/hosts/block_exchange.h"
+#include "collective/hosts/segments.h"
 
 namespace plait {
 namespace {
@@ -23,10 +24,14 @@ class Broadcast : HierarchicalCall {
 
   size_t segments() const { return divide_up(whole_.size, context.tuning.relay_bytes); }
 
+  // No segment waits for an answer, so the stream's window alone keeps the path full.
+  static size_t depth() { return 1; }
+
   static Coroutine<bool> collect(size_t /*segment*/) { co_return true; }
 
   Coroutine<bool> exchange(size_t segment) const {
     if (relay_at(position_) != self) co_return true;
+    LeaderStreams& streams = lanes[0];
     if (position_ > 0) {
       streams.receive(relay_at((position_ - 1) / fan_out_), data(segment));
       co_await streams.complete();
@@ -66,10 +71,11 @@ class Broadcast : HierarchicalCall {
 class AllGather : HierarchicalCall {
  public:
   explicit AllGather(const HierarchicalCall& collective) : HierarchicalCall(collective) {
-    staging.reserve(std::min(largest_bytes_, chunk_bytes_) * size);
+    reserve_staging(segments(), std::min(largest_bytes_, chunk_bytes_) * size);
   }
 
   size_t segments() const { return divide_up(largest_bytes_, chunk_bytes_); }
+  size_t depth() const { return lanes.depth(); }
 
   Coroutine<bool> collect(size_t segment) const {
     const Chunk own = chunk(self, segment);
@@ -91,7 +97,8 @@ class AllGather : HierarchicalCall {
   Coroutine<bool> exchange(size_t segment) const {
     if (!is_leader()) co_return true;
     const Blocks blocks = blocks_of(segment);
-    co_return co_await share_blocks(*this, blocks);
+    const Ring ring(topology, lanes.of_segment(segment));
+    co_return co_await share_blocks(ring, blocks);
   }
 
   Coroutine<bool> spread(size_t segment) const {
@@ -128,7 +135,7 @@ class AllGather : HierarchicalCall {
 // through the host's shared memory or over a stream, and all in one round.
 Coroutine<bool> move_parts(const HierarchicalCall& collective) {
   const Topology& topology = collective.topology;
-  LeaderStreams& streams = collective.streams;
+  LeaderStreams& streams = collective.lanes[0];
   const Call& call = collective.call;
   const auto bytes = [&](Region part) {
     return std::span(part.data, part.count * size_bytes(call.type));

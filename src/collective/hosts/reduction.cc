@@ -12,6 +12,8 @@
 #include <algorithm>
 
 #include "collective/hosts/block_exchange.h"
+#include "collective/hosts/compressed_blocks.h"
+#include "collective/hosts/segments.h"
 
 namespace plait {
 namespace {
@@ -20,6 +22,25 @@ namespace {
 class ReductionStages : protected HierarchicalCall {
  protected:
   explicit ReductionStages(const HierarchicalCall& collective) : HierarchicalCall(collective) {}
+
+  // `count` is the number of the input's elements, and `per_segment` the most in one segment.
+  void prepare_compression(size_t count, size_t per_segment) const {
+    if (!compresses_ || !is_leader()) return;
+    CompressedBlocks::prepare(*this, partials_, count, per_segment);
+  }
+
+  // For a leader: leaves in this host's block of `sums` the total over all hosts.
+  Coroutine<bool> combine_exactly(const Ring& ring, const Blocks& sums) const {
+    FragmentFormat combined;
+    if (partial_bytes_ > value_bytes_ && partials_.type() != DataType::int64) {
+      combined.encoding = FragmentFormat::Encoding::trimmed;
+    }
+    const bool holds_values = partial_bytes_ > value_bytes_ && alone_on_host() &&
+                              call.reduction.op != ReduceOp::premul_sum;
+    const FragmentFormat own =
+        holds_values ? FragmentFormat{FragmentFormat::Encoding::values, call.type} : combined;
+    return combine_blocks(ring, sums, partials_, own, combined);
+  }
 
   Coroutine<bool> reduce_to_leader(std::byte* partials, size_t count) const {
     Call part(Operation::reduce);
@@ -32,12 +53,14 @@ class ReductionStages : protected HierarchicalCall {
 
   // Turns partial results into values for `member`. This member's own go to `values`. Another's
   // overwrite the partial results, and are sent from there.
-  void deliver(std::byte* partials, size_t count, MemberIndex member, std::byte* values) const {
+  void deliver(LeaderStreams& streams, std::byte* partials, size_t count, MemberIndex member,
+               std::byte* values) const {
     partials_.finish(partials, member == self ? values : partials, count);
     if (member != self) streams.send(member, {partials, count * value_bytes_});
   }
 
-  const Partials partials_{call.type, call.reduction, size, context.tuning.isa};
+  const bool compresses_ = call.compression != Compression::none;
+  const Partials partials_ = make_partials();
   const size_t partial_bytes_ = partials_.partial_bytes();  // Of one element, as is the next.
   const size_t value_bytes_ = partials_.value_bytes();
 };
@@ -46,10 +69,17 @@ class ReductionStages : protected HierarchicalCall {
 class WholeArray : ReductionStages {
  public:
   explicit WholeArray(const HierarchicalCall& collective) : ReductionStages(collective) {
-    if (!in_place_) staging.reserve(chunk(0).size * partial_bytes_);
+    if (!in_place_) reserve_staging(segments(), chunk(0).size * partial_bytes_);
+    prepare_compression(call.data.count, chunk(0).size);
   }
 
   size_t segments() const { return divide_up(call.data.count, per_segment_); }
+  // A swap overwrites what it sends. With several in flight, the faster leader's data arrives
+  // before there is room for it and must be copied aside, which on a short path costs more than it
+  // gains.
+  size_t depth() const {
+    return swaps_whole_segments() && !compresses_ && lanes.is_short() ? 1 : lanes.depth();
+  }
 
   Coroutine<bool> collect(size_t segment) const {
     partials_.prepare(values(segment), partials(segment), chunk(segment).size);
@@ -59,19 +89,26 @@ class WholeArray : ReductionStages {
 
   Coroutine<bool> exchange(size_t segment) const {
     const Blocks results = blocks_of(segment, values(segment), value_bytes_);
-    if (is_leader() && swaps_whole_segments()) {
-      const size_t count = chunk(segment).size;
+    const Blocks sums = blocks_of(segment, partials(segment), partial_bytes_);
+    const size_t count = chunk(segment).size;
+    LeaderStreams& streams = lanes.of_segment(segment);
+    const Ring ring(topology, streams);
+    if (is_leader() && compresses_) {
+      const CompressedBlocks blocks(*this, partials_, sums, segment, chunk(segment).start);
+      co_await blocks.combine(ring);
+      co_await blocks.share(ring);
+      partials_.finish(partials(segment), values(segment), count);
+    } else if (is_leader() && swaps_whole_segments()) {
       streams.combine_with(topology.leader(1 - topology.own_host()),
                            {partials(segment), count * partial_bytes_}, partials_);
       co_await streams.complete();
       partials_.finish(partials(segment), values(segment), count);
     } else if (is_leader()) {
-      const Blocks sums = blocks_of(segment, partials(segment), partial_bytes_);
-      co_await combine_blocks(*this, sums, partials_);
+      co_await combine_exactly(ring, sums);
       const std::span<std::byte> own = sums.of(topology.own_host());
-      deliver(own.data(), own.size() / partial_bytes_, has_root_ ? MemberIndex(call.root) : self,
-              results.of(topology.own_host()).data());
-      if (!has_root_) co_await share_blocks(*this, results);
+      deliver(streams, own.data(), own.size() / partial_bytes_,
+              has_root_ ? MemberIndex(call.root) : self, results.of(topology.own_host()).data());
+      if (!has_root_) co_await share_blocks(ring, results);
     }
     for (int host = 0; call.root == self && host < topology.host_count(); ++host) {
       if (topology.leader(host) != self) streams.receive(topology.leader(host), results.of(host));
@@ -122,10 +159,12 @@ class WholeArray : ReductionStages {
 class ScatteredParts : ReductionStages {
  public:
   explicit ScatteredParts(const HierarchicalCall& collective) : ReductionStages(collective) {
-    staging.reserve(std::min(largest_, per_chunk_) * size * partial_bytes_);
+    reserve_staging(segments(), count_before(1) * partial_bytes_);
+    prepare_compression(count_before(segments()), count_before(1));
   }
 
   size_t segments() const { return divide_up(largest_, per_chunk_); }
+  size_t depth() const { return lanes.depth(); }
 
   Coroutine<bool> collect(size_t segment) const {
     size_t count = 0;
@@ -144,13 +183,20 @@ class ScatteredParts : ReductionStages {
   Coroutine<bool> exchange(size_t segment) const {
     const Chunk own = chunk(self, segment);
     std::byte* const values = call.receives[self].data + own.start * value_bytes_;
+    LeaderStreams& streams = lanes.of_segment(segment);
     if (is_leader()) {
       const Blocks sums = blocks_of(segment);
-      co_await combine_blocks(*this, sums, partials_);
+      const Ring ring(topology, streams);
+      if (compresses_) {
+        const CompressedBlocks blocks(*this, partials_, sums, segment, count_before(segment));
+        co_await blocks.combine(ring);
+      } else {
+        co_await combine_exactly(ring, sums);
+      }
       std::byte* next = sums.of(topology.own_host()).data();
       for (const MemberIndex member : topology.local_members()) {
         const size_t count = chunk(member, segment).size;
-        deliver(next, count, member, values);
+        deliver(streams, next, count, member, values);
         next += count * partial_bytes_;
       }
     } else {
@@ -164,6 +210,12 @@ class ScatteredParts : ReductionStages {
  private:
   Chunk chunk(MemberIndex member, size_t segment) const {
     return Chunk{0, call.sends[member].count}.at(segment, per_chunk_);
+  }
+  // The elements of all earlier segments.
+  size_t count_before(size_t segment) const {
+    size_t count = 0;
+    for (const Region& part : call.sends) count += std::min(part.count, segment * per_chunk_);
+    return count;
   }
   Blocks blocks_of(size_t segment) const {
     return Blocks::by_host(topology, staging[segment], [&](MemberIndex member) {

@@ -10,6 +10,8 @@
 namespace plait {
 namespace {
 
+constexpr size_t kGrainBytes = 128 << 10;
+
 // The input's bytes. For reduce_scatter it is empty unless the parts follow one another in memory.
 std::span<std::byte> input_of(const Reducer& reducer) {
   const Call& call = reducer.call;
@@ -41,20 +43,6 @@ Chunk revocable_part(const Reducer& reducer, std::span<const SharedBuffer> buffe
   return head + tail < total ? Chunk{head, total - head - tail} : Chunk{};
 }
 
-// Reduces `chunk` of the inputs into the same chunk of the outputs, on the pool.
-void reduce_on_pool(const Reducer& reducer, const std::vector<std::byte*>& inputs,
-                    const std::vector<std::byte*>& outputs, Chunk chunk) {
-  constexpr size_t kGrainBytes = 128 << 10;
-  reducer.context.pool.parallel_for(chunk.size, kGrainBytes, [&](size_t begin, size_t end) {
-    std::vector<void*> pointers;
-    pointers.reserve(inputs.size() + outputs.size());
-    for (std::byte* input : inputs) pointers.push_back(input + chunk.start + begin);
-    for (std::byte* output : outputs) pointers.push_back(output + chunk.start + begin);
-    reducer.run_kernel(std::span(pointers).first(inputs.size()),
-                       std::span(pointers).last(outputs.size()), end - begin);
-  });
-}
-
 }  // namespace
 
 SharedInputGuard::SharedInputGuard(const Reducer& reducer) : reducer_(reducer) {
@@ -82,14 +70,15 @@ Coroutine<bool> reduce_directly(const Reducer& reducer, std::span<const SharedBu
   const Call& call = reducer.call;
   const MemberIndex self = reducer.self;
   std::vector<std::shared_ptr<std::byte>> mapped(reducer.size);
-  std::vector<std::byte*> inputs(reducer.size);
-  std::vector<std::byte*> outputs;
+  std::vector<const void*> inputs(reducer.size);
+  std::vector<void*> outputs;
   for (MemberIndex member = 0; member < reducer.size; ++member) {
     if (member != self) {
       mapped[member] = workspace.window().map(peer_index(self, member), buffers[member]);
     }
-    inputs[member] = member == self ? input_of(reducer).data() : mapped[member].get();
-    if (!reducer.scatters && reducer.gets_result(member)) outputs.push_back(inputs[member]);
+    std::byte* const array = member == self ? input_of(reducer).data() : mapped[member].get();
+    inputs[member] = array;
+    if (!reducer.scatters && reducer.gets_result(member)) outputs.push_back(array);
   }
 
   // This member reduces `own` for all. The `head` and `tail` lie outside the revocable pages, so
@@ -100,7 +89,9 @@ Coroutine<bool> reduce_directly(const Reducer& reducer, std::span<const SharedBu
   if (reducer.scatters) {
     size_t start = 0;
     for (MemberIndex member = 0; member < self; ++member) start += call.sends[member].count;
-    for (std::byte*& input : inputs) input += start * reducer.element_bytes;
+    for (const void*& input : inputs) {
+      input = static_cast<const std::byte*>(input) + start * reducer.element_bytes;
+    }
     outputs = {call.receives[self].data};
     own = {0, call.receives[self].count * reducer.element_bytes};
   } else {
@@ -113,7 +104,7 @@ Coroutine<bool> reduce_directly(const Reducer& reducer, std::span<const SharedBu
   const size_t batch_bytes = reducer.context.tuning.direct_bytes * reducer.context.pool.size();
   for (size_t batch = 0; batch * batch_bytes < own.size; ++batch) {
     if (batch > 0) co_await let_others_run();
-    reduce_on_pool(reducer, inputs, outputs, own.at(batch, batch_bytes));
+    reducer.run_kernel_on_pool(inputs, outputs, own.at(batch, batch_bytes), kGrainBytes);
   }
 
   std::byte* const data = call.data.data;

@@ -67,11 +67,7 @@ class Movement {
 
   // Follows the first step, which has published each member's largest part.
   size_t rounds() const {
-    uint64_t count = 0;
-    for (MemberIndex member = 0; member < workspace_.size(); ++member) {
-      count = std::max(count, workspace_.extent(member).count);
-    }
-    return divide_up(count * element_bytes_, chunk_bytes_);
+    return divide_up(workspace_.summary().extent.count * element_bytes_, chunk_bytes_);
   }
 
  private:

@@ -33,16 +33,19 @@ PeerReads::~PeerReads() {
   if (offered_) context_.workspace.abandon();
 }
 
+bool PeerReads::is_possible() const {
+  return context_.may_read_peers &&
+         (call_.operation == Operation::all_gather || call_.operation == Operation::all_to_all);
+}
+
 bool PeerReads::fits(uint64_t largest) const {
-  if (call_.operation != Operation::all_gather && call_.operation != Operation::all_to_all) {
-    return false;
-  }
   const size_t part_bytes = largest * size_bytes(call_.type);
-  return context_.may_read_peers && part_bytes >= context_.tuning.peer_read_bytes &&
+  return is_possible() && part_bytes >= context_.tuning.peer_read_bytes &&
          part_bytes < context_.tuning.streaming_bytes / context_.workspace.size();
 }
 
 int PeerReads::offers() const {
+  if (!is_possible()) return 0;
   int count = 0;
   for (MemberIndex member = 0; member < context_.workspace.size(); ++member) {
     if (fits(context_.workspace.extent(member).count)) ++count;

@@ -34,6 +34,7 @@ class PeerReads {
   Coroutine<bool> read_all();
 
  private:
+  bool is_possible() const;
   // Whether a member whose largest part has that many elements offers its parts.
   bool fits(uint64_t largest) const;
 

@@ -26,7 +26,9 @@ struct WholeChunks : Reducer {
   void stage(size_t round) const {
     if (call.root == self) return;  // Nobody else reads the root's values.
     const Chunk chunk = whole().at(round, chunk_bytes);
-    copy_bytes(workspace.send_buffer(chunk.size), call.data.data + chunk.start, chunk.size);
+    copy_all(1, chunk.size, [&](size_t) {
+      return Copy{workspace.send_buffer(chunk.size), call.data.data + chunk.start, chunk.size};
+    });
   }
 
   void reduce(size_t round) const {
@@ -48,12 +50,11 @@ struct ScatteredChunks : Reducer {
 
   void stage(size_t round) const {
     std::byte* const buffer = workspace.send_buffer(chunk_bytes * peers);
-    for (MemberIndex member = 0; member < size; ++member) {
-      if (member == self) continue;
+    copy_all(size - 1, chunk_bytes, [&](size_t index) {
+      const MemberIndex member = peer_at(self, index);
       const Chunk chunk = chunk_for(member, round);
-      copy_bytes(buffer + peer_index(self, member) * chunk_bytes,
-                 call.sends[member].data + chunk.start, chunk.size);
-    }
+      return Copy{buffer + index * chunk_bytes, call.sends[member].data + chunk.start, chunk.size};
+    });
   }
 
   void reduce(size_t round) const {
@@ -83,8 +84,8 @@ struct OwnedSlices : Reducer {
   size_t rounds() const { return divide_up(whole().size, slice_bytes * size); }
 
   void stage(size_t round) const {
-    for_other_slices(round, [&](std::byte* staged, Chunk slice) {
-      copy_bytes(staged, call.data.data + slice.start, slice.size);
+    copy_other_slices(round, [&](std::byte* staged, Chunk slice) {
+      return Copy{staged, call.data.data + slice.start, slice.size};
     });
   }
 
@@ -98,13 +99,13 @@ struct OwnedSlices : Reducer {
       context.inputs[member] = values;
       if (gets_result(member)) context.outputs[outputs++] = values;
     }
-    run_kernel(context.inputs, std::span(context.outputs).first(outputs), slice.size);
+    reduce_staged(std::span(context.outputs).first(outputs), slice.size);
   }
 
   void fetch(size_t round) const {
     if (!gets_result(self)) return;
-    for_other_slices(round, [&](const std::byte* staged, Chunk slice) {
-      copy_bytes(call.data.data + slice.start, staged, slice.size);
+    copy_other_slices(round, [&](const std::byte* staged, Chunk slice) {
+      return Copy{call.data.data + slice.start, staged, slice.size};
     });
   }
 
@@ -112,14 +113,13 @@ struct OwnedSlices : Reducer {
     return whole().at(round, slice_bytes * size).slice(member, size);
   }
 
-  // Calls `action` with each other member's slice, and its place in this member's send buffer.
-  template <typename Action>
-  void for_other_slices(size_t round, Action action) const {
+  // `copy_of` gets each other member's slice, and its place in this member's send buffer.
+  template <typename CopyOf>
+  void copy_other_slices(size_t round, CopyOf copy_of) const {
     std::byte* const buffer = workspace.send_buffer(slot_bytes);
-    for (MemberIndex member = 0; member < size; ++member) {
-      if (member == self) continue;
-      action(buffer + peer_index(self, member) * slice_bytes, slice_of(member, round));
-    }
+    copy_all(size - 1, slice_bytes, [&](size_t index) {
+      return copy_of(buffer + index * slice_bytes, slice_of(peer_at(self, index), round));
+    });
   }
 
   const size_t slot_bytes = workspace.slot_bytes();
@@ -148,7 +148,7 @@ Coroutine<bool> reduce_owned_slices(OwnedSlices slices) {
   co_return true;
 }
 
-Coroutine<bool> reduce_staged(CollectiveContext& context, const Call& call) {
+Coroutine<bool> reduce_by_staging(CollectiveContext& context, const Call& call) {
   if (has_parts(call.operation)) return reduce_in_rounds(ScatteredChunks(context, call));
   if (call.root == kNoRoot || context.workspace.size() != 2) {
     return reduce_owned_slices(OwnedSlices(context, call));
@@ -187,7 +187,7 @@ Coroutine<bool> reduce_large(CollectiveContext& context, const Call& call) {
     shared_input.end();
   } else {
     shared_input.end();
-    co_await reduce_staged(context, call);
+    co_await reduce_by_staging(context, call);
   }
   co_return true;
 }

@@ -11,6 +11,7 @@
 #include "base/arithmetic.h"
 #include "base/coroutine.h"
 #include "collective/call.h"
+#include "collective/local/arrival_tree.h"
 #include "transport/window.h"
 
 namespace plait {
@@ -26,17 +27,25 @@ namespace plait {
 // kind and its sizes; see call.h). So every algorithm's first step also checks that all members
 // have made the same call.
 //
+// Up to `fan_in` members poll each other's step numbers. More than that meet in an ArrivalTree, and
+// read the numbers only to find out who is late.
+//
 // The object itself has no lock. Only the thread that runs the current call uses it.
 class Workspace {
  public:
   static constexpr size_t kHeaderPayloadBytes = 32;
 
-  static size_t size_bytes(int size, size_t slot_bytes);
+  struct Layout {
+    int size;           // The number of members.
+    size_t slot_bytes;  // The most that one can publish in a step.
+    int fan_in;
 
-  // Borrows `window` (the host's shared memory) and `memory`, which lies in it, has size_bytes(),
-  // and is zero when the first member starts. `size` is the number of members, and `slot_bytes` the
-  // most that one can publish in a step.
-  Workspace(Window& window, std::byte* memory, MemberIndex self, int size, size_t slot_bytes);
+    size_t size_bytes() const;
+  };
+
+  // Borrows `window` (the host's shared memory) and `memory`, which lies in it, has the layout's
+  // size, and is zero when the first member starts.
+  Workspace(Window& window, std::byte* memory, MemberIndex self, const Layout& layout);
 
   Window& window() const { return window_; }
   MemberIndex self() const { return self_; }
@@ -66,16 +75,14 @@ class Workspace {
   // These three follow a step. The first says whether all members have made the same call, and none
   // of the calls has a Call::refusal.
   bool agreed() const;
-  Fingerprint fingerprint(MemberIndex member) const {
-    return header(member, step_).fingerprint.load();
-  }
+  CallSummary summary() const;
   Extent extent(MemberIndex member) const { return header(member, step_).extent.load(); }
 
   // For a call that is cut short while peers may be reading the user's arrays: tells them, for
   // good, that those arrays may change.
-  void abandon();
+  void abandon() { abandoned_.store(true); }
   // Follows a step: whether what was read of the peers' arrays before that step may be wrong.
-  bool abandoned() const;
+  bool abandoned() const { return abandoned_.load(); }
 
   // The members that have not published the current step.
   std::vector<Rank> missing() const;
@@ -127,22 +134,26 @@ class Workspace {
     Words<Extent, uint64_t> extent;
     std::array<std::byte, kHeaderPayloadBytes> payload;
   };
-  // The shared memory starts with one of these for each member. Two slots for each member follow.
-  struct RankHeader {
-    std::array<StepHeader, 2> headers;
-    alignas(kFalseSharingBytes) std::atomic<bool> abandoned;
-  };
+  // The shared memory starts with one of these for each member. The flag of abandon() follows, then
+  // the ArrivalTree, and then two slots for each member.
+  using RankHeader = std::array<StepHeader, 2>;
 
-  static size_t headers_bytes(int size);
+  static size_t tree_offset(const Layout& layout);
+  static size_t slots_offset(const Layout& layout);
+  static size_t member_stride(const Layout& layout);
+  CallSummary summary_of(MemberIndex member) const {
+    return CallSummary::of(header(member, step_).fingerprint.load(), extent(member));
+  }
   StepHeader& header(MemberIndex member, uint32_t step) const {
-    return rank_headers_[member].headers[step % 2];
+    return rank_headers_[member][step % 2];
   }
   std::byte* buffer(MemberIndex member, uint32_t step, size_t size_bytes) const {
     if (size_bytes <= kHeaderPayloadBytes) return header(member, step).payload.data();
-    return slots_ + (2 * static_cast<size_t>(member) + step % 2) * slot_bytes_;
+    return slots_ + static_cast<size_t>(member) * member_stride_ + step % 2 * slot_bytes_;
   }
   void publish();
   bool all_published() {
+    if (tree_) return tree_->is_open(step_);
     for (; awaited_ < size_; ++awaited_) {
       if (header(awaited_, step_).step.load(std::memory_order_acquire) != step_) return false;
     }
@@ -151,7 +162,10 @@ class Workspace {
 
   Window& window_;
   RankHeader* const rank_headers_;
+  std::atomic<bool>& abandoned_;
+  std::optional<ArrivalTree> tree_;
   std::byte* const slots_;
+  const size_t member_stride_;
   const MemberIndex self_;
   const int size_;
   const size_t slot_bytes_;

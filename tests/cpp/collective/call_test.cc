@@ -93,7 +93,7 @@ TEST_F(CallBuilderTest, WorksOnAPackedCopyOfAStridedArray) {
 TEST_F(CallBuilderTest, TheFingerprintAndTheDescriptionHoldTheArguments) {
   Call call =
       build(Operation::reduce, [&](CallBuilder& b) { b.reduce(floats(0, 5), 2, ReduceOp::max); });
-  const Fingerprint expected{Operation::reduce, DataType::float32, ReduceOp::max, 0, 41, 2};
+  const Fingerprint expected{Operation::reduce, DataType::float32, ReduceOp::max, 0, 0, 41, 2};
   EXPECT_TRUE(call.fingerprint(41) == expected);
   EXPECT_EQ(call.extent(1).count, 5U);
   EXPECT_EQ(call.size_bytes(), 20U);

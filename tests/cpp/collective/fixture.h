@@ -33,21 +33,22 @@ class PrivateWindow final : public Window {
   size_t page_bytes() const override { return 4096; }
 };
 
-// Ordinary memory in place of the shared memory of up to three members.
+// Ordinary memory in place of the shared memory of up to 64 members.
 class PrivateWorkspace {
  public:
   static constexpr size_t kSlotBytes = 512;
 
-  Workspace view(MemberIndex self, int size) {
-    if (Workspace::size_bytes(size, kSlotBytes) > sizeof(Memory)) throw Error("too many members");
-    return {window, memory_->bytes.data(), self, size, kSlotBytes};
+  Workspace view(MemberIndex self, int size, int fan_in = 8) {
+    const Workspace::Layout layout{size, kSlotBytes, fan_in};
+    if (layout.size_bytes() > sizeof(Memory)) throw Error("too many members");
+    return {window, memory_->bytes.data(), self, layout};
   }
 
   PrivateWindow window;
 
  private:
   struct alignas(kFalseSharingBytes) Memory {
-    std::array<std::byte, 8192> bytes{};
+    std::array<std::byte, 128 << 10> bytes{};
   };
   std::unique_ptr<Memory> memory_ = std::make_unique<Memory>();
 };

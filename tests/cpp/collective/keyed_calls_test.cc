@@ -10,6 +10,21 @@ namespace {
 
 KeyParameters parameters_with_count(uint64_t count) { return {{}, {count}, false, {}}; }
 
+TEST(KeyCache, LimitsTheResidualsOfKeysThatWereUsedOnlyOnce) {
+  KeyCache cache(100, 20 * sizeof(float));
+  const auto insert = [&](uint64_t key) {
+    cache.insert(key, {{}, {}, false, {}, {std::vector<float>(10)}});
+  };
+  insert(1);
+  cache.find(1);
+  for (const uint64_t key : {2, 3, 4}) insert(key);
+  cache.erase(4);
+  insert(5);
+  for (const uint64_t key : {1, 2, 3, 5}) {
+    EXPECT_EQ(cache.find(key)->residual.values.capacity(), key == 2 ? 0U : 10U) << key;
+  }
+}
+
 TEST(KeyCache, EvictsTheLeastRecentlyUsedKey) {
   KeyCache cache(2);
   cache.insert(1, parameters_with_count(10));

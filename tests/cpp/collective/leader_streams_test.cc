@@ -15,16 +15,27 @@ class LeaderStreamsTest : public testing::Test {
   void feed_fragment(int32_t value, uint64_t grant = 0) {
     Fragment fragment;
     fragment.fill(value);
-    feed(streams, 1, MessageKind::fragment, Writer().put(grant).put(fragment).bytes());
+    feed(streams, 1, MessageKind::fragment, head(grant).put(fragment).bytes());
   }
-  void feed_credit(uint64_t grant) { feed(streams, 1, MessageKind::credit, bytes_of(grant)); }
+  void feed_credit(uint64_t grant) { feed(streams, 1, MessageKind::credit, head(grant).bytes()); }
+
+  static Writer head(uint64_t grant) {
+    return Writer().put(FragmentFormat{}).put(uint32_t{sizeof(Fragment)}).put(grant);
+  }
+  // Reads the head of a message that was sent.
+  static uint64_t read_grant(Reader& reader) {
+    EXPECT_EQ(reader.get<CallOrder>(), CallOrder::keyed);
+    EXPECT_EQ(reader.get<LeaderStreams::LaneIndex>(), 3);
+    EXPECT_EQ(reader.get<FragmentFormat>().encoding, FragmentFormat::Encoding::plain);
+    reader.get<uint32_t>();
+    return reader.get<uint64_t>();
+  }
 
   // The first element of the next fragment that was sent.
   int32_t take_fragment() {
     const auto body = member.take(1, MessageKind::fragment);
     Reader reader(body);
-    EXPECT_EQ(reader.get<CallOrder>(), CallOrder::keyed);
-    reader.get<uint64_t>();
+    read_grant(reader);
     EXPECT_EQ(reader.rest().size(), sizeof(Fragment));
     return reader.get<int32_t>();
   }
@@ -35,7 +46,8 @@ class LeaderStreamsTest : public testing::Test {
 
   Member member{0, 2};
   const Tuning tuning{.fragment_bytes = 64, .stream_window_bytes = 128};
-  LeaderStreams streams{member.channel, CallOrder::keyed, tuning};
+  FragmentCodec codec{Isa::baseline};
+  LeaderStreams streams{member.channel, CallOrder::keyed, 3, tuning, codec};
   const Partials sum{DataType::int32, ReduceOp::sum, 2, Isa::baseline};
   std::array<Fragment, 4> data{{{1}, {2}, {3}, {4}}};
   Coroutine<bool> completion = streams.complete();  // It starts when it is first polled.
@@ -75,8 +87,7 @@ TEST_F(LeaderStreamsTest, GrantsAWindowBeyondThePostedReceives) {
   EXPECT_FALSE(run_until_blocked(completion));
   const auto credit = member.take(1, MessageKind::credit);
   Reader reader(credit);
-  reader.get<CallOrder>();
-  EXPECT_EQ(reader.get<uint64_t>(), 256U + 128U);
+  EXPECT_EQ(read_grant(reader), 256U + 128U);
 
   for (const int32_t value : {5, 6, 7}) feed_fragment(value);
   EXPECT_FALSE(run_until_blocked(completion));
@@ -84,6 +95,17 @@ TEST_F(LeaderStreamsTest, GrantsAWindowBeyondThePostedReceives) {
   EXPECT_TRUE(run_until_blocked(completion));
   EXPECT_EQ(data[0][0], 5);
   EXPECT_EQ(data[3][15], 8);
+}
+
+TEST_F(LeaderStreamsTest, GrantsAWiderWindowWithTheNextReceive) {
+  streams.set_window(1024);
+  streams.receive(1, bytes(1));
+  EXPECT_FALSE(run_until_blocked(completion));
+  const auto credit = member.take(1, MessageKind::credit);
+  Reader reader(credit);
+  EXPECT_EQ(read_grant(reader), 64U + 1024U);
+  for (int fragment = 0; fragment < 17; ++fragment) feed_fragment(fragment);
+  EXPECT_THROW(feed_fragment(17), Error);
 }
 
 TEST_F(LeaderStreamsTest, KeepsEarlyFragmentsForTheirReceives) {
@@ -105,7 +127,7 @@ TEST_F(LeaderStreamsTest, RefusesASenderBeyondItsGrant) {
 TEST_F(LeaderStreamsTest, RefusesAFragmentThatSplitsAnElementOrOverrunsItsBuffer) {
   streams.receive(1, bytes(1).first(32));
   EXPECT_THROW(feed_fragment(1), Error);
-  const Writer three_bytes = Writer().put(uint64_t{0}).put(std::array<char, 3>{});
+  const Writer three_bytes = head(0).put(std::array<char, 3>{});
   EXPECT_THROW(feed(streams, 1, MessageKind::fragment, three_bytes.bytes()), Error);
 }
 

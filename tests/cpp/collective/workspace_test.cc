@@ -1,5 +1,8 @@
 // Workspace's steps and agreement check, with all members as views of one plain buffer.
 
+#include <random>
+#include <set>
+
 #include "collective/fixture.h"
 
 namespace plait::fake {
@@ -115,6 +118,67 @@ TEST_F(WorkspaceTest, AllSeeThatOneHasAbandonedACall) {
   members[2].abandon();
   EXPECT_TRUE(members[0].abandoned());
   EXPECT_TRUE(members[1].abandoned());
+}
+
+TEST(WideWorkspace, OpensWithTheLastMemberInAnyOrderAndComparesAll) {
+  std::mt19937 random(3);
+  for (const auto& [size, fan_in] : {std::pair(9, 8), {13, 2}, {28, 3}, {64, 8}}) {
+    PrivateWorkspace memory;
+    std::vector<Workspace> members;
+    std::vector<Rank> order;
+    for (Rank member = 0; member < size; ++member) {
+      members.push_back(memory.view(member, size, fan_in));
+      order.push_back(member);
+    }
+    for (int step = 1; step <= 40; ++step) {
+      std::ranges::shuffle(order, random);
+      const Rank odd = step % 2 == 0 ? static_cast<Rank>(random() % size) : -1;
+      members[order[0]].begin(kAllReduce, {order[0] == odd ? 9U : 8U});
+      Coroutine<bool> first = one_step(members[order[0]]);
+      for (int arrived = 1; arrived < size; ++arrived) {
+        ASSERT_FALSE(run_until_blocked(first));
+        ASSERT_THAT(members[order[0]].missing(),
+                    testing::UnorderedElementsAreArray(order.begin() + arrived, order.end()));
+        members[order[arrived]].begin(kAllReduce, {order[arrived] == odd ? 9U : 8U});
+        std::ignore = members[order[arrived]].step();
+      }
+      ASSERT_TRUE(run_until_blocked(first));
+      ASSERT_EQ(memory.window.notifications, step);
+      ASSERT_EQ(std::ranges::count_if(members, &Workspace::agreed), odd < 0 ? size : 0);
+      ASSERT_EQ(members[0].summary().extent.count, odd < 0 ? 8U : 9U);
+    }
+  }
+}
+
+TEST(WideWorkspace, AMemberReadsTheCallsOfItsOwnLeafOnly) {
+  constexpr int kMembers = 1000;
+  struct alignas(kFalseSharingBytes) Memory {
+    std::array<std::byte, 32 << 10> bytes{};
+  };
+  const auto memory = std::make_unique<Memory>();
+  ASSERT_LE(ArrivalTree::size_bytes(kMembers, 8), sizeof(Memory));
+  for (Rank member = 0; member < kMembers; ++member) {
+    const ArrivalTree tree(memory->bytes.data(), member, kMembers, 8);
+    const bool opened = tree.arrive(1, [&](Rank other) {
+      EXPECT_EQ(other / 8, member / 8);
+      return CallSummary::of(kAllToAll, {0, 1});
+    });
+    ASSERT_EQ(opened, member == kMembers - 1);
+    ASSERT_EQ(tree.is_open(1), opened);
+    if (opened) {
+      EXPECT_EQ(tree.summary().extent.balance, uint64_t{kMembers});
+    }
+  }
+}
+
+TEST(WideWorkspace, SpreadsTheSlotsOverTheSetsOfTheCache) {
+  PrivateWorkspace memory;
+  Workspace workspace = memory.view(0, 64);
+  std::set<uintptr_t> sets;
+  for (Rank member = 0; member < 64; ++member) {
+    sets.insert(address_of(workspace.peer_buffer(member, 64)) / kCacheLineBytes % 64);
+  }
+  EXPECT_EQ(sets.size(), 64U);
 }
 
 }  // namespace

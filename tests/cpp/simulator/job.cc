@@ -34,6 +34,7 @@ SimRank::Program await_world(SimRank& rank) {
 Tuning tiny_tuning() {
   Tuning tuning;
   tuning.slot_bytes = 512;
+  tuning.fan_in = 2;
   tuning.pair_bytes = 256;
   tuning.one_step_bytes = 256;
   tuning.move_bytes = 256;
@@ -45,6 +46,8 @@ Tuning tiny_tuning() {
   tuning.relay_bytes = 192;
   tuning.fragment_bytes = 128;
   tuning.stream_window_bytes = 256;
+  tuning.max_stream_window_bytes = 2048;
+  tuning.path_bytes_per_second = 4e6;
   tuning.cached_keys = 3;
   return tuning;
 }
