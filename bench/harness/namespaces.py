@@ -7,9 +7,11 @@ import ctypes
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 _PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -17,6 +19,13 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 class UnavailableError(Exception):
     """This machine does not allow namespaces, or lacks a tool."""
+
+
+class Link(NamedTuple):
+    """What each host may send, and how long an answer takes."""
+
+    bits_per_second: float
+    round_trip: float
 
 
 def _tool(name: str) -> str:
@@ -82,10 +91,16 @@ class Host:
 
 
 class Hosts:
-    """host0, host1 and so on, each with an eth0 on one network. Leaving `with` ends them."""
+    """host0, host1 and so on, each with an eth0 on one network. Leaving `with` ends them.
 
-    def __init__(self, count: int, *, ipv4: bool = True, ipv6: bool = False) -> None:
+    A `link` with a round trip carries IPv4 only, and also limits what each host receives.
+    """
+
+    def __init__(
+        self, count: int, *, ipv4: bool = True, ipv6: bool = False, link: Link | None = None
+    ) -> None:
         self._hosts: list[Host] = []
+        self._wire: subprocess.Popen[bytes] | None = None
         self._switch = Host("switch")
         self._folder = tempfile.TemporaryDirectory(prefix="plait-hosts-")
         try:
@@ -94,7 +109,12 @@ class Hosts:
                 self._hosts.append(host)
                 host.ipv4 = f"10.77.0.{index + 1}" if ipv4 else ""
                 host.ipv6 = f"fd77::{index + 1}" if ipv6 else ""
-            self.add_network("eth0", [[host.ipv4, host.ipv6] for host in self])
+            if link and link.round_trip:
+                self._add_wire(link)
+            else:
+                self.add_network("eth0", [[host.ipv4, host.ipv6] for host in self])
+            if link:
+                self.shape(f"{link.bits_per_second:.0f}bit")
             no_dns = Path(self._folder.name, "nsswitch.conf")
             no_dns.write_text("passwd: files\ngroup: files\nhosts: files\n")
             for host in self:
@@ -119,6 +139,21 @@ class Hosts:
             added = [f"address add dev {interface} {address}" for address in masked]
             host.ip_commands("link set lo up", f"link set {interface} up", *added)
 
+    def _add_wire(self, link: Link) -> None:
+        words = [sys.executable, "-I", Path(__file__).with_name("wire.py"), link.bits_per_second]
+        words += [link.round_trip / 2, *(host.pid for host in self)]
+        pipe = subprocess.PIPE
+        self._wire = subprocess.Popen(
+            self._switch.command(words), stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
+        )
+        assert self._wire.stdout is not None
+        if (line := self._wire.stdout.readline()) != b"\n":
+            raise UnavailableError(line.decode().strip())
+        for host in self:
+            host.ip_commands(
+                "link set lo up", "link set eth0 up", f"address add dev eth0 {host.ipv4}/24"
+            )
+
     def write_names(self, host: Host, lines: Sequence[str]) -> None:
         """Replaces the host's /etc/hosts."""
         text = "\n".join(["127.0.0.1 localhost", *lines, ""])
@@ -141,6 +176,9 @@ class Hosts:
                 receiver.configure("nft", "-f", "-", script=script)
 
     def close(self) -> None:
+        if self._wire:
+            self._wire.kill()
+            self._wire.communicate()
         for host in [*self._hosts, self._switch]:
             host.close()
         self._folder.cleanup()

@@ -36,6 +36,16 @@ def describe(x: Any) -> object:
     return f"must be a NumPy, torch or DLPack array, not {type(x).__name__}"
 
 
+def tensor_reader_parts() -> tuple[object, ...] | None:
+    """What the extension needs to read plain tensors by itself, once PyTorch has been imported."""
+    torch: Any = sys.modules.get("torch")
+    try:
+        table = torch.Tensor.__dlpack_c_exchange_api__
+        return table, torch.Tensor, torch.nn.Parameter, torch.UntypedStorage.nbytes
+    except AttributeError:
+        return None
+
+
 def _describe_ndarray(x: NDArray[Any]) -> Layout | str:
     if not x.dtype.isnative:
         return f"has a byte order that is not this machine's ({x.dtype.str})"

@@ -15,6 +15,7 @@ class _DLPack(Protocol):
 
 _Array: TypeAlias = Buffer | _DLPack
 _Parts: TypeAlias = _Array | Sequence[_Array]
+_Compress: TypeAlias = Literal["bfloat16", "int8"] | None
 _Counts: TypeAlias = Iterable[int] | None
 _Op: TypeAlias = Literal["sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum"]
 
@@ -62,6 +63,7 @@ class Group:
         op: _Op = "sum",
         *,
         factor: float | None = None,
+        compress: _Compress = None,
         async_op: Literal[False] = False,
         **options: Unpack[_Call],
     ) -> None: ...
@@ -72,6 +74,7 @@ class Group:
         op: _Op = "sum",
         *,
         factor: float | None = None,
+        compress: _Compress = None,
         async_op: Literal[True],
         **options: Unpack[_Call],
     ) -> Work: ...
@@ -198,6 +201,7 @@ class Group:
         *,
         factor: float | None = None,
         counts: _Counts = None,
+        compress: _Compress = None,
         async_op: Literal[False] = False,
         **options: Unpack[_Call],
     ) -> None: ...
@@ -210,6 +214,7 @@ class Group:
         *,
         factor: float | None = None,
         counts: _Counts = None,
+        compress: _Compress = None,
         async_op: Literal[True],
         **options: Unpack[_Call],
     ) -> Work: ...

@@ -111,6 +111,13 @@ Reduction Arguments::reduction(nb::handle op, nb::handle factor) {
   return {*known, number.value_or(1.0)};
 }
 
+void Arguments::compress(nb::handle value) {
+  if (value.is_none()) return;
+  const std::optional<Compression> known = parse_compression(as_text(value).value_or(""));
+  if (!known) refuse_value("compress", "'bfloat16', 'int8' or None", value);
+  compress_ = known.value_or(Compression::none);
+}
+
 Rank Arguments::rank(std::string_view name, nb::handle value) {
   // The placeholder is no member of any group, and is not kAnySource.
   return integer_in(name, value, 0, RankLimits::max()).value_or(RankLimits::max());

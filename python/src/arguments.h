@@ -28,6 +28,8 @@ class Arguments {
   Parts parts(std::string_view name, nb::handle value, std::string_view counts_name,
               nb::handle counts);
   Reduction reduction(nb::handle op, nb::handle factor);
+  // Sets CallOptions::compress.
+  void compress(nb::handle value);
   Rank rank(std::string_view name, nb::handle value);
   std::vector<Rank> ranks(std::string_view name, nb::handle value);
   int64_t integer(std::string_view name, nb::handle value);
@@ -44,7 +46,7 @@ class Arguments {
 
   bool async_op() const { return async_op_; }
   // The result points into this object, and is valid until the next conversion.
-  CallOptions options() const { return {async_op_, timeout_, key_, refusal_}; }
+  CallOptions options() const { return {async_op_, timeout_, key_, refusal_, compress_}; }
 
  private:
   void refuse_value(std::string_view name, std::string_view wanted, nb::handle value);
@@ -58,6 +60,7 @@ class Arguments {
   bool async_op_ = false;
   std::optional<Seconds> timeout_;
   std::string key_;
+  Compression compress_ = Compression::none;
 };
 
 // For a timeout whose refusal concerns no peer. Throws ArgumentError.

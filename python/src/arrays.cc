@@ -1,6 +1,6 @@
-// Views a Python object's memory as a plait::Array, by the buffer protocol if it can, else through
-// plait._arrays (tensors and DLPack). Also exports the library's arrays to NumPy. The GIL guards
-// the only state: two cached Python functions.
+// Views a Python object's memory as a plait::Array, by the buffer protocol or PyTorch's table of
+// DLPack functions if it can, else through plait._arrays. Also exports the library's arrays to
+// NumPy. The GIL guards the only state: cached Python objects.
 
 #include "arrays.h"
 
@@ -8,6 +8,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <bit>
 #include <optional>
 #include <span>
@@ -35,6 +36,8 @@ nb::handle arrays_function(nb::handle& cached, const char* name) {
 
 // The type of a family such as "int" that has this many bits.
 std::optional<DataType> sized_type(std::string_view family, size_t bits) {
+  if (family == "float" && bits == 32) return DataType::float32;  // The usual two, without text.
+  if (family == "bfloat" && bits == 16) return DataType::bfloat16;
   return parse_data_type(std::string(family) + std::to_string(bits));
 }
 
@@ -177,6 +180,74 @@ Array from_dlpack(nb::handle capsule) {
   return array;
 }
 
+// Reads PyTorch's plain tensors without running Python code, which would take longer than a small
+// collective.
+class TensorReader {
+ public:
+  // Null until PyTorch has been imported, and if it has no table of DLPack functions.
+  static const TensorReader* get() {
+    static nb::handle cached;
+    static const TensorReader* reader = nullptr;  // Never released.
+    if (reader != nullptr) return reader;
+    const nb::object parts = call_python(arrays_function(cached, "tensor_reader_parts"));
+    if (parts.is_none()) return nullptr;
+    const auto* const table = static_cast<const ExchangeTable*>(
+        PyCapsule_GetPointer(nb::object(parts[0]).ptr(), "dlpack_exchange_api"));
+    PyErr_Clear();
+    if (table == nullptr || table->major != 1 || table->describe == nullptr) return nullptr;
+    return reader = new TensorReader(*table, parts);
+  }
+
+  // Sets `storage` to what keeps the memory alive. Returns nothing for anything unusual, which
+  // plait._arrays then takes or refuses.
+  std::optional<Array> read(nb::handle object, nb::object& storage) const {
+    if (!object.type().is(tensor_type_) && !object.type().is(parameter_type_)) return std::nullopt;
+    try {
+      nb::dlpack::dltensor tensor;
+      if (call_python(is_conj_, object).ptr() != Py_False ||
+          call_python(is_neg_, object).ptr() != Py_False) {
+        return std::nullopt;
+      }
+      storage = call_python(storage_of_, object);
+      if (call_python(bytes_of_storage_, storage).equal(nb::int_(0))) return std::nullopt;
+      if (table_.describe(object.ptr(), &tensor) != 0) throw nb::python_error();
+      if (tensor.device.device_type != nb::device::cpu::value || !dlpack_type(tensor.dtype)) {
+        return std::nullopt;
+      }
+      return from_dlpack_tensor(tensor);
+    } catch (const nb::python_error& raised) {
+      if (!raised.matches(PyExc_Exception)) throw;
+      return std::nullopt;
+    }
+  }
+
+ private:
+  struct ExchangeTable {  // DLPackExchangeAPI
+    uint32_t major, minor;
+    const void* older_table;
+    std::array<void (*)(), 3> other_functions;
+    // The result points into the tensor's own metadata.
+    int (*describe)(void* object, nb::dlpack::dltensor* tensor);
+  };
+
+  TensorReader(const ExchangeTable& table, const nb::object& parts)
+      : table_(table),
+        tensor_type_(parts[1]),
+        parameter_type_(parts[2]),
+        is_conj_(tensor_type_.attr("is_conj")),
+        is_neg_(tensor_type_.attr("is_neg")),
+        storage_of_(tensor_type_.attr("untyped_storage")),
+        bytes_of_storage_(parts[3]) {}
+
+  const ExchangeTable& table_;
+  const nb::object tensor_type_;
+  const nb::object parameter_type_;
+  const nb::object is_conj_;
+  const nb::object is_neg_;
+  const nb::object storage_of_;
+  const nb::object bytes_of_storage_;
+};
+
 // Reads a plait._arrays.Layout.
 Array from_layout(const nb::tuple& layout) {
   const auto type = parse_data_type(nb::cast<std::string_view>(layout[2]));
@@ -200,6 +271,9 @@ Array from_description(nb::handle object, nb::object& description) {
 Array borrow_array(nb::handle object, bool outlives_call) {
   std::shared_ptr<PythonRef> ref = make_ref(outlives_call);
   std::optional<Array> array = from_buffer(object, ref->buffer);
+  if (const TensorReader* const reader = array ? nullptr : TensorReader::get()) {
+    array = reader->read(object, ref->object);
+  }
   if (!array) array = from_description(object, ref->object);
   array->set_owner(std::move(ref));
   return std::move(*array);

@@ -32,11 +32,13 @@ nb::object barrier(Self self, handle async_op, handle timeout, handle key) {
   return run(self, arguments, &Group::barrier);
 }
 
-nb::object all_reduce(Self self, handle data, handle op, handle factor, handle async_op,
-                      handle timeout, handle key) {
+nb::object all_reduce(Self self, handle data, handle op, handle factor, handle compress,
+                      handle async_op, handle timeout, handle key) {
   Arguments arguments(async_op, timeout, key);
   const Array array = arguments.array("data", data);
-  return run(self, arguments, &Group::all_reduce, array, arguments.reduction(op, factor));
+  const Reduction reduction = arguments.reduction(op, factor);
+  arguments.compress(compress);
+  return run(self, arguments, &Group::all_reduce, array, reduction);
 }
 
 nb::object reduce(Self self, handle data, handle root, handle op, handle factor, handle async_op,
@@ -90,11 +92,14 @@ nb::object scatter(Self self, handle output, handle input, handle root, handle c
 }
 
 nb::object reduce_scatter(Self self, handle output, handle input, handle op, handle factor,
-                          handle counts, handle async_op, handle timeout, handle key) {
+                          handle counts, handle compress, handle async_op, handle timeout,
+                          handle key) {
   Arguments arguments(async_op, timeout, key);
   const Array mine = arguments.array("output", output);
   const Parts parts = arguments.parts("input", input, "counts", counts);
-  return run(self, arguments, &Group::reduce_scatter, mine, parts, arguments.reduction(op, factor));
+  const Reduction reduction = arguments.reduction(op, factor);
+  arguments.compress(compress);
+  return run(self, arguments, &Group::reduce_scatter, mine, parts, reduction);
 }
 
 nb::object all_to_all(Self self, handle output, handle input, handle output_counts,
@@ -140,9 +145,14 @@ void bind_whole_array_calls(nb::class_<PyGroup>& group) {
 `op` is sum, avg, product, min, max, band, bor, bxor or premul_sum, which multiplies each rank's
 values by that rank's `factor` first.
 
+`compress` is "bfloat16" or "int8". It shrinks, with loss, what a floating sum or average sends
+between hosts. With a `key`, what one call loses is added to the next call of that key.
+
 Example:
-    >>> group.all_reduce(x, op="max"))",
-                 any("data"), any("op") = "sum", nb::kw_only(), optional("factor"));
+    >>> group.all_reduce(x, op="max")
+    >>> group.all_reduce(gradient, compress="int8", key="grad/3"))",
+                 any("data"), any("op") = "sum", nb::kw_only(), optional("factor"),
+                 optional("compress"));
   def_collective(group, "reduce", reduce,
                  R"(Like all_reduce, but only `root` gets the result. Other ranks only read.
 
@@ -190,12 +200,12 @@ Example:
   def_collective(group, "reduce_scatter", reduce_scatter,
                  R"(Reduces all ranks' `input` and gives each rank its part of that in `output`.
 
-`input` has parts like all_gather's output.
+`input` has parts like all_gather's output. `op`, `factor` and `compress` are as in all_reduce.
 
 Example:
     >>> group.reduce_scatter(shard, gradients, op="avg"))",
                  any("output"), any("input"), any("op") = "sum", nb::kw_only(), optional("factor"),
-                 optional("counts"));
+                 optional("counts"), optional("compress"));
   def_collective(group, "all_to_all", all_to_all,
                  R"(Copies part j of rank i's `input` into part i of rank j's `output`.
 

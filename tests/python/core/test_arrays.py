@@ -189,6 +189,23 @@ def test_tensors_may_be_strided_require_grad_or_meet_numpy(torch):
         assert halves.tolist() == [2] * 4
 
 
+def test_a_tensor_is_read_where_it_lies_and_kept_alive(torch):
+    @on_ranks(2)
+    def _(world):
+        whole = torch.arange(24.0).reshape(4, 6)
+        world.all_reduce(whole[1:3, 2::3].t())
+        assert (whole - torch.arange(24.0).reshape(4, 6)).sum() == 8 + 11 + 14 + 17
+        original = torch.ones(3)
+        world.all_reduce(lazy_copy := torch._lazy_clone(original))
+        assert (original.tolist(), lazy_copy.tolist()) == ([1] * 3, [2] * 3)
+        world.all_reduce(scalar := torch.tensor(1.5, dtype=torch.float64))
+        assert scalar == 3
+        large = torch.ones(16 << 20)
+        work = world.all_reduce(large, async_op=True)
+        large.data = torch.zeros(1)  # Would unmap the memory.
+        work.wait()
+
+
 def test_tensors_without_plain_cpu_memory_are_refused(torch):
     class Wrapper(torch.Tensor):
         @classmethod

@@ -16,7 +16,7 @@ import pytest
 from ranks import Job
 
 sys.path.append(str(Path(__file__).parents[3] / "bench"))
-from harness.namespaces import Hosts, UnavailableError
+from harness.namespaces import Hosts, Link, UnavailableError
 
 # Every rank counts as a host of its own and uses TCP over loopback. This needs no namespaces.
 FORCED_TCP = {"PLAIT_SHM": 0, "PLAIT_TRANSPORT": "tcp", "PLAIT_IFNAME": "lo"}
@@ -50,11 +50,11 @@ class ClusterJob(Job):
 
 
 @contextmanager
-def cluster(sizes, *, ipv4=True, ipv6=False, **variables):
+def cluster(sizes, *, ipv4=True, ipv6=False, link: Link | None = None, **variables):
     """A job with `sizes[i]` ranks on host i."""
     placement = [index for index, size in enumerate(sizes) for _ in range(size)]
     with (
-        virtual_hosts(len(sizes), ipv4=ipv4, ipv6=ipv6) as hosts,
+        virtual_hosts(len(sizes), ipv4=ipv4, ipv6=ipv6, link=link) as hosts,
         ClusterJob(hosts, placement, **variables) as job,
     ):
         yield job
@@ -74,6 +74,12 @@ def tcp_sockets():
                 name = {"01": "established", "0A": "listening"}.get(state, state)
                 found.add((name, local, remote))
     return sorted(found)
+
+
+def bytes_sent():
+    """What this process's host has sent on its eth0 so far."""
+    lines = Path("/proc/self/net/dev").read_text().splitlines()
+    return next(int(line.split()[9]) for line in lines if line.split()[0] == "eth0:")
 
 
 def listening_ports():
