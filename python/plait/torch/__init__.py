@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from torch.distributed import ProcessGroup
 
+    from plait.torch._compression import CompressionState, compress_hook
     from plait.torch._embedding import Embedding, EmbeddingBag
     from plait.torch._pipeline import Pipeline, split_sequential
 else:
@@ -20,16 +21,19 @@ else:
 
         homes = {"Embedding": "_embedding", "EmbeddingBag": "_embedding"}
         homes |= {"Pipeline": "_pipeline", "split_sequential": "_pipeline"}
+        homes |= {"CompressionState": "_compression", "compress_hook": "_compression"}
         if name not in homes:
             raise AttributeError(f"module 'plait.torch' has no attribute {name!r}")
         return getattr(import_module(f"plait.torch.{homes[name]}"), name)
 
 
 __all__ = [
+    "CompressionState",
     "Embedding",
     "EmbeddingBag",
     "Pipeline",
     "build_adapter",
+    "compress_hook",
     "failed_ranks",
     "recover",
     "split_sequential",

@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
 from plait._errors import ArgumentError
-from plait.torch import _build, _sharded
+from plait.torch import _buckets, _build, _sharded
 from plait.torch._compiler import BuildError
 from plait.torch._names import NAME, served_names
 
@@ -152,6 +152,7 @@ def _attach_flight_recorder_on_request(group: dist.ProcessGroup, *arguments: Any
 if hasattr(c10d, "_maybe_attach_flight_recorder"):
     _attach_flight_recorder = c10d._maybe_attach_flight_recorder
     c10d._maybe_attach_flight_recorder = _attach_flight_recorder_on_request  # type: ignore[assignment]
+_buckets.share_buckets()
 _sharded.prefer_the_cpu(backend_of)
 _wrap_other_shrunk_backend = c10d._create_shrunk_process_group
 c10d._create_shrunk_process_group = _wrap_shrunk_backend  # type: ignore[assignment]

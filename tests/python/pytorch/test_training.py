@@ -1,6 +1,5 @@
 """PyTorch's training tools give on Plait what they give on Gloo."""
 
-import os
 import tempfile
 
 import pytest
@@ -40,7 +39,6 @@ def ddp():
 
 
 def ddp_on_shared_buckets():
-    os.environ["DDP_DISABLE_COMM_MEM"] = "0"
     model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
     parameters = train(model)
     if dist.get_backend() == "plait":

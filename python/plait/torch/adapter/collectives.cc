@@ -208,6 +208,17 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts)
   });
 }
 
+WorkPtr Backend::average_compressed(const at::Tensor& tensor, const std::string& compress,
+                                    const std::string& key) {
+  const c10d::AllreduceOptions opts;
+  return run({OpType::ALLREDUCE, "all_reduce", tensor, tensor}, opts, [&](TorchCall& call) {
+    const std::optional<Compression> compression = parse_compression(compress);
+    if (!compression) call.refuse(c10::str("compress is '", compress, "', which Plait lacks"));
+    call.compress(compression.value_or(Compression::none), key);
+    all_reduce_step(call, group(), tensor, c10d::ReduceOp::AVG);
+  });
+}
+
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
   return allreduce(tensors, opts);
 }

@@ -5,6 +5,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <torch/csrc/distributed/c10d/comm.hpp>
+
 #include "backend.h"
 
 // As in <torch/csrc/utils/pybind.h>, which would add seconds to the build.
@@ -37,6 +39,11 @@ c10::intrusive_ptr<Backend> create_subgroup(Backend& world, const std::string& n
                         identity_for(name, request));
 }
 
+WorkPtr average_compressed(Backend& backend, c10d::GradBucket& bucket, const std::string& compress,
+                           const std::string& key) {
+  return backend.average_compressed(bucket.getBuffer(), compress, key);
+}
+
 // The capsule points into the backend, so plait._core copies the group out of it at once.
 pybind11::object group_to_share(const Backend& backend) {
   const Group* const group = backend.group_to_share();
@@ -48,6 +55,8 @@ pybind11::object group_to_share(const Backend& backend) {
 
 PYBIND11_MODULE(plait_torch_adapter, module) {
   pybind11::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "PlaitBackend")
+      .def("_average_compressed", &average_compressed,
+           pybind11::call_guard<pybind11::gil_scoped_release>())
       .def("_force_shrink", &Backend::force_shrink)
       .def("_failed_ranks", &Backend::failed_ranks)
       .def("_ranks_in_error", &Backend::ranks_in_error)

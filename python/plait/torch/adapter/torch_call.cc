@@ -25,6 +25,9 @@ namespace {
 // for such a future, which Gloo would complete concurrently.
 constexpr Seconds kBlockedCallback(0.2);
 
+// About what the hand-offs to the loop's thread and to the callback thread take.
+constexpr std::chrono::microseconds kBriefWait(50);
+
 bool has_lazy_bits(const at::Tensor& tensor) { return tensor.is_conj() || tensor.is_neg(); }
 
 // A contiguous copy, with lazy conjugation and negation applied.
@@ -206,6 +209,11 @@ void TorchCall::refuse(std::string reason) {
   options_.refusal = refusal_;
 }
 
+void TorchCall::compress(Compression compression, std::string_view key) {
+  options_.compress = compression;
+  options_.key = key;
+}
+
 void TorchCall::end_issue() {
   if (steps_.empty()) {
     settle();
@@ -274,6 +282,12 @@ bool TorchCall::wait_for(Milliseconds timeout) const {
     cancel();  // Ctrl-C ends the call, as it does in wait().
     throw;
   }
+}
+
+void TorchCall::wait_briefly() const {
+  if (state_ != State::running || steps_.empty()) return;
+  const WithoutGil unlocked;
+  steps_.back().wait_for(kBriefWait);
 }
 
 std::vector<Rank> TorchCall::awaited_ranks() const {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <vector>
 
@@ -44,6 +45,8 @@ class TorchCall : public std::enable_shared_from_this<TorchCall> {
   Parts reads_each(at::TensorList tensors, int in_place_index = -1);
   Reduction reduction(const c10d::ReduceOp& op);
   void refuse(std::string reason);
+  // Borrows `key` for all later steps.
+  void compress(Compression compression, std::string_view key);
 
   // `outputs`, with a copy in place of each that overlaps another. On success the copies are
   // written back in the order of the list, so the last one wins, as on Gloo.
@@ -77,6 +80,8 @@ class TorchCall : public std::enable_shared_from_this<TorchCall> {
   void wait();
   // Returns whether the steps have ended within `timeout`. If not, they go on.
   bool wait_for(Milliseconds timeout) const;
+  // Gives small steps a moment to end on this thread, which saves two hand-offs if they do.
+  void wait_briefly() const;
   // The ranks of the world that the first running step waits for.
   std::vector<Rank> awaited_ranks() const;
   // Runs `callback` once settled: at once, or on a thread of Plait's. The call lives till then.

@@ -16,6 +16,13 @@ std::vector<c10::Device> cuda_devices(at::TensorList tensors) {
   return devices;
 }
 
+bool is_small(at::TensorList tensors) {
+  constexpr int64_t kSmallBytes = 256 << 10;
+  int64_t size_bytes = 0;
+  for (const at::Tensor& tensor : tensors) size_bytes += tensor.numel() * tensor.element_size();
+  return size_bytes <= kSmallBytes;
+}
+
 c10::IValue result_of(const TorchCall& settled) {
   auto result = c10d::WorkResult::SUCCESS;
   if (settled.error()) {
@@ -74,6 +81,10 @@ FuturePtr TorchWork::getFuture() {
                                                            std::rethrow_exception(settled.error());
                                                          return c10::IValue(value);
                                                        });
+  // PyTorch's own wait for a future cannot finish the call, as wait() does.
+  if (!c10d::isP2POp(retrieveOpType()) && is_small(results_)) {
+    translating(call_->timeout(), [&] { call_->wait_briefly(); });
+  }
   return call_->future(AsyncCall::FutureKind::value, fresh, TorchCall::Interest::waits);
 }
 
