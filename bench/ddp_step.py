@@ -3,24 +3,18 @@
 Times a training step of one MLP on Plait, on Gloo, and with a comm hook that does nothing.
 """
 
-import json
-import os
-import statistics
 import sys
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import turns
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from plait.bench._apis import TorchApi
-from plait.bench._measure import RESULTS_FILE
-
 BATCH = 64
-WARM_UP_STEPS = 3  # DDP rebuilds its buckets in the second.
-STEPS_PER_TURN = 8
+STEPS_PER_ROUND = 16
 
 
 def do_nothing(_: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -53,26 +47,17 @@ class Trainer:
 
 
 def main(rounds: int, folder: Path, device: str = "cpu") -> None:
-    api = TorchApi(folder, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    api = turns.join(folder)
     trainers = {library: Trainer(group, device) for library, group in api.groups.items()}
     trainers["no-op hook"] = Trainer(api.groups["plait"], device)
     trainers["no-op hook"].model.register_comm_hook(None, do_nothing)
 
-    def take_turn(trainer: Trainer, steps: int) -> float:
-        return statistics.median(api.maximum([trainer.time_step() for _ in range(steps)]))
-
-    for trainer in trainers.values():
-        take_turn(trainer, WARM_UP_STEPS)
-    times: dict[str, list[float]] = {name: [] for name in trainers}
-    for _ in range(rounds):
-        for name, trainer in trainers.items():
-            times[name].append(take_turn(trainer, STEPS_PER_TURN))
+    contenders = {name: trainer.time_step for name, trainer in trainers.items()}
+    times = turns.time_in_turns(api, contenders, rounds, STEPS_PER_ROUND)
 
     ours, theirs = (trainers[library].model.state_dict() for library in ("plait", "gloo"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
-    if api.rank == 0:
-        (folder / RESULTS_FILE).write_text(json.dumps(times))
-    api.close()
+    turns.finish(api, folder, times)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from harness import (
     BenchError,
     SkipSectionError,
+    links,
     network,
     pipeline,
     programs,
@@ -54,6 +55,7 @@ SECTIONS = {
     "keyed": Section("C++, a cached keyed call against a plain one", "extra µs", speed.keyed),
     "subgroup": Section("C++, forming a subgroup", "ms", speed.subgroup),
     "memory": Section("Peak PSS growth of a rank beyond its buffers", "MiB", resources.memory),
+    "wide": Section("What the ranks of a wide host hold", "count", resources.wide_host),
     "waiting": Section("CPU use of a waiting rank", "% of a core", resources.waiting),
     "pool": Section("The pool on 2 threads, against the fastest peer", "speed-up", threads.pool),
     "engine": Section("An empty instruction in one of 16 chains", "speed-up", threads.engine),
@@ -64,7 +66,15 @@ SECTIONS = {
     "torch-bfloat16": Section(
         "torch.distributed, bfloat16 over float32", "ratio", pytorch.bfloat16
     ),
+    "async": Section(
+        "Asynchronous calls of torch.distributed", "times as long", pytorch.async_calls
+    ),
+    "deepspeed": Section("ctx.world on tensors, against DeepSpeed", "speed-up", programs.deepspeed),
     "ddp": Section("DDP step of an MLP, against a no-op comm hook", "% longer", pytorch.ddp_step),
+    "fsdp": Section("FSDP2 step of a GPT, against the fake backend", "% longer", pytorch.fsdp_step),
+    "decode": Section(
+        "A token of tensor-parallel decoding, against the fake backend", "% longer", programs.decode
+    ),
     "import": Section("What an installed Plait adds", "ms", programs.import_cost),
     "demo": Section("plait demo", "validation loss", programs.demo, ("text", "steps")),
     "trainer": Section(
@@ -76,7 +86,20 @@ SECTIONS = {
     "ps-growth": Section("Parameter server, a table that grows", "figure", ps.growth),
     "tcp": Section("C++, loopback TCP, against Open MPI's", "speed-up", network.against_open_mpi),
     "tcp-torch": Section("torch.distributed, TCP, against Gloo", "speed-up", network.against_gloo),
-    "link": Section("all_reduce, 2 hosts of 2 ranks, 1 Gbit/s", "ratio", network.shaped_link),
+    "link": Section("all_reduce, 2 hosts of 2 ranks, 1 Gbit/s", "ratio", links.shaped_link),
+    "links": Section(
+        "Every call on slow links, against the link and Gloo",
+        "ratio",
+        links.every_call,
+        ("links", "layouts"),
+    ),
+    "compress": Section("all_reduce on 1 Gbit/s, against Gloo", "speed-up", links.compression),
+    "compress-demo": Section(
+        "The demo's validation loss, against the uncompressed one",
+        "thousandths",
+        programs.compressed_demo,
+        ("text", "steps"),
+    ),
     "start": Section("Python ranks start, all_reduce and end", "s", network.large_start),
     "traffic": Section(
         "Simulated traffic between hosts of 8 ranks", "count", traffic.between_hosts, ("simulator",)
@@ -104,6 +127,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--ops", type=names_from(OPS), help=f"in place of each section's own: {', '.join(OPS)}")
     add("--sizes", type=parse_sizes, help="in place of each section's own, such as 8,4KiB,1MiB")
     add("--ranks", type=parse_rank_counts, help="in place of each section's own, such as 2,4")
+    for name, choices in (("links", links.LINKS), ("layouts", links.LAYOUTS)):
+        names = list(choices)
+        add(
+            f"--{name}",
+            type=names_from(names),
+            default="all",
+            help=f"for links: {', '.join(names)}",
+        )
     add("--rounds", type=positive_int, default=5, help="default: %(default)s")
     add("--json", type=argparse.FileType("w"), metavar="FILE", help="also write every round here")
     for mpi in MPIS:
@@ -119,7 +150,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def run_sections(args: argparse.Namespace, session: Session, found: dict[str, list[Row]]) -> None:
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 140)
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
     skipped = []
     for name in args.sections:
         section = SECTIONS[name]

@@ -1,5 +1,6 @@
 """The sections that run whole programs as a user would. They measure the installed Plait."""
 
+import json
 import os
 import re
 import shlex
@@ -11,12 +12,15 @@ import venv
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 from harness import BenchError, SkipSectionError
 from harness.build import REPOSITORY
-from harness.pytorch import require_torch
+from harness.job import OVER_TCP
+from harness.pytorch import require_torch, step_row
 from harness.rows import Row, speed_ups
-from harness.session import Session
+from harness.session import SIZES, Session
+from plait.bench._measure import collect
 
 _DEMO_STEPS = 2000  # As in nanoGPT's recipe for CPUs.
 _TRAINER_STEPS = 8
@@ -108,8 +112,7 @@ def import_cost(_: Session) -> Iterator[Row]:
     yield Row("import torch", 1, 0, [float(median[1])], at_most=5)
 
 
-def demo(session: Session, *, text: Path | None, steps: int | None) -> Iterator[Row]:
-    """Runs once, because its seed fixes the loss."""
+def _require_text(text: Path | None) -> Path:
     require_torch()
     if text is None or not text.is_file():
         raise SkipSectionError(
@@ -117,6 +120,12 @@ def demo(session: Session, *, text: Path | None, steps: int | None) -> Iterator[
             "The documented loss is for data/tinyshakespeare/input.txt of "
             "github.com/karpathy/char-rnn"
         )
+    return text
+
+
+def demo(session: Session, *, text: Path | None, steps: int | None) -> Iterator[Row]:
+    """Runs once, because its seed fixes the loss."""
+    text = _require_text(text)
     steps = steps or _DEMO_STEPS
     for ranks in session.ranks or [2]:
         options = ["--text", str(text), "--steps", str(steps), "--ranks", str(ranks)]
@@ -124,6 +133,19 @@ def demo(session: Session, *, text: Path | None, steps: int | None) -> Iterator[
             r"Validation loss\S* ([\d.]+)", [sys.executable, "-m", "plait", "demo", *options]
         )
         yield Row(f"{steps:,} steps on {text.name}", ranks, 0, [float(loss[1])])
+
+
+def compressed_demo(session: Session, *, text: Path | None, steps: int | None) -> Iterator[Row]:
+    """Without shared memory each rank is a host of its own, so all gradients are compressed."""
+    script = str(REPOSITORY / "bench/compressed_training.py")
+    arguments = [script, str(_require_text(text)), str(steps or _DEMO_STEPS)]
+    for ranks in session.ranks or [2]:
+        with mock.patch.dict(os.environ, OVER_TCP):
+            losses = collect(arguments, ranks)
+        for compress, loss in losses.items():
+            extra = [1000 * abs(loss - losses["none"])]
+            limit = None if compress == "none" else 20
+            yield Row(f"{compress}: {loss:.4f}", ranks, 0, extra, at_most=limit)
 
 
 def trainer(session: Session, *, model: str, steps: int | None) -> Iterator[Row]:
@@ -138,6 +160,26 @@ def trainer(session: Session, *, model: str, steps: int | None) -> Iterator[Row]
             "gloo": [*launcher, script, *options],
         }
         yield from _against_gloo(commands, ranks, session.rounds)
+
+
+def deepspeed(session: Session) -> Iterator[Row]:
+    python = _python_with(["deepspeed", "setuptools"], session)
+    sizes = session.sizes or SIZES[:-1]
+    plan = json.dumps({"sizes": sizes, "rounds": session.rounds, "deepspeed": True})
+    for ranks in session.ranks or [2]:
+        script = str(REPOSITORY / "bench/tensor_calls.py")
+        for dtype, size, times in collect([script, plan], ranks, python):
+            ratios = speed_ups(times, "plait", ["deepspeed"])
+            yield Row(dtype, ranks, size, ratios, at_least=1, round_seconds=times)
+
+
+def decode(session: Session) -> Iterator[Row]:
+    python = _python_with(["transformers"], session)
+    for ranks in session.ranks or [2]:
+        script = str(REPOSITORY / "bench/decode_step.py")
+        yield step_row(
+            "token", ranks, collect([script, str(session.rounds)], ranks, python), "fake"
+        )
 
 
 def lightning(session: Session) -> Iterator[Row]:

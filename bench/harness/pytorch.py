@@ -1,12 +1,13 @@
 """The sections that go through torch.distributed. They measure the installed Plait."""
 
+import json
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 
 from harness import BenchError
 from harness.build import REPOSITORY
-from harness.rows import Row, speed_ups
-from harness.session import MIB, SIZES, Session
+from harness.rows import Row, Times, speed_ups
+from harness.session import KIB, MIB, SIZES, Session
 from plait.bench._measure import collect, measure
 from plait.bench._plan import Plan
 
@@ -45,9 +46,37 @@ def bfloat16(session: Session) -> Iterator[Row]:
         yield Row(*cell, ratios, at_least=0.8, round_seconds=ours)
 
 
-def ddp_step(session: Session) -> Iterator[Row]:
+def async_calls(session: Session) -> Iterator[Row]:
+    require_torch()
+    sizes = session.sizes or [8, 8 * KIB, 64 * KIB, MIB]
+    pairs = (("wait", "blocking", 1.5), ("future", "blocking", 3), ("functional", "fake", 1.25))
+    plan = json.dumps({"sizes": sizes, "rounds": session.rounds, "deepspeed": False})
+    for ranks in session.ranks or [2]:
+        found = collect([str(REPOSITORY / "bench/tensor_calls.py"), plan], ranks)
+        for _, size, times in found:
+            for subject, base, limit in pairs:
+                target = limit if (size, ranks) == (8 * KIB, 2) else None
+                ratios = speed_ups(times, base, [subject])
+                label = f"{subject} over {base}"
+                yield Row(label, ranks, size, ratios, at_most=target, round_seconds=times)
+
+
+def step_row(name: str, ranks: int, times: Times, base: str) -> Row:
+    """How much longer Plait takes than the contender that communicates nothing."""
+    extra = [100 * (ratio - 1) for ratio in speed_ups(times, base, ["plait"])]
+    return Row(name, ranks, 0, extra, at_most=5, round_seconds=times)
+
+
+def _steps(session: Session, script: str, base: str) -> Iterator[Row]:
     require_torch()
     for ranks in session.ranks or [2]:
-        times = collect([str(REPOSITORY / "bench/ddp_step.py"), str(session.rounds)], ranks)
-        extra = [100 * (ratio - 1) for ratio in speed_ups(times, "no-op hook", ["plait"])]
-        yield Row("step", ranks, 0, extra, at_most=10, round_seconds=times)
+        times = collect([str(REPOSITORY / "bench" / script), str(session.rounds)], ranks)
+        yield step_row("step", ranks, times, base)
+
+
+def ddp_step(session: Session) -> Iterator[Row]:
+    return _steps(session, "ddp_step.py", "no-op hook")
+
+
+def fsdp_step(session: Session) -> Iterator[Row]:
+    return _steps(session, "fsdp_step.py", "fake")

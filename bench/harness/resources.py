@@ -7,9 +7,11 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from harness.build import REPOSITORY
 from harness.job import Case, Job
 from harness.rows import Row
 from harness.session import MIB, Session
+from plait.bench._measure import collect
 from plait.bench._plan import OPS
 
 _WAIT_SECONDS = 1.5
@@ -49,6 +51,14 @@ def memory(session: Session) -> Iterator[Row]:
             for op, size in session.cells(OPS, [25 * MIB, 256 * MIB]):
                 growth = _peak_growth_bytes(job, Case(op, size), baselines)
                 yield Row(op, ranks, size, [growth / MIB], at_most=16)
+
+
+def wide_host(session: Session) -> Iterator[Row]:
+    for ranks in session.ranks or [64]:
+        for name, values in collect([str(REPOSITORY / "bench/wide_host.py")], ranks).items():
+            yield Row(f"{name}: rank 0", ranks, 0, values[:1])
+            yield Row(f"{name}: any other", ranks, 0, [max(values[1:])])
+            yield Row(f"{name}: the host", ranks, 0, [sum(values)])
 
 
 def _cpu_seconds(pid: int) -> float:

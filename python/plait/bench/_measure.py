@@ -22,12 +22,14 @@ class RanksFailedError(Exception):
         self.status = status
 
 
-def collect(python_arguments: Sequence[str], ranks: int) -> Any:
+def collect(
+    python_arguments: Sequence[str], ranks: int, python: str | Path = sys.executable
+) -> Any:
     """Runs ranks with a scratch folder as their last argument, and reads RESULTS_FILE there."""
     with tempfile.TemporaryDirectory(prefix="plait-bench-") as folder:
         # Otherwise Gloo uses whatever the host's name resolves to.
         env = {"GLOO_SOCKET_IFNAME": "lo"}
-        if status := run_ranks([sys.executable, *python_arguments, folder], ranks, env=env):
+        if status := run_ranks([str(python), *python_arguments, folder], ranks, env=env):
             raise RanksFailedError(status)
         return json.loads(Path(folder, RESULTS_FILE).read_text())
 

@@ -29,7 +29,7 @@ class Trainer:
     def __init__(
         self, model: nn.Module, corpus: Corpus, group: dist.ProcessGroup | None = None
     ) -> None:
-        self._model = DistributedDataParallel(
+        self.model = DistributedDataParallel(
             model, process_group=group, gradient_as_bucket_view=True
         )
         self._batches = corpus.training_batches()
@@ -47,12 +47,12 @@ class Trainer:
     def step(self, learning_rate: float) -> float:
         """Returns the mean loss of this rank's rows."""
         inputs, targets = _own_rows(next(self._batches))
-        loss = cross_entropy(self._model(inputs).flatten(0, 1), targets.flatten())
+        loss = cross_entropy(self.model(inputs).flatten(0, 1), targets.flatten())
         # DDP averages over ranks, so weigh each by its rows, for batches that do not divide.
         weight = len(inputs) * dist.get_world_size() / _recipe.BATCH_SIZE
         self._optimizer.zero_grad()
         torch.autograd.backward(loss * weight)
-        nn.utils.clip_grad_norm_(self._model.parameters(), _recipe.MAX_GRADIENT_NORM)
+        nn.utils.clip_grad_norm_(self.model.parameters(), _recipe.MAX_GRADIENT_NORM)
         for parameters in self._optimizer.param_groups:
             parameters["lr"] = learning_rate
         self._optimizer.step()
