@@ -83,6 +83,13 @@ TEMPLATES["collectives.md", "python"] = {
         """,
         ranks=3,
     ),
+    "compress=": Template("""
+        import numpy as np, plait
+        group = plait.init().world
+        x = np.ones(100, np.float32)
+        SNIPPET
+        assert (x == 2).all()
+    """),
     "ready_gradients()": Template("""
         import numpy as np, plait
         group = plait.init().world
@@ -287,6 +294,15 @@ TEMPLATES["pytorch.md", "python"] = {
         SNIPPET
         assert torch.distributed.get_backend() == "plait"
         torch.distributed.barrier()
+    """),
+    "compress_hook": Template("""
+        import plait.torch, torch, torch.distributed as dist
+        from torch.nn.parallel import DistributedDataParallel
+        dist.init_process_group("plait")
+        model = torch.nn.Linear(4, 1)
+        SNIPPET
+        model(torch.full((4,), float(dist.get_rank()))).sum().backward()
+        assert model.module.weight.grad.tolist() == [[0.5] * 4]
     """),
     "DDPStrategy": Template(
         """
