@@ -22,7 +22,7 @@ class UnavailableError(Exception):
 
 
 class Link(NamedTuple):
-    """What each host may send, and how long an answer takes."""
+    """What each host may send and receive, and how long an answer takes."""
 
     bits_per_second: float
     round_trip: float
@@ -93,7 +93,7 @@ class Host:
 class Hosts:
     """host0, host1 and so on, each with an eth0 on one network. Leaving `with` ends them.
 
-    A `link` with a round trip carries IPv4 only, and also limits what each host receives.
+    A `link` with a round trip carries IPv4 only.
     """
 
     def __init__(
@@ -160,10 +160,16 @@ class Hosts:
         Path(self._folder.name, host.name).write_text(text)
 
     def shape(self, rate: str) -> None:
-        """Limits what each host sends, to a rate such as "1gbit"."""
-        bucket = ["tbf", "rate", rate, "burst", "256kb", "latency", "20ms"]
+        """Limits what each host sends and receives, to a rate such as "1gbit"."""
+
+        def limit(owner: Host, device: str, queue: str) -> None:
+            bucket = ["tbf", "rate", rate, "burst", "256kb", "latency", queue]
+            owner.configure("tc", "qdisc", "replace", "dev", device, "root", *bucket)
+
         for host in self:
-            host.configure("tc", "qdisc", "replace", "dev", "eth0", "root", *bucket)
+            limit(host, "eth0", "20ms")
+            if not self._wire:  # That limits its own ports.
+                limit(self._switch, f"{host.name}-eth0", "100ms")
 
     def cut(self, host: Host, others: Sequence[Host] | None = None) -> None:
         """Silently drops the packets between `host` and `others`, by default all other hosts."""
