@@ -29,6 +29,13 @@ uint64_t Shrink::request_number() const {
   return hash_mix(static_cast<uint64_t>(channel_.id()), 0);
 }
 
+// The new view goes out only after a few polls. Until then the members that already hold it seem to
+// disagree with this one, so the deadline must wait from now on, and not only from the sending.
+void Shrink::demote(MemberIndex member, MemberState to) {
+  if (to <= view_[member]) return;
+  if (std::exchange(view_[member], to) == MemberState::counted) view_changed_at_ = loop().now();
+}
+
 void Shrink::start(const std::vector<Rank>& exclude, std::string name, Seconds timeout,
                    OnFormed on_formed) {
   for (const MemberIndex member : exclude) demote(member, MemberState::excluded);

@@ -61,7 +61,7 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
   static uint64_t hash_counted(const View& view);
   // The number by which GroupResolver knows this shrink. All members compute the same one.
   uint64_t request_number() const;
-  void demote(MemberIndex member, MemberState to) { view_[member] = std::max(view_[member], to); }
+  void demote(MemberIndex member, MemberState to);
   std::optional<Failure> fail_old_group(const std::vector<Rank>& exclude);
   void on_end(const Formed& outcome);
   bool begin_fencing();
@@ -98,7 +98,7 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
   bool forced_ = false;
   Seconds timeout_{};
   PendingOperation wait_{loop().pending(), *this, PendingOperation::Kind::blocking};
-  Time view_changed_at_;  // When this member last sent a view that counts fewer members.
+  Time view_changed_at_;  // When this member's view last narrowed, or was sent after that.
 };
 
 }  // namespace plait

@@ -22,7 +22,7 @@ using Ranks = std::vector<Rank>;
 
 inline constexpr GroupId kGroup{100};
 
-// A loop whose time moves only in advance().
+// A loop whose time moves only in advance() and stall().
 class VirtualLoop {
   struct VirtualClock final : Clock {
     Time time = Time(1h);
@@ -38,6 +38,8 @@ class VirtualLoop {
     loop.serve();
     loop.raise_if_failed();
   }
+  // Moves the time without running the loop, as for a rank that is not scheduled.
+  void stall(Duration duration) { clock_.time += duration; }
   void advance(Duration duration) {
     for (const Time end = clock_.time + duration; clock_.time < end;) {
       clock_.time += kTick;

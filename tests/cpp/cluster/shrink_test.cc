@@ -85,6 +85,26 @@ TEST(Shrink, AtTheDeadlineAMajorityLeavesTheSilentOut) {
   EXPECT_EQ(rank.take_receivers(Kind::not_formed), Ranks{2});
 }
 
+TEST(Shrink, AfterANarrowerViewAtTheDeadlineTheOthersHaveTimeToAnswer) {
+  ShrinkingRank rank(1, {0, 0, 0, 0, 0});
+  rank.start();
+  for (const Rank other : {0, 2, 3}) rank.receive_view(other, {0, 0, 0, 0, 0});
+  rank.stall(2s);
+  // The loop's thread reads the views, and ticks before this member has sent its own.
+  const View narrower{0, 0, 0, 0, 1};
+  rank.loop.serve([&] {
+    const Writer body = Writer().put_list(narrower);
+    for (const Rank other : {0, 2}) {
+      Reader reader(body.bytes());
+      rank.shrink.on_survivors(other, reader);
+    }
+  });
+  ASSERT_TRUE(rank.result.pending());
+  EXPECT_EQ(rank.take_views()[0], narrower);
+  rank.receive_view(3, narrower);
+  EXPECT_EQ(rank.result.group.value().members, (Ranks{0, 1, 2, 3}));
+}
+
 TEST(Shrink, UnreachableMembersCountAgainstTheQuorumAndDeadOnesDoNot) {
   ShrinkingRank cut_off(0, {0, 1});
   cut_off.disconnect(1, DisconnectCause::unreachable);
