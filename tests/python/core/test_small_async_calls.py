@@ -1,5 +1,6 @@
 """Small asynchronous collectives, which start on the caller's thread and are left for wait()."""
 
+import signal
 import time
 from pathlib import Path
 
@@ -94,6 +95,31 @@ def test_a_mismatch_comes_from_wait_however_the_ranks_arrive():
                 work.wait()
             assert (x == 1).all()
         assert_usable(world)
+
+
+@LAYOUTS
+def test_a_frozen_peer_times_it_out_unattended(variables):
+    ready, frozen, failed = Latch(2), Latch(), Latch()
+
+    def body(world):
+        keep_calling(world)
+        ready.arrive(world.rank)
+        frozen.wait()
+        if world.rank == 0:
+            work = world.all_reduce(np.ones(2), async_op=True, timeout=0.2)
+            eventually(world.error, "the group's failure")
+            with pytest.raises(plait.TimeoutError, match="rank 1"):
+                work.wait()
+            failed.arrive()
+
+    with Job(2, **variables) as job:
+        peer = job.start(body)[1]
+        ready.wait()
+        peer.stop()
+        frozen.arrive()
+        failed.wait()
+        peer.send(signal.SIGCONT)
+        job.results()
 
 
 def test_a_dead_peer_fails_it_unattended():

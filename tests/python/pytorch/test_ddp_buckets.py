@@ -1,6 +1,8 @@
 """DDP's gradient buckets: in Plait's shared memory, and through the compressing comm hook."""
 
 import os
+import signal
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -13,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import plait
 import plait.torch
 from hosts.cluster import FORCED_TCP
-from ranks import die
+from ranks import die, eventually, process_state
 
 from .jobs import distributed_test, run
 
@@ -140,6 +142,26 @@ def test_training_with_the_hook_goes_on_after_a_rank_dies():
         )
 
     on_hosts(3, body, killed=[1])
+
+
+def test_the_hook_names_a_frozen_rank():
+    def body():
+        group = dist.new_group()
+        model = hooked(make_model(process_group=group), group)
+        for _ in range(3):
+            gradients_of(model)
+        pids = [None] * 2
+        dist.all_gather_object(pids, os.getpid())
+        if dist.get_rank() == 1:
+            os.kill(pids[1], signal.SIGSTOP)
+            return
+        eventually(lambda: process_state(pids[1]) == "T", "rank 1 to stop")
+        group.set_timeout(timedelta(seconds=0.3))
+        with pytest.raises(RuntimeError, match=r"waited .* for rank 1"):
+            gradients_of(model)
+        os.kill(pids[1], signal.SIGCONT)
+
+    on_hosts(2, body)
 
 
 @distributed_test(1)
