@@ -94,7 +94,7 @@ struct Residual {
   std::vector<float> values = {};
   // The last call had an infinity or a NaN. Training skips such a step, whose other values are
   // often huge, so they must not reach the next one.
-  bool is_void = false;
+  bool must_be_dropped = false;
 };
 
 // A call whose arguments have been checked and laid out as contiguous regions. See CallBuilder.

@@ -43,6 +43,8 @@ class SharedDoorbell {
       : file_(std::move(file)),
         mapping_(file_, has_sender_flags ? sizeof(Memory) : sizeof(Doorbell)) {}
 
+  static constexpr size_t file_bytes() { return sizeof(Memory); }
+
   Doorbell& get() const { return *reinterpret_cast<Doorbell*>(mapping_.data()); }
   SenderFlags& senders() const { return reinterpret_cast<Memory*>(mapping_.data())->senders; }
   const Fd& file() const { return file_; }

@@ -4,7 +4,6 @@
 
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/text.h"
@@ -31,10 +30,14 @@ void grow_memory_file(const Fd& file, uint64_t size_bytes) {
   }
 }
 
-Mapping::Mapping(const Fd& file, size_t size_bytes, uint64_t offset, InChildren in_children) {
+struct stat memory_file_status(const Fd& file) {
   struct stat status{};
   if (::fstat(file.get(), &status) != 0) throw_system_error("cannot inspect shared memory");
-  const auto file_bytes = static_cast<uint64_t>(status.st_size);
+  return status;
+}
+
+Mapping::Mapping(const Fd& file, size_t size_bytes, uint64_t offset, InChildren in_children) {
+  const auto file_bytes = static_cast<uint64_t>(memory_file_status(file).st_size);
   if (offset > file_bytes || size_bytes > file_bytes - offset) {
     throw Error("a peer's shared memory is shorter than it should be");
   }

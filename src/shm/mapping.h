@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/stat.h>
+
 #include <cstddef>
 #include <cstdint>
 
@@ -16,6 +18,7 @@ namespace plait {
 Fd create_memory_file(const char* label, size_t size_bytes);
 // `size_bytes` is the new total size.
 void grow_memory_file(const Fd& file, uint64_t size_bytes);
+struct stat memory_file_status(const Fd& file);
 
 // A shared, writable mapping of part of a memory file.
 class Mapping {

@@ -18,7 +18,7 @@ void CompressedBlocks::prepare(const HierarchicalCall& collective, const Partial
                                 compressor.compressed_bytes(per_segment + padding));
   Residual* const residual = call.residual;
   if (residual != nullptr &&
-      (std::exchange(residual->is_void, false) || residual->values.size() != count)) {
+      (std::exchange(residual->must_be_dropped, false) || residual->values.size() != count)) {
     residual->values.assign(count, 0);
   }
 }
@@ -45,7 +45,7 @@ void CompressedBlocks::compress(int host) const {
 }
 
 void CompressedBlocks::note_finite(bool finite) const {
-  if (!finite && residual_ != nullptr) residual_->is_void = true;
+  if (!finite && residual_ != nullptr) residual_->must_be_dropped = true;
 }
 
 Coroutine<bool> CompressedBlocks::combine(const Ring& ring) const {

@@ -89,11 +89,11 @@ class WholeArray : ReductionStages {
 
   Coroutine<bool> exchange(size_t segment) const {
     const Blocks results = blocks_of(segment, values(segment), value_bytes_);
-    const Blocks sums = blocks_of(segment, partials(segment), partial_bytes_);
     const size_t count = chunk(segment).size;
     LeaderStreams& streams = lanes.of_segment(segment);
     const Ring ring(topology, streams);
     if (is_leader() && compresses_) {
+      const Blocks sums = partial_blocks(segment);
       const CompressedBlocks blocks(*this, partials_, sums, segment, chunk(segment).start);
       co_await blocks.combine(ring);
       co_await blocks.share(ring);
@@ -104,6 +104,7 @@ class WholeArray : ReductionStages {
       co_await streams.complete();
       partials_.finish(partials(segment), values(segment), count);
     } else if (is_leader()) {
+      const Blocks sums = partial_blocks(segment);
       co_await combine_exactly(ring, sums);
       const std::span<std::byte> own = sums.of(topology.own_host());
       deliver(streams, own.data(), own.size() / partial_bytes_,
@@ -136,6 +137,9 @@ class WholeArray : ReductionStages {
   }
   std::byte* partials(size_t segment) const {
     return in_place_ ? values(segment) : staging[segment];
+  }
+  Blocks partial_blocks(size_t segment) const {
+    return blocks_of(segment, partials(segment), partial_bytes_);
   }
 
   Blocks blocks_of(size_t segment, std::byte* data, size_t element_bytes) const {

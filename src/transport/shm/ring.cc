@@ -4,8 +4,6 @@
 
 #include "transport/shm/ring.h"
 
-#include <sys/stat.h>
-
 #include <cstring>
 #include <stdexcept>
 
@@ -24,12 +22,6 @@ constexpr size_t kRecordHeaderBytes = sizeof(uint64_t);
 constexpr uint64_t kWrap = ~uint64_t{0};
 
 static_assert(2 * (kMaxMessageBytes + 2 * kCacheLineBytes) <= kCapacity);
-
-struct stat status_of(const Fd& file) {
-  struct stat status{};
-  ::fstat(file.get(), &status);
-  return status;
-}
 
 size_t record_bytes(size_t size_bytes) {
   return round_up(kRecordHeaderBytes + size_bytes, kCacheLineBytes);
@@ -108,7 +100,7 @@ RingPair RingPair::create() {
 }
 
 RingPair RingPair::accept(Fd file) {
-  Reader::require(std::cmp_greater_equal(status_of(file).st_size, kPairBytes));
+  Reader::require(std::cmp_greater_equal(memory_file_status(file).st_size, kPairBytes));
   return {std::move(file), /*dialled=*/false};
 }
 
@@ -118,7 +110,7 @@ void RingPair::drop_file() {
 }
 
 bool RingPair::is_touched() const {
-  return mapping_.data() != nullptr || status_of(file_).st_blocks != 0;
+  return mapping_.data() != nullptr || memory_file_status(file_).st_blocks != 0;
 }
 
 void RingPair::map() {

@@ -12,8 +12,6 @@
 #include <string>
 #include <vector>
 
-#include "base/arithmetic.h"
-#include "base/doorbell.h"
 #include "shm/local_peer.h"
 
 namespace plait {
@@ -64,9 +62,7 @@ void* __wrap_mmap(void* at, size_t size_bytes, int protection, int flags, int fd
   const auto map = [&] { return __real_mmap(at, size_bytes, protection, flags, fd, offset); };
   // A closing rank swaps its doorbell's page while its other threads may ring it. The kernel does
   // that in one step, but ThreadSanitizer's mmap() would count it as a plain write to the atomics.
-  constexpr size_t kDoorbellFileBytes = round_up(sizeof(Doorbell), kFalseSharingBytes) +
-                                        round_up(sizeof(SenderFlags), kFalseSharingBytes);
-  if ((flags & MAP_FIXED) != 0 && size_bytes == kDoorbellFileBytes) {
+  if ((flags & MAP_FIXED) != 0 && size_bytes == SharedDoorbell::file_bytes()) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): it is an address.
     return reinterpret_cast<void*>(
         ::syscall(SYS_mmap, at, size_bytes, protection, flags, fd, offset));
