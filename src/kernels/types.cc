@@ -3,7 +3,10 @@
 
 #include "plait/types.h"
 
+#include <algorithm>
 #include <array>
+#include <functional>
+#include <span>
 
 #include "base/text.h"
 #include "plait/error.h"
@@ -43,6 +46,20 @@ constexpr std::string_view kUnknown = "unknown";
   throw ArgumentError(str_format("no data type has the value {}", value));
 }
 
+template <typename Enum>
+std::string_view name_in(std::span<const std::string_view> names, Enum value) {
+  const auto index = static_cast<size_t>(value);
+  return index < names.size() ? names[index] : kUnknown;
+}
+
+// `table` is in the order of `Enum`, and `name_of` gives an entry's name.
+template <typename Enum, typename Table, typename NameOf = std::identity>
+std::optional<Enum> find_name(const Table& table, std::string_view text, NameOf name_of = {}) {
+  const auto found = std::ranges::find(table, text, name_of);
+  if (found == table.end()) return std::nullopt;
+  return static_cast<Enum>(found - table.begin());
+}
+
 }  // namespace
 
 size_t size_bytes(DataType type) {
@@ -56,35 +73,21 @@ std::string_view name(DataType type) {
   return index < kTypes.size() ? kTypes[index].name : kUnknown;
 }
 
-std::string_view name(ReduceOp op) {
-  const auto index = static_cast<size_t>(op);
-  return index < kOpNames.size() ? kOpNames[index] : kUnknown;
-}
+std::string_view name(ReduceOp op) { return name_in(kOpNames, op); }
 
-std::string_view name(Compression compression) {
-  const auto index = static_cast<size_t>(compression);
-  return index < kCompressionNames.size() ? kCompressionNames[index] : kUnknown;
-}
+std::string_view name(Compression compression) { return name_in(kCompressionNames, compression); }
 
 std::optional<DataType> parse_data_type(std::string_view text) {
-  for (size_t i = 0; i < kTypes.size(); ++i) {
-    if (kTypes[i].name == text) return static_cast<DataType>(i);
-  }
-  return std::nullopt;
+  return find_name<DataType>(kTypes, text, &TypeInfo::name);
 }
 
 std::optional<ReduceOp> parse_reduce_op(std::string_view text) {
-  for (size_t i = 0; i < kOpNames.size(); ++i) {
-    if (kOpNames[i] == text) return static_cast<ReduceOp>(i);
-  }
-  return std::nullopt;
+  return find_name<ReduceOp>(kOpNames, text);
 }
 
 std::optional<Compression> parse_compression(std::string_view text) {
-  for (size_t i = 1; i < kCompressionNames.size(); ++i) {
-    if (kCompressionNames[i] == text) return static_cast<Compression>(i);
-  }
-  return std::nullopt;
+  const auto found = find_name<Compression>(kCompressionNames, text);
+  return found == Compression::none ? std::nullopt : found;
 }
 
 }  // namespace plait
