@@ -93,11 +93,12 @@ void Work::wait(std::optional<Seconds> timeout) const {
   Loop& loop = group_->own_loop();
   Loop::Waiter waiter(loop);
   if (timeout || completion_->open_ended) {
-    const Loop::Lock access(loop);
-    if (timeout && !has_ended(completion_)) {
-      completion_->operation.start(loop.now(), *timeout);
-    } else if (!has_ended(completion_)) {
-      completion_->start_waiting(loop.now(), group_->core().timeout());
+    if (const Loop::Lock access(loop); !has_ended(completion_)) {
+      if (timeout) {
+        completion_->operation.start(loop.now(), *timeout);
+      } else {
+        completion_->start_waiting(loop.now(), group_->core().timeout());
+      }
     }
   }
   await_call(*group_, waiter, *completion_);
