@@ -5,7 +5,6 @@ operation, a type and the contenders. A contender is plait, gloo, or a value of 
 """
 
 import json
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -14,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import turns
 
 import plait
 from plait.bench._apis import ROOT, Call, TorchApi
-from plait.bench._measure import RESULTS_FILE
 from plait.bench._plan import OPS_WITH_PARTS
 
 
@@ -66,7 +65,7 @@ class LinkCase:
 
 
 def main(plan: dict[str, Any], folder: Path) -> None:
-    api = TorchApi(folder, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    api = turns.join(folder)
     found: list[dict[str, Sequence[float]]] = []
     for op, dtype, contenders in plan["cases"]:
         case = LinkCase(api, op, dtype, plan["size_bytes"])
@@ -78,9 +77,7 @@ def main(plan: dict[str, Any], folder: Path) -> None:
         is_exact = dtype == "float32" and set(contenders) <= set(api.groups)
         for result in results[1:]:
             assert (result - results[0]).abs().max() <= (1e-5 if is_exact else 0.25), (op, dtype)
-    if api.rank == 0:
-        (folder / RESULTS_FILE).write_text(json.dumps(found))
-    api.close()
+    turns.finish(api, folder, found)
 
 
 if __name__ == "__main__":
