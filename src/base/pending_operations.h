@@ -35,6 +35,7 @@ struct WaitReport {
   // The operation waits for this rank's own engine instructions or calls on groups. The blame then
   // goes to the ranks that those wait for.
   bool local = false;
+  std::string call_site = {};  // "train.py:88", where the program made the call. May be empty.
 
   // 'barrier(), collective #41 of group "world"'.
   std::string title() const;

@@ -14,7 +14,7 @@ namespace plait {
 
 // Raise it with any change to a message, to the layout of a Workspace (a group's shared memory) or
 // to an algorithm. All ranks of a job must have the same version.
-inline constexpr uint32_t kProtocolVersion = 4;
+inline constexpr uint32_t kProtocolVersion = 5;
 
 inline constexpr size_t kMaxNameBytes = 1024;
 
@@ -27,7 +27,10 @@ inline constexpr GroupId kSyncGroup{1};
 inline constexpr GroupId kControllerGroup{2};
 // For WaitProbe, which uses `probe` and `stragglers` to ask about all of a rank's waits.
 inline constexpr GroupId kProbeGroup{3};
-inline constexpr GroupId kLastReservedGroup = kProbeGroup;
+// For `plait status` across hosts, and for the guard.
+inline constexpr GroupId kStatusGroup{4};
+inline constexpr GroupId kGuardGroup{5};
+inline constexpr GroupId kLastReservedGroup = kGuardGroup;
 
 // A kind's position is its number on the wire, and means nothing else: add new ones before
 // `kind_count`. `apply` and `refuse` keep their numbers and their first fields in every version, so
@@ -84,6 +87,9 @@ enum class MessageKind : uint32_t {
   packet,
   // Within a group, like `offer`.
   ready,
+  // To kStatusGroup and kGuardGroup.
+  status,
+  guard,
   kind_count,  // Not a kind.
 };
 
@@ -105,6 +111,8 @@ enum class MessageHandler : uint8_t {
   packet_streams,
   cluster_sync,
   controller,
+  status,
+  guard,
 };
 
 // The dispatch table, indexed by kind.
@@ -129,6 +137,8 @@ inline constexpr auto kMessageHandlers = [] {
   route(MessageHandler::packet_streams, packet);
   route(MessageHandler::cluster_sync, sync);
   route(MessageHandler::controller, rpc);
+  route(MessageHandler::status, status);
+  route(MessageHandler::guard, guard);
   return table;
 }();
 static_assert(std::count(kMessageHandlers.begin(), kMessageHandlers.end(), MessageHandler::none) ==

@@ -68,6 +68,7 @@ class ProtocolStack {
                                        std::string name, Seconds timeout);
 
   const Messenger& messenger() const { return messenger_; }
+  Messenger& messenger() { return messenger_; }
   // What this rank is for, such as "server 1", for `plait status` and the trace.
   const std::string& role() const { return role_; }
   void add_role(const std::string& role);

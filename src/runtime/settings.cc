@@ -60,6 +60,7 @@ Settings Settings::from_environment() {
   settings.warn_after = seconds("PLAIT_WARN_AFTER", settings.warn_after);
   settings.isa = plait::isa("PLAIT_ISA");
   settings.trace = variable("PLAIT_TRACE");
+  settings.check_call_sites = integer("PLAIT_CHECK_CALL_SITES", 0, 1) == 1;
   settings.threads = integer("PLAIT_THREADS", 1, kMaxThreads).value_or(0);
   settings.transport = plait::transport("PLAIT_TRANSPORT");
   settings.shared_memory = integer("PLAIT_SHM", 0, 1) != 0;

@@ -17,6 +17,7 @@ struct Settings : NetworkSettings {
   Isa isa = best_isa();
   std::string trace;  // The file; empty for no trace.
   int threads = 0;    // 0: this rank's share of the cores.
+  bool check_call_sites = false;
 
   // Throws ArgumentError, naming the variable.
   static Settings from_environment();
