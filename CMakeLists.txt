@@ -57,7 +57,7 @@ include(cmake/layers.cmake)
 
 # From the bottom up.
 set(layers base kernels pool engine shm transport rendezvous cluster collective group
-           controller/rpc runtime controller ps pipeline)
+           controller/rpc runtime controller guard ps pipeline)
 foreach(layer IN LISTS layers)
   add_subdirectory(src/${layer})
 endforeach()

@@ -1,6 +1,7 @@
 """Starts a command as several ranks on this host: `plait run`, and `run_ranks` under it."""
 
 import argparse
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -54,6 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--replace-gloo", action="store_true", help="use Plait wherever PyTorch would use Gloo"
     )
+    parser.add_argument(
+        "--guard", action="store_true", help="check the calls of any PyTorch backend, such as NCCL"
+    )
     parser.add_argument("--trace", type=Path, metavar="FILE", help="write a timeline of all ranks")
     parser.add_argument(
         "command",
@@ -61,6 +65,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COMMAND",
         help="a program, or a .py file to run with this Python, and its arguments",
     )
+
+
+def _guard_setting() -> str:
+    """Keeps a mode that the environment has chosen."""
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        raise UsageError(
+            "--guard needs PyTorch to load its plugins, which TORCH_DEVICE_BACKEND_AUTOLOAD turns "
+            "off; call plait.torch.guard() in the script instead"
+        )
+    setting = os.environ.get("PLAIT_GUARD") or "0"
+    return "1" if setting == "0" else setting
 
 
 def run(args: argparse.Namespace) -> int:
@@ -71,6 +86,8 @@ def run(args: argparse.Namespace) -> int:
         count = f" -n {args.ranks}" if args.ranks else ""
         raise UsageError(f"nothing to run: add a command, as in `plait run{count} x.py`")
     env = {"PLAIT_REPLACE_GLOO": "1"} if args.replace_gloo else {}
+    if args.guard:
+        env["PLAIT_GUARD"] = _guard_setting()
     if args.trace:
         env["PLAIT_TRACE"] = str(args.trace.absolute())
     if args.ranks is None:

@@ -35,8 +35,10 @@ __all__ = [
     "build_adapter",
     "compress_hook",
     "failed_ranks",
+    "guard",
     "recover",
     "split_sequential",
+    "verify_calls",
 ]
 
 
@@ -67,6 +69,33 @@ def failed_ranks(group: "ProcessGroup | None" = None) -> list[int]:
 
     backend = _backend.required_backend(group, "failed_ranks")
     return sorted(backend._failed_ranks() or backend._ranks_in_error())
+
+
+def guard(mode: str | None = None) -> None:
+    """Watches the calls of every process group, whatever its backend, as PLAIT_GUARD does.
+
+    All ranks call it, before `init_process_group` or at the same point after it. `mode` is one of
+    that variable's values: "1", "warn" or "strict". By default it is the variable's, or else "1".
+
+    Example:
+        >>> plait.torch.guard()
+        >>> dist.init_process_group("nccl")
+    """
+    from plait.torch import _guard
+
+    _guard.guard(mode)
+
+
+def verify_calls() -> None:
+    """Waits until the guard knows that this rank's calls so far agree, and raises if they do not.
+
+    `optimizer.step()` does this by itself. Call it before you update weights by hand, or save them.
+    It does nothing unless the guard is on.
+    """
+    import sys
+
+    if module := sys.modules.get("plait.torch._guard"):
+        module.verify()
 
 
 def recover(

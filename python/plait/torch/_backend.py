@@ -3,8 +3,6 @@
 import os
 import traceback
 from datetime import timedelta
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any
 
 import torch
@@ -13,29 +11,12 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
 from plait._errors import ArgumentError
-from plait.torch import _buckets, _build, _sharded
-from plait.torch._compiler import BuildError
+from plait.torch import _buckets, _sharded
+from plait.torch._adapter import adapter
 from plait.torch._names import NAME, served_names
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 _RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-
-
-def _load_adapter() -> Any:
-    library = _build.build()
-    import_module("plait._core")  # Brings in libplait, which the adapter names without a path.
-    spec = spec_from_file_location("plait_torch_adapter", library)
-    assert spec is not None
-    assert spec.loader is not None
-    try:
-        module = module_from_spec(spec)
-        spec.loader.exec_module(module)
-    except ImportError as error:
-        raise BuildError(f"{error}; delete {library} to build it again") from error
-    return module
-
-
-adapter = _load_adapter()
 
 
 def create(request: Any) -> Any:

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 
-from plait.torch._names import NAME, REPLACE_GLOO
+from plait.torch._names import GUARD, NAME, REPLACE_GLOO
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,6 +47,13 @@ def autoload() -> None:
     except Exception as error:
         if setting != "0":
             sys.stderr.write(f"plait: cannot take Gloo's place: {error}\n")
+    if (setting := os.environ.get(GUARD) or "0") != "0":
+        try:
+            from plait.torch._guard import enable
+
+            enable(setting)
+        except Exception as error:
+            sys.stderr.write(f"plait: warning: the guard is off, since it cannot start: {error}\n")
 
 
 def create(request: "Any", _options: object) -> "Any":

@@ -1,6 +1,6 @@
-// The adapter makes Plait a torch.distributed backend. plait/torch/_build.py compiles this file
-// against the installed PyTorch. It is one translation unit, because parsing PyTorch's headers
-// takes most of the build time.
+// The adapter makes Plait a torch.distributed backend, and lets its guard watch other backends.
+// plait/torch/_build.py compiles this file against the installed PyTorch. It is one translation
+// unit, because parsing PyTorch's headers takes most of the build time.
 
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "async_call.cc"
@@ -10,6 +10,10 @@
 #include "collectives.cc"
 #include "errors.cc"
 #include "future_completer.cc"
+#include "guard_call.cc"
+#include "guard_kernels.cc"
+#include "guard_session.cc"
+#include "guard_work.cc"
 #include "interpreter.cc"
 #include "module.cc"
 #include "overlap.cc"

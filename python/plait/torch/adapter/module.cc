@@ -1,16 +1,19 @@
-// The Python module through which plait/torch/_backend.py creates backends. It uses PyTorch's
-// pybind11, where c10d's classes are registered. No state.
+// The Python module through which plait/torch/ creates backends and starts the guard. It uses
+// PyTorch's pybind11, where c10d's classes are registered. No state.
 
 #include <pybind11/chrono.h>
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
 #include "backend.h"
-
-// As in <torch/csrc/utils/pybind.h>, which would add seconds to the build.
-PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
+#include "guard_kernels.h"
+#include "guard_session.h"
+#include "holder.h"
+#include "interpreter.h"
+#include "rendezvous.h"
 
 namespace plait::adapter {
 namespace {
@@ -51,6 +54,34 @@ pybind11::object group_to_share(const Backend& backend) {
   return pybind11::capsule(group, "plait.Group");
 }
 
+// The ranks meet through `store`, or else through `broadcast`.
+void start_guard(const std::string& mode, Rank rank, int size, c10d::Store* store,
+                 std::function<std::string(const std::string&)> broadcast) {
+  using enum guard::Mode;
+  const WithoutGil unlocked;
+  ContextOptions options = context_options(rank, size);
+  options.broadcast = std::move(broadcast);
+  if (store != nullptr) options.store = key_value_store(*store);
+  options.store.purpose = "start the guard, which every rank must ask for";
+  GuardSession::make_current(std::make_shared<GuardSession>(options, mode == "warn"     ? warn
+                                                                     : mode == "strict" ? strict
+                                                                                        : stop));
+}
+
+void verify_calls() {
+  const WithoutGil unlocked;
+  if (const std::shared_ptr<GuardSession> session = GuardSession::current()) {
+    session->raising([&] { session->guard().verify(); });
+  }
+}
+
+std::optional<std::string> stop_guard() {
+  const WithoutGil unlocked;
+  const std::shared_ptr<GuardSession> session = GuardSession::current();
+  GuardSession::make_current(nullptr);
+  return session ? session->guard().close() : std::nullopt;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(plait_torch_adapter, module) {
@@ -70,6 +101,10 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
   module.def("create", &create);
   module.def("create_subgroup", &create_subgroup);
   module.def("close_all", &SharedContext::close_all);
+  module.def("install_guard_kernels", &install_guard_kernels);
+  module.def("start_guard", &start_guard);
+  module.def("verify_calls", &verify_calls);
+  module.def("stop_guard", &stop_guard);
 }
 
 }  // namespace plait::adapter

@@ -18,26 +18,25 @@ namespace {
 Mutex open_contexts_mutex;
 std::vector<std::weak_ptr<SharedContext>> open_contexts PLAIT_GUARDED_BY(open_contexts_mutex);
 
-// Lets plait._core add the open context to share with, if any. It also replaces the hooks by ones
-// that work both for the adapter's calls and for its own.
-void complete_options(ContextOptions& options) {
+}  // namespace
+
+// plait._core adds the open context to share with, if any. It also replaces the hooks by ones that
+// work both for the adapter's calls and for its own.
+ContextOptions context_options(Rank rank, int size) {
+  ContextOptions options{
+      .rank = rank, .size = size, .check_interrupt = check_signals, .call_site = call_site};
   const pybind11::gil_scoped_acquire gil;
   pybind11::module_::import("plait._sharing")
       .attr("complete_options")(pybind11::capsule(&options, "plait.ContextOptions"));
+  return options;
 }
-
-}  // namespace
 
 std::shared_ptr<SharedContext> SharedContext::open(c10d::Store& store, Rank rank, int size,
                                                    Milliseconds timeout) {
   const WithoutGil unlocked;
-  ContextOptions options{.rank = rank,
-                         .size = size,
-                         .timeout = timeout,
-                         .check_interrupt = check_signals,
-                         .call_site = call_site,
-                         .store = key_value_store(store)};
-  complete_options(options);
+  ContextOptions options = context_options(rank, size);
+  options.timeout = timeout;
+  options.store = key_value_store(store);
   auto context =
       translating(timeout, [&] { return std::make_shared<SharedContext>(Context(options)); });
   const ScopedLock lock(open_contexts_mutex);

@@ -10,6 +10,9 @@
 
 namespace plait::adapter {
 
+// The options of a context in this process, with the hooks into Python. It takes the GIL.
+ContextOptions context_options(Rank rank, int size);
+
 // The plait::Context that a process group shares with the groups made from it. It closes when the
 // last of them releases it, even if handles to their work live on. Immutable; the Context itself is
 // safe to use from any thread.

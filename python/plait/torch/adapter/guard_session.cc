@@ -1,0 +1,175 @@
+// Tells the guard about PyTorch's groups, and does for it what needs PyTorch: aborting a backend
+// and asking a device for its progress. A process has at most one current session.
+
+#include "guard_session.h"
+
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <pthread.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <tuple>
+
+#include "holder.h"
+#include "interpreter.h"
+
+namespace plait::adapter {
+namespace {
+
+struct CurrentSession {
+  Mutex mutex;
+  std::shared_ptr<GuardSession> session PLAIT_GUARDED_BY(mutex);
+};
+// Never destroyed. A forked child gets a new one, since the session's threads are the parent's.
+CurrentSession* current_session = new CurrentSession;
+
+std::terminate_handler next_terminate_handler = nullptr;
+
+// Gloo ends the process, from its own thread, when it receives more than it expects. This keeps the
+// rank alive until the others have its side of the mismatch.
+[[noreturn]] void explain_and_terminate() {
+  static std::atomic<bool> entered{false};
+  const std::shared_ptr<GuardSession> session = GuardSession::current();
+  if (session && !entered.exchange(true)) {
+    try {
+      if (const auto report = session->guard().explain(nullptr, guard::Stage::wait)) {
+        std::fprintf(stderr, "plait: %s\n", report->c_str());
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the process ends anyway.
+    }
+  }
+  if (next_terminate_handler != nullptr) next_terminate_handler();
+  std::abort();
+}
+
+// Gloo's abort() does nothing. But a wait that times out closes all connections of its context,
+// which fails the calls on them. There is a context for each network interface, chosen by the tag.
+void close_gloo_connections(c10d::Backend& backend) {
+  constexpr int kMostContexts = 16;
+  for (int context = 0; context < kMostContexts; ++context) {
+    try {
+      std::vector tensors = {at::empty({1}, at::kByte)};
+      backend.recvAnysource(tensors, INT32_MAX - context)->wait(Milliseconds(1));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): that is the purpose.
+    }
+  }
+}
+
+}  // namespace
+
+GuardSession::GuardSession(const ContextOptions& context, guard::Mode mode)
+    : guard_(context, {.mode = mode,
+                       .abort = [this](uint64_t id) { abort(id); },
+                       .mark_devices = [this] { return mark_streams(); }}) {}
+
+std::shared_ptr<GuardSession> GuardSession::current() {
+  const ScopedLock lock(current_session->mutex);
+  return current_session->session;
+}
+
+void GuardSession::make_current(std::shared_ptr<GuardSession> session) {
+  [[maybe_unused]] static const int installed = [] {
+    next_terminate_handler = std::set_terminate(explain_and_terminate);
+    return pthread_atfork(nullptr, nullptr, [] { current_session = new CurrentSession; });
+  }();
+  const ScopedLock lock(current_session->mutex);
+  current_session->session.swap(session);
+}
+
+GuardSession::Entry GuardSession::describe(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+                                           c10::DeviceType device) {
+  const c10::intrusive_ptr<c10d::Backend> backend = group->getBackend(device);
+  Entry entry{c10::weak_intrusive_ptr(group), c10::weak_intrusive_ptr(backend), {}};
+  std::optional<std::tuple<std::string, std::string, std::vector<Rank>>> facts;
+  {
+    const pybind11::gil_scoped_acquire gil;
+    facts = pybind11::module_::import("plait.torch._guard")
+                .attr("describe_group")(group)
+                .cast<decltype(facts)>();
+  }
+  if (!facts) return entry;
+  auto& [id, name, members] = *facts;
+  const std::string backend_name = backend->getBackendName();
+  const int size = static_cast<int>(members.size());
+  entry.target = {guard_.watch(id + '/' + backend_name, std::move(name), std::move(members)),
+                  group->getRank(), size,
+                  /*ignores_tags=*/backend_name.find("ccl") != std::string::npos};
+  return entry;
+}
+
+GuardSession::Target GuardSession::target(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+                                          c10::DeviceType device) {
+  const Key key(group.get(), device);
+  ScopedLock lock(mutex_);
+  if (const auto found = entries_.find(key); found != entries_.end()) return found->second.target;
+  lock.unlock();
+  Entry entry = describe(group, device);
+  lock.lock();
+  std::erase_if(entries_, [this](const auto& each) {
+    const Entry& other = each.second;
+    if (other.group.expired() && other.target.group) guard_.forget(*other.target.group);
+    return other.group.expired();
+  });
+  for (const auto& [other_key, other] : entries_) {
+    const bool is_same = other.backend._unsafe_get_target() == entry.backend._unsafe_get_target();
+    if (is_same && other_key.first == key.first) entry.target = other.target;
+  }
+  return entries_.try_emplace(key, std::move(entry)).first->second.target;
+}
+
+void GuardSession::abort(uint64_t id) {
+  c10::intrusive_ptr<c10d::Backend> backend;
+  {
+    const ScopedLock lock(mutex_);
+    const auto found = std::ranges::find_if(entries_, [id](const auto& each) {
+      return each.second.target.group && guard::Guard::id_of(*each.second.target.group) == id;
+    });
+    if (found != entries_.end()) backend = found->second.backend.lock();
+  }
+  if (!backend) return;
+  backend->abort();
+  if (backend->getBackendName() == "gloo") close_gloo_connections(*backend);
+}
+
+void GuardSession::note_stream(c10::Device device) {
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  const ScopedLock lock(mutex_);
+  if (std::ranges::find(streams_, stream) == streams_.end()) streams_.push_back(stream);
+}
+
+std::function<bool()> GuardSession::mark_streams() {
+  ScopedLock lock(mutex_);
+  const std::vector<c10::Stream> streams = streams_;
+  lock.unlock();
+  auto events = std::make_shared<std::vector<c10::Event>>();
+  for (const c10::Stream& stream : streams) {
+    // A thread's first use of a device would otherwise open device 0.
+    c10::impl::VirtualGuardImpl(stream.device_type()).setDevice(stream.device());
+    events->emplace_back(stream.device_type()).record(stream);
+  }
+  return [events] { return std::ranges::all_of(*events, &c10::Event::query); };
+}
+
+std::exception_ptr GuardSession::explain(const guard::RecordPtr& call, guard::Stage stage) {
+  std::string cause;
+  try {
+    throw;
+  } catch (const pybind11::error_already_set& raised) {
+    const pybind11::gil_scoped_acquire gil;
+    if (!raised.matches(PyExc_Exception)) return std::current_exception();  // Ctrl-C.
+    cause = pybind11::str(raised.value());
+  } catch (const c10::Error& error) {
+    cause = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    cause = error.what();
+  }
+  const WithoutGil unlocked;
+  const auto report = raising([&] { return guard_.explain(call, stage); });
+  if (!report) return std::current_exception();
+  return backend_error(c10::str("plait: ", *report, "\n  the backend's own error: ", cause));
+}
+
+}  // namespace plait::adapter

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <set>
+#include <vector>
+
+#include "guard/deadlocks.h"
+#include "guard/inquiry.h"
+#include "guard/stragglers.h"
+
+namespace plait::guard {
+
+struct Policy {
+  Mode mode = Mode::stop;
+  // How long ranks must be stuck, in a cycle or for a departed rank, before that is a finding.
+  Seconds patience{5};
+  Seconds straggler_period{60};
+  std::function<void(std::string_view)> report = plait::warn;  // Prints a finding.
+  std::function<void(std::string_view)> warn = plait::warn;
+};
+
+// The part of the guard that runs on one rank only, the lowest that has not departed. It gives the
+// ranks' events to a Matcher, ends their verifications, tells them whom they wait for, and sends
+// all of them its findings. The event loop's lock guards it.
+class Coordinator final : private Matcher::Listener {
+ public:
+  // Borrows `messenger` and `policy`.
+  Coordinator(Messenger& messenger, const Policy& policy);
+
+  // Throws Error if the message is malformed.
+  void on_message(ProcessId sender, Subject subject, Reader& body);
+  void on_departures(std::span<const Rank> ranks);
+  void tick(Time now);
+
+ private:
+  struct KnownWait {
+    WaitState state;
+    uint64_t steps;  // Matcher::steps() when it began.
+    Time since;
+    bool passed = false;
+  };
+  // What holds a rank up.
+  struct Holdup {
+    enum class Kind : uint8_t {
+      none,
+      backend,
+      guard,     // A verification, or the check before a launch.
+      device,    // A blockage on a device.
+      returned,  // A blockage that is not real, since the thread's wait has returned.
+    };
+
+    Kind kind = Kind::none;
+    uint64_t wait = 0;
+    uint64_t call = kNoCall;
+
+    bool operator==(const Holdup&) const = default;
+  };
+  struct Peer {
+    std::vector<KnownWait> waits;
+    bool device_stuck = false;
+    Duration clock_offset = Duration::max();  // From its clock to this rank's.
+    Time offset_updated = {};
+    bool polled = false;          // It owes a batch.
+    Rank wanted_by = -1;          // The rank for which it was polled.
+    uint64_t blockage = kNoCall;  // As of the last tick.
+    Holdup holdup = {};
+    Holdup reported = {};
+    Time deadlocked_since = kNever;
+    Progress told = {};  // What it was last sent.
+  };
+
+  void on_difference(const std::shared_ptr<Match>& match) override;
+  void on_all_arrived(const Match& match) override { stragglers_.add(match); }
+  void on_lost_track() override;
+
+  void on_batch(ProcessId sender, Batch batch);
+  void advance(std::vector<Rank> also = {});
+  void serve_waits(ProcessId rank);
+  void pass(ProcessId rank, KnownWait& wait);
+  void poll_ranks(const std::vector<Rank>& ranks, ProcessId wanted_by);
+  void tell(ProcessId rank);
+  void run_inquiries();
+
+  std::vector<Stall> find_stalls(ProcessId rank, Time now, Holdup& holdup);
+  void watch_stalls(Time now);
+  // Returns whether it has ended any wait of the deadlock.
+  bool release_guard_waits(const Deadlock& deadlock);
+  void judge(const Deadlock& deadlock, Seconds age);
+
+  Messenger& messenger_;
+  const Policy& policy_;
+  Matcher matcher_;
+  Stragglers stragglers_;
+  std::vector<Peer> peers_;  // By rank.
+  std::list<Inquiry> inquiries_;
+  bool has_ended_ = false;  // It has sent a finding that ends the job.
+};
+
+}  // namespace plait::guard

@@ -1,0 +1,94 @@
+// Probes devices, aborts communicators, and ends a process that stays stuck.
+
+#include "guard/enforcer.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <utility>
+
+#include "base/scope_exit.h"
+#include "base/thread.h"
+
+namespace plait::guard {
+namespace {
+
+constexpr Seconds kAbortWait{5};
+
+// Polls, since neither a device nor a backend can be waited for with a timeout.
+bool becomes_true(const std::function<bool()>& condition, Seconds timeout) {
+  const Time deadline = deadline_after(SystemClock().now(), timeout);
+  while (!condition()) {
+    if (SystemClock().now() >= deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
+
+}  // namespace
+
+void print_report(std::string_view report) {
+  const std::string line = str_format("plait: {}\n", report);
+  (void)std::fwrite(line.data(), 1, line.size(), stderr);
+}
+
+void Enforcer::run(std::function<void()> body) {
+  const ScopedLock lock(mutex_);
+  if (closed_) return;
+  std::erase_if(tasks_, [](Task& task) {
+    if (*task.done) task.thread.join();
+    return !task.thread.joinable();
+  });
+  tasks_.reserve(tasks_.size() + 1);
+  auto done = std::make_shared<std::atomic<bool>>(false);
+  const auto finish = [body = std::move(body), done] {
+    try {
+      body();
+    } catch (...) {
+      warn("the guard could not act: " + describe_cause(std::current_exception()));
+    }
+    *done = true;
+  };
+  tasks_.push_back({start_thread("plait-guard", finish), done});
+}
+
+void Enforcer::probe_devices(Seconds patience, std::function<void(bool)> done) {
+  run([this, patience, done = std::move(done)] {
+    bool drained = true;  // A device that has failed holds nothing up.
+    try {
+      const std::function<bool()> finished = options_.mark_devices();
+      drained = becomes_true([&] { return closed_ || finished(); }, patience);
+    } catch (const std::exception& error) {
+      warn(str_format("the guard could not ask a device for its state: {}", error.what()));
+    }
+    done(drained);
+  });
+}
+
+void Enforcer::free_rank(std::vector<uint64_t> groups, std::function<bool()> is_stuck,
+                         std::string report) {
+  // Each abort has a thread, since NCCL's of one communicator may wait for that of another.
+  const auto aborting = std::make_shared<std::atomic<size_t>>(groups.size());
+  for (const uint64_t group : groups) {
+    run([this, group, aborting] {
+      const ScopeExit count([&] { --*aborting; });
+      options_.abort(group);
+    });
+  }
+  run([aborting, is_stuck = std::move(is_stuck), report = std::move(report)] {
+    if (becomes_true([&] { return *aborting == 0 && !is_stuck(); }, kAbortWait)) return;
+    print_report(report + "\n  this rank ends, since it is stuck in a backend that did not abort");
+    ::_exit(1);
+  });
+}
+
+void Enforcer::close() {
+  ScopedLock lock(mutex_);
+  closed_ = true;
+  std::vector<Task> tasks = std::exchange(tasks_, {});
+  lock.unlock();
+  for (Task& task : tasks) task.thread.join();
+}
+
+}  // namespace plait::guard

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "base/clock.h"
+#include "plait/guard.h"
+#include "plait/mutex.h"
+
+namespace plait::guard {
+
+// Does what may block inside a backend or a device's driver, on short-lived threads
+// ("plait-guard"). Safe on any thread. `mutex_` guards the list of threads.
+class Enforcer {
+ public:
+  // Borrows `options`.
+  explicit Enforcer(const GuardOptions& options) : options_(options) {}
+  ~Enforcer() { close(); }
+
+  // Tells `done` whether the devices have finished their present work within `patience`.
+  void probe_devices(Seconds patience, std::function<void(bool)> done);
+  // Aborts those groups. If after 5 s an abort has not returned, or `is_stuck` still holds, it
+  // prints `report` and ends the process with status 1.
+  void free_rank(std::vector<uint64_t> groups, std::function<bool()> is_stuck, std::string report);
+  // Cuts a probe short, and waits for the threads. Later requests are dropped.
+  void close();
+
+ private:
+  struct Task {
+    std::thread thread;
+    std::shared_ptr<std::atomic<bool>> done;
+  };
+
+  void run(std::function<void()> body);
+
+  const GuardOptions& options_;
+  std::atomic<bool> closed_{false};
+  Mutex mutex_;
+  std::vector<Task> tasks_ PLAIT_GUARDED_BY(mutex_);
+};
+
+// Prints an error's text to standard error as one piece.
+void print_report(std::string_view report);
+
+}  // namespace plait::guard
