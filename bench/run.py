@@ -72,6 +72,7 @@ SECTIONS = {
     "deepspeed": Section("ctx.world on tensors, against DeepSpeed", "speed-up", programs.deepspeed),
     "ddp": Section("DDP step of an MLP, against a no-op comm hook", "% longer", pytorch.ddp_step),
     "fsdp": Section("FSDP2 step of a GPT, against the fake backend", "% longer", pytorch.fsdp_step),
+    "guard": Section("What the guard adds, beside DEBUG=DETAIL", "figure", pytorch.guard),
     "decode": Section(
         "A token of tensor-parallel decoding, against the fake backend", "% longer", programs.decode
     ),

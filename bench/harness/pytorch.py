@@ -80,3 +80,29 @@ def ddp_step(session: Session) -> Iterator[Row]:
 
 def fsdp_step(session: Session) -> Iterator[Row]:
     return _steps(session, "fsdp_step.py", "fake")
+
+
+def guard(session: Session) -> Iterator[Row]:
+    require_torch()
+    script = str(REPOSITORY / "bench/guard_cost.py")
+    for ranks in session.ranks or [2]:
+        calls: dict[str, list[float]] = {"off": [], "guard": [], "DETAIL": []}
+        for _ in range(session.rounds):
+            for name, seconds in calls.items():
+                seconds.append(collect([script, "calls", name], ranks))
+        steps = collect([script, "ddp", str(session.rounds)], ranks)
+        for name, most_us, most_percent in (("guard", 3, 0.5), ("DETAIL", None, None)):
+            added = [1e6 * (on - off) for on, off in zip(calls[name], calls["off"], strict=True)]
+            yield Row(f"{name}: µs a call", ranks, 32, added, at_most=most_us, round_seconds=calls)
+            longer = [100 * (ratio - 1) for ratio in speed_ups(steps, "off", [name])]
+            yield Row(
+                f"{name}: % of a DDP step",
+                ranks,
+                0,
+                longer,
+                at_most=most_percent,
+                round_seconds=steps,
+            )
+        median, longest = collect([script, "report", ""], ranks)
+        yield Row("ms to the report, median", ranks, 0, [1e3 * median])
+        yield Row("ms to the report, longest", ranks, 0, [1e3 * longest], at_most=200)

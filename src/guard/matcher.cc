@@ -105,6 +105,10 @@ void Matcher::make(ProcessId rank, const Event& event) {
       .gated = (event.flags & Event::gated) != 0};
   match->arrivals.emplace_back(rank, place.member, event.call, event.time);
   compare(match, event);
+  // The check before a launch waits only until the others have made the call.
+  if (match->arrivals.size() == match->size || has_departures_) {
+    for (const Match::Arrival& other : match->arrivals) touch(other.rank);
+  }
   state.backlog.push_back({event.call, /*completes=*/false});
 }
 

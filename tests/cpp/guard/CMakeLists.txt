@@ -1,0 +1,2 @@
+plait_test(guard ONE_THREAD deadlocks_test.cc guarded_job.cc matcher_test.cc simulated_test.cc
+           USES guard simulator)
