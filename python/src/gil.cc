@@ -1,5 +1,5 @@
-// Releases and retakes the GIL, and gives the library its hooks for Ctrl-C and for the caller's
-// source line. The state is one thread-local counter and one atomic flag.
+// Releases and retakes the GIL, and gives the library its hook for Ctrl-C. The state is one
+// thread-local counter and one atomic flag.
 
 #include "gil.h"
 
@@ -43,19 +43,6 @@ void run_signal_handlers() {
   if (calls_from_python == 0 || ::gettid() != ::getpid()) return;
   const WithGil held;
   if (PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0) throw PythonRaised();
-}
-
-std::string python_call_site() {
-  if (calls_from_python == 0 || exiting()) return {};
-  const WithGil held;
-  const nb::error_scope pending_error;
-  PyFrameObject* frame = PyEval_GetFrame();
-  if (frame == nullptr) return {};
-  const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-  const nb::object file = code.attr("co_filename");
-  const char* name = PyUnicode_AsUTF8(file.ptr());
-  if (name == nullptr) return {};
-  return std::string(name) + ":" + std::to_string(PyFrame_GetLineNumber(frame));
 }
 
 bool exiting() { return exit_has_begun.load(); }

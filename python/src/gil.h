@@ -7,8 +7,6 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
-#include <string>
-
 namespace plait::python {
 
 namespace nb = nanobind;
@@ -92,9 +90,8 @@ nb::object call_python(nb::handle function, const Handles&... arguments) {
 // Whether this thread's innermost call into the library came through this module.
 bool called_from_python();
 
-// For ContextOptions. Both do nothing on the library's own threads.
+// For ContextOptions. It does nothing on the library's own threads.
 void run_signal_handlers();
-std::string python_call_site();
 
 // Whether the interpreter has begun to exit. Any thread may ask.
 bool exiting();

@@ -1,5 +1,5 @@
 // The extension module plait._core: its entry point, and the bindings of Context. Its only state is
-// `adapter_hooks`, an atomic pointer that is set once, with the GIL.
+// `adapter_check`, an atomic pointer that is set once, with the GIL.
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -11,6 +11,8 @@
 #include "arguments.h"
 #include "arrays.h"
 #include "bindings.h"
+#include "call_site.h"
+#include "code_origin.h"
 #include "errors.h"
 #include "plait/error.h"
 #include "plait/features.h"
@@ -19,27 +21,23 @@ namespace plait::python {
 namespace {
 
 // The PyTorch adapter may share a context with this module. Each has its own way to raise a signal
-// handler's exception and to find the call site. So every context gets hooks that dispatch to
-// whichever of the two the current thread entered the library through.
-struct AdapterHooks {
-  std::function<void()> check_interrupt;
-  std::function<std::string()> call_site;
-};
-std::atomic<const AdapterHooks*> adapter_hooks{nullptr};  // Set once, and never released.
-
-const AdapterHooks* adapter_hooks_if_caller() {
-  return called_from_python() ? nullptr : adapter_hooks.load();
-}
+// handler's exception. So every context gets a check that dispatches to whichever of the two the
+// current thread entered the library through.
+using InterruptCheck = std::function<void()>;
+std::atomic<const InterruptCheck*> adapter_check{nullptr};  // Set once, and never released.
 
 void set_hooks(ContextOptions& options) {
   options.check_interrupt = [] {
-    const AdapterHooks* const other = adapter_hooks_if_caller();
-    other != nullptr ? other->check_interrupt() : run_signal_handlers();
+    const InterruptCheck* const other = called_from_python() ? nullptr : adapter_check.load();
+    other != nullptr ? (*other)() : run_signal_handlers();
   };
-  options.call_site = [] {
-    const AdapterHooks* const other = adapter_hooks_if_caller();
-    return other != nullptr ? other->call_site() : python_call_site();
-  };
+  options.call_site = find_call_site;
+}
+
+void prepare_call_sites() {
+  locate_standard_library();
+  nb::module_::import_("atexit").attr("register")(
+      nb::cpp_function(stop_finding_call_sites, ReleaseGil()));
 }
 
 template <typename T>
@@ -55,9 +53,7 @@ void set_share(ContextOptions& options, const PyGroup* share) {
 
 void complete_options(nb::handle capsule, const PyGroup* share) {
   auto& options = content_of<ContextOptions>(capsule, "plait.ContextOptions");
-  if (adapter_hooks.load() == nullptr) {
-    adapter_hooks = new AdapterHooks{options.check_interrupt, options.call_site};
-  }
+  if (adapter_check.load() == nullptr) adapter_check = new InterruptCheck(options.check_interrupt);
   set_hooks(options);
   set_share(options, share);
 }
@@ -154,6 +150,7 @@ NB_MODULE(_core, module) {
   // Daemon threads rightly hold groups and work when the interpreter exits.
   nb::set_leak_warnings(false);
   register_errors();
+  prepare_call_sites();
   module.attr("__version__") = plait::version();
   module.def("begin_exit", begin_exit);
   module.def("cpu_quota", plait::detail::cpu_quota_cores);

@@ -1,11 +1,8 @@
 #pragma once
 
-// What the adapter needs from Python: releasing the GIL, Ctrl-C, and the caller's source line. No
-// state.
+// What the adapter needs from Python: releasing the GIL, and Ctrl-C. No state.
 
 #include <Python.h>
-
-#include <string>
 
 namespace plait::adapter {
 
@@ -24,8 +21,5 @@ class WithoutGil {
 
 // On the main thread, runs Python's pending signal handlers and throws what they raise.
 void check_signals();
-
-// "file:line" of this thread's innermost Python frame outside PyTorch and Plait, or "".
-std::string call_site();
 
 }  // namespace plait::adapter

@@ -20,11 +20,10 @@ std::vector<std::weak_ptr<SharedContext>> open_contexts PLAIT_GUARDED_BY(open_co
 
 }  // namespace
 
-// plait._core adds the open context to share with, if any. It also replaces the hooks by ones that
-// work both for the adapter's calls and for its own.
+// plait._core adds the open context to share with, if any. It also sets `call_site`, and replaces
+// `check_interrupt` by one that works both for the adapter's calls and for its own.
 ContextOptions context_options(Rank rank, int size) {
-  ContextOptions options{
-      .rank = rank, .size = size, .check_interrupt = check_signals, .call_site = call_site};
+  ContextOptions options{.rank = rank, .size = size, .check_interrupt = check_signals};
   const pybind11::gil_scoped_acquire gil;
   pybind11::module_::import("plait._sharing")
       .attr("complete_options")(pybind11::capsule(&options, "plait.ContextOptions"));
