@@ -44,8 +44,10 @@ struct ContextOptions {
   // cancelled and the wait throws that exception. This is how Ctrl-C gets in.
   std::function<void()> check_interrupt = nullptr;
 
-  // Returns "file:line" of the calling thread's current call. Used only once a call has failed, or
-  // has waited for about 50 ms.
+  // Returns "file:line" of the calling thread's current call, for errors and warnings. An empty
+  // text or a std::exception means that it is unknown. It should be quick: it runs as an
+  // asynchronous call is made, and for every collective under PLAIT_CHECK_CALL_SITES=1. Otherwise a
+  // blocking call runs it only once it has failed, or has waited for some milliseconds.
   std::function<std::string()> call_site = nullptr;
 
   // How ranks find rank 0 if there is no `broadcast`. Needs `rank` and `size`.

@@ -15,7 +15,10 @@ constexpr Duration kReportPeriod = 2 * kTick;
 }  // namespace
 
 BlockingWait::BlockingWait(Loop& loop, Seconds timeout, PendingOperation::Kind kind)
-    : loop_(loop), timeout_(timeout), operation_(loop.pending(), *this, kind) {
+    : loop_(loop),
+      timeout_(timeout),
+      needs_call_site_(kind != PendingOperation::Kind::background),
+      operation_(loop.pending(), *this, kind) {
   restart();
 }
 
@@ -34,9 +37,18 @@ void BlockingWait::restart() {
   next_report_ = start_ + kTick / 2;  // A shorter wait takes no lock to register.
 }
 
+// Without the loop's lock. A pipeline's threads take turns at one wait, and only one of them has a
+// call site, so this asks until it gets an answer.
+void BlockingWait::find_call_site() {
+  if (!needs_call_site_) return;
+  call_site_ = loop_.pending().find_call_site();
+  needs_call_site_ = call_site_.empty();
+}
+
 // Registers the wait or updates its report. Returns the timeout failure once the deadline has
 // passed. Needs the loop's lock.
 std::optional<Failure> BlockingWait::publish(WaitReport report, Time now) {
+  if (report.call_site.empty()) report.call_site = call_site_;
   report_ = std::move(report);
   next_report_ = now + kReportPeriod;
   registered_ = true;
@@ -53,6 +65,7 @@ std::optional<Failure> BlockingWait::until(const std::function<bool()>& done,
   const auto report = [&] {
     const Time now = loop_.now();
     if (!is_report_due(now)) return;
+    find_call_site();
     loop_.locked([&] {
       if (!done()) failure = publish(describe(), now);
     });
@@ -72,6 +85,7 @@ std::optional<Failure> BlockingWait::check(const Describe& describe, bool interr
   if (interruptible) loop_.pending().check_interrupt();
   const Time now = loop_.now();
   if (!is_report_due(now)) return std::nullopt;
+  find_call_site();
   WaitReport report = describe();
   const Loop::Lock lock(loop_);
   return publish(std::move(report), now);

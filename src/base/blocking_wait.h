@@ -15,7 +15,7 @@ namespace plait {
 //
 // A BlockingWait belongs to the waiting thread, which must not hold the event loop's lock. The
 // `describe` arguments say what is awaited. They run on that thread, about every other tick and at
-// the deadline.
+// the deadline. The wait adds the thread's call site to what they return.
 class BlockingWait final : private PendingOperation::Owner {
  public:
   using Describe = std::function<WaitReport()>;
@@ -39,6 +39,8 @@ class BlockingWait final : private PendingOperation::Owner {
   [[nodiscard]] std::optional<Failure> check(const Describe& describe, bool interruptible = true);
   Time wake_at() const { return std::min(deadline_, loop_.now() + kTick); }
 
+  // For a thread that reports another rank's wait, to which its own call site does not belong.
+  void omit_call_site() { needs_call_site_ = false; }
   // Restarts the timeout, after the wait has made progress.
   void restart();
   Seconds waited() const { return loop_.now() - start_; }
@@ -51,6 +53,7 @@ class BlockingWait final : private PendingOperation::Owner {
   void on_timeout(PendingOperation& /*operation*/) override {}
 
   bool is_report_due(Time now) const { return now >= std::min(next_report_, deadline_); }
+  void find_call_site();
   std::optional<Failure> publish(WaitReport report, Time now);
   void unregister();
 
@@ -60,6 +63,8 @@ class BlockingWait final : private PendingOperation::Owner {
   Time deadline_;
   Time next_report_;
   bool registered_ = false;
+  bool needs_call_site_;
+  std::string call_site_;
 
   // Other threads read these two through the registry, so the loop's lock guards them.
   WaitReport report_;

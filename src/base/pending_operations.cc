@@ -21,6 +21,8 @@ constexpr Duration kProbeLead = 6 * kTick;
 // One report can take time in proportion to its owner's number of operations. So a pass over the
 // list asks each owner for at most this many.
 constexpr size_t kReportsPerOwner = 8;
+// Call sites travel in messages, so a longer one loses its start.
+constexpr size_t kMaxCallSiteBytes = 300;
 
 std::string full_subject(const WaitReport& report) {
   return report.group ? str_format("{} of group {}", report.subject, quote(*report.group))
@@ -30,7 +32,13 @@ std::string full_subject(const WaitReport& report) {
 }  // namespace
 
 std::string WaitReport::title() const {
-  return call.empty() ? full_subject(*this) : call + ", " + full_subject(*this);
+  if (call.empty()) return with_call_site(full_subject(*this), call_site);
+  return with_call_site(call, call_site) + ", " + full_subject(*this);
+}
+
+std::string with_call_site(std::string what, std::string_view call_site) {
+  if (!call_site.empty()) what.append(" at ").append(call_site);
+  return what;
 }
 
 void PendingOperation::attach(PendingOperations& registry, Owner& owner, Kind kind) {
@@ -43,6 +51,7 @@ void PendingOperation::start(Time now, Seconds timeout) {
   deadline_ = std::min(deadline_, deadline_after(now, timeout));
   if (started()) return;
   start_ = now;
+  if (registry_->scope_call_site_) call_site_ = registry_->scope_call_site_;
   older_ = std::exchange(registry_->newest_, this);
   (older_ != nullptr ? older_->newer_ : registry_->oldest_) = this;
 }
@@ -59,6 +68,12 @@ void PendingOperation::unregister() noexcept {
   warned_ = expired_ = false;
 }
 
+WaitReport PendingOperation::report() const {
+  WaitReport described = owner_->describe(*this);
+  if (call_site_) described.call_site = *call_site_;
+  return described;
+}
+
 Failure PendingOperation::timeout_failure(std::string_view subject) const {
   WaitReport shown = report();
   if (!subject.empty()) shown.subject = subject;
@@ -68,6 +83,17 @@ Failure PendingOperation::timeout_failure(std::string_view subject) const {
 PendingOperations::~PendingOperations() {
   trace_ = nullptr;
   while (oldest_ != nullptr) oldest_->end();
+}
+
+std::string PendingOperations::find_call_site() const try {
+  if (!call_site_hook_) return {};
+  std::string call_site = call_site_hook_();
+  if (call_site.size() > kMaxCallSiteBytes) {
+    call_site.replace(0, shorten(call_site, call_site.size() - kMaxCallSiteBytes).size(), "...");
+  }
+  return call_site;
+} catch (const std::exception&) {
+  return {};  // A call must not fail, and leave its peers waiting, for want of its line.
 }
 
 // Words a warning or a timeout, and decides which ranks to blame.
@@ -92,6 +118,7 @@ Failure PendingOperations::explain(WaitReport report, Seconds waited) const {
   text += report.who.empty() ? str_format("rank {}", rank_) : report.who;
   text += " waited " + describe(waited);
   if (!report.call.empty()) text += " in " + report.call;
+  text = with_call_site(std::move(text), report.call_site);
   const std::string role = report.role.empty() ? "" : report.role + ", ";
   if (!report.missing.empty()) text += " for " + role + named(report.missing);
   text += report.detail + chain;

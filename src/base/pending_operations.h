@@ -22,7 +22,8 @@ class PendingOperations;
 class Trace;
 
 // What an operation is and whom it waits for, at one moment. Ranks are those of the world. A
-// message reads: <subject> of group "<group>": <who> waited 60 s in <call> for <missing><detail>
+// message reads:
+//   <subject> of group "<group>": <who> waited 60 s in <call> at <call_site> for <missing><detail>
 struct WaitReport {
   std::string subject;                              // "collective #41", or "cluster_sync".
   std::optional<std::string> group = std::nullopt;  // The group's name.
@@ -37,9 +38,12 @@ struct WaitReport {
   bool local = false;
   std::string call_site = {};  // "train.py:88", where the program made the call. May be empty.
 
-  // 'barrier(), collective #41 of group "world"'.
+  // 'barrier() at train.py:88, collective #41 of group "world"'.
   std::string title() const;
 };
+
+// "barrier() at train.py:88", or `what` alone if `call_site` is empty.
+std::string with_call_site(std::string what, std::string_view call_site);
 
 // One entry of the registry, from start() until end() or its destruction.
 class PendingOperation {
@@ -88,7 +92,7 @@ class PendingOperation {
   // A thread of the program may wait for it where Plait cannot see, as in a future of PyTorch's.
   void set_awaited_elsewhere() { awaited_elsewhere_ = true; }
   const Owner* owner() const { return owner_; }
-  WaitReport report() const { return owner_->describe(*this); }
+  WaitReport report() const;
 
   // The timeout failure for a deadline that has passed. If the missing ranks wait for others in
   // turn, it names and blames the ranks at the end of that chain. A `subject` that is not empty
@@ -110,6 +114,7 @@ class PendingOperation {
   bool awaited_elsewhere_ = false;
   bool warned_ = false;
   bool expired_ = false;
+  std::shared_ptr<const std::string> call_site_;  // See PendingOperations::CallSiteScope.
   // The name and detail of its span in the trace, as of the latest tick.
   std::unique_ptr<std::pair<std::string, std::string>> span_;
 };
@@ -147,15 +152,31 @@ class PendingOperations {
     WaitReport report;
   };
 
+  // The operations that start while it lives report `call_site`. It is for protocols that know
+  // nothing of their caller, and must not outlast the hold of the loop's lock.
+  class CallSiteScope {
+   public:
+    CallSiteScope(PendingOperations& registry, std::string call_site) : registry_(registry) {
+      registry_.scope_call_site_ = std::make_shared<const std::string>(std::move(call_site));
+    }
+    CallSiteScope(const CallSiteScope&) = delete;
+    CallSiteScope& operator=(const CallSiteScope&) = delete;
+    ~CallSiteScope() { registry_.scope_call_site_.reset(); }
+
+   private:
+    PendingOperations& registry_;
+  };
+
   PendingOperations() = default;
   PendingOperations(const PendingOperations&) = delete;
   PendingOperations& operator=(const PendingOperations&) = delete;
   ~PendingOperations();
 
-  // Call these three before the first wait.
+  // Call these four before the first wait.
   void set_rank(Rank rank) { rank_ = rank; }
   void set_warnings(WarningPolicy warnings) { warnings_ = std::move(warnings); }
   void set_interrupt_check(std::function<void()> check) { check_interrupt_ = std::move(check); }
+  void set_call_site_hook(std::function<std::string()> hook) { call_site_hook_ = std::move(hook); }
   // Both are borrowed, and may be null.
   void set_peers(Peers* peers) { peers_ = peers; }
   void set_trace(Trace* trace) { trace_ = trace; }
@@ -165,6 +186,9 @@ class PendingOperations {
   void check_interrupt() const {
     if (check_interrupt_) check_interrupt_();
   }
+  // Where the program made the calling thread's current call, or an empty text. It asks the
+  // program, so here too the loop's lock must NOT be held.
+  std::string find_call_site() const;
 
   // Warns of the operations that have waited long, and calls Owner::on_timeout() for those whose
   // deadline has passed.
@@ -191,6 +215,8 @@ class PendingOperations {
   Rank rank_ = 0;
   WarningPolicy warnings_;
   std::function<void()> check_interrupt_;
+  std::function<std::string()> call_site_hook_;
+  std::shared_ptr<const std::string> scope_call_site_;
   Peers* peers_ = nullptr;
   Trace* trace_ = nullptr;
   PendingOperation* oldest_ = nullptr;

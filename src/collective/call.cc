@@ -45,6 +45,11 @@ uint64_t hash_part(size_t from, size_t to, size_t count) {
 }
 
 Extent Call::extent(MemberIndex self) const {
+  const Extent own = sizes(self);
+  return {own.count, own.balance + site_balance};
+}
+
+Extent Call::sizes(MemberIndex self) const {
   Extent extent{data.count, 0};
   for (size_t member = 0; member < sends.size(); ++member) {
     extent.count = std::max<uint64_t>(extent.count, sends[member].count);

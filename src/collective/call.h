@@ -80,6 +80,7 @@ struct Extent {
   uint64_t count = 0;
   // The sum of hash_part() over the parts that this member sends, minus that over the parts it
   // expects. It sums to zero over all members if every part has the size that its receiver expects.
+  // Call::site_balance is added to it.
   uint64_t balance = 0;
 
   bool operator==(const Extent&) const = default;
@@ -128,6 +129,8 @@ struct Call {
   // If not empty, the call is "refused": this member cannot run it, for this reason, such as an
   // invalid argument. It is still submitted, so that the peers get an error instead of waiting.
   std::string refusal;
+  // Zero unless this member compares call sites. It sums to zero over members with the same site.
+  uint64_t site_balance = 0;
 
   Fingerprint fingerprint(uint32_t sequence) const {
     const auto refused = static_cast<uint8_t>(!refusal.empty());
@@ -135,6 +138,8 @@ struct Call {
             sequence,  root};
   }
   Extent extent(MemberIndex self) const;
+  // The extent without `site_balance`.
+  Extent sizes(MemberIndex self) const;
   // The size of the call's input or of its output, whichever is larger.
   size_t size_bytes() const;
 

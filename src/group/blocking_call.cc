@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "group/call_site.h"
+
 namespace plait {
 namespace {
 
@@ -26,6 +28,7 @@ std::optional<Failure> BlockingCall::run() {
     if (!group_.workspaces().span_hosts()) return run_on_this_thread();
     Loop::Waiter waiter(loop_);
     start_on_loop();
+    give_call_site_when_needed(loop_, waiter, *request_->completion);
     return await_loop(waiter);
   } catch (...) {
     if (!request_ || !has_ended()) group_.give_up();
@@ -36,7 +39,7 @@ std::optional<Failure> BlockingCall::run() {
 std::optional<Failure> BlockingCall::run_on_this_thread() {
   loop_.hand_over_now();  // A peer may come only after another group's call has ended.
   CollectiveContext& context = group_.workspaces().ordered();
-  CollectiveRoutine routine = ordered_.begin(context, call_, &hooks_.call_site);
+  CollectiveRoutine routine = ordered_.begin(context, call_, /*on_caller=*/true);
   Spinner spinner(loop_.spin_policy());
   Time since = kNever;  // The first sleep, from which the timeout counts.
   while (!routine.done()) {
@@ -46,13 +49,7 @@ std::optional<Failure> BlockingCall::run_on_this_thread() {
     if (routine.poll()) {
       spinner.reset();
     } else if (has_error) {
-      return loop_.locked([&] {
-        Channel& channel = group_.channel();
-        if (!channel.failure()) {
-          channel.fail(ordered_.stall(context, call_).peer_lost_failure(channel, channel.gone()));
-        }
-        return channel.failure();
-      });
+      return fail_with_group(context);
     } else if (!spinner.pause()) {
       const Time now = loop_.now();
       since = std::min(since, now);
@@ -65,6 +62,19 @@ std::optional<Failure> BlockingCall::run_on_this_thread() {
     }
   }
   return routine.result();
+}
+
+// For a call on this thread that cannot go on, since the group has failed or lost a member.
+std::optional<Failure> BlockingCall::fail_with_group(const CollectiveContext& context) {
+  const std::string call_site = loop_.pending().find_call_site();
+  return loop_.locked([&] {
+    Channel& channel = group_.channel();
+    if (!channel.failure()) {
+      const StalledCall stalled = ordered_.stall(context, call_, call_site);
+      channel.fail(stalled.peer_lost_failure(channel, channel.gone()));
+    }
+    return channel.failure();
+  });
 }
 
 // Sleeps until the routine can make progress, and returns whether it has made any. Gives up at
@@ -84,6 +94,7 @@ bool BlockingCall::sleep(CollectiveRoutine& routine, Time until) {
 bool BlockingCall::hand_over(CollectiveRoutine& routine, Time since) {
   // The routine refers to `call_`, so `call_` must not move, and the request gets an empty Call.
   auto request = std::make_shared<Request>(Call(call_.operation));
+  request->completion->call_site = loop_.pending().find_call_site();
   return loop_.locked([&] {
     if (group_.has_error() || !group_.submitter().accept(*request, /*timeout=*/std::nullopt))
       return false;
@@ -97,6 +108,7 @@ bool BlockingCall::hand_over(CollectiveRoutine& routine, Time since) {
 
 void BlockingCall::start_on_loop() {
   request_ = std::make_shared<Request>(std::move(call_));
+  request_->completion->call_site.reset();
   loop_.locked([&] {
     if (!group_.submitter().accept(*request_, timeout_)) return;
     request_->completion->operation.set_kind(PendingOperation::Kind::blocking);
@@ -110,30 +122,19 @@ std::optional<Failure> BlockingCall::await_loop(Loop::Waiter& waiter) {
     if (!stream_left_) prepare_for_interrupts();
     loop_.pending().check_interrupt();
   };
-  while (true) {
-    waiter.wait([this] { return has_ended() || ordered_.wants_call_site(); }, kNever, on_tick);
-    if (has_ended()) return request_->completion->failure;
-    give_call_site();
-  }
+  waiter.wait([this] { return has_ended(); }, kNever, on_tick);
+  return request_->completion->failure;
 }
 
 // Checking for interrupts may run a signal handler, which may wait on this group. So the loop must
 // be able to end the call, and leave the stream, without this thread.
 void BlockingCall::prepare_for_interrupts() {
-  give_call_site();
   stream_left_ = std::make_shared<std::atomic<bool>>(false);
   const Loop::Lock lock(loop_);
   if (has_ended()) return;
   ordered_.after_current([stream = ordered_.stream(), left = stream_left_] {
     if (!left->exchange(true)) stream.leave();
   });
-}
-
-// A mismatch error names each member's call site, which only the calling thread can find out.
-void BlockingCall::give_call_site() {
-  std::string call_site = hooks_.call_site ? hooks_.call_site() : std::string();
-  const Loop::Lock lock(loop_);
-  if (!has_ended()) ordered_.give_call_site(std::move(call_site));
 }
 
 }  // namespace plait

@@ -21,29 +21,27 @@ class BlockingCall {
  public:
   // Borrows its arguments, and may move from `call`. The caller must have entered the stream. This
   // object leaves it when destroyed, unless the loop has done so at the call's end.
-  BlockingCall(GroupCore& group, Call& call, CallSubmitter::Timeout timeout,
-               const CallerHooks& hooks)
+  BlockingCall(GroupCore& group, Call& call, CallSubmitter::Timeout timeout)
       : group_(group),
         loop_(group.services().loop()),
         ordered_(group.calls().ordered),
         call_(call),
-        timeout_(timeout),
-        hooks_(hooks) {}
+        timeout_(timeout) {}
   BlockingCall(const BlockingCall&) = delete;
   BlockingCall& operator=(const BlockingCall&) = delete;
   ~BlockingCall();
 
-  // Returns the failure, if any. An exception from a hook fails the group, and is passed on.
+  // Returns the failure, if any. An interrupt fails the group, and is passed on.
   std::optional<Failure> run();
 
  private:
   std::optional<Failure> run_on_this_thread();
+  std::optional<Failure> fail_with_group(const CollectiveContext& context);
   bool sleep(CollectiveRoutine& routine, Time until);
   bool hand_over(CollectiveRoutine& routine, Time since);
   void start_on_loop();
   std::optional<Failure> await_loop(Loop::Waiter& waiter);
   void prepare_for_interrupts();
-  void give_call_site();
   bool has_ended() const { return request_->completion->done.load(std::memory_order_acquire); }
 
   GroupCore& group_;
@@ -51,7 +49,6 @@ class BlockingCall {
   OrderedCalls& ordered_;
   Call& call_;
   const CallSubmitter::Timeout timeout_;
-  const CallerHooks& hooks_;
   std::shared_ptr<Request> request_;  // Set once the loop has the call.
   // Made once the loop may leave the stream too. Whoever sets the flag first leaves it.
   std::shared_ptr<std::atomic<bool>> stream_left_;

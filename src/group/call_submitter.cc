@@ -20,9 +20,6 @@ namespace {
 // How long a small asynchronous call waits for peers that are in step, before it returns.
 constexpr Duration kMaxInlineWait = std::chrono::microseconds(4);
 
-// An asynchronous call's errors name no file and line.
-const std::function<std::string()> kNoCallSite;
-
 }  // namespace
 
 CallSubmitter::CallSubmitter(GroupCore& group)
@@ -37,9 +34,9 @@ bool CallSubmitter::try_enter(const Call& call) {
          calls_.ordered.stream().try_enter();
 }
 
-bool CallSubmitter::try_call(Call& call, Timeout timeout, const CallerHooks& hooks) {
+bool CallSubmitter::try_call(Call& call, Timeout timeout) {
   if (!try_enter(call)) return false;
-  if (const auto failure = BlockingCall(group_, call, timeout, hooks).run()) failure->raise();
+  if (const auto failure = BlockingCall(group_, call, timeout).run()) failure->raise();
   return true;
 }
 
@@ -77,8 +74,9 @@ void CallSubmitter::check_room() const {
                  group_.channel().title(), kMaxPendingCalls));
 }
 
-std::shared_ptr<Completion> CallSubmitter::submit(Call call, Timeout timeout) {
+std::shared_ptr<Completion> CallSubmitter::submit(Call call, Timeout timeout, CallSite call_site) {
   const auto request = std::make_shared<Request>(std::move(call));
+  request->completion->call_site = std::move(call_site);
   const detail::CallAccesses accesses = accesses_of(*request, /*is_ordered=*/true);
   auto start = [group = group_.shared_from_this(), request](Done done) {
     Loop& loop = group->services().loop();
@@ -110,8 +108,9 @@ std::shared_ptr<Completion> CallSubmitter::submit(Call call, Timeout timeout) {
 std::shared_ptr<Completion> CallSubmitter::submit_small(Call call, Timeout timeout) {
   Loop& loop = services_.loop();
   if (group_.workspaces().span_hosts() || group_.has_error() || !try_enter(call)) {
+    std::string call_site = loop.pending().find_call_site();
     Loop::Waiter waiter(loop);
-    std::shared_ptr<Completion> completion = submit(std::move(call), timeout);
+    std::shared_ptr<Completion> completion = submit(std::move(call), timeout, std::move(call_site));
     waiter.postpone_hand_over();
     return completion;
   }
@@ -125,6 +124,7 @@ std::shared_ptr<Completion> CallSubmitter::submit_small(Call call, Timeout timeo
       calls_.ordered.stream().leave();
       return nullptr;
     }
+    request->completion->call_site = loop.pending().find_call_site();
     request->completion->token =
         scheduler_.take_over(name(request->call.operation), calls_.ordered.stream(),
                              accesses_of(*request, /*is_ordered=*/true));
@@ -138,9 +138,9 @@ std::shared_ptr<Completion> CallSubmitter::submit_small(Call call, Timeout timeo
   return request->completion;
 }
 
-CollectiveRoutine CallSubmitter::run_while_peers_keep_up(const Call& call) {
+CollectiveRoutine CallSubmitter::run_while_peers_keep_up(Call& call) {
   CollectiveRoutine routine =
-      calls_.ordered.begin(group_.workspaces().ordered(), call, &kNoCallSite);
+      calls_.ordered.begin(group_.workspaces().ordered(), call, /*on_caller=*/true);
   Spinner spinner({.busy = std::min(services_.loop().spin_policy().busy, kMaxInlineWait)});
   while (!routine.done()) {
     if (routine.poll()) {
@@ -239,7 +239,8 @@ void CallSubmitter::release_when_clear(std::shared_ptr<HeldCalls::Held> held,
 }
 
 std::shared_ptr<Completion> CallSubmitter::submit_keyed(KeyedRequest request, Timeout timeout,
-                                                        bool blocking) {
+                                                        bool blocking, CallSite call_site) {
+  request.completion->call_site = std::move(call_site);
   const HeldCalls::QueueKey queue = request.hash;
   const auto post = [this](KeyedRequest& ready) {
     if (!ready.call.refusal.empty()) ready.role = KeyedRequest::Role::none;
@@ -249,9 +250,11 @@ std::shared_ptr<Completion> CallSubmitter::submit_keyed(KeyedRequest request, Ti
 }
 
 std::shared_ptr<Completion> CallSubmitter::submit_transfer(Call call, Rank peer, int64_t tag,
-                                                           Timeout timeout, Waiting waiting) {
+                                                           Timeout timeout, Waiting waiting,
+                                                           CallSite call_site) {
   const bool sending = call.operation == Operation::send;
   Request request(std::move(call));
+  request.completion->call_site = std::move(call_site);
   request.completion->open_ended = waiting != Waiting::at_once;
   // Receives with one tag share a queue whatever their peer, since that may be kAnySource.
   const HeldCalls::QueueKey queue = hash_mix(sending ? peer + 2 : 1, tag);

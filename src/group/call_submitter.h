@@ -28,21 +28,23 @@ class CallSubmitter {
   // Runs a collective without a key, blocks until it has ended, and throws its error. It may move
   // from `call`. Returns false, having done nothing, if the engine stream on which such collectives
   // run in turn is busy, or an instruction uses the call's arrays.
-  bool try_call(Call& call, Timeout timeout, const CallerHooks& hooks);
+  bool try_call(Call& call, Timeout timeout);
 
   // These three return at once. submit() is for a collective that members match by its position,
   // submit_keyed() for one that they match by a key, and submit_transfer() for a send or receive.
-  // The last two throw ArgumentError beyond kMaxPendingCalls.
-  std::shared_ptr<Completion> submit(Call call, Timeout timeout);
+  // The last two throw ArgumentError beyond kMaxPendingCalls. A caller that leaves `call_site`
+  // unset must go on to give_call_site_when_needed().
+  std::shared_ptr<Completion> submit(Call call, Timeout timeout, CallSite call_site = "");
   // As submit(), for a small call that its caller will probably wait for soon. On one host the
   // calling thread runs it for as long as the peers keep up, and returns null if it has succeeded.
   // What is left then waits for the caller, and goes to the loop's thread only if that is late.
   std::shared_ptr<Completion> submit_small(Call call, Timeout timeout);
   // `blocking` says that the caller waits at once. The engine is not told of such a call, unless
   // the call must wait for an instruction.
-  std::shared_ptr<Completion> submit_keyed(KeyedRequest request, Timeout timeout, bool blocking);
+  std::shared_ptr<Completion> submit_keyed(KeyedRequest request, Timeout timeout, bool blocking,
+                                           CallSite call_site = "");
   std::shared_ptr<Completion> submit_transfer(Call call, Rank peer, int64_t tag, Timeout timeout,
-                                              Waiting waiting);
+                                              Waiting waiting, CallSite call_site = "");
 
   // The caller holds the loop's lock. Registers the request as a pending operation of the group,
   // for timeouts and warnings, and returns true. If the group has failed, it ends the request with
@@ -51,7 +53,7 @@ class CallSubmitter {
 
  private:
   bool try_enter(const Call& call);
-  CollectiveRoutine run_while_peers_keep_up(const Call& call);
+  CollectiveRoutine run_while_peers_keep_up(Call& call);
   void hand_to_loop(const std::shared_ptr<Request>& request,
                     std::optional<CollectiveRoutine>& routine, Timeout timeout);
   detail::CallAccesses accesses_of(const Request& request, bool is_ordered) const;

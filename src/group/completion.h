@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -15,6 +16,10 @@
 #include "plait/instruction.h"
 
 namespace plait {
+
+// Where the program made a call: "train.py:88", or an empty text if that is unknown. A caller that
+// blocks leaves it unset, and finds it only if it is needed; see give_call_site_when_needed().
+using CallSite = std::optional<std::string>;
 
 // The outcome of a call that runs on the loop, which the loop and the call's waiters share. The
 // event loop's lock guards it until `done` is set; from then on the outcome (`failure`, `source`
@@ -42,6 +47,9 @@ class Completion final : public Loop::DeferredAction {
   bool has_own_timeout = false;
   bool open_ended = false;  // The group's timeout starts only when somebody waits.
 
+  CallSite call_site = std::string();
+  std::atomic<bool> wants_call_site{false};  // Wakes the blocked caller. Needs no lock.
+
   // For GroupServices.
   std::optional<Done> token;  // Ends the call's engine instruction, if it has one.
   std::vector<Callback> callbacks;
@@ -53,6 +61,13 @@ class Completion final : public Loop::DeferredAction {
   void start_waiting(Time now, Seconds group_timeout) {
     if (!has_own_timeout) operation.start(now, group_timeout);
   }
+
+  // Whether `call_site` is set. If not, the caller is asked for it, and will set it soon.
+  bool ask_for_call_site() {
+    if (!call_site) wants_call_site.store(true, std::memory_order_relaxed);
+    return call_site.has_value();
+  }
+  std::string known_call_site() const { return call_site.value_or(std::string()); }
 
   std::exception_ptr error() const { return failure ? failure->exception() : nullptr; }
 

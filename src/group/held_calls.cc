@@ -36,7 +36,7 @@ std::optional<WaitReport> HeldCalls::describe(const PendingOperation& operation)
   for (const auto& [queue, calls] : queues_) {
     for (const auto& held : calls) {
       if (&held->request->completion->operation != &operation) continue;
-      return awaiting_instructions(services_.engine, channel_, held->request->call);
+      return awaiting_instructions(services_.engine, channel_, *held->request);
     }
   }
   return std::nullopt;

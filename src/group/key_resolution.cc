@@ -62,17 +62,20 @@ bool KeyResolution::adopt_if_unchanged(KeyedRequest& request, const KeyParameter
     follow_source(request, known.root, known.type, cached.shape);
   }
   return request.call.fingerprint(sequence_of(request)) == known &&
-         request.call.extent(channel_.self()) == cached.extent;
+         request.call.sizes(channel_.self()) == cached.extent;
 }
 
 CollectiveRoutine KeyResolution::run(CollectiveContext& context, KeyedRequest& request) {
   request.call.pack_inputs();
   std::optional<Failure> failure;
   bool done = false;
+  Residual residual;
   if (KeyParameters* const cached = cache_.find(request.hash)) {
     if (adopt_if_unchanged(request, *cached)) {
       request.call.residual = &cached->residual;
       done = co_await attempt(context, request.call, cached->fingerprint.sequence);
+      // The call may yet succeed unchanged, if only some members have compared call sites.
+      if (!done) residual = std::move(cached->residual);
     } else {
       // A call with a refusal agrees with no other. So the other members' attempt() returns false,
       // and they resolve the key too.
@@ -81,18 +84,38 @@ CollectiveRoutine KeyResolution::run(CollectiveContext& context, KeyedRequest& r
       co_await attempt(context, refused, /*sequence=*/0);
     }
   }
-  if (!done) failure = co_await resolve(context, request);
+  if (!done) {
+    CollectiveRoutine resolution = resolve(context, request, std::move(residual));
+    failure = co_await resolution;
+  }
   if (!failure) request.call.unpack_outputs();
   co_return failure;
 }
 
+// The failure of a broadcast that has no source, or several.
+CollectiveRoutine KeyResolution::explain_sources(CollectiveContext& context, KeyedRequest& request,
+                                                 std::vector<Rank> sources) const {
+  co_await Until([&] { return request.completion->ask_for_call_site(); });
+  const char* const call = request.role == Role::source ? "the source" : "a receiver";
+  Coroutine<std::string> listing =
+      list_texts(context, channel_, /*sequence=*/0,
+                 with_call_site(call, request.completion->known_call_site()));
+  const std::string calls = co_await listing;
+  co_return Failure{
+      Failure::Kind::mismatch,
+      str_format("ranks disagree on {} of {}\n  a broadcast needs is_source on exactly one rank, "
+                 "but it is set on {}{}",
+                 request.subject(), channel_.title(),
+                 sources.empty() ? "none" : describe_ranks(channel_.ranks_of(sources)), calls)};
+}
+
 // The members exchange their roles, types and shapes, which finds a broadcast's source. Then they
 // run the call, and cache its parameters if they agree.
-CollectiveRoutine KeyResolution::resolve(CollectiveContext& context, KeyedRequest& request) {
+CollectiveRoutine KeyResolution::resolve(CollectiveContext& context, KeyedRequest& request,
+                                         Residual residual) {
   resolutions_.fetch_add(1, std::memory_order_relaxed);
   cache_.erase(request.hash);
   Call& call = request.call;
-  Residual residual;
   call.residual = &residual;
   Writer own;
   own.put(request.role).put(call.type).put_list(request.shape);
@@ -113,12 +136,8 @@ CollectiveRoutine KeyResolution::resolve(CollectiveContext& context, KeyedReques
     Reader::require(static_cast<size_t>(type) < kDataTypeCount);
     follow_source(request, sources[0], type, source.get_list<int64_t>());
   } else if (with_role == channel_.size()) {
-    co_return Failure{
-        Failure::Kind::mismatch,
-        str_format("ranks disagree on {} of {}\n  a broadcast needs is_source on exactly one rank, "
-                   "but it is set on {}",
-                   request.subject(), channel_.title(),
-                   sources.empty() ? "none" : describe_ranks(channel_.ranks_of(sources)))};
+    CollectiveRoutine explanation = explain_sources(context, request, std::move(sources));
+    co_return co_await explanation;
   } else if (request.role != Role::none) {
     call.root = kNoRoot;  // So it differs from whatever the other members have called.
   }
@@ -126,11 +145,14 @@ CollectiveRoutine KeyResolution::resolve(CollectiveContext& context, KeyedReques
   const uint32_t sequence = sequence_of(request);
   const bool agreed = co_await attempt(context, call, sequence);
   if (!agreed) {
-    Coroutine<Failure> explanation = explain_disagreement(
-        context, channel_, call, /*sequence=*/0, request.subject(), /*call_site=*/std::string());
-    co_return co_await explanation;
+    co_await Until([&] { return request.completion->ask_for_call_site(); });
+    CollectiveRoutine outcome =
+        settle_disagreement(context, channel_, call, sequence, request.subject(),
+                            request.completion->known_call_site(), /*shared_sequence=*/0);
+    std::optional<Failure> failure = co_await outcome;
+    if (failure) co_return failure;
   }
-  cache_.insert(request.hash, {call.fingerprint(sequence), call.extent(channel_.self()), has_source,
+  cache_.insert(request.hash, {call.fingerprint(sequence), call.sizes(channel_.self()), has_source,
                                request.shape, std::move(residual)});
   co_return std::nullopt;
 }

@@ -47,7 +47,9 @@ class KeyResolution {
   uint64_t resolutions() const { return resolutions_.load(std::memory_order_relaxed); }
 
  private:
-  CollectiveRoutine resolve(CollectiveContext& context, KeyedRequest& request);
+  CollectiveRoutine resolve(CollectiveContext& context, KeyedRequest& request, Residual residual);
+  CollectiveRoutine explain_sources(CollectiveContext& context, KeyedRequest& request,
+                                    std::vector<Rank> sources) const;
   bool adopt_if_unchanged(KeyedRequest& request, const KeyParameters& cached) const;
 
   const Channel& channel_;

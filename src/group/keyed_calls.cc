@@ -93,9 +93,14 @@ bool KeyedCalls::poll(CollectiveContext& context) {
 
 StalledCall KeyedCalls::stall(const CollectiveContext& context, const KeyedRequest& request) const {
   const bool is_matched = std::ranges::any_of(matched_, [&](auto& r) { return &r == &request; });
-  if (is_matched)
-    return StalledCall::in_context(channel_, context, request.call, request.subject(),
-                                   /*numbered=*/false);
+  StalledCall stalled = is_matched ? StalledCall::in_context(channel_, context, request.call,
+                                                             request.subject(), /*numbered=*/false)
+                                   : stall_of_unmatched(request);
+  stalled.call_site = request.completion->known_call_site();
+  return stalled;
+}
+
+StalledCall KeyedCalls::stall_of_unmatched(const KeyedRequest& request) const {
   StalledCall stall{request.subject(), request.call.describe(), {}, {}};
   if (channel_.self() == channel_.leader()) {
     stall.missing = not_ready(request.hash);

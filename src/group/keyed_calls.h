@@ -57,6 +57,7 @@ class KeyedCalls {
   void on_ready(MemberIndex member, uint64_t key);
   void on_go(uint64_t key);
   std::vector<Rank> not_ready(uint64_t key) const;
+  StalledCall stall_of_unmatched(const KeyedRequest& request) const;
   StalledCall stall(const CollectiveContext& context, const KeyedRequest& request) const;
 
   const GroupServices& services_;

@@ -10,8 +10,11 @@
 #include <utility>
 
 #include "base/hash.h"
+#include "base/pending_operations.h"
 #include "base/text.h"
 #include "base/variants.h"
+#include "collective/call_summary.h"
+#include "group/call_site.h"
 
 namespace plait {
 namespace {
@@ -24,33 +27,57 @@ struct CallRecord {
   std::string call;
   std::string call_site;  // File and line. Empty if the member does not know them.
   Fingerprint fingerprint;
+  Extent sizes;
+  bool compares_site;
 };
 
 std::vector<CallRecord> read_call_records(const SharedRecords& records) {
   std::vector<CallRecord> calls;
   for (const auto& record : records) {
     Reader reader(record);
-    calls.push_back({reader.get_text(), reader.get_text(), reader.get<Fingerprint>()});
+    calls.push_back({reader.get_text(), reader.get_text(), reader.get<Fingerprint>(),
+                     reader.get<Extent>(), reader.get<uint8_t>() != 0});
   }
   return calls;
 }
 
-std::string list_calls(const Channel& channel, const std::vector<CallRecord>& calls) {
-  // A member that does not know its call site is listed with the first that made the same call.
+// Whether the calls fit each other, wherever they were made.
+bool calls_agree(const std::vector<CallRecord>& calls) {
+  CallSummary all = CallSummary::of(calls[0].fingerprint, calls[0].sizes);
+  for (const CallRecord& record : std::span(calls).subspan(1)) {
+    all.add(CallSummary::of(record.fingerprint, record.sizes));
+  }
+  return all.agreed();
+}
+
+// Among the members that compare their call sites.
+bool sites_differ(const std::vector<CallRecord>& calls) {
+  const auto first = std::ranges::find_if(calls, &CallRecord::compares_site);
+  const auto differs = [&](const CallRecord& record) {
+    return record.compares_site &&
+           without_folders(record.call_site) != without_folders(first->call_site);
+  };
+  return std::ranges::any_of(calls, differs);
+}
+
+std::string list_calls(const Channel& channel, const std::vector<CallRecord>& calls,
+                       bool only_lines) {
+  // A member that does not know its call site is listed with the first that made the same call,
+  // unless the lines are the point.
   std::unordered_map<std::string_view, std::string_view> first_call_sites;
   for (const CallRecord& record : calls) {
-    if (!record.call_site.empty()) first_call_sites.try_emplace(record.call, record.call_site);
+    if (only_lines || record.call_site.empty()) continue;
+    first_call_sites.try_emplace(record.call, record.call_site);
   }
   Variants variants;
   for (MemberIndex member = 0; member < channel.size(); ++member) {
-    const auto& [call, own_call_site, fingerprint] = calls[member];
+    const auto& [call, own_call_site, fingerprint, sizes, compares_site] = calls[member];
     const std::string_view call_site =
         own_call_site.empty() ? first_call_sites[call] : own_call_site;
     // Uneven parts give each member its own count, and so its own text, but the same fingerprint
     // (operation, type, root and so on, without sizes). With the fingerprint as the category, a
     // call that really differs is listed even among many such texts.
-    variants.add(channel.members()[member],
-                 call_site.empty() ? call : str_format("{} at {}", call, call_site),
+    variants.add(channel.members()[member], with_call_site(call, call_site),
                  hash_text({reinterpret_cast<const char*>(&fingerprint), sizeof(fingerprint)}));
   }
   return variants.describe("calls");
@@ -151,19 +178,43 @@ Coroutine<SharedRecords> share_records(CollectiveContext& context, const Channel
   co_return records;
 }
 
-Coroutine<Failure> explain_disagreement(CollectiveContext& context, const Channel& channel,
-                                        const Call& call, uint32_t sequence, std::string subject,
-                                        std::string call_site) {
+Coroutine<std::string> list_texts(CollectiveContext& context, const Channel& channel,
+                                  uint32_t sequence, std::string own) {
+  Writer record;
+  record.put_text(own);
+  const auto records = co_await share_records(context, channel, sequence, std::move(record));
+  Variants variants;
+  for (MemberIndex member = 0; member < channel.size(); ++member) {
+    variants.add(channel.members()[member], Reader(records[member]).get_text());
+  }
+  co_return variants.describe("calls");
+}
+
+Coroutine<std::optional<Failure>> settle_disagreement(CollectiveContext& context,
+                                                      const Channel& channel, Call& call,
+                                                      uint32_t sequence, std::string subject,
+                                                      std::string call_site,
+                                                      uint32_t shared_sequence) {
+  const Fingerprint fingerprint = call.fingerprint(sequence);
+  const bool compares_site = std::exchange(call.site_balance, 0) != 0;
   Writer own;
-  const Fingerprint fingerprint = call.fingerprint(/*sequence=*/0);
   own.put_text(call.describe()).put_text(call_site).put(fingerprint);
-  const auto records = co_await share_records(context, channel, sequence, std::move(own));
+  own.put(call.sizes(channel.self())).put(static_cast<uint8_t>(compares_site));
+  const auto records = co_await share_records(context, channel, shared_sequence, std::move(own));
   const std::vector<CallRecord> calls = read_call_records(records);
+  const bool only_lines = calls_agree(calls);
+  if (only_lines && !sites_differ(calls)) {
+    const bool agreed = co_await attempt(context, call, sequence);
+    Reader::require(agreed);
+    co_return std::nullopt;
+  }
   std::string text = str_format("ranks disagree on {} of {}{}", subject, channel.title(),
-                                list_calls(channel, calls));
+                                list_calls(channel, calls, only_lines));
   const auto alike = std::ranges::count(calls, fingerprint, &CallRecord::fingerprint);
-  if (alike == channel.size() && has_parts(call.operation) && call.refusal.empty()) {
-    text += co_await list_mismatched_parts(context, channel, call, sequence);
+  if (only_lines) {
+    text += "\n  only the lines differ, which PLAIT_CHECK_CALL_SITES=1 makes an error";
+  } else if (alike == channel.size() && has_parts(call.operation) && call.refusal.empty()) {
+    text += co_await list_mismatched_parts(context, channel, call, shared_sequence);
   }
   co_return Failure{Failure::Kind::mismatch, std::move(text)};
 }

@@ -19,36 +19,55 @@ OrderedCalls::OrderedCalls(const GroupServices& services, Channel& channel)
 
 std::string OrderedCalls::subject() const { return str_format("collective #{}", begun()); }
 
-StalledCall OrderedCalls::stall(const CollectiveContext& context, const Call& call) const {
-  return StalledCall::in_context(channel_, context, call, subject(), /*numbered=*/true);
+StalledCall OrderedCalls::stall(const CollectiveContext& context, const Call& call,
+                                std::string call_site) const {
+  StalledCall stalled =
+      StalledCall::in_context(channel_, context, call, subject(), /*numbered=*/true);
+  stalled.call_site = std::move(call_site);
+  return stalled;
 }
 
-CollectiveRoutine OrderedCalls::run(CollectiveContext& context, const Call& call) {
+StalledCall OrderedCalls::stall_of_current(const CollectiveContext& context) const {
+  std::string call_site = current_->completion->known_call_site();
+  if (running_) return stall(context, *current_call_, std::move(call_site));
+  return {.subject = "a collective",
+          .call = current_call_->describe(),
+          .waiting = {channel_.self()},
+          .missing = {},
+          .call_site = std::move(call_site)};
+}
+
+CollectiveRoutine OrderedCalls::run(CollectiveContext& context, Call& call) {
   call.pack_inputs();
   const auto sequence = static_cast<uint32_t>(begun());
   const bool agreed = co_await attempt(context, call, sequence);
-  if (agreed) {
-    call.unpack_outputs();
-    succeeded_.store(begun(), std::memory_order_relaxed);
-    co_return std::nullopt;
+  if (!agreed) {
+    std::optional<Failure> failure = co_await explain_or_retry(context, call, sequence);
+    if (failure) co_return failure;
   }
-  std::string call_site;  // The program's file and line, for the mismatch error.
-  if (ask_call_site_ != nullptr) {
-    if (*ask_call_site_) call_site = (*ask_call_site_)();
-  } else if (!current_->completion->token) {  // It has no instruction, so its caller is blocked.
-    wants_call_site_.store(!call_site_, std::memory_order_relaxed);
-    co_await Until([this] { return call_site_.has_value(); });
-    call_site = *call_site_;
-  }
-  Coroutine<Failure> explanation =
-      explain_disagreement(context, channel_, call, sequence, subject(), std::move(call_site));
-  co_return co_await explanation;
+  call.unpack_outputs();
+  succeeded_.store(begun(), std::memory_order_relaxed);
+  co_return std::nullopt;
 }
 
-CollectiveRoutine OrderedCalls::begin(CollectiveContext& context, const Call& call,
-                                      const std::function<std::string()>* call_site) {
+CollectiveRoutine OrderedCalls::explain_or_retry(CollectiveContext& context, Call& call,
+                                                 uint32_t sequence) {
+  std::string call_site;
+  if (on_caller_) {
+    call_site = services_.loop().pending().find_call_site();
+  } else {
+    co_await Until([this] { return current_->completion->ask_for_call_site(); });
+    call_site = current_->completion->known_call_site();
+  }
+  CollectiveRoutine outcome =
+      settle_disagreement(context, channel_, call, sequence, subject(), std::move(call_site),
+                          /*shared_sequence=*/sequence);
+  co_return co_await outcome;
+}
+
+CollectiveRoutine OrderedCalls::begin(CollectiveContext& context, Call& call, bool on_caller) {
   sequence_.store(begun() + 1, std::memory_order_relaxed);
-  ask_call_site_ = call_site;
+  on_caller_ = on_caller;
   if (!services_.trace.on()) return run(context, call);
   return with_trace(run(context, call), services_.trace, channel_.name(), channel_, context, call,
                     subject());
@@ -84,18 +103,13 @@ void OrderedCalls::adopt(std::shared_ptr<Request> request, const Call& call,
                          CollectiveRoutine routine) {
   current_ = std::move(request);
   current_call_ = &call;
-  ask_call_site_ = nullptr;
+  on_caller_ = false;
   running_.emplace(std::move(routine));
-}
-
-void OrderedCalls::give_call_site(std::string call_site) {
-  call_site_ = std::move(call_site);
-  wants_call_site_.store(false, std::memory_order_relaxed);
 }
 
 bool OrderedCalls::poll(CollectiveContext& context) {
   if (!current_) return false;
-  if (!running_) running_.emplace(begin(context, current_->call, /*call_site=*/nullptr));
+  if (!running_) running_.emplace(begin(context, current_->call, /*on_caller=*/false));
   // An adopted call may have ended already.
   if (!running_->done() && !running_->poll()) return false;
   if (running_->done()) finish_current(running_->result());
@@ -104,8 +118,6 @@ bool OrderedCalls::poll(CollectiveContext& context) {
 
 void OrderedCalls::finish_current(std::optional<Failure> failure) {
   running_.reset();
-  wants_call_site_.store(false, std::memory_order_relaxed);
-  call_site_.reset();
   if (after_current_) services_.loop().defer(std::exchange(after_current_, nullptr));
   services_.finish(*std::exchange(current_, nullptr), std::move(failure));
 }
@@ -116,9 +128,7 @@ std::optional<WaitReport> OrderedCalls::describe(const CollectiveContext& contex
     return &request->completion->operation == &operation;
   };
   if (current_ && has_operation(current_)) {
-    StalledCall stalled =
-        running_ ? stall(context, *current_call_)
-                 : StalledCall{"a collective", current_call_->describe(), {channel_.self()}, {}};
+    StalledCall stalled = stall_of_current(context);
     if (queued() >= kMaxPendingCalls - 1) {
       stalled.detail +=
           str_format("; the group takes no more than its {} pending collectives", kMaxPendingCalls);
@@ -127,17 +137,19 @@ std::optional<WaitReport> OrderedCalls::describe(const CollectiveContext& contex
   }
   const auto waiting = std::ranges::find_if(queued_, has_operation);
   if (waiting == queued_.end()) return std::nullopt;
-  if (!running_) return awaiting_instructions(services_.engine, channel_, (*waiting)->call);
+  if (!running_) return awaiting_instructions(services_.engine, channel_, **waiting);
   // The operation is queued behind the running call, so report whom the running call waits for.
-  WaitReport report = stall(context, *current_call_).report(channel_);
-  report.detail += "; " + (*waiting)->call.describe() + " is queued behind it";
+  WaitReport report = stall_of_current(context).report(channel_);
+  const std::string queued_call =
+      with_call_site((*waiting)->call.describe(), (*waiting)->completion->known_call_site());
+  report.detail += "; " + queued_call + " is queued behind it";
   report.warns = false;
   return report;
 }
 
 void OrderedCalls::check_peers(const CollectiveContext& context) {
   if (!running_ || !peer_lost(channel_, context)) return;
-  channel_.fail(stall(context, *current_call_).peer_lost_failure(channel_, channel_.gone()));
+  channel_.fail(stall_of_current(context).peer_lost_failure(channel_, channel_.gone()));
 }
 
 void OrderedCalls::fail_all(const Failure& failure) {

@@ -17,12 +17,6 @@ namespace plait {
 // A group has at most this many pending collectives without a key, and as many other calls.
 inline constexpr size_t kMaxPendingCalls = 65536;
 
-// The program's hooks for a thread that waits in Plait. Either may be empty.
-struct CallerHooks {
-  std::function<void()> check_interrupt;   // Throws to end the wait, as on Ctrl-C.
-  std::function<std::string()> call_site;  // The file and line of the thread's current call.
-};
-
 // A group's collectives without a key, which members match by their order. They run one after
 // another on the group's engine stream, and whoever holds that stream has their workspace (the
 // memory shared with this host's members) to itself. That is either the loop, for a call that the
@@ -37,25 +31,22 @@ class OrderedCalls {
   const Stream& stream() const { return stream_; }
 
   // For the stream's holder: numbers the call and returns its coroutine, which borrows the
-  // arguments. If the members disagree, the coroutine asks `call_site` where the call was made. The
-  // loop passes null; see give_call_site().
-  CollectiveRoutine begin(CollectiveContext& context, const Call& call,
-                          const std::function<std::string()>* call_site);
+  // arguments. If the members disagree, the coroutine needs the call site. `on_caller` says that
+  // until adopt() it runs on the calling thread, without the loop's lock, and can find that itself.
+  CollectiveRoutine begin(CollectiveContext& context, Call& call, bool on_caller);
   // Whom `call`, the latest to begin, waits for.
-  StalledCall stall(const CollectiveContext& context, const Call& call) const;
+  StalledCall stall(const CollectiveContext& context, const Call& call,
+                    std::string call_site) const;
 
   // For the rest, callers hold the loop's lock. A queued request runs once the engine has called
   // start(), whose `done` ends the request's instruction.
   void queue(std::shared_ptr<Request> request);
   void start(const std::shared_ptr<Request>& request, Done done, Seconds group_timeout);
-  // For a caller that holds the stream, and blocks. If the members disagree, the call goes on only
-  // once that thread has called give_call_site().
+  // For a caller that holds the stream, and blocks.
   void start_for_caller(std::shared_ptr<Request> request, Seconds group_timeout);
   // Likewise, for a call that the caller has begun itself. Borrows `call` until the request has
   // ended.
   void adopt(std::shared_ptr<Request> request, const Call& call, CollectiveRoutine routine);
-  // The blocked caller's answer to wants_call_site().
-  void give_call_site(std::string call_site);
   // Runs `action`, outside the lock, once the running call has ended.
   void after_current(std::function<void()> action) { after_current_ = std::move(action); }
   // Advances the current call, and returns whether it made progress.
@@ -69,10 +60,9 @@ class OrderedCalls {
   std::optional<WaitReport> describe(const CollectiveContext& context,
                                      const PendingOperation& operation) const;
 
-  // These four need no lock. Calls are numbered from 1; succeeded() and begun() give the latest
+  // These three need no lock. Calls are numbered from 1; succeeded() and begun() give the latest
   // such call's number, or 0.
   uint64_t succeeded() const { return succeeded_.load(std::memory_order_relaxed); }
-  bool wants_call_site() const { return wants_call_site_.load(std::memory_order_relaxed); }
   size_t queued() const { return queued_count_.load(std::memory_order_relaxed); }
   uint64_t begun() const { return sequence_.load(std::memory_order_relaxed); }
 
@@ -84,7 +74,9 @@ class OrderedCalls {
   bool pending() const { return running() || !queued_.empty(); }
 
  private:
-  CollectiveRoutine run(CollectiveContext& context, const Call& call);
+  CollectiveRoutine run(CollectiveContext& context, Call& call);
+  CollectiveRoutine explain_or_retry(CollectiveContext& context, Call& call, uint32_t sequence);
+  StalledCall stall_of_current(const CollectiveContext& context) const;
   std::string subject() const;
   void finish_current(std::optional<Failure> failure);
 
@@ -95,7 +87,7 @@ class OrderedCalls {
   std::atomic<uint64_t> sequence_{0};
   std::atomic<uint64_t> succeeded_{0};  // Likewise, of the latest to succeed.
   // Set while the call runs on its caller's thread. Used by the stream's holder.
-  const std::function<std::string()>* ask_call_site_ = nullptr;
+  bool on_caller_ = false;
 
   std::list<std::shared_ptr<Request>> queued_;
   std::atomic<size_t> queued_count_{0};  // Stored under the loop's lock.
@@ -104,8 +96,6 @@ class OrderedCalls {
   const Call* current_call_ = nullptr;
   std::function<void()> after_current_;
   std::optional<CollectiveRoutine> running_;  // Made by the first poll() of the current request.
-  std::atomic<bool> wants_call_site_{false};  // Stored under the loop's lock.
-  std::optional<std::string> call_site_;
 };
 
 }  // namespace plait

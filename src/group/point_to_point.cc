@@ -45,6 +45,10 @@ size_t PointToPoint::Transfer::size_bytes() const {
   return request.call.data.count * plait::size_bytes(request.call.type);
 }
 
+std::string PointToPoint::Transfer::describe() const {
+  return str_format("{}({})", name(request.call.operation), describe_data(request.call));
+}
+
 void PointToPoint::send(Request request, MemberIndex peer, int64_t tag) {
   const uint64_t id = ++last_id_;
   Transfer& send = sends_.emplace(id, Transfer{std::move(request), peer, tag}).first->second;
@@ -53,7 +57,6 @@ void PointToPoint::send(Request request, MemberIndex peer, int64_t tag) {
   const bool eager = !refused && (send.size_bytes() == 0 || (send.size_bytes() <= kEagerBytes &&
                                                              sends_.size() <= kEagerSends));
   Bytes body;
-  if (refused) body = std::as_bytes(std::span(call.refusal));
   if (eager) body = {call.data.data, send.size_bytes()};
   send.eager = eager;
   const OfferHead head{id, tag, call.data.count, call.type, refused, eager};
@@ -121,13 +124,16 @@ void PointToPoint::on_message(MemberIndex member, MessageKind kind, Reader& body
   if (kind == MessageKind::ready) return on_ready(member, body.get<Ready>());
   const auto id = body.get<uint64_t>();
   const auto send = sends_.find(id);
-  Reader::require(send != sends_.end() && send->second.peer == member && !send->second.accepted);
-  if (kind == MessageKind::accept && !send->second.eager) return start_data(id, send->second);
+  Reader::require(send != sends_.end() && send->second.peer == member && !send->second.accepted &&
+                  !send->second.mismatched);
   if (kind == MessageKind::reject) {
-    services_.finish(send->second.request, Failure::read(body));
-  } else {
-    succeed(send->second);
+    send->second.mismatched = true;
+    send->second.peers_call = body.get_text();
+    if (!explain_send(id)) unexplained_sends_.push_back(id);
+    return;
   }
+  if (!send->second.eager) return start_data(id, send->second);
+  succeed(send->second);
   sends_.erase(send);
 }
 
@@ -147,25 +153,16 @@ void PointToPoint::on_offer(MemberIndex sender, Reader& body) {
 
 void PointToPoint::match(Transfer receive, MemberIndex sender, const OfferHead& offer, Bytes body) {
   const Call& call = receive.request.call;
+  receive.peer = sender;
   // The tags match, but the two calls may not. Then both sides get the same error.
   if (offer.refused != 0 || !call.refusal.empty() || offer.type != call.type ||
       offer.count != call.data.count ||
       (offer.has_data != 0 && body.size() != receive.size_bytes())) {
-    const std::string_view reason(reinterpret_cast<const char*>(body.data()), body.size());
-    const Failure failure{Failure::Kind::mismatch,
-                          str_format("ranks disagree on a message with tag {} in {}\n  rank {}: "
-                                     "send({})\n  rank {}: recv({})",
-                                     offer.tag, channel_.title(), channel_.members()[sender],
-                                     offer.refused != 0 ? str_format("refused: {}", reason)
-                                                        : plait::describe(offer.type, offer.count),
-                                     channel_.messenger().rank(), describe_data(call))};
-    Writer explanation;
-    failure.write(explanation);
-    channel_.send(sender, MessageKind::reject, Urgency::lazy, bytes_of(offer.id),
-                  explanation.bytes());
-    return services_.finish(receive.request, failure);
+    receive.mismatched = true;
+    arriving_.emplace(std::pair(sender, offer.id), std::move(receive));
+    if (!explain_receive(sender, offer.id)) unexplained_receives_.emplace_back(sender, offer.id);
+    return;
   }
-  receive.peer = sender;
   if (!receive.announced) {
     channel_.send(sender, MessageKind::accept, Urgency::lazy, bytes_of(offer.id));
   }
@@ -179,10 +176,53 @@ void PointToPoint::match(Transfer receive, MemberIndex sender, const OfferHead& 
   finish_receive(receive);
 }
 
+// Sends `reject` for a mismatched receive. Returns false if its call site is not known yet.
+bool PointToPoint::explain_receive(MemberIndex sender, uint64_t id) {
+  const Transfer& receive = arriving_.at({sender, id});
+  Completion& completion = *receive.request.completion;
+  if (!completion.ask_for_call_site()) return false;
+  channel_.send(
+      sender, MessageKind::reject, Urgency::lazy, bytes_of(id),
+      Writer().put_text(with_call_site(receive.describe(), *completion.call_site)).bytes());
+  return true;
+}
+
+// Answers the `reject` of a send, and ends that. Returns false if its call site is not known yet.
+bool PointToPoint::explain_send(uint64_t id) {
+  Transfer& send = sends_.at(id);
+  Completion& completion = *send.request.completion;
+  if (!completion.ask_for_call_site()) return false;
+  channel_.send(send.peer, MessageKind::data, Urgency::lazy, bytes_of(id),
+                Writer().put_text(with_call_site(send.describe(), *completion.call_site)).bytes());
+  fail_with_mismatch(send);
+  sends_.erase(id);
+  return true;
+}
+
+void PointToPoint::fail_with_mismatch(Transfer& transfer) {
+  const std::string own =
+      with_call_site(transfer.describe(), transfer.request.completion->known_call_site());
+  std::string first = str_format("rank {}: {}", channel_.messenger().rank(), own);
+  std::string second =
+      str_format("rank {}: {}", channel_.members()[transfer.peer], transfer.peers_call);
+  if (transfer.request.call.operation == Operation::recv) std::swap(first, second);
+  services_.finish(transfer.request,
+                   Failure{Failure::Kind::mismatch,
+                           str_format("ranks disagree on a message with tag {} in {}\n  {}\n  {}",
+                                      transfer.tag, channel_.title(), first, second)});
+}
+
 void PointToPoint::on_data(MemberIndex sender, Reader& body) {
   const auto arriving = arriving_.find({sender, body.get<uint64_t>()});
   Reader::require(arriving != arriving_.end());
   Transfer& receive = arriving->second;
+  if (receive.mismatched) {
+    Reader::require(std::ranges::count(unexplained_receives_, arriving->first) == 0);
+    receive.peers_call = body.get_text();
+    fail_with_mismatch(receive);
+    arriving_.erase(arriving);
+    return;
+  }
   if (services_.trace.on()) note_fragment(receive);
   receive.incoming.receive(body.rest(), [](std::monostate) {});
   if (!receive.incoming.empty()) return;
@@ -215,8 +255,18 @@ void PointToPoint::finish_receive(Transfer& receive) {
   succeed(receive);
 }
 
+// Returns whether any transfer has got the call site that it was waiting for.
+bool PointToPoint::explain_mismatches() {
+  const auto explains_send = [&](uint64_t id) { return explain_send(id); };
+  const auto explains_receive = [&](const auto& key) {
+    return explain_receive(key.first, key.second);
+  };
+  const size_t sends = std::erase_if(unexplained_sends_, explains_send);
+  return sends + std::erase_if(unexplained_receives_, explains_receive) != 0;
+}
+
 bool PointToPoint::poll() {
-  bool progressed = false;
+  bool progressed = explain_mismatches();
   for (auto entry = outgoing_.begin(); entry != outgoing_.end();) {
     const MemberIndex peer = entry->first;
     const auto send = [&](uint64_t id, Bytes fragment, Bytes) {
@@ -256,7 +306,8 @@ const PointToPoint::Transfer* PointToPoint::find_transfer(Self& self, Visit visi
 // else is left.
 bool PointToPoint::peer_lost(const Transfer& transfer) const {
   const std::vector<Rank>& gone = channel_.gone();
-  if (gone.empty()) return false;
+  // A rejected send has all that it needs from its receiver.
+  if (gone.empty() || !transfer.peers_call.empty()) return false;
   if (transfer.peer != kAnySource) return channel_.departure(transfer.peer) != nullptr;
   return std::ssize(gone) == channel_.size() - 1 ||
          std::ranges::any_of(
@@ -264,11 +315,11 @@ bool PointToPoint::peer_lost(const Transfer& transfer) const {
 }
 
 StalledCall PointToPoint::stall(const Transfer& transfer) const {
-  const Call& call = transfer.request.call;
-  StalledCall stall{str_format("a message with tag {}", transfer.tag),
-                    str_format("{}({})", name(call.operation), describe_data(call)),
-                    {channel_.self()},
-                    {}};
+  StalledCall stall{.subject = str_format("a message with tag {}", transfer.tag),
+                    .call = transfer.describe(),
+                    .waiting = {channel_.self()},
+                    .missing = {},
+                    .call_site = transfer.request.completion->known_call_site()};
   if (transfer.peer != kAnySource) {
     stall.missing = {transfer.peer};
   } else if (channel_.size() == 2) {
@@ -317,6 +368,8 @@ void PointToPoint::fail_all(const Failure& failure) {
   offers_.clear();
   receive_count_ = 0;
   arriving_.clear();
+  unexplained_sends_.clear();
+  unexplained_receives_.clear();
 }
 
 }  // namespace plait

@@ -22,6 +22,9 @@ namespace plait {
 // follows only then, as fast as the transport has room, so no unmatched send holds up another.
 // Between hosts, a long receive that is sure to match the sender's next offer says so in advance.
 // That saves the wait for the acceptance.
+//
+// After a rejection the two ends exchange descriptions of their calls, so that both get the same
+// error with both call sites. Each may first have to ask its blocked caller for the call site.
 class PointToPoint {
  public:
   PointToPoint(const GroupServices& services, Channel& channel)
@@ -31,7 +34,8 @@ class PointToPoint {
   void recv(Request request, MemberIndex peer, int64_t tag);
 
   void on_message(MemberIndex member, MessageKind kind, Reader& body);
-  // Sends fragments of accepted data, and returns whether there were any.
+  // Sends fragments of accepted data, and descriptions that have waited for a call site. Returns
+  // whether there were any.
   bool poll();
   // Fails the group if a call needs a member that is gone (has died or left).
   void check_peers();
@@ -55,10 +59,13 @@ class PointToPoint {
     bool eager = false;            // A send whose data went with its offer.
     bool accepted = false;         // A send whose data is in outgoing_.
     bool announced = false;        // A receive that has sent `ready`.
+    bool mismatched = false;       // It does not fit the call that it was matched with.
+    std::string peers_call = {};   // If so, the description of that call, once it has come.
     Time first_fragment = kNever;  // Only for the trace.
     StreamReceiver<std::monostate> incoming = StreamReceiver<std::monostate>();  // Once matched.
 
     size_t size_bytes() const;
+    std::string describe() const;  // "send(float32[4])".
   };
   // Starts an `offer` message.
   struct OfferHead {
@@ -66,7 +73,7 @@ class PointToPoint {
     int64_t tag;
     uint64_t count;
     DataType type;
-    uint8_t refused;   // 1 if the sender cannot run its call. The body is the reason.
+    uint8_t refused;   // 1 if the sender cannot run its call.
     uint8_t has_data;  // 1 if the body is the data.
     std::array<uint8_t, 5> unused = {};
   };
@@ -91,6 +98,10 @@ class PointToPoint {
   void start_data(uint64_t id, Transfer& send);
   void on_offer(MemberIndex sender, Reader& body);
   void match(Transfer receive, MemberIndex sender, const OfferHead& offer, Bytes body);
+  bool explain_receive(MemberIndex sender, uint64_t id);
+  bool explain_send(uint64_t id);
+  bool explain_mismatches();
+  void fail_with_mismatch(Transfer& transfer);
   void on_data(MemberIndex sender, Reader& body);
   void note_fragment(Transfer& transfer) const;
   void succeed(Transfer& transfer);
@@ -113,9 +124,13 @@ class PointToPoint {
   std::unordered_map<int64_t, std::list<Transfer>> receives_;
   std::unordered_map<int64_t, std::list<Offer>> offers_;
   size_t receive_count_ = 0;
-  // Matched receives whose data is on its way, by sender and the send's id.
+  // Matched receives that await their data, or the description of a send that they have rejected.
+  // By sender and the send's id.
   std::map<std::pair<Rank, uint64_t>, Transfer> arriving_;
   std::unordered_map<Rank, uint64_t> last_offers_;  // By sender, the id of its latest offer.
+  // The mismatched transfers that wait for their call site, by their keys in sends_ and arriving_.
+  std::vector<uint64_t> unexplained_sends_;
+  std::vector<std::pair<Rank, uint64_t>> unexplained_receives_;
 };
 
 }  // namespace plait

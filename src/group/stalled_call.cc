@@ -42,12 +42,14 @@ std::vector<Rank> missing_members(const CollectiveContext& context) {
   return members;
 }
 
-WaitReport awaiting_instructions(const Engine& engine, const Channel& channel, const Call& call) {
+WaitReport awaiting_instructions(const Engine& engine, const Channel& channel,
+                                 const Request& request) {
   return {.subject = "a call",
           .group = channel.name(),
-          .call = call.describe(),
+          .call = request.call.describe(),
           .detail = " for its own instructions\n" + engine.stall_report(),
-          .local = true};
+          .local = true,
+          .call_site = request.completion->known_call_site()};
 }
 
 bool peer_lost(const Channel& channel, const CollectiveContext& context) {
@@ -77,8 +79,9 @@ Failure StalledCall::peer_lost_failure(const Channel& channel, std::span<const R
   std::vector<Rank> present = waiting;
   std::erase_if(present, [&](MemberIndex member) { return channel.departure(member) != nullptr; });
   Failure failure = channel.blame(str_format("{} of {}", subject, channel.title()), gone);
-  failure.text += str_format("; {} {} in {}", describe_ranks(channel.ranks_of(present)),
-                             present.size() == 1 ? "waits" : "wait", call);
+  failure.text +=
+      str_format("; {} {} in {}", describe_ranks(channel.ranks_of(present)),
+                 present.size() == 1 ? "waits" : "wait", with_call_site(call, call_site));
   return failure;
 }
 
@@ -89,7 +92,8 @@ WaitReport StalledCall::report(const Channel& channel) const {
           .missing = channel.ranks_of(missing),
           .detail = detail,
           .who = describe_ranks(channel.ranks_of(waiting)),
-          .warns = !waiting.empty() && waiting.front() == channel.self()};
+          .warns = !waiting.empty() && waiting.front() == channel.self(),
+          .call_site = call_site};
 }
 
 }  // namespace plait

@@ -7,6 +7,7 @@
 #include "base/pending_operations.h"
 #include "cluster/groups/channel.h"
 #include "collective/algorithms.h"
+#include "group/group_services.h"
 #include "plait/engine.h"
 
 namespace plait {
@@ -20,6 +21,7 @@ struct StalledCall {
   std::vector<Rank> waiting;  // The members that are in the call. Sorted.
   std::vector<Rank> missing;  // The members that they wait for. Sorted.
   std::string detail = {};
+  std::string call_site = {};  // Of this member. May be empty.
 
   // For the collective that runs in `context`. If it is `numbered` (members pair their calls by
   // order, not by key), the detail gives the last call of the first few missing members.
@@ -35,7 +37,8 @@ struct StalledCall {
 
 // The report of a call that cannot start before some of this rank's instructions (tasks in the
 // engine) have ended.
-WaitReport awaiting_instructions(const Engine& engine, const Channel& channel, const Call& call);
+WaitReport awaiting_instructions(const Engine& engine, const Channel& channel,
+                                 const Request& request);
 
 // The members that hold up the collective that runs in `context`. Only for the thread that runs
 // that collective.

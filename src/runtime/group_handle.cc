@@ -8,6 +8,7 @@
 
 #include "base/blocking_wait.h"
 #include "base/text.h"
+#include "group/call_site.h"
 
 namespace plait {
 namespace {
@@ -71,20 +72,23 @@ Call GroupHandle::refused(Operation operation, const std::exception& error) {
   return call;
 }
 
-// `submit(timeout)` hands `call` to the GroupCore, and may move from `call`. A refused call (one
-// with invalid arguments) is submitted too, and then throws here.
+// `submit(timeout, call_site)` hands `call` to the GroupCore, and may move from `call`. A refused
+// call (one with invalid arguments) is submitted too, and then throws here.
 template <typename Submit>
 Work GroupHandle::submit_to_loop(const Call& call, const CallOptions& options, Submit submit) {
+  const PendingOperations& pending = runtime_->loop().pending();
   if (!call.refusal.empty()) {
     // The peers fail when they get to this call. This rank need not wait for that.
     const std::string text = str_format("{}: {}", name(call.operation), call.refusal);
-    submit(std::nullopt);
+    submit(std::nullopt, pending.find_call_site());
     throw ArgumentError(text);
   }
-  if (options.async_op) return {shared_from_this(), submit(options.timeout)};
+  if (options.async_op) {
+    return {shared_from_this(), submit(options.timeout, pending.find_call_site())};
+  }
   Loop::Waiter waiter(runtime_->loop());
-  std::shared_ptr<Completion> completion = submit(options.timeout);
-  await_call(*this, waiter, *completion);
+  std::shared_ptr<Completion> completion = submit(options.timeout, /*call_site=*/std::nullopt);
+  await_call(*this, waiter, *completion, /*owes_call_site=*/true);
   return {shared_from_this(), std::move(completion)};
 }
 
@@ -99,11 +103,19 @@ void GroupHandle::await_earlier_callbacks() const {
   failure->raise();
 }
 
+// Makes the call site a part of the collective's agreement check, if the settings ask for that.
+void GroupHandle::compare_call_site(Call& call) const {
+  if (!runtime_->checks_call_sites()) return;
+  call.site_balance =
+      site_balance(runtime_->loop().pending().find_call_site(), channel().self(), channel().size());
+}
+
 // A collective without a key.
 Work GroupHandle::ordered(Call& call, const CallOptions& options) {
   issued_.fetch_add(1, std::memory_order_relaxed);
+  compare_call_site(call);
   if (!options.async_op && call.refusal.empty() &&
-      core_->submitter().try_call(call, options.timeout, runtime_->hooks())) {
+      core_->submitter().try_call(call, options.timeout)) {
     return {};
   }
   if (options.async_op && core_->calls().ordered.queued() >= kCollectivesAhead) await_room();
@@ -112,8 +124,8 @@ Work GroupHandle::ordered(Call& call, const CallOptions& options) {
       !detail::Scheduler::Scope::inside_any()) {
     return {shared_from_this(), core_->submitter().submit_small(std::move(call), options.timeout)};
   }
-  return submit_to_loop(call, options, [&](CallSubmitter::Timeout timeout) {
-    return core_->submitter().submit(std::move(call), timeout);
+  return submit_to_loop(call, options, [&](CallSubmitter::Timeout timeout, CallSite site) {
+    return core_->submitter().submit(std::move(call), timeout, std::move(site));
   });
 }
 
@@ -146,8 +158,10 @@ void GroupHandle::await_room() {
 }
 
 Work GroupHandle::keyed(KeyedRequest request, const CallOptions& options) {
-  return submit_to_loop(request.call, options, [&](CallSubmitter::Timeout timeout) {
-    return core_->submitter().submit_keyed(std::move(request), timeout, !options.async_op);
+  compare_call_site(request.call);
+  return submit_to_loop(request.call, options, [&](CallSubmitter::Timeout timeout, CallSite site) {
+    return core_->submitter().submit_keyed(std::move(request), timeout, !options.async_op,
+                                           std::move(site));
   });
 }
 
@@ -156,9 +170,10 @@ Work GroupHandle::transfer(Call call, Rank peer, int64_t tag, const CallOptions&
                         (peer == kAnySource && call.operation == Operation::recv);
   const auto waiting = options.async_op || !call.refusal.empty() ? CallSubmitter::Waiting::later
                                                                  : CallSubmitter::Waiting::at_once;
-  return submit_to_loop(call, options, [&](CallSubmitter::Timeout timeout) {
+  return submit_to_loop(call, options, [&](CallSubmitter::Timeout timeout, CallSite site) {
     if (!has_peer) return std::shared_ptr<Completion>();
-    return core_->submitter().submit_transfer(std::move(call), peer, tag, timeout, waiting);
+    return core_->submitter().submit_transfer(std::move(call), peer, tag, timeout, waiting,
+                                              std::move(site));
   });
 }
 

@@ -103,6 +103,7 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
   static Call refused(Operation operation, const std::exception& error);
 
   void await_earlier_callbacks() const;
+  void compare_call_site(Call& call) const;
   Work ordered(Call& call, const CallOptions& options);
   template <typename Submit>
   Work submit_to_loop(const Call& call, const CallOptions& options, Submit submit);
@@ -119,7 +120,9 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
 };
 
 // Blocks until the call has ended, and throws its failure. An interrupt fails the group.
-// Defined in work.cc, beside the other waits for a call.
-void await_call(const GroupHandle& group, Loop::Waiter& waiter, Completion& completion);
+// `owes_call_site` says that this thread has submitted the call without one. Defined in work.cc,
+// beside the other waits for a call.
+void await_call(const GroupHandle& group, Loop::Waiter& waiter, Completion& completion,
+                bool owes_call_site = false);
 
 }  // namespace plait

@@ -47,6 +47,7 @@ Runtime::Runtime(CallerHooks hooks)
       loop_(clock_, doorbell_.get(), [this] { poller_.wake(); }),
       arena_(std::make_shared<Arena>()) {
   loop_.pending().set_interrupt_check(hooks_.check_interrupt);
+  loop_.pending().set_call_site_hook(hooks_.call_site);
   const Loop::Lock access(loop_);
   loop_.on_failure([this](const Failure& failure) { on_loop_failure(failure); });
 }
@@ -97,6 +98,7 @@ std::shared_ptr<GroupCore> Runtime::join(const ContextOptions& options, const Se
       .engine = {.stall_warning = settings.warn_after, .check_interrupt = options.check_interrupt},
       .trace_events = settings.trace.empty() ? 0 : TraceFile::kEvents};
   loop_.pending().set_warnings(stack_options.warnings);
+  checks_call_sites_ = settings.check_call_sites;
   poller_.start(loop_);
   {
     const Loop::Lock access(loop_);
@@ -140,8 +142,12 @@ std::shared_ptr<GroupCore> Runtime::form(
     const std::function<std::shared_ptr<PendingGroup>()>& begin,
     const std::function<void()>& on_tick) {
   require_own_process();
+  std::string call_site = loop_.pending().find_call_site();
   Loop::Waiter waiter(loop_);
-  const std::shared_ptr<PendingGroup> pending = loop_.locked(begin);
+  const std::shared_ptr<PendingGroup> pending = loop_.locked([&] {
+    const PendingOperations::CallSiteScope scope(loop_.pending(), std::move(call_site));
+    return begin();
+  });
   try {
     waiter.wait([&] { return pending->done(); }, kNever,
                 on_tick ? on_tick : hooks_.check_interrupt);

@@ -15,6 +15,12 @@
 
 namespace plait {
 
+// The program's hooks for a thread that calls Plait. Either may be empty.
+struct CallerHooks {
+  std::function<void()> check_interrupt;   // Throws to end the wait, as on Ctrl-C.
+  std::function<std::string()> call_site;  // The file and line of the thread's current call.
+};
+
 // A rank's presence in a job: a ProtocolStack, together with the real clock, transports and loop
 // thread that it runs on. It starts and shuts down all of that, and blocks its callers while groups
 // form and close.
@@ -32,6 +38,8 @@ class Runtime {
   Loop& loop() { return loop_; }
   ProtocolStack& stack() { return *stack_; }
   const CallerHooks& hooks() const { return hooks_; }
+  // Whether collectives compare their call sites.
+  bool checks_call_sites() const { return checks_call_sites_; }
   const std::string& leader_ip() const { return leader_ip_; }
   // How many ContextCores are open on it. It starts at 1, for the first. Once 0, it stays 0.
   std::atomic<int>& open_contexts() { return open_contexts_; }
@@ -85,6 +93,7 @@ class Runtime {
   std::shared_ptr<Arena> arena_;  // Guarded by the loop's lock; null once closed.
   Seconds host_timeout_{};        // Zero until the world has formed.
   bool had_failure_ = false;      // A group had failed. Guarded by the loop's lock.
+  bool checks_call_sites_ = false;
   std::string leader_ip_;
   std::optional<Network> network_;
   std::optional<ProtocolStack> stack_;

@@ -4,6 +4,7 @@
 
 #include "plait/work.h"
 
+#include "group/call_site.h"
 #include "runtime/group_handle.h"
 
 namespace plait {
@@ -64,8 +65,10 @@ bool block_on(Loop& loop, Loop::Waiter& waiter, Completion& completion, Time dea
 
 }  // namespace
 
-void await_call(const GroupHandle& group, Loop::Waiter& waiter, Completion& completion) {
+void await_call(const GroupHandle& group, Loop::Waiter& waiter, Completion& completion,
+                bool owes_call_site) {
   try {
+    if (owes_call_site) give_call_site_when_needed(group.runtime()->loop(), waiter, completion);
     block_on(group.runtime()->loop(), waiter, completion, kNever);
   } catch (...) {
     if (!has_ended(completion)) group.core().give_up();

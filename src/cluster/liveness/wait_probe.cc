@@ -17,7 +17,7 @@ namespace {
 // many again that their answers name. The next probe begins with the ranks that were passed over.
 constexpr size_t kMaxAsked = 16;
 constexpr size_t kMaxRanksInAnswer = 64;
-constexpr size_t kMaxTitleBytes = 300;
+constexpr size_t kMaxTitleBytes = 600;
 constexpr size_t kStepsInText = 4;  // How many waits of a chain the text spells out.
 // An answer still counts this long after it came, since the wait in it may have just timed out.
 constexpr Duration kAnswerLifetime = std::chrono::seconds(1);

@@ -33,7 +33,7 @@ bool Server::report_workers_wait() {
     if (waiter == workers_.end()) return false;
     idle_wait_.reset();
     watched_ = &*waiter;
-    workers_wait_.emplace(channel_.loop(), group.timeout());
+    workers_wait_.emplace(channel_.loop(), group.timeout()).omit_call_site();
   }
   const std::vector<Rank> late = awaited_by(*watched_);
   // If this rank's own worker is the late one, the rank is computing, and must not show as waiting.

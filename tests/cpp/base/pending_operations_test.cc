@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <deque>
+#include <stdexcept>
 
 namespace plait {
 namespace {
@@ -62,6 +63,20 @@ TEST_F(Registry, WarnsOnceForAnOwnersOperationsAndNeverOfIdleOnes) {
   registry.tick(at_second(100));
   EXPECT_THAT(warnings, ElementsAre("collective #2 of group \"data\": rank 3 waited 10 s in "
                                     "barrier() for rank 1"));
+}
+
+TEST_F(Registry, OnlyTheOperationsThatStartInAScopeReportItsCallSite) {
+  {
+    const PendingOperations::CallSiteScope scope(registry, "train.py:88");
+    EXPECT_EQ(group.start(0).report().title(),
+              "barrier() at train.py:88, collective #2 of group \"data\"");
+  }
+  EXPECT_EQ(sync.start(0).report().title(), "rank_sync");
+}
+
+TEST_F(Registry, AHookThatThrowsLeavesTheCallSiteUnknown) {
+  registry.set_call_site_hook([]() -> std::string { throw std::runtime_error("no symbols"); });
+  EXPECT_EQ(registry.find_call_site(), "");
 }
 
 TEST_F(Registry, ADeadlineOnlyComesForwardAndTheEarliestIsReported) {

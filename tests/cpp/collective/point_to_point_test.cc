@@ -83,6 +83,8 @@ TEST_F(AnnouncedReceiveTest, RejectsAnotherSizeAndAcceptsNoLaterSend) {
   EXPECT_FALSE(sender.transfers.poll());
   sender.pass(MessageKind::offer, receiver);
   receiver.pass(MessageKind::reject, sender);
+  sender.pass(MessageKind::offer, receiver);
+  sender.pass(MessageKind::data, receiver);
   EXPECT_TRUE(wrong->failure && receive->failure);
 }
 
@@ -147,12 +149,33 @@ TEST_F(PointToPointTest, AMismatchGivesBothSidesOneErrorAndWritesNothing) {
   const auto receive = receiver.recv(first, 1, 7);
   sender.pass(MessageKind::offer, receiver);
   receiver.pass(MessageKind::reject, sender);
+  sender.pass(MessageKind::data, receiver);
   ASSERT_TRUE(send->failure && receive->failure);
   EXPECT_EQ(send->failure->kind, Failure::Kind::mismatch);
   EXPECT_THAT(send->failure->text,
               testing::EndsWith("\n  rank 1: send(int32[2])\n  rank 0: recv(int32[1])"));
   EXPECT_EQ(receive->failure->text, send->failure->text);
   EXPECT_EQ(first[0], 0);
+}
+
+TEST_F(PointToPointTest, AMismatchWaitsForTheCallSitesOfBlockedCallers) {
+  std::vector<int32_t> pair{5, 6};
+  const auto send = sender.send(pair, 0, 7);
+  const auto receive = receiver.recv(first, 1, 7);
+  send->call_site = receive->call_site = std::nullopt;
+  sender.pass(MessageKind::offer, receiver);
+  EXPECT_TRUE(receive->wants_call_site && !receiver.transfers.poll() && receiver.sent_nothing());
+  receive->call_site = "a.py:1";
+  EXPECT_TRUE(receiver.transfers.poll());
+  receiver.pass(MessageKind::reject, sender);
+  EXPECT_TRUE(send->wants_call_site && !send->done);
+  send->call_site = "a.py:2";
+  EXPECT_TRUE(sender.transfers.poll());
+  sender.pass(MessageKind::data, receiver);
+  ASSERT_TRUE(send->failure && receive->failure);
+  EXPECT_THAT(send->failure->text,
+              testing::EndsWith("send(int32[2]) at a.py:2\n  rank 0: recv(int32[1]) at a.py:1"));
+  EXPECT_EQ(receive->failure->text, send->failure->text);
 }
 
 TEST_F(PointToPointTest, RefusesAnswersAndDataThatBelongToNoTransfer) {

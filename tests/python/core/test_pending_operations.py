@@ -51,7 +51,8 @@ def test_a_timeout_and_its_warning_name_the_end_of_a_chain_of_waits(variables):
             assert re.search(
                 r'"pair 0": held up by rank 3 \(.*\), rank 0 waited .* for rank 1', told
             )
-            assert 'rank 2 waits for rank 3 in barrier(), collective #1 of group "pair 2"' in told
+            link = r'rank 2 waits for rank 3 in barrier\(\) at \S+, collective #1 of group "pair 2"'
+            assert re.search(link, told)
 
 
 def test_the_end_of_the_chain_is_found_behind_more_ranks_than_one_probe_asks():
@@ -111,7 +112,8 @@ def test_a_timeout_shows_a_cycle_across_groups():
         go.arrive()
         text, ranks = first.result()
     assert ranks == [1]
-    assert 'rank 1 waits for rank 0 in barrier(), collective #1 of group "b"' in text
+    link = r'rank 1 waits for rank 0 in barrier\(\) at \S+, collective #1 of group "b"'
+    assert re.search(link, text)
 
 
 def test_status_shows_a_call_on_the_last_of_many_groups():
@@ -290,5 +292,7 @@ def test_the_trace_shows_a_long_wait_of_any_kind(tmp_path):
         go.arrive()
         job.results()
     spans = itertools.chain(*spans_by_track(tmp_path / "trace").values())
-    waits = [(span["pid"], span["name"], span["args"]["detail"]) for span in spans]
-    assert (0, "wait for rank 1", "cluster_sync") in waits
+    waits = [
+        (span["pid"], span["name"], span["args"]["detail"].rpartition(":")[0]) for span in spans
+    ]
+    assert (0, "wait for rank 1", f"cluster_sync at {__file__}") in waits

@@ -3,6 +3,7 @@
 import mmap
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -158,7 +159,7 @@ def test_a_long_wait_warns_and_a_stopped_rank_0_is_late():
         leader.stop()
         stopped.arrive()
         assert other.result() == [0]
-        assert "cluster_sync: rank 1 waited 0.01 s for rank 0" in other.output()
+        assert re.search(r"cluster_sync: rank 1 waited 0.01 s at \S+ for rank 0", other.output())
 
 
 def test_a_sync_inside_an_instruction_or_after_close_is_refused():
