@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <map>
 #include <new>
 #include <utility>
@@ -64,12 +65,27 @@ void Trace::record(const char* category, std::string_view name, Time start, Time
   }
 }
 
-Trace::Layout Trace::take() {
-  const ScopedLock lock(mutex_);
+Trace::Layout Trace::take(std::vector<Event> more) {
+  ScopedLock lock(mutex_);
   const uint64_t recorded = std::exchange(recorded_, 0);
   events_.resize(std::min<uint64_t>(recorded, events_.size()));
   const uint64_t dropped = recorded - events_.size();
-  return {std::exchange(events_, {}), dropped};
+  std::vector<Event> events = std::exchange(events_, {});
+  lock.unlock();
+  std::ranges::move(more, std::back_inserter(events));
+  return {std::move(events), dropped};
+}
+
+Trace::Layout Trace::copy(size_t latest, std::vector<Event> more) {
+  ScopedLock lock(mutex_);
+  const auto count = std::min<uint64_t>({latest, capacity_, recorded_});
+  const uint64_t dropped = recorded_ - count;
+  more.reserve(more.size() + count);
+  for (uint64_t number = dropped; number < recorded_; ++number) {
+    more.push_back(events_[number % capacity_]);
+  }
+  lock.unlock();
+  return {std::move(more), dropped};
 }
 
 Trace::Layout::Layout(std::vector<Event> events, uint64_t dropped)

@@ -16,6 +16,16 @@ class Trace {
  public:
   static constexpr size_t kMaxTextBytes = 96;
 
+  struct Event {
+    const char* category;
+    std::string name;
+    std::string detail;
+    std::string track;
+    uint64_t owner;
+    Time start;
+    Time end;
+  };
+
   // With a capacity of zero it is off.
   explicit Trace(size_t capacity = 0) : capacity_(capacity) {}
 
@@ -31,20 +41,12 @@ class Trace {
   // The events, laid out on tracks for Chrome's trace format. Viewers need the spans of a track to
   // nest, so one that would overlap another goes to a further track of the same name.
   class Layout;
-  // Removes the events from the trace and returns them.
-  Layout take();
+  // Removes the events from the trace and returns them, together with `more`.
+  Layout take(std::vector<Event> more = {});
+  // Returns at most the `latest` events, together with `more`, and leaves the trace as it is.
+  Layout copy(size_t latest, std::vector<Event> more = {});
 
  private:
-  struct Event {
-    const char* category;
-    std::string name;
-    std::string detail;
-    std::string track;
-    uint64_t owner;
-    Time start;
-    Time end;
-  };
-
   const size_t capacity_;
   Mutex mutex_;
   std::vector<Event> events_ PLAIT_GUARDED_BY(mutex_);
@@ -64,7 +66,7 @@ class Trace::Layout {
   Layout(std::vector<Event> events, uint64_t dropped);
 
   std::vector<Event> events_;
-  uint64_t dropped_;  // How many older events the ring buffer overwrote.
+  uint64_t dropped_;  // How many older events it lacks.
   std::vector<size_t> track_of_event_;
   std::vector<std::string> track_names_;
 };

@@ -33,5 +33,26 @@ TEST(Trace, WritesAnyTextAsJsonAndMovesOverlappingSpansApart) {
   EXPECT_EQ(names[2]["args"]["name"], "group");
 }
 
+TEST(Trace, ACopyHasTheLatestEventsAndLeavesTheTrace) {
+  Trace trace(3);
+  Time time = std::chrono::steady_clock::now();
+  for (const char* name : {"a", "b", "c", "d"}) {
+    time += kTick;
+    trace.record("call", name, time, time);
+  }
+  const auto names = [](const Trace::Layout& layout) {
+    std::string text;
+    for (const Json& span : parse_events(layout.spans_json(0, 1))) {
+      if (!span.is_null()) text += span["name"].get<std::string>();
+    }
+    return text;
+  };
+  const Trace::Event more{"wait", "e", "", "waits", 0, time + kTick, time + kTick};
+  EXPECT_EQ(names(trace.copy(2, {more})), "cde");
+  EXPECT_EQ(names(trace.copy(9)), "bcd");
+  EXPECT_EQ(names(trace.take({more})), "bcde");
+  EXPECT_EQ(names(trace.copy(9)), "");
+}
+
 }  // namespace
 }  // namespace plait
