@@ -16,6 +16,7 @@
 #include "errors.h"
 #include "plait/error.h"
 #include "plait/features.h"
+#include "stacks.h"
 
 namespace plait::python {
 namespace {
@@ -151,6 +152,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   register_errors();
   prepare_call_sites();
+  plait::detail::set_stack_reader(read_stacks);
   module.attr("__version__") = plait::version();
   module.def("begin_exit", begin_exit);
   module.def("cpu_quota", plait::detail::cpu_quota_cores);

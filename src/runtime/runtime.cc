@@ -9,10 +9,13 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <functional>
 
+#include "base/scope_exit.h"
 #include "base/thread.h"
 #include "rendezvous/bootstrap.h"
 #include "runtime/cpu_share.h"
+#include "runtime/live_trace.h"
 
 namespace plait {
 namespace {
@@ -86,7 +89,7 @@ std::pair<std::shared_ptr<Runtime>, std::shared_ptr<GroupCore>> Runtime::start(
   const std::shared_ptr<Runtime> runtime(new Runtime({options.check_interrupt, options.call_site}),
                                          release);
   std::shared_ptr<GroupCore> world = runtime->join(options, settings);
-  if (trace_file) runtime->trace_file_.emplace(std::move(*trace_file));
+  if (trace_file) runtime->start_trace(std::move(*trace_file));
   return {runtime, std::move(world)};
 }
 
@@ -104,7 +107,7 @@ std::shared_ptr<GroupCore> Runtime::join(const ContextOptions& options, const Se
     const Loop::Lock access(loop_);
     const Launch launch = choose_launch(options);
     loop_.pending().set_rank(launch.rank);
-    status_server_.emplace(poller_, loop_, launch.rank, launch.size);
+    status_server_.emplace(poller_, status_responder_, launch.rank, launch.size);
   }
   Bootstrap bootstrap(options, settings, settings.timeout, loop_, poller_);
   allow_descriptors_for(bootstrap.launch.size);
@@ -129,9 +132,48 @@ std::shared_ptr<GroupCore> Runtime::join(const ContextOptions& options, const Se
   host_timeout_ = settings.host_timeout;
   loop_.locked([&] {
     if (stack().messenger().roster().topology().host_count() == 1) network_->stay_local();
-    status_server_.emplace(poller_, loop_, self.rank, self.world_size, &stack());
+    start_status();
   });
   return world;
+}
+
+// Replaces the status server of the start by one that knows the job. Needs the loop's lock.
+void Runtime::start_status() {
+  Messenger& messenger = stack().messenger();
+  status_responder_.set_stack(stack());
+  status_relay_.emplace(
+      messenger, StatusRelay::Hooks{std::bind_front(&StatusResponder::answer, &status_responder_),
+                                    is_stopped});
+  status_server_.emplace(poller_, status_responder_, messenger.rank(), messenger.roster().size(),
+                         &messenger.roster(), &*status_relay_);
+}
+
+// SIGTERM moves the events so far to the file. If the process lives on, its close adds the rest.
+void Runtime::start_trace(TraceFile file) {
+  trace_file_.emplace(std::move(file));
+  try {
+    sigterm_hook_.emplace([this]() -> SigtermHook::Save {
+      std::string name = trace_process_name(stack());
+      return
+          [this, name = std::move(name), layout = stack().trace().take(waits_in_progress(loop_))] {
+            trace_file_->add(layout, stack().messenger().rank(), name);
+          };
+    });
+  } catch (const Error&) {
+    warn("the trace will be lost on SIGTERM: " + describe_cause(std::current_exception()));
+  }
+}
+
+void Runtime::finish_trace() {
+  const ScopeExit release([this] {
+    sigterm_hook_.reset();
+    trace_file_.reset();
+  });
+  const std::string name = trace_process_name(stack());
+  const auto add = [&] {
+    trace_file_->add(stack().trace().take(), stack().messenger().rank(), name);
+  };
+  sigterm_hook_ ? sigterm_hook_->finish(add) : add();
 }
 
 void Runtime::refuse_child() {
@@ -210,6 +252,7 @@ void Runtime::leave() {
       const Seconds longest = std::min(host_timeout_, kLongestFlush);
       flush_by = std::max(goodbye_by, deadline_after(loop_.now(), longest));
     }
+    if (status_relay_) status_relay_->stop();
     stack().leave();
   });
   Loop::Waiter waiter(loop_);
@@ -227,6 +270,7 @@ void Runtime::shut_down(bool interruptible) {
   {
     const Loop::Lock access(loop_);
     status_server_.reset();
+    if (status_relay_) status_relay_->stop();
     if (network_) network_->transport().close();
     poller_.close();
     // make_private() swaps the doorbell's page, and nothing could wake a sleeper on the old one.
@@ -234,10 +278,9 @@ void Runtime::shut_down(bool interruptible) {
     doorbell_.make_private();
     arena_.reset();
   }
+  status_responder_.stop();
   if (stack_) stack().stop_threads(interruptible);
-  if (!trace_file_) return;
-  const Process& self = stack().messenger().roster().self();
-  trace_file_->add(stack().trace(), self.rank, self.describe() + ' ' + stack().role());
+  if (trace_file_) finish_trace();
 }
 
 void Runtime::end() noexcept {

@@ -10,6 +10,7 @@
 #include "runtime/network.h"
 #include "runtime/protocol_stack.h"
 #include "runtime/settings.h"
+#include "runtime/sigterm_hook.h"
 #include "runtime/status_server.h"
 #include "runtime/trace_file.h"
 
@@ -27,7 +28,7 @@ struct CallerHooks {
 //
 // Any thread may call it. The functions take the event loop's lock themselves, so only the plain
 // accessors may be called with it held. The members are set during start(), and the loop's lock
-// guards the network, the stack and the status server.
+// guards the network, the stack, the status server and the status relay.
 class Runtime {
  public:
   // Waits for all ranks, and returns the runtime and its world group. The timeout is that of
@@ -81,6 +82,9 @@ class Runtime {
   std::shared_ptr<GroupCore> join(const ContextOptions& options, const Settings& settings);
   void on_loop_failure(const Failure& failure);
   void leave();
+  void start_status();
+  void start_trace(TraceFile file);
+  void finish_trace();
 
   const ForkGuard fork_guard_;
   const CallerHooks hooks_;
@@ -97,8 +101,12 @@ class Runtime {
   std::string leader_ip_;
   std::optional<Network> network_;
   std::optional<ProtocolStack> stack_;
+  StatusResponder status_responder_{loop_};
+  std::optional<StatusRelay> status_relay_;  // Set once the world has formed.
   std::optional<StatusServer> status_server_;
-  std::optional<TraceFile> trace_file_;  // Set only once the world has formed.
+  // Set once the world has formed, if PLAIT_TRACE is.
+  std::optional<TraceFile> trace_file_;
+  std::optional<SigtermHook> sigterm_hook_;
 };
 
 }  // namespace plait

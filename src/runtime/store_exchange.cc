@@ -41,6 +41,7 @@ class WaitLoop final : private PendingOperations::Peers {
   }
   ~WaitLoop() override {
     poller_.stop();
+    status_responder_.stop();
     const Loop::Lock access(loop_);
     status_server_.reset();
   }
@@ -52,7 +53,7 @@ class WaitLoop final : private PendingOperations::Peers {
     if (status_server_) return;
     poller_.start(loop_);
     const Loop::Lock access(loop_);
-    status_server_.emplace(poller_, loop_, launch_.rank, launch_.size);
+    status_server_.emplace(poller_, status_responder_, launch_.rank, launch_.size);
   }
 
  private:
@@ -74,6 +75,7 @@ class WaitLoop final : private PendingOperations::Peers {
   Doorbell doorbell_;
   Poller poller_;
   Loop loop_;
+  StatusResponder status_responder_{loop_};
   std::optional<StatusServer> status_server_;
 };
 

@@ -61,9 +61,8 @@ TraceFile::TraceFile(std::string path)
 // which many processes add. So the numbers are derived from the file offset of the tracks' names.
 // The spans take long to format, so they are formatted without the lock and appended in a second
 // step.
-void TraceFile::add(Trace& trace, Rank rank, std::string_view process_name) {
+void TraceFile::add(const Trace::Layout& layout, Rank rank, std::string_view process_name) {
   constexpr uint64_t kLeastBytesPerName = 64;
-  const Trace::Layout layout = trace.take();
   uint64_t first_track = 0;
   const bool named = append([&](uint64_t offset) {
     first_track = 1 + offset / kLeastBytesPerName;
@@ -71,7 +70,6 @@ void TraceFile::add(Trace& trace, Rank rank, std::string_view process_name) {
   });
   std::string spans = layout.spans_json(rank, first_track);
   if (named && !spans.empty()) append([&](uint64_t /*offset*/) { return std::move(spans); });
-  file_ = {};
 }
 
 bool TraceFile::append(const std::function<std::string(uint64_t)>& events) {

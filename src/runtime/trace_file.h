@@ -8,9 +8,9 @@
 
 namespace plait {
 
-// The PLAIT_TRACE file, to which each rank of a job appends its timeline when it closes. The file
-// is a complete JSON array after each append. One thread uses an object, and flock() keeps the
-// processes apart.
+// The PLAIT_TRACE file, to which each rank of a job appends its timeline when it closes, and on
+// SIGTERM. The file is a complete JSON array after each append. One thread at a time uses an
+// object, and flock() keeps the processes apart.
 class TraceFile {
  public:
   // How many events a rank keeps.
@@ -19,9 +19,9 @@ class TraceFile {
   // Opens the file. Throws ArgumentError if it cannot be written.
   explicit TraceFile(std::string path);
 
-  // Appends the rank's events, once. The job's first rank to do so replaces what an earlier job
+  // Appends events of the rank. The job's first rank to do so replaces what an earlier job
   // left. Only warns if it cannot write.
-  void add(Trace& trace, Rank rank, std::string_view process_name);
+  void add(const Trace::Layout& layout, Rank rank, std::string_view process_name);
 
  private:
   // Calls `events` with the file offset at which its result will stand, and appends that result,

@@ -4,6 +4,8 @@ plait_test(runtime one_address.cc sync_test.cc runtime_test.cc ${mixed} USES con
 set_source_files_properties(${mixed} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_options(runtime_test PRIVATE -Wl,--wrap=mmap,--wrap=munmap)
 
+plait_test(sigterm sigterm_hook_test.cc USES runtime)
+
 # Again with each rank as a host of its own, on loopback.
 add_test(NAME runtime_tcp COMMAND runtime_test)
 set_tests_properties(runtime_tcp PROPERTIES TIMEOUT 300
