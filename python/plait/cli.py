@@ -19,7 +19,7 @@ __all__ = ["UsageError", "main"]
 _SUBCOMMANDS = {
     "demo": ("plait.demo", "train a small GPT on several ranks"),
     "run": ("plait.launch", "start a command as several ranks on this host"),
-    "status": ("plait.status", "show what the ranks on this host are doing"),
+    "status": ("plait.status", "show what the ranks of this host's jobs are doing"),
     "bench": ("plait.bench", "measure latency and bandwidth beside Gloo"),
     "doctor": ("plait.doctor", "check this installation, and build the PyTorch adapter"),
 }
