@@ -163,8 +163,9 @@ Stacks read_stacks() {
     if (std::optional<Stacks> stacks = try_reading_with_gil()) return std::move(*stacks);
   }
   if (is_exiting()) return {.note = "Python is exiting."};
-  return {.threads = parse_dump(dump_without_gil()),
-          .note = "A thread has held the GIL for over 0.5 s, so it is in a long call of C code."};
+  return {
+      .threads = parse_dump(dump_without_gil()),
+      .note = "The GIL was not free for 0.5 s: a thread probably keeps it in a call of C code."};
 }
 
 }  // namespace plait::python
