@@ -70,6 +70,9 @@ struct GuardOptions {
   // Marks the work that is queued on the devices now, and returns a function that says whether that
   // work has finished. It runs on a thread of its own, and only if a hang is suspected.
   std::function<std::function<bool()>()> mark_devices = nullptr;
+  // The longest timeout of the backends. The guard's own waits last that long, or as long as the
+  // context's timeout if that is more. It runs on the waiting thread.
+  std::function<Seconds()> longest_timeout = nullptr;
 };
 
 // Where a backend has thrown. A wait with a timeout of its own may only have been a poll.
@@ -94,14 +97,14 @@ class PLAIT_API Guard {
   std::shared_ptr<WatchedGroup> watch(std::string_view id, std::string name,
                                       std::vector<Rank> members);
   static uint64_t id_of(const WatchedGroup& group);
-  // No call on the group will follow.
-  void forget(const WatchedGroup& group);
 
-  // Call it before the launch. It checks. `in_backward` says that the calling thread works for the
-  // one that made the guard.
+  // Call it before the launch. It checks. If it returns, launch the call whatever has been found
+  // since, for other ranks may have queued a step behind it. `in_backward` says that the calling
+  // thread works for the one that made the guard.
   RecordPtr record(const std::shared_ptr<WatchedGroup>& group, Call call, bool in_backward);
   // The calling thread is inside the backend for `call` until end_wait() gets the result.
-  // `has_timeout` says that it may give up soon, and go on. It checks.
+  // `has_timeout` says that it may give up soon, and go on. Call check() after this, not
+  // before: a thread then either sees a finding or is seen as stuck.
   uint64_t begin_wait(const RecordPtr& call, bool has_timeout, bool in_backward);
   void end_wait(uint64_t wait) noexcept;
   // What the program does from now on may use the call's result. For a receive from any member,

@@ -48,13 +48,7 @@ std::string file_and_line(const PyCodeObject& code, int line) {
   return text;
 }
 
-}  // namespace
-
-std::string find_call_site() {
-  const FrameReader reader;
-  if (frames_may_be_freed.load() || Py_IsInitialized() == 0) return {};
-  PyThreadState* const thread = PyGILState_GetThisThreadState();
-  if (thread == nullptr) return {};
+std::string call_site_in(PyThreadState* thread) {
   std::optional<WithGil> gil;
   if (PLAIT_FRAMES_NEED_GIL != 0) gil.emplace();
   const PyCodeObject* installed_code = nullptr;
@@ -68,6 +62,21 @@ std::string find_call_site() {
     }
   }
   return installed_code == nullptr ? std::string() : file_and_line(*installed_code, installed_line);
+}
+
+}  // namespace
+
+std::string find_call_site() {
+  const FrameReader reader;
+  if (frames_may_be_freed.load() || Py_IsInitialized() == 0) return {};
+  PyThreadState* const thread = PyGILState_GetThisThreadState();
+  return thread != nullptr ? call_site_in(thread) : std::string();
+}
+
+std::string find_call_site_of(uint64_t thread_id) {
+  PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+  while (thread != nullptr && thread->thread_id != thread_id) thread = PyThreadState_Next(thread);
+  return thread != nullptr ? call_site_in(thread) : std::string();
 }
 
 void stop_finding_call_sites() {

@@ -22,7 +22,7 @@ struct Frame {
   PyObject* globals = nullptr;
 };
 
-// `thread` must be the calling thread's.
+// `thread` must be the calling thread's, unless that holds the GIL.
 Frame innermost_frame(PyThreadState* thread);
 Frame caller_of(const Frame& frame);
 

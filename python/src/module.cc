@@ -155,6 +155,7 @@ NB_MODULE(_core, module) {
   plait::detail::set_stack_reader(read_stacks);
   module.attr("__version__") = plait::version();
   module.def("begin_exit", begin_exit);
+  module.def("call_site_of", find_call_site_of, nb::arg("thread_id"));
   module.def("cpu_quota", plait::detail::cpu_quota_cores);
   module.def("features", [] {
     const plait::Features found = plait::features();

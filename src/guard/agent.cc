@@ -69,9 +69,14 @@ void Agent::flush() {
   reported_device_stuck_ = device_stuck_;
 }
 
+void Agent::abandon_calls() {
+  messenger_.multicast(messenger_.roster().ranks(), kGuardGroup, MessageKind::guard,
+                       bytes_of(Subject::abandon));
+}
+
 void Agent::on_message(ProcessId sender, MessageKind kind, Reader& body) {
   const auto subject = body.get<Subject>();
-  Reader::require(kind == MessageKind::guard && subject <= Subject::finding);
+  Reader::require(kind == MessageKind::guard && subject <= Subject::abandon);
   switch (subject) {
     case Subject::progress:
       if (sender == coordinator_rank_) on_progress(Progress::read(body, messenger_.roster()));
@@ -85,6 +90,9 @@ void Agent::on_message(ProcessId sender, MessageKind kind, Reader& body) {
                   to_wire(recorder_.describe(body.get<uint64_t>())));
     case Subject::finding:
       return on_finding(Failure::read(body));
+    case Subject::abandon:
+      abandoning_.insert(sender);
+      return;
     default:
       break;
   }
@@ -216,8 +224,10 @@ bool Agent::has_departed(std::span<const Rank> ranks) const {
 }
 
 bool Agent::has_lost(std::span<const Rank> ranks) const {
-  return std::ranges::any_of(ranks,
-                             [this](Rank rank) { return messenger_.roster().is_lost(rank); });
+  return std::ranges::any_of(ranks, [this](Rank rank) {
+    const Roster& roster = messenger_.roster();
+    return roster.is_lost(rank) || (roster.has_departed(rank) && abandoning_.contains(rank));
+  });
 }
 
 std::optional<Failure> Agent::blame_departures(const Record& record) const {
@@ -273,7 +283,7 @@ std::vector<RecordPtr> Agent::orphaned_device_calls() const {
     return {found->second.record};
   }
   std::vector<RecordPtr> records;
-  if (!messenger_.roster().has_losses()) return records;
+  if (!messenger_.roster().has_losses() && abandoning_.empty()) return records;
   for (RecordPtr& record : recorder_.last_device_calls()) {
     if (has_lost(record->partners())) records.push_back(std::move(record));
   }
@@ -290,8 +300,13 @@ void Agent::watch_devices() {
     delegate_.probe_devices();
   }
   if (!in_cycle) device_stuck_ = false;
-  if (orphaned) return;
-  for (const uint64_t id : std::exchange(held_passes_, {})) recorder_.pass(id);
+  std::erase_if(held_passes_, [&](uint64_t id) {
+    const auto wait = std::ranges::find(reported_waits_, id, &WaitState::id);
+    const bool is_held =
+        orphaned && wait != reported_waits_.end() && wait->kind == WaitState::Kind::verification;
+    if (!is_held) recorder_.pass(id);
+    return !is_held;
+  });
 }
 
 void Agent::on_probed(bool drained) {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "guard/coordinator.h"
 #include "guard/recorder.h"
@@ -34,6 +35,8 @@ class Agent final : private GroupMailbox, private Loop::Pollable, private Pendin
 
   // Sends what the Recorder has. Call it after beginning one of the guard's own waits.
   void flush();
+  // Call it before leaving the job, if calls that this rank has made may never run.
+  void abandon_calls();
   void on_probed(bool drained);
   const Policy& policy() const { return policy_; }
   // How many findings the coordinator has sent.
@@ -69,6 +72,7 @@ class Agent final : private GroupMailbox, private Loop::Pollable, private Pendin
   std::vector<WaitState> waits_to_report() const;
 
   bool has_departed(std::span<const Rank> ranks) const;
+  // Whether any has departed without being known to have finished its calls.
   bool has_lost(std::span<const Rank> ranks) const;
   void watch_orphaned_waits(Time now);
   std::vector<RecordPtr> orphaned_device_calls() const;
@@ -83,6 +87,8 @@ class Agent final : private GroupMailbox, private Loop::Pollable, private Pendin
   std::optional<Coordinator> coordinator_;
   std::atomic<int> findings_{0};
   std::optional<Failure> last_finding_;
+
+  std::set<Rank> abandoning_;
 
   bool was_polled_ = false;  // By a rank that is not yet known to be the coordinator.
   std::vector<WaitState> reported_waits_;

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/hash.h"
+#include "group/call_site.h"
 
 namespace plait::guard {
 namespace {
@@ -48,7 +49,7 @@ Needs needs_of(const Call& call, MemberIndex self) {
 
 uint32_t hash_site(std::string_view call_site) {
   if (call_site.empty()) return 0;
-  return static_cast<uint32_t>(hash_text(call_site.substr(call_site.rfind('/') + 1))) | 1;
+  return static_cast<uint32_t>(hash_text(without_folders(call_site))) | 1;
 }
 
 std::vector<int64_t> list_parts(const Parts& parts, size_t size) {

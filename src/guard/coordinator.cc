@@ -274,12 +274,27 @@ bool Coordinator::release_guard_waits(const Deadlock& deadlock) {
   return std::ranges::any_of(deadlock.ranks, has_thread_blocked) && release(deadlock.ranks, device);
 }
 
+// A send that the matcher has not paired may be under way all the same: if it pairs none, or if the
+// receive is from any member.
+bool Coordinator::may_be_under_way(const WaitState& wait) const {
+  if (!is_transfer(wait.operation)) return false;
+  if (!matcher_.pairs_transfers()) return true;
+  const auto may_fit = [&](const KnownWait& other) {
+    return other.state.operation == Operation::send && other.state.group == wait.group &&
+           other.state.number == wait.number;
+  };
+  return wait.peer == kAnyMember && std::ranges::any_of(peers_, [&](const Peer& peer) {
+           return std::ranges::any_of(peer.waits, may_fit);
+         });
+}
+
 void Coordinator::judge(const Deadlock& deadlock, Seconds age) {
   const auto is_stuck = [this](Rank rank) {
     const Peer& peer = peers_[rank];
     if (peer.holdup.kind == Holdup::Kind::device) return peer.device_stuck;
-    return std::ranges::all_of(peer.waits,
-                               [](const KnownWait& wait) { return wait.state.certain != 0; });
+    return std::ranges::all_of(peer.waits, [this](const KnownWait& wait) {
+      return wait.state.certain != 0 && !may_be_under_way(wait.state);
+    });
   };
   Peer& first = peers_[deadlock.cycle[0]];
   if (age < policy_.patience || first.reported == first.holdup || !inquiries_.empty() ||

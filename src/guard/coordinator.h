@@ -86,6 +86,7 @@ class Coordinator final : private Matcher::Listener {
   void watch_stalls(Time now);
   // Returns whether it has ended any wait of the deadlock.
   bool release_guard_waits(const Deadlock& deadlock);
+  bool may_be_under_way(const WaitState& wait) const;
   void judge(const Deadlock& deadlock, Seconds age);
 
   Messenger& messenger_;

@@ -8,7 +8,6 @@
 #include <cstdio>
 #include <utility>
 
-#include "base/scope_exit.h"
 #include "base/thread.h"
 
 namespace plait::guard {
@@ -24,6 +23,14 @@ bool becomes_true(const std::function<bool()>& condition, Seconds timeout) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   return true;
+}
+
+void warn_of_errors(const std::function<void()>& body) {
+  try {
+    body();
+  } catch (...) {
+    warn("the guard could not act: " + describe_cause(std::current_exception()));
+  }
 }
 
 }  // namespace
@@ -43,43 +50,50 @@ void Enforcer::run(std::function<void()> body) {
   tasks_.reserve(tasks_.size() + 1);
   auto done = std::make_shared<std::atomic<bool>>(false);
   const auto finish = [body = std::move(body), done] {
-    try {
-      body();
-    } catch (...) {
-      warn("the guard could not act: " + describe_cause(std::current_exception()));
-    }
+    warn_of_errors(body);
     *done = true;
   };
   tasks_.push_back({start_thread("plait-guard", finish), done});
 }
 
-void Enforcer::probe_devices(Seconds patience, std::function<void(bool)> done) {
-  run([this, patience, done = std::move(done)] {
-    bool drained = true;  // A device that has failed holds nothing up.
-    try {
-      const std::function<bool()> finished = options_.mark_devices();
-      drained = becomes_true([&] { return closed_ || finished(); }, patience);
-    } catch (const std::exception& error) {
-      warn(str_format("the guard could not ask a device for its state: {}", error.what()));
-    }
-    done(drained);
-  });
+bool Enforcer::devices_finish(Seconds patience) const {
+  try {
+    const std::function<bool()> finished = options_.mark_devices();
+    return becomes_true([&] { return closed_ || finished(); }, patience);
+  } catch (const std::exception& error) {
+    warn(str_format("the guard could not ask a device for its state: {}", error.what()));
+    return true;  // A device that has failed holds nothing up.
+  }
 }
 
-void Enforcer::free_rank(std::vector<uint64_t> groups, std::function<bool()> is_stuck,
-                         std::string report) {
-  // Each abort has a thread, since NCCL's of one communicator may wait for that of another.
-  const auto aborting = std::make_shared<std::atomic<size_t>>(groups.size());
-  for (const uint64_t group : groups) {
-    run([this, group, aborting] {
-      const ScopeExit count([&] { --*aborting; });
-      options_.abort(group);
+void Enforcer::probe_devices(Seconds patience, std::function<void(bool)> done) {
+  run([this, patience, done = std::move(done)] { done(devices_finish(patience)); });
+}
+
+void Enforcer::free_rank(Seconds patience, std::vector<uint64_t> groups,
+                         std::function<bool()> is_stuck, std::string report) {
+  run([=, this] {
+    // An optimiser's step may be queued behind a sound call, and must not get its aborted result.
+    devices_finish(patience);
+    // Each abort has a thread, since NCCL's of one communicator may wait for that of another.
+    std::atomic<size_t> aborting = groups.size();
+    std::vector<std::thread> threads;
+    threads.reserve(groups.size());
+    const auto abort = [&](uint64_t group) {
+      warn_of_errors([&] { options_.abort(group); });
+      --aborting;
+    };
+    warn_of_errors([&] {
+      for (const uint64_t group : groups) {
+        threads.push_back(start_thread("plait-guard", [&abort, group] { abort(group); }));
+      }
     });
-  }
-  run([aborting, is_stuck = std::move(is_stuck), report = std::move(report)] {
-    if (becomes_true([&] { return *aborting == 0 && !is_stuck(); }, kAbortWait)) return;
-    print_report(report + "\n  this rank ends, since it is stuck in a backend that did not abort");
-    ::_exit(1);
+    if (!becomes_true([&] { return aborting == 0 && !is_stuck(); }, kAbortWait)) {
+      print_report(report +
+                   "\n  this rank ends, since it is stuck in a backend that did not abort");
+      ::_exit(1);
+    }
+    for (std::thread& thread : threads) thread.join();
   });
 }
 

@@ -20,11 +20,15 @@ class Enforcer {
   explicit Enforcer(const GuardOptions& options) : options_(options) {}
   ~Enforcer() { close(); }
 
-  // Tells `done` whether the devices have finished their present work within `patience`.
+  // Whether the devices finish their present work within `patience`. It blocks the caller.
+  bool devices_finish(Seconds patience) const;
+  // The same on another thread, which then calls `done`.
   void probe_devices(Seconds patience, std::function<void(bool)> done);
-  // Aborts those groups. If after 5 s an abort has not returned, or `is_stuck` still holds, it
-  // prints `report` and ends the process with status 1.
-  void free_rank(std::vector<uint64_t> groups, std::function<bool()> is_stuck, std::string report);
+  // Gives the devices `patience` to finish their work, and aborts those groups. If 5 s later an
+  // abort has not returned, or `is_stuck` still holds, it prints `report` and ends the process with
+  // status 1.
+  void free_rank(Seconds patience, std::vector<uint64_t> groups, std::function<bool()> is_stuck,
+                 std::string report);
   // Cuts a probe short, and waits for the threads. Later requests are dropped.
   void close();
 

@@ -88,12 +88,12 @@ class Guard::Impl final : private Agent::Delegate {
 
   RecordPtr record(const std::shared_ptr<WatchedGroup>& group, Call call, bool in_backward) {
     check(group.get());
-    const auto& call_site = runtime_.hooks().call_site;
-    RecordPtr record = recorder_.record(group, std::move(call), call_site ? call_site() : "",
+    RecordPtr record = recorder_.record(group, std::move(call), loop_.pending().find_call_site(),
                                         loop_.now(), thread(in_backward));
     if (options_.mode == Mode::strict && acts()) {
-      await(WaitState::Kind::launch, record, thread(in_backward), default_deadline());
-      check(group.get());
+      if (!await(WaitState::Kind::launch, record, thread(in_backward))) {
+        check(group.get());
+      }
     } else if (recorder_.wants_flush()) {
       flush();
     }
@@ -111,7 +111,7 @@ class Guard::Impl final : private Agent::Delegate {
   void verify() {
     if (!acts()) return;
     if (!recorder_.has_failure() && recorder_.is_verified()) return;
-    await(WaitState::Kind::verification, nullptr, own_thread(), default_deadline());
+    await(WaitState::Kind::verification, nullptr, own_thread());
     check(nullptr);
   }
 
@@ -134,16 +134,18 @@ class Guard::Impl final : private Agent::Delegate {
     if (closed_) return std::nullopt;
     const ScopeExit end([this] { stop(); });
     if (!recorder_.has_failure() && !recorder_.is_verified() && !loop_.failed()) {
-      await(WaitState::Kind::verification, nullptr, own_thread(), loop_.now() + kClosingWait,
-            /*must_pass=*/false);
+      await(WaitState::Kind::verification, nullptr, own_thread(), kClosingWait);
+    }
+    // After a finding for the whole job, every rank frees itself.
+    if (!recorder_.job_has_failed() &&
+        (recorder_.has_failure() || !enforcer_.devices_finish(kClosingWait))) {
+      loop_.locked_noexcept([&] { agent_->abandon_calls(); });
     }
     const auto failure = recorder_.job_has_failed() ? recorder_.unraised_failure() : std::nullopt;
     return failure ? std::optional(failure->text) : std::nullopt;
   }
 
  private:
-  Time default_deadline() const { return deadline_after(loop_.now(), context_.world().timeout()); }
-
   bool has_finding(const RecordPtr& record) const {
     return agent_->findings() > 0 || (record && recorder_.has_failed(*record->group));
   }
@@ -178,16 +180,23 @@ class Guard::Impl final : private Agent::Delegate {
     return std::nullopt;
   }
 
-  // Ends once the coordinator lets the wait pass, or has found something.
-  void await(WaitState::Kind kind, const RecordPtr& record, int thread, Time deadline,
-             bool must_pass = true) {
+  // Ends once the coordinator lets the wait pass, or has found something. Returns whether it
+  // passed. It gives up quietly after `grace`. Without one, it throws at its timeout.
+  bool await(WaitState::Kind kind, const RecordPtr& record, int thread,
+             std::optional<Seconds> grace = std::nullopt) {
     std::atomic<bool> passed{false};
-    const uint64_t wait = recorder_.begin_wait(kind, record, thread, !must_pass, &passed);
+    const uint64_t wait = recorder_.begin_wait(kind, record, thread, grace.has_value(), &passed);
     const ScopeExit end([&] { recorder_.end_wait(wait); });
     Loop::Waiter waiter(loop_);
     flush();
-    const auto done = [&] { return passed.load() || closed_ || recorder_.job_has_failed(); };
-    if (waiter.wait(done, deadline, runtime_.hooks().check_interrupt) || !must_pass) return;
+    const auto ends_within = [&, start = loop_.now()](Seconds timeout) {
+      return waiter.wait([&] { return passed || closed_ || recorder_.job_has_failed(); },
+                         deadline_after(start, timeout), runtime_.hooks().check_interrupt);
+    };
+    if (ends_within(grace.value_or(context_.world().timeout())) || grace ||
+        ends_within(options_.longest_timeout())) {
+      return passed;
+    }
     loop_.locked([&] { return agent_->lateness(wait); })
         .value_or(Failure{Failure::Kind::timeout, "the guard's check timed out"})
         .raise();
@@ -206,8 +215,11 @@ class Guard::Impl final : private Agent::Delegate {
         return wait.state.kind == WaitState::Kind::backend && (!id || wait.state.group == *id);
       });
     };
-    enforcer_.free_rank(group != nullptr ? std::vector{group->id} : recorder_.group_ids(), is_stuck,
-                        failure.text);
+    if (group != nullptr) {  // The rank has been stuck for long already.
+      enforcer_.free_rank(Seconds::zero(), {group->id}, is_stuck, failure.text);
+    } else {
+      enforcer_.free_rank(agent_->policy().patience, recorder_.group_ids(), is_stuck, failure.text);
+    }
   }
   void probe_devices() override {
     enforcer_.probe_devices(agent_->policy().patience, [this](bool drained) {
@@ -234,28 +246,18 @@ Guard::~Guard() = default;
 
 std::shared_ptr<WatchedGroup> Guard::watch(std::string_view id, std::string name,
                                            std::vector<Rank> members) {
-  return std::make_shared<WatchedGroup>(id, std::move(name), std::move(members), impl_->rank());
+  return impl_->recorder().watch(id, std::move(name), std::move(members), impl_->rank());
 }
 
 uint64_t Guard::id_of(const WatchedGroup& group) { return group.id; }
-
-void Guard::forget(const WatchedGroup& group) { impl_->recorder().forget(group); }
 
 RecordPtr Guard::record(const std::shared_ptr<WatchedGroup>& group, Call call, bool in_backward) {
   return impl_->record(group, std::move(call), in_backward);
 }
 
 uint64_t Guard::begin_wait(const RecordPtr& call, bool has_timeout, bool in_backward) {
-  // In this order, a thread either sees a failure here or is seen by the Enforcer.
-  const uint64_t wait = impl_->recorder().begin_wait(WaitState::Kind::backend, call,
-                                                     impl_->thread(in_backward), has_timeout);
-  try {
-    check(call);
-  } catch (...) {
-    end_wait(wait);
-    throw;
-  }
-  return wait;
+  return impl_->recorder().begin_wait(WaitState::Kind::backend, call, impl_->thread(in_backward),
+                                      has_timeout);
 }
 
 void Guard::end_wait(uint64_t wait) noexcept { impl_->recorder().end_wait(wait); }

@@ -1,5 +1,5 @@
 // Pairs and compares the calls of all ranks, and tracks how far each rank's data is known to be
-// sound. While no rank has departed, an event takes constant time. See matcher.h for the terms.
+// sound. An event takes constant time on average. See matcher.h for the terms.
 
 #include "guard/matcher.h"
 
@@ -23,6 +23,11 @@ std::vector<Rank> behind(const GroupState& group, const std::vector<int64_t>& co
   return ranks;
 }
 
+// A quick test of whether the members beyond those `count` could all have departed.
+bool may_be_all(const Match& match, size_t count) {
+  return count + match.group->departed >= match.size;
+}
+
 bool has_source(Operation operation) {
   return operation == Operation::broadcast || operation == Operation::scatter;
 }
@@ -39,6 +44,8 @@ void Matcher::declare(ProcessId rank, const Declaration& declaration) {
   GroupState& group =
       groups_.try_emplace(declaration.id, declaration.id, declaration.name, members).first->second;
   Reader::require(group.members == members);
+  group.departed =
+      std::ranges::count_if(members, [this](Rank member) { return ranks_[member].departed; });
   const auto member = static_cast<Rank>(position - members.begin());
   ranks_[rank].groups.insert_or_assign(group.id, Membership{&group, member});
   // An earlier coordinator has compared these.
@@ -62,8 +69,6 @@ void Matcher::apply(ProcessId rank, const Event& event) {
       return;
     case Event::Kind::lost_track:
       return lose_track();
-    case Event::Kind::forgotten:
-      return forget(rank, event.group);
   }
 }
 
@@ -106,7 +111,7 @@ void Matcher::make(ProcessId rank, const Event& event) {
   match->arrivals.emplace_back(rank, place.member, event.call, event.time);
   compare(match, event);
   // The check before a launch waits only until the others have made the call.
-  if (match->arrivals.size() == match->size || has_departures_) {
+  if (may_be_all(*match, match->arrivals.size())) {
     for (const Match::Arrival& other : match->arrivals) touch(other.rank);
   }
   state.backlog.push_back({event.call, /*completes=*/false});
@@ -119,21 +124,6 @@ void Matcher::complete(ProcessId rank, uint64_t call) {
   open->gated = true;
   state.first_gated = std::min(state.first_gated, call);
   state.backlog.push_back({call, /*completes=*/true});
-}
-
-void Matcher::forget(ProcessId rank, uint64_t id) {
-  if (ranks_[rank].groups.erase(id) == 0) return;
-  GroupState& group = groups_.at(id);
-  ++group.forgotten;
-  const auto has_it = [&](Rank member) { return ranks_[member].groups.contains(id); };
-  if (group.forgotten >= group.members.size() && std::ranges::none_of(group.members, has_it)) {
-    retire_up_to(group, group.retired + std::ssize(group.open));
-    for (auto& [key, queue] : group.transfers) {
-      unpaired_ -= queue.size();
-      for (const auto& match : queue) retire(*match);
-    }
-    groups_.erase(id);
-  }
 }
 
 std::shared_ptr<Match> Matcher::match_collective(const Membership& place, const Event& event) {
@@ -215,8 +205,8 @@ void Matcher::lose_track() {
 }
 
 void Matcher::depart(ProcessId rank) {
-  ranks_[rank].departed = true;
-  has_departures_ = true;
+  if (std::exchange(ranks_[rank].departed, true)) return;
+  for (auto& [id, group] : groups_) group.departed += has_rank(group.members, rank) ? 1 : 0;
   for (ProcessId each = 0; each < std::ssize(ranks_); ++each) touch(each);
 }
 
@@ -265,7 +255,7 @@ void Matcher::reach(OpenCall& call) {
   if (++match->reached == match->size) {
     return transfer ? retire(*match) : retire_up_to(*match->group, match->first.number);
   }
-  if (call.is_source || has_departures_) {
+  if (call.is_source || may_be_all(*match, match->reached)) {
     for (const Match::Arrival& other : match->arrivals) touch(other.rank);
   }
 }
@@ -275,7 +265,10 @@ bool Matcher::has_data(ProcessId rank, uint64_t index) const {
   if (call.needs == Needs::nobody) return true;
   if (call.needs == Needs::source && call.match->source_reached) return true;
   // A thread's wait has returned, so a departed rank did make its call, but did not report it.
-  return has_departures_ && (!call.on_device || ranks_[rank].departed) &&
+  const bool may_lack_only_departed = call.needs == Needs::source
+                                          ? call.match->group->departed > 0
+                                          : may_be_all(*call.match, call.match->reached);
+  return may_lack_only_departed && (!call.on_device || ranks_[rank].departed) &&
          only_departed(unreached(rank, index));
 }
 
@@ -324,8 +317,8 @@ uint64_t Matcher::obstacle(ProcessId rank, const WaitState& wait, uint64_t steps
     const OpenCall* const call = find(rank, wait.call);
     if (call == nullptr || is_transfer(wait.operation)) return kNoCall;
     const Match& match = *call->match;
-    if (match.arrivals.size() == match.size) return kNoCall;
-    return has_departures_ && only_departed(absent(match)) ? kNoCall : wait.call;
+    const bool may_pass = may_be_all(match, match.arrivals.size()) && only_departed(absent(match));
+    return may_pass ? kNoCall : wait.call;
   }
   if (state.steps_done < steps) return state.backlog.front().call;
   const uint64_t end = std::min(wait.call, state.first_call + state.calls.size());
@@ -333,7 +326,8 @@ uint64_t Matcher::obstacle(ProcessId rank, const WaitState& wait, uint64_t steps
   for (index = std::max(index, state.first_call); index < end; ++index) {
     const OpenCall* const call = find(rank, index);
     if (call == nullptr || !call->gated) continue;
-    if (!has_departures_ || !only_departed(unreached(rank, index))) return index;
+    if (!may_be_all(*call->match, call->match->reached) || !only_departed(unreached(rank, index)))
+      return index;
   }
   return kNoCall;
 }

@@ -24,7 +24,7 @@ struct Match {
     bool reached = false;
   };
 
-  GroupState* group;  // Valid until it is retired.
+  GroupState* group;
   Event first;
   size_t size;  // How many calls it takes.
   std::vector<Arrival> arrivals = {};
@@ -44,7 +44,7 @@ struct GroupState {
   std::deque<std::shared_ptr<Match>> open = {};  // The collectives from number `retired + 1` on.
   int64_t retired = 0;
   int64_t compared = 0;  // The latest number that all members are known to agree on.
-  size_t forgotten = 0;  // By how many members.
+  size_t departed = 0;   // Members.
   bool has_differed = false;
   bool transfers_have_differed = false;
   // The unpaired sends, or else receives, by sender, receiver and tag.
@@ -90,6 +90,7 @@ class Matcher {
 
   // The number of steps that the rank's events have added to its backlog so far.
   uint64_t steps(ProcessId rank) const;
+  bool pairs_transfers() const { return pairs_transfers_; }
   uint64_t settled(ProcessId rank) const { return ranks_[rank].first_call; }
   std::optional<Blockage> blockage(ProcessId rank) const;
   // Lets the rank go on past its blockage.
@@ -143,7 +144,6 @@ class Matcher {
   OpenCall* find(ProcessId rank, uint64_t call);
   void make(ProcessId rank, const Event& event);
   void complete(ProcessId rank, uint64_t call);
-  void forget(ProcessId rank, uint64_t group);
   std::shared_ptr<Match> match_collective(const Membership& place, const Event& event);
   std::shared_ptr<Match> match_transfer(const Membership& place, const Event& event);
   void compare(const std::shared_ptr<Match>& match, const Event& event);
@@ -161,7 +161,6 @@ class Matcher {
   Listener& listener_;
   bool pairs_transfers_;
   size_t unpaired_ = 0;
-  bool has_departures_ = false;
   std::unordered_map<uint64_t, GroupState> groups_;
   std::vector<RankState> ranks_;
   std::vector<Rank> changed_;

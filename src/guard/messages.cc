@@ -43,7 +43,7 @@ Batch Batch::read(Reader& reader) {
               reader.get<uint8_t>() != 0};
   Reader::require(is_plausible(batch.sent));
   for (const Event& event : batch.events) {
-    Reader::require(event.kind <= Event::Kind::forgotten && event.operation <= Operation::recv &&
+    Reader::require(event.kind <= Event::Kind::lost_track && event.operation <= Operation::recv &&
                     event.needs <= Needs::all && is_plausible(event.time));
   }
   for (const WaitState& wait : batch.waits) {

@@ -23,6 +23,8 @@ enum class Subject : uint8_t {
   poll,     // Send a batch now, or else after the next call. It has no body.
   query,    // Describe your call of this index (u64).
   finding,  // A Failure that ends the job.
+  // To all. The sender is about to leave, and may not have finished its calls. It has no body.
+  abandon,
 };
 
 void send(Messenger& messenger, ProcessId to, Subject subject, const Writer& body = {});
@@ -53,7 +55,6 @@ struct Event {
     completed,   // Later steps may use the result of `call`.
     drained,     // The device has finished all completed calls below the index `call`.
     lost_track,  // A send or a receive is missing from the events.
-    forgotten,   // The rank has dropped `group`.
   };
   enum Flag : uint8_t {
     on_device = 1,

@@ -64,7 +64,7 @@ WatchedGroup::WatchedGroup(std::string_view id, std::string name, std::vector<Ra
       self(position_of(rank, this->members)) {}
 
 std::string Record::text() const {
-  return describe(call, group->members) + (call_site.empty() ? "" : " at " + call_site);
+  return with_call_site(describe(call, group->members), call_site);
 }
 
 std::string Record::place() const {
@@ -95,6 +95,16 @@ void Recorder::add_thread(int thread) {
   threads_.insert(thread);
 }
 
+// A group that is made again under the same id goes on counting, as the coordinator does.
+std::shared_ptr<WatchedGroup> Recorder::watch(std::string_view id, std::string name,
+                                              std::vector<Rank> members, ProcessId rank) {
+  auto group = std::make_shared<WatchedGroup>(id, std::move(name), std::move(members), rank);
+  const ScopedLock lock(mutex_);
+  const auto [found, is_new] = groups_.try_emplace(group->id, group);
+  if (is_new) update_.declarations.emplace_back(group->id, 0, group->name, group->members);
+  return found->second;
+}
+
 RecordPtr Recorder::record(const std::shared_ptr<WatchedGroup>& group, Call call,
                            std::string call_site, Time now, int thread) {
   auto record = std::make_shared<Record>(group, std::move(call), std::move(call_site));
@@ -111,9 +121,6 @@ RecordPtr Recorder::record(const std::shared_ptr<WatchedGroup>& group, Call call
 RecordPtr Recorder::append(RecordPtr record, Time now) {
   const Call& call = record->call;
   WatchedGroup& group = *record->group;
-  if (groups_.try_emplace(group.id, record->group).second) {
-    update_.declarations.emplace_back(group.id, group.made, group.name, group.members);
-  }
   Event& event = record->event;
   event = {.call = next_index_++,
            .group = group.id,
@@ -198,12 +205,6 @@ void Recorder::complete_unseen(const RecordPtr& record) {
     unseen_.pop_front();
   }
   complete(oldest);
-}
-
-void Recorder::forget(const WatchedGroup& group) {
-  const ScopedLock lock(mutex_);
-  last_device_calls_.erase(group.id);
-  if (groups_.erase(group.id) != 0) add_event({.group = group.id, .kind = Event::Kind::forgotten});
 }
 
 void Recorder::lose_track_of_transfers() {
@@ -292,7 +293,7 @@ void Recorder::start_over() {
   std::vector<Event> completions;
   for (const RecordPtr& record : records_) {
     const Event& event = record->event;
-    if (event.call < settled_ || !groups_.contains(event.group)) continue;
+    if (event.call < settled_) continue;
     update_.events.push_back(event);
     if (!is_transfer(event.operation)) first_numbers.try_emplace(event.group, event.number);
     if (record->completed)

@@ -70,11 +70,12 @@ class Recorder {
 
   // For the program's threads; see Guard. `thread` is any number that tells them apart.
   void add_thread(int thread);
+  std::shared_ptr<WatchedGroup> watch(std::string_view id, std::string name,
+                                      std::vector<Rank> members, ProcessId rank);
   RecordPtr record(const std::shared_ptr<WatchedGroup>& group, Call call, std::string call_site,
                    Time now, int thread);
   void complete(const RecordPtr& record, Rank source = kAnyMember);
   void complete_unseen(const RecordPtr& record);
-  void forget(const WatchedGroup& group);
   void lose_track_of_transfers();
   // Returns the wait's id. A verification first completes the calls given to complete_unseen().
   uint64_t begin_wait(WaitState::Kind kind, RecordPtr record, int thread, bool has_timeout = false,

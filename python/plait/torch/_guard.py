@@ -16,6 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from plait._errors import ArgumentError, Error
+from plait.torch import _guard_hooks
 from plait.torch._names import GUARD
 
 _MODES = {"1": "stop", "warn": "warn", "strict": "strict"}
@@ -67,6 +68,16 @@ def describe_group(group: dist.ProcessGroup) -> tuple[str, str, list[int]] | Non
         _warn(f"the guard does not watch the group {name!r}, since torch does not list its ranks")
         return None
     return group.group_name, name, sorted(places, key=places.__getitem__)
+
+
+def longest_timeout() -> float:
+    """For the adapter: the seconds that the most patient backend would wait."""
+    longest = 0.0
+    for group in list(c10d._world.pg_map):
+        for backend in map(group._get_backend, group._device_types):
+            if timeout := getattr(getattr(backend, "options", None), "_timeout", None):
+                longest = max(longest, timeout.total_seconds())
+    return longest
 
 
 def _warn(message: str) -> None:
@@ -131,6 +142,8 @@ def _open(group: Any, store: dist.Store | None, broadcast: Callable[[str], str] 
 
         for name in adapter.install_guard_kernels():
             _warn(f"the guard does not know {name} of PyTorch {torch.__version__}, and skips it")
+        _guard_hooks.follow_batches(adapter)
+        _guard_hooks.hide_estimates(adapter)
         _adapter = adapter
     _adapter.start_guard(_MODES[str(_setting)], group.rank(), group.size(), store, broadcast)
     _is_running = True

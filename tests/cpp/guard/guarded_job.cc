@@ -14,14 +14,17 @@ GuardedJob::GuardedRank::GuardedRank(GuardedJob& owner, sim::SimRank& rank)
   });
 }
 
-// An abort spoils what is queued, and lets it run.
+// The device first gets time for its sound calls. The abort then spoils the rest, and lets it run.
 void GuardedJob::GuardedRank::on_failure(const Failure& /*failure*/,
                                          const WatchedGroup* /*group*/) {
   outcome.heard = std::min(outcome.heard, rank.now());
-  for (const Meeting* meeting : std::exchange(stream, {})) {
-    spoilt |= meeting != nullptr;
-    outcome.stepped_on_spoilt_data |= spoilt && meeting == nullptr;
-  }
+  rank.process().timeline().after(std::chrono::milliseconds(500), [this] {
+    for (const Meeting* meeting : std::exchange(stream, {})) {
+      spoilt |= meeting != nullptr;
+      outcome.stepped_on_spoilt_data |= spoilt && meeting == nullptr;
+    }
+    rank.process().wake();
+  });
 }
 
 void GuardedJob::GuardedRank::await_device(Time deadline, uint64_t until) {
@@ -55,7 +58,7 @@ sim::SimRank::Program GuardedJob::await_guard(GuardedRank& self, WaitState::Kind
   self.flush();
   co_await Until([&] { return passed || self.recorder.job_has_failed(); });
   self.recorder.end_wait(wait);
-  co_return true;
+  co_return passed.load();
 }
 
 sim::SimRank::Program GuardedJob::run(GuardedRank& self, Program program) {
@@ -74,12 +77,14 @@ sim::SimRank::Program GuardedJob::run(GuardedRank& self, Program program) {
     std::shared_ptr<WatchedGroup>& group = self.groups[action.group];
     const std::string name = std::to_string(action.group);
     if (!group) {
-      group = std::make_shared<WatchedGroup>(name, name, groups_[action.group], self.rank.rank());
+      group = recorder.watch(name, name, groups_[action.group], self.rank.rank());
     }
     const RecordPtr record = recorder.record(group, action.call, "", self.rank.now(), 0);
     Meeting& meeting = meeting_of(self, action);
-    if (mode_ == Mode::strict) co_await await_guard(self, WaitState::Kind::launch, record);
-    if (has_failed()) break;
+    if (mode_ == Mode::strict) {
+      const bool passed = co_await await_guard(self, WaitState::Kind::launch, record);
+      if (!passed) break;
+    }
     if (recorder.wants_flush()) self.flush();
     launch(self, &meeting);
     if (!action.is_awaited) continue;
@@ -93,6 +98,9 @@ sim::SimRank::Program GuardedJob::run(GuardedRank& self, Program program) {
   co_await Until([&] { return self.stream.empty(); });
   if (!has_failed()) co_await await_guard(self, WaitState::Kind::verification, nullptr);
   if (has_failed()) self.outcome.failure = recorder.take_failure(nullptr);
+  if (has_failed() && !recorder.job_has_failed()) {
+    self.rank.loop().locked([&] { self.agent->abandon_calls(); });
+  }
   self.rank.exit();
   co_return true;
 }

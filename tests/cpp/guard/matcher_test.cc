@@ -13,7 +13,7 @@ struct Ranks final : Matcher::Listener {
   explicit Ranks(const std::vector<Rank>& members) : matcher(std::ssize(members), true, *this) {
     for (const Rank rank : members) {
       recorders.emplace_back(false);
-      groups.push_back(std::make_shared<WatchedGroup>("g", "g", members, rank));
+      groups.push_back(recorders.back().watch("g", "g", members, rank));
     }
   }
 
@@ -123,7 +123,7 @@ TEST(GuardMatcher, RandomEventsAtWorstThrowError) {
                         .number = random.below(3 + i / 10),
                         .hash = random.below<uint64_t>(3),
                         .peer = random.below(5) - 1,
-                        .kind = random.one_in(2) ? Event::Kind::made : Event::Kind(random.below(5)),
+                        .kind = random.one_in(2) ? Event::Kind::made : Event::Kind(random.below(4)),
                         .operation = Operation(random.below(12)),
                         .needs = Needs(random.below(3)),
                         .flags = random.below<uint8_t>(8)};

@@ -139,7 +139,8 @@ class Scenario {
           program.push_back({.delay = std::chrono::seconds(3)});
         }
         for (Rank rank = size() - width_; rank < size(); ++rank) {
-          programs_[rank].insert(programs_[rank].begin() + 1, {hosts_, all_reduce(1), moment});
+          programs_[rank].insert(programs_[rank].begin(),
+                                 {{hosts_, all_reduce(1)}, {hosts_, all_reduce(1), moment}});
         }
         programs_[victim_][1].call.type = "int32";
         return job.timeline().after(moment + random_.up_to(milliseconds(60)),

@@ -1,6 +1,5 @@
 """What the guard does after a finding, in each of its modes."""
 
-import threading
 import time
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import plait.torch
+from guard.backends import hanging_group, needs_backends_in_python
 from guard.jobs import IMPATIENT, Weight, report_of, run, run_cleanly
 from ranks import Latch, die
 
@@ -161,37 +161,6 @@ def test_a_future_fails_with_the_report():
         return True
 
     assert [outcome.result for outcome in run(2, body)] == [True, True]
-
-
-def hanging_group(*, aborts):
-    """A group whose all_reduce never ends, as NCCL's does without its peer."""
-    aborted = threading.Event()
-
-    class Backend(torch._C._distributed_c10d.Backend):
-        def allreduce(self, *_):
-            aborted.wait()
-            raise RuntimeError("the communicator was aborted")
-
-        def getBackendName(self):  # noqa: N802
-            return "hanging"
-
-        def abort(self):
-            if aborts:
-                aborted.set()
-
-    kept = []
-
-    def create(_store, rank, size, _timeout):
-        kept.append(Backend(rank, size))
-        return kept[-1]
-
-    dist.Backend.register_backend("hanging", create, devices=["cpu"])
-    return dist.new_group(backend="hanging")
-
-
-needs_backends_in_python = pytest.mark.skipif(
-    torch.__version__ < (2, 14), reason="this PyTorch has no backends in Python"
-)
 
 
 @needs_backends_in_python

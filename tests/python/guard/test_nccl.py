@@ -65,6 +65,35 @@ def test_a_mismatch_is_reported_and_no_rank_steps():
     assert not any("stepped" in outcome.output for outcome in outcomes)
 
 
+def test_a_batched_send_that_does_not_fit_is_reported_and_no_rank_steps():
+    def body(rank):
+        connect(rank)
+        message = (
+            dist.P2POp(dist.irecv, ones(4).int(), 0) if rank else dist.P2POp(dist.isend, ones(4), 1)
+        )
+        for work in dist.batch_isend_irecv([message]):
+            work.wait()
+        Weight().step()
+
+    outcomes = run(2, body, **NCCL)
+    assert "a send does not fit its receive" in report_of(outcomes)
+    assert not any("stepped" in outcome.output for outcome in outcomes)
+
+
+def test_ddp_is_freed_from_a_rank_that_has_left():
+    def body(rank):
+        connect(rank)
+        model = DistributedDataParallel(network().cuda())
+        for _ in range(3 if rank else 4):
+            model(ones(8)).sum().backward()  # backward
+            torch.cuda.synchronize()
+        Weight().step()
+
+    error = run(2, body, **NCCL)[0].error
+    assert site(body, "backward") in error
+    assert "left the job" in error
+
+
 def test_strict_leaves_the_output_untouched():
     def body(rank):
         connect(rank)

@@ -142,7 +142,7 @@ c10::intrusive_ptr<c10d::ProcessGroup> OperatorReader::group(Arguments arguments
 std::optional<c10::Device> OperatorReader::device(Arguments arguments) const {
   TensorPointers tensors = tensors_at(arguments, inputs_);
   if (tensors.empty()) tensors = tensors_at(arguments, outputs_);
-  if (tensors.empty() || tensors[0]->key_set().has_backend(c10::BackendComponent::MetaBit)) {
+  if (tensors.empty() || tensors[0]->device().is_meta()) {
     return std::nullopt;
   }
   return tensors[0]->device();

@@ -14,6 +14,9 @@
 namespace plait::adapter {
 namespace {
 
+thread_local std::optional<std::vector<GuardedWork::Call>> open_batch;
+thread_local bool is_suspended = false;
+
 class GuardKernel final : public c10::OperatorKernel {
  public:
   GuardKernel(OperatorReader reader, const c10::FunctionSchema& schema)
@@ -41,24 +44,22 @@ class GuardKernel final : public c10::OperatorKernel {
     }
     blocked.reset();
 
-    if (auto work = returns_work_ ? stack->back().toCustomClass<c10d::Work>() : nullptr) {
+    if (open_batch) {  // Its Work is null, or a placeholder.
+      open_batch->push_back(std::move(*call));
+    } else if (auto work = returns_work_ ? stack->back().toCustomClass<c10d::Work>() : nullptr) {
       stack->back() = c10::intrusive_ptr<c10d::Work>(
           c10::make_intrusive<GuardedWork>(std::move(work), std::move(*call)));
-      return;
-    }
-    // NCCL returns no Work for a blocking call, nor for one inside a batch.
-    if (!call->device.is_cpu()) session.note_stream(call->device);
-    if (is_asynchronous) {
-      session.guard().complete_unseen(call->record);
-    } else {
-      session.guard().complete(call->record);
+    } else if (is_asynchronous) {  // In a batch that C++ code has begun.
+      call->complete_unseen();
+    } else {  // NCCL returns no Work for a blocking call.
+      call->complete();
     }
   }
 
  private:
   // Nothing for a call that the guard does not watch, or that no backend will take.
   std::optional<GuardedWork::Call> record(OperatorReader::Arguments arguments) const {
-    std::shared_ptr<GuardSession> session = GuardSession::current();
+    std::shared_ptr<GuardSession> session = is_suspended ? nullptr : GuardSession::current();
     const std::optional<c10::Device> device = session ? reader_.device(arguments) : std::nullopt;
     if (!device) return std::nullopt;
     const GuardSession::Target target = session->target(reader_.group(arguments), device->type());
@@ -72,7 +73,7 @@ class GuardKernel final : public c10::OperatorKernel {
     call.on_device = !device->is_cpu();
     if (target.ignores_tags) call.tag = 0;
     const WithoutGil unlocked;
-    guard::RecordPtr record = session->raising(
+    guard::RecordPtr record = GuardSession::raising(
         [&] { return session->guard().record(target.group, std::move(call), is_in_backward()); });
     return GuardedWork::Call{std::move(session), std::move(record), *device, is_from_any};
   }
@@ -83,6 +84,23 @@ class GuardKernel final : public c10::OperatorKernel {
 };
 
 }  // namespace
+
+void begin_batch() { open_batch.emplace(); }
+
+c10::intrusive_ptr<c10d::Work> end_batch(c10d::Work* work) {
+  std::vector calls =
+      std::exchange(open_batch, std::nullopt).value_or(std::vector<GuardedWork::Call>());
+  if (calls.empty() || work == nullptr) {
+    for (const GuardedWork::Call& call : calls) call.complete();
+    return nullptr;
+  }
+  GuardedWork::Call last = std::move(calls.back());
+  calls.pop_back();
+  return c10::make_intrusive<GuardedWork>(c10::intrusive_ptr<c10d::Work>::reclaim_copy(work),
+                                          std::move(last), std::move(calls));
+}
+
+void suspend_guard(bool suspend) { is_suspended = suspend; }
 
 std::vector<std::string> install_guard_kernels() {
   static auto& library = *new torch::Library(torch::Library::IMPL, "c10d",

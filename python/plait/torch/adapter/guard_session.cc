@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/autograd/engine.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -58,12 +59,38 @@ void close_gloo_connections(c10d::Backend& backend) {
   }
 }
 
+Seconds longest_timeout() {
+  const pybind11::gil_scoped_acquire gil;
+  return Seconds(
+      pybind11::module_::import("plait.torch._guard").attr("longest_timeout")().cast<double>());
+}
+
+// On a GPU, DDP and FSDP call from a thread of autograd's, which runs none of the user's code. Such
+// calls get the line at which the thread that starts the guard has called backward().
+ContextOptions with_lines_for_backward(ContextOptions options) {
+  options.call_site = [find = std::move(options.call_site), caller = PyThread_get_thread_ident()] {
+    thread_local std::pair<int, std::string> known(-1, "");  // Of the last backward pass.
+    std::string call_site = find();
+    if (!call_site.empty() || !is_in_backward()) return call_site;
+    if (const int pass = torch::autograd::get_current_graph_task_id(); pass != known.first) {
+      const pybind11::gil_scoped_acquire gil;
+      known = {pass, pybind11::str(
+                         pybind11::module_::import("plait._core").attr("call_site_of")(caller))};
+    }
+    return known.second;
+  };
+  return options;
+}
+
 }  // namespace
 
+bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
+
 GuardSession::GuardSession(const ContextOptions& context, guard::Mode mode)
-    : guard_(context, {.mode = mode,
-                       .abort = [this](uint64_t id) { abort(id); },
-                       .mark_devices = [this] { return mark_streams(); }}) {}
+    : guard_(with_lines_for_backward(context), {.mode = mode,
+                                                .abort = [this](uint64_t id) { abort(id); },
+                                                .mark_devices = [this] { return mark_streams(); },
+                                                .longest_timeout = longest_timeout}) {}
 
 std::shared_ptr<GuardSession> GuardSession::current() {
   const ScopedLock lock(current_session->mutex);
@@ -82,7 +109,7 @@ void GuardSession::make_current(std::shared_ptr<GuardSession> session) {
 GuardSession::Entry GuardSession::describe(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
                                            c10::DeviceType device) {
   const c10::intrusive_ptr<c10d::Backend> backend = group->getBackend(device);
-  Entry entry{c10::weak_intrusive_ptr(group), c10::weak_intrusive_ptr(backend), {}};
+  Entry entry{c10::weak_intrusive_ptr(group), {}};
   std::optional<std::tuple<std::string, std::string, std::vector<Rank>>> facts;
   {
     const pybind11::gil_scoped_acquire gil;
@@ -108,28 +135,23 @@ GuardSession::Target GuardSession::target(const c10::intrusive_ptr<c10d::Process
   lock.unlock();
   Entry entry = describe(group, device);
   lock.lock();
-  std::erase_if(entries_, [this](const auto& each) {
-    const Entry& other = each.second;
-    if (other.group.expired() && other.target.group) guard_.forget(*other.target.group);
-    return other.group.expired();
-  });
-  for (const auto& [other_key, other] : entries_) {
-    const bool is_same = other.backend._unsafe_get_target() == entry.backend._unsafe_get_target();
-    if (is_same && other_key.first == key.first) entry.target = other.target;
-  }
+  std::erase_if(entries_, [](const auto& each) { return each.second.group.expired(); });
   return entries_.try_emplace(key, std::move(entry)).first->second.target;
 }
 
 void GuardSession::abort(uint64_t id) {
-  c10::intrusive_ptr<c10d::Backend> backend;
+  c10::intrusive_ptr<c10d::ProcessGroup> group;
+  c10::DeviceType device{};
   {
     const ScopedLock lock(mutex_);
-    const auto found = std::ranges::find_if(entries_, [id](const auto& each) {
-      return each.second.target.group && guard::Guard::id_of(*each.second.target.group) == id;
-    });
-    if (found != entries_.end()) backend = found->second.backend.lock();
+    for (const auto& [key, entry] : entries_) {
+      if (group || !entry.target.group || guard::Guard::id_of(*entry.target.group) != id) continue;
+      group = entry.group.lock();
+      device = key.second;
+    }
   }
-  if (!backend) return;
+  if (!group) return;
+  const c10::intrusive_ptr<c10d::Backend> backend = group->getBackend(device);
   backend->abort();
   if (backend->getBackendName() == "gloo") close_gloo_connections(*backend);
 }

@@ -13,6 +13,9 @@
 
 namespace plait::adapter {
 
+// Whether the calling thread runs a backward pass.
+bool is_in_backward();
+
 // The guard of one default process group, from its creation to its destruction, and what it knows
 // of PyTorch's groups and streams. Safe on any thread. `mutex_` guards those two lists.
 class GuardSession {
@@ -39,8 +42,15 @@ class GuardSession {
 
   // Calls `function`, and throws the guard's errors as PyTorch's.
   template <typename Function>
-  auto raising(const Function& function) const {
-    return translating(timeout_, function);
+  static auto raising(const Function& function) {
+    try {
+      return function();
+    } catch (const Error& error) {
+      std::rethrow_exception(backend_error(error.what()));
+    }
+  }
+  void check(const guard::RecordPtr& call) {
+    raising([&] { guard_.check(call); });
   }
   // For a catch block around a backend's call. Returns the guard's report as an exception, if it
   // has one, and else the backend's own.
@@ -49,7 +59,6 @@ class GuardSession {
  private:
   struct Entry {
     c10::weak_intrusive_ptr<c10d::ProcessGroup> group;  // Keeps its address from being reused.
-    c10::weak_intrusive_ptr<c10d::Backend> backend;
     Target target;
   };
   using Key = std::pair<const c10d::ProcessGroup*, c10::DeviceType>;
@@ -61,8 +70,6 @@ class GuardSession {
   Mutex mutex_;
   std::map<Key, Entry> entries_ PLAIT_GUARDED_BY(mutex_);
   std::vector<c10::Stream> streams_ PLAIT_GUARDED_BY(mutex_);
-  const Milliseconds timeout_ = std::chrono::duration_cast<Milliseconds>(
-      std::min<Seconds>(default_timeout(), std::chrono::years(100)));
   guard::Guard guard_;  // Last, since its threads use the rest.
 };
 

@@ -4,6 +4,8 @@
 
 #include <torch/csrc/autograd/engine.h>
 
+#include <list>
+
 namespace plait::adapter {
 namespace {
 
@@ -18,6 +20,7 @@ void mark_wait_after_backward(const GuardedWork::Call& call,
     // If a callback throws, the wait ends with the list of callbacks.
     auto wait = std::make_shared<std::optional<BackendWait>>();
     wait->emplace(*call.session, call.record, /*has_timeout=*/false);
+    call.session->check(call.record);
     torch::autograd::Engine::get_default_engine().queue_callback([wait] { wait->reset(); });
   });
 }
@@ -40,26 +43,35 @@ void forward_result(const GuardedWork::Call& call, Future& from, Future& to) {
 
 }  // namespace
 
-bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
-
 BackendWait::BackendWait(GuardSession& session, const guard::RecordPtr& call, bool has_timeout)
-    : session_(session), id_(session.raising([&] {
-        return session.guard().begin_wait(call, has_timeout, is_in_backward());
-      })) {}
+    : session_(session), id_(session.guard().begin_wait(call, has_timeout, is_in_backward())) {}
+
+void GuardedWork::Call::complete(Rank source) const {
+  if (!device.is_cpu()) session->note_stream(device);
+  session->guard().complete(record, source);
+}
+
+// DDP has its streams wait at the end of the backward pass. The program may block on the device
+// right after that, and never reach its step.
+void GuardedWork::Call::complete_unseen() const {
+  if (!device.is_cpu()) session->note_stream(device);
+  if (!is_in_backward()) return session->guard().complete_unseen(record);
+  torch::autograd::Engine::get_default_engine().queue_callback([*this] { complete(); });
+}
 
 void GuardedWork::complete() {
-  if (!call_.device.is_cpu()) call_.session->note_stream(call_.device);
   Rank source = guard::kAnyMember;
   try {
     if (call_.is_from_any) source = work_->sourceRank();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the backend cannot tell.
   }
-  call_.session->guard().complete(call_.record, source);
+  call_.complete(source);
+  for (const Call& other : other_calls_) other.complete();
 }
 
 // A program that polls must not spin for ever on a call that the guard has given up.
 bool GuardedWork::isCompleted() {
-  call_.session->raising([&] { call_.session->guard().check(call_.record); });
+  call_.session->check(call_.record);
   const bool completed = work_->isCompleted();
   if (completed && !call_.is_from_any) complete();
   return completed;
@@ -67,13 +79,18 @@ bool GuardedWork::isCompleted() {
 
 bool GuardedWork::wait(Milliseconds timeout) {
   GuardSession& session = *call_.session;
-  std::optional<BackendWait> blocked(std::in_place, session, call_.record, timeout != kNoTimeout);
+  const bool has_timeout = timeout != kNoTimeout;
+  std::optional<BackendWait> blocked(std::in_place, session, call_.record, has_timeout);
+  session.check(call_.record);
   bool finished = false;
   try {
+    std::list<BackendWait> also_blocked;
+    for (const Call& other : other_calls_)
+      also_blocked.emplace_back(session, other.record, has_timeout);
     finished = work_->wait(timeout);
   } catch (...) {
     blocked.reset();
-    const auto stage = timeout == kNoTimeout ? guard::Stage::wait : guard::Stage::timed_wait;
+    const auto stage = has_timeout ? guard::Stage::timed_wait : guard::Stage::wait;
     std::rethrow_exception(session.explain(call_.record, stage));
   }
   blocked.reset();
@@ -82,7 +99,7 @@ bool GuardedWork::wait(Milliseconds timeout) {
   if (c10d::allow_inflight_collective_as_graph_input()) {
     c10d::unregister_work(c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(this));
   }
-  session.raising([&] { session.guard().check(call_.record); });
+  session.check(call_.record);
   return finished;
 }
 
@@ -98,9 +115,9 @@ void GuardedWork::blockCurrentStream() {
 
 c10::intrusive_ptr<Future> GuardedWork::getFuture() {
   c10::intrusive_ptr<Future> inner = work_->getFuture();
+  for (const Call& other : other_calls_) other.complete_unseen();
   if (!call_.device.is_cpu()) {  // Such a future is complete at once, and holds up a stream.
-    call_.session->note_stream(call_.device);
-    call_.session->guard().complete_unseen(call_.record);
+    call_.complete_unseen();
     return inner;
   }
   std::unique_lock lock(mutex_);

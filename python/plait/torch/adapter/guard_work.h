@@ -8,8 +8,7 @@
 
 namespace plait::adapter {
 
-// Marks the calling thread as blocked in a backend's call, for a scope. It throws what the guard
-// has found. It borrows `session`.
+// Marks the calling thread as blocked in a backend's call, for a scope. It borrows `session`.
 class BackendWait {
  public:
   BackendWait(GuardSession& session, const guard::RecordPtr& call, bool has_timeout);
@@ -22,9 +21,6 @@ class BackendWait {
   const uint64_t id_;
 };
 
-// Whether the calling thread runs a backward pass.
-bool is_in_backward();
-
 // A backend's Work, which also tells the guard when the program waits for the call, and when it
 // goes on. Any thread may use it; `mutex_` of the base class guards `future_`.
 class GuardedWork final : public c10d::Work {
@@ -34,10 +30,17 @@ class GuardedWork final : public c10d::Work {
     guard::RecordPtr record;
     c10::Device device;
     bool is_from_any = false;  // A receive from any member.
+
+    void complete(Rank source = guard::kAnyMember) const;
+    void complete_unseen() const;
   };
 
-  GuardedWork(c10::intrusive_ptr<c10d::Work> work, Call call)
-      : Work(-1, work->retrieveOpType()), work_(std::move(work)), call_(std::move(call)) {}
+  // The Work of a batch also stands for the batch's `other_calls`.
+  GuardedWork(c10::intrusive_ptr<c10d::Work> work, Call call, std::vector<Call> other_calls = {})
+      : Work(-1, work->retrieveOpType()),
+        work_(std::move(work)),
+        call_(std::move(call)),
+        other_calls_(std::move(other_calls)) {}
 
   bool isCompleted() override;
   bool wait(Milliseconds timeout) override;
@@ -67,6 +70,7 @@ class GuardedWork final : public c10d::Work {
 
   const c10::intrusive_ptr<c10d::Work> work_;
   const Call call_;
+  const std::vector<Call> other_calls_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
 

@@ -71,7 +71,7 @@ void start_guard(const std::string& mode, Rank rank, int size, c10d::Store* stor
 void verify_calls() {
   const WithoutGil unlocked;
   if (const std::shared_ptr<GuardSession> session = GuardSession::current()) {
-    session->raising([&] { session->guard().verify(); });
+    GuardSession::raising([&] { session->guard().verify(); });
   }
 }
 
@@ -102,6 +102,9 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
   module.def("create_subgroup", &create_subgroup);
   module.def("close_all", &SharedContext::close_all);
   module.def("install_guard_kernels", &install_guard_kernels);
+  module.def("begin_batch", &begin_batch);
+  module.def("end_batch", &end_batch);
+  module.def("suspend_guard", &suspend_guard);
   module.def("start_guard", &start_guard);
   module.def("verify_calls", &verify_calls);
   module.def("stop_guard", &stop_guard);

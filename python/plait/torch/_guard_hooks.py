@@ -1,0 +1,47 @@
+"""Tells the guard what does not pass PyTorch's dispatcher: batches, and simulated calls."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+
+def follow_batches(adapter: Any) -> None:
+    """A program waits for a batch, as of `batch_isend_irecv`, through one Work made at its end."""
+    group_class: Any = dist.ProcessGroup
+    start, end = group_class._start_coalescing, group_class._end_coalescing
+
+    def start_batch(group: Any, *arguments: Any, **options: Any) -> None:
+        start(group, *arguments, **options)
+        adapter.begin_batch()
+
+    def end_batch(group: Any, *arguments: Any, **options: Any) -> Any:
+        work = None
+        try:
+            work = end(group, *arguments, **options)
+        finally:
+            work = adapter.end_batch(work) or work
+        return work
+
+    group_class._start_coalescing, group_class._end_coalescing = start_batch, end_batch
+
+
+def hide_estimates(adapter: Any) -> None:
+    """Inductor has NCCL simulate calls to time them, perhaps on some ranks only."""
+    estimator = c10d._time_estimator
+
+    @functools.wraps(estimator)
+    @contextlib.contextmanager
+    def unwatched_estimator(*arguments: Any, **options: Any) -> Iterator[Any]:
+        with estimator(*arguments, **options) as estimate:
+            adapter.suspend_guard(True)
+            try:
+                yield estimate
+            finally:
+                adapter.suspend_guard(False)
+
+    for module in (c10d, dist):
+        module._time_estimator = unwatched_estimator  # type: ignore[attr-defined]
