@@ -252,8 +252,9 @@ std::optional<Failure> Agent::blame_departures(const Record& record) const {
 
 void Agent::fail_group(const Record& record) {
   const std::optional<Failure> failure = blame_departures(record);
+  const bool is_first = !recorder_.unraised_failure();
   if (!failure || !recorder_.fail(*failure, record.group.get())) return;
-  policy_.report(failure->text);
+  if (is_first || policy_.mode == Mode::warn) policy_.report(failure->text);
   if (policy_.mode != Mode::warn) delegate_.on_failure(*failure, record.group.get());
 }
 
@@ -321,7 +322,8 @@ void Agent::on_probed(bool drained) {
   for (const RecordPtr& record : orphans) fail_group(*record);
   if (drained || !orphans.empty()) {
     recorder_.drain(below);
-    long_waits_.erase(kDeviceWait);
+    // The probe says nothing about a later call, whose stall the coordinator will not repeat.
+    if (found != long_waits_.end() && found->second.stall->call < below) long_waits_.erase(found);
   }
   flush();
   watch_devices();

@@ -28,6 +28,8 @@ uint64_t shape_of(const Call& call) {
 
 Needs needs_of(const Call& call, MemberIndex self) {
   using enum Operation;
+  // Whatever a stream runs next is stuck behind the call until all have come, also behind a send.
+  if (call.on_device && call.count > 0) return Needs::all;
   const bool is_root = call.peer == self;
   switch (call.operation) {
     case send:

@@ -217,14 +217,13 @@ void Matcher::touch(ProcessId rank) {
 std::vector<Rank> Matcher::advance() {
   std::vector<Rank> changed;
   while (!changed_.empty()) {
-    changed.push_back(changed_.back());
+    const Rank rank = changed_.back();
     changed_.pop_back();
-    ranks_[changed.back()].changed = false;
-    replay(changed.back());
-    if (changed.size() < 4 * ranks_.size() && !changed_.empty()) continue;
-    std::ranges::sort(changed);
-    changed.erase(std::ranges::unique(changed).begin(), changed.end());
+    ranks_[rank].changed = false;
+    if (!std::exchange(ranks_[rank].listed, true)) changed.push_back(rank);
+    replay(rank);
   }
+  for (const Rank rank : changed) ranks_[rank].listed = false;
   return changed;
 }
 

@@ -137,7 +137,8 @@ class Matcher {
     uint64_t steps_done = 0;
     uint64_t drained = 0;
     bool departed = false;
-    bool changed = false;
+    bool changed = false;  // It is in `changed_`,
+    bool listed = false;   // or in the result of the running advance().
   };
 
   const OpenCall* find(ProcessId rank, uint64_t call) const;

@@ -45,7 +45,7 @@ struct Declaration {
   void write(Writer& writer) const;
 };
 
-// Whose data a call's result is made of.
+// Who must have reached a call before a rank can go on past it.
 enum class Needs : uint8_t { nobody, source, all };
 
 // One step of a rank's program. A rank numbers all its calls from 0; that is a call's "index".

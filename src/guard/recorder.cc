@@ -167,7 +167,10 @@ void Recorder::drop_oldest_record() {
 void Recorder::mark_completed(const RecordPtr& record) {
   record->completed = true;
   const uint64_t index = record->event.call;
-  if (record->call.on_device) last_device_calls_[record->group->id] = record;
+  if (const Call& call = record->call; call.on_device) {
+    last_device_calls_[{record->group->id, is_transfer(call.operation) ? call.peer : kAnyMember}] =
+        record;
+  }
   Event* const last = update_.events.empty() ? nullptr : &update_.events.back();
   if (last != nullptr && last->kind == Event::Kind::made && last->call == index) {
     last->flags |= Event::completed_at_once;
@@ -246,7 +249,8 @@ bool Recorder::fail(const Failure& failure, WatchedGroup* group) {
   const ScopedLock lock(mutex_);
   std::optional<Failure>& slot = group != nullptr ? group->failure : job_failure_;
   if (job_failure_ || slot) return false;
-  slot = unraised_ = failure;
+  slot = failure;
+  if (group == nullptr || !unraised_) unraised_ = failure;
   has_failure_.store(true, std::memory_order_release);
   job_has_failed_.store(group == nullptr, std::memory_order_release);
   return true;

@@ -119,7 +119,8 @@ class Recorder {
   // Null if the call has been forgotten.
   RecordPtr find(uint64_t index) const;
   Description describe(uint64_t index) const;
-  // For each healthy group, its last completed call that a device may not have finished.
+  // The last completed calls of healthy groups that a device may not have finished, one for each
+  // set of partners.
   std::vector<RecordPtr> last_device_calls() const;
   std::vector<uint64_t> group_ids() const;
 
@@ -144,7 +145,8 @@ class Recorder {
   bool flush_next_call_ PLAIT_GUARDED_BY(mutex_) = false;
   uint64_t next_index_ PLAIT_GUARDED_BY(mutex_) = 0;
   uint64_t settled_ PLAIT_GUARDED_BY(mutex_) = 0;
-  std::map<uint64_t, RecordPtr> last_device_calls_ PLAIT_GUARDED_BY(mutex_);  // By group.
+  // By group, and by the peer of a send or a receive.
+  std::map<std::pair<uint64_t, Rank>, RecordPtr> last_device_calls_ PLAIT_GUARDED_BY(mutex_);
   bool is_verified_ PLAIT_GUARDED_BY(mutex_) = true;
   uint64_t verifying_ PLAIT_GUARDED_BY(mutex_) = 0;  // The wait that no event has followed.
   std::vector<Wait> waits_ PLAIT_GUARDED_BY(mutex_);

@@ -19,6 +19,7 @@ void GuardedJob::GuardedRank::on_failure(const Failure& /*failure*/,
                                          const WatchedGroup* /*group*/) {
   outcome.heard = std::min(outcome.heard, rank.now());
   rank.process().timeline().after(std::chrono::milliseconds(500), [this] {
+    aborted = true;
     for (const Meeting* meeting : std::exchange(stream, {})) {
       spoilt |= meeting != nullptr;
       outcome.stepped_on_spoilt_data |= spoilt && meeting == nullptr;
@@ -118,7 +119,7 @@ GuardedJob::Meeting& GuardedJob::meeting_of(GuardedRank& self, const Action& act
   const int number = ++self.counts[{action.group, from, to}];
   Meeting& meeting = meetings_
                          .try_emplace({action.group, from, to, number},
-                                      from < 0 ? members.size() : 2, shape_of(call))
+                                      from < 0 ? members.size() : 2, shape_of(call), from)
                          .first->second;
   meeting.differs |= meeting.shape != shape_of(call);
   if (++meeting.made == meeting.size && meeting.differs) {
@@ -128,6 +129,7 @@ GuardedJob::Meeting& GuardedJob::meeting_of(GuardedRank& self, const Action& act
 }
 
 void GuardedJob::launch(GuardedRank& self, Meeting* meeting) {
+  if (self.aborted) return;
   ++self.launched;
   self.stream.push_back(meeting);
   if (self.stream.size() == 1) run_stream(self.rank.rank());
@@ -154,7 +156,7 @@ void GuardedJob::run_stream(Rank first) {
                           return ranks_[rank].spoilt;
                         });
     for (const Rank rank : std::exchange(meeting.ready, {})) {
-      ranks_[rank].spoilt = spoils;
+      ranks_[rank].spoilt |= spoils && rank != meeting.sender;
       ranks_[rank].stream.pop_front();
       pending.push_back(rank);
     }

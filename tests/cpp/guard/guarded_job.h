@@ -50,6 +50,7 @@ class GuardedJob {
   struct Meeting {
     size_t size = 0;
     uint64_t shape = 0;
+    Rank sender = -1;  // No data reaches it.
     size_t made = 0;
     std::vector<Rank> ready = {};
     bool differs = false;
@@ -72,6 +73,7 @@ class GuardedJob {
     std::deque<Meeting*> stream;                        // Null is a step.
     uint64_t launched = 0;
     bool spoilt = false;
+    bool aborted = false;
     Outcome outcome;
   };
 

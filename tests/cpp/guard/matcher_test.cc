@@ -2,6 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include <cstdio>
+#include <numeric>
+
+#include "base/environment.h"
 #include "guard/recorder.h"
 #include "simulator/timeline.h"
 
@@ -108,6 +112,34 @@ TEST(GuardMatcher, ReceivesFromAnyRankThatEndOutOfOrderRaiseNoAlarm) {
   ranks.deliver(1);
   EXPECT_EQ(ranks.differences, 0);
   EXPECT_EQ(ranks.matcher.settled(0), 2U);
+}
+
+// Prints what an event costs the coordinator.
+TEST(GuardMatcher, SettlesTheCallsOfAThousandRanks) {
+  constexpr int kSize = 1024;
+  const uint64_t calls = environment::variable("PLAIT_LONG_TESTS").empty() ? 100 : 5000;
+  std::vector<Rank> members(kSize);
+  std::iota(members.begin(), members.end(), 0);
+  Ranks ranks({0});
+  Matcher matcher(kSize, true, ranks);
+  for (const Rank rank : members) matcher.declare(rank, {1, 0, "world", members});
+  const Time start = SystemClock().now();
+  for (uint64_t first = 0; first < calls; first += 50) {
+    for (const Rank rank : members) {
+      for (uint64_t call = first; call < first + 50; ++call) {
+        matcher.apply(rank, {.call = call,
+                             .group = 1,
+                             .number = static_cast<int64_t>(call + 1),
+                             .hash = 1,
+                             .needs = Needs::all,
+                             .flags = Event::gated | Event::completed_at_once});
+      }
+      matcher.advance();
+    }
+  }
+  const Seconds elapsed = SystemClock().now() - start;
+  std::puts(str_format("{:.0f} ns an event", elapsed.count() * 1e9 / kSize / calls).c_str());
+  for (const Rank rank : members) ASSERT_EQ(matcher.settled(rank), calls);
 }
 
 // An Error makes the transport drop the sender. Anything else would fail the coordinator's loop.

@@ -55,7 +55,9 @@ class Scenario {
     std::string text = str_format(" victim {}, on a device: {}, strict: {}", victim_, on_device_,
                                   mode_ == Mode::strict);
     for (const sim::SimRank& rank : guarded_.job().ranks()) {
-      for (const std::string& warning : rank.warnings()) text += '\n' + warning;
+      text += str_format("\nrank {} {}", rank.rank(), rank.finished() ? "has ended" : "hangs");
+      for (const std::string& warning : rank.warnings()) text += "\n  " + warning;
+      for (const std::string& line : guarded_.outcome(rank.rank()).printed) text += "\n  " + line;
     }
     return text;
   }
