@@ -1,4 +1,4 @@
-"""A rank of run.py's guard section: `guard_cost.py calls|ddp|report ARGUMENT FOLDER`."""
+"""A rank of run.py's guard section: `guard_cost.py calls|ddp|report ROUNDS FOLDER`."""
 
 import json
 import random
@@ -6,7 +6,8 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,7 +20,7 @@ from plait.bench._measure import RESULTS_FILE
 from plait.torch import _guard
 
 STEPS_PER_ROUND = 32
-MISMATCHES = 30
+MISMATCHES_PER_ROUND = 6
 
 
 @contextmanager
@@ -30,29 +31,36 @@ def debug_detail() -> Iterator[None]:
     dist.set_debug_level(dist.DebugLevel.OFF)
 
 
-def time_calls(contender: str, folder: Path) -> None:
-    """The mean over long runs of calls, which so includes the comparing. The guard's kernels cannot
-    be removed, so each contender has a job of its own."""
+def time_calls(rounds: int, folder: Path) -> None:
+    """The mean over long runs of calls, which so includes the comparing.
+
+    Without the BackendSelect key a call goes past the guard's kernels, as if they were not there.
+    DETAIL refuses the fake backend, and so runs on Gloo.
+    """
     api = turns.join(folder)
-    if contender == "DETAIL":
-        with debug_detail():
-            group = turns.fake_group()
-    else:
-        group = turns.fake_group()
-    if contender == "guard":
-        plait.torch.guard()
-    x, calls = torch.ones(8), 200 if contender == "DETAIL" else 10_000
+    fake, x = turns.fake_group(), torch.ones(8)
+    with debug_detail():
+        checked = dist.new_group(backend="gloo")
 
-    def time_run() -> float:
+    def time_run(group: dist.ProcessGroup, calls: int, *, guarded: bool = True) -> float:
         dist.barrier()
-        start = time.perf_counter()
-        for _ in range(calls):
-            dist.all_reduce(x, group=group)
-        plait.torch.verify_calls()
-        return (time.perf_counter() - start) / calls
+        keys = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+        with nullcontext() if guarded else torch._C._ExcludeDispatchKeyGuard(keys):
+            start = time.perf_counter()
+            for _ in range(calls):
+                dist.all_reduce(x, group=group)
+            plait.torch.verify_calls()
+            return (time.perf_counter() - start) / calls
 
-    (seconds,) = turns.time_in_turns(api, {contender: time_run}, 1, 9)[contender]
-    turns.finish(api, folder, seconds)
+    on_gloo = {"Gloo": api.groups["gloo"], "DETAIL": checked}
+    runs = {name: partial(time_run, group, 20) for name, group in on_gloo.items()}
+    times = turns.time_in_turns(api, runs, rounds, 5)
+    plait.torch.guard()
+    runs = {}
+    for name, group in (("fake", fake), ("Plait", api.groups["plait"])):
+        runs[name] = partial(time_run, group, 2000, guarded=False)
+        runs[f"guarded {name}"] = partial(time_run, group, 2000)
+    turns.finish(api, folder, times | turns.time_in_turns(api, runs, rounds, 25))
 
 
 def time_ddp(rounds: int, folder: Path) -> None:
@@ -60,8 +68,7 @@ def time_ddp(rounds: int, folder: Path) -> None:
     api = turns.join(folder)
     trainer = Trainer(api.groups["gloo"], "cpu")
     with debug_detail():
-        group = dist.new_group(backend="gloo")
-    checked = Trainer(group, "cpu")
+        checked = Trainer(dist.new_group(backend="gloo"), "cpu")
 
     def second_step(trainer: Trainer) -> float:
         trainer.time_step()
@@ -81,13 +88,13 @@ def time_ddp(rounds: int, folder: Path) -> None:
     turns.finish(api, folder, turns.time_in_turns(api, contenders, rounds, STEPS_PER_ROUND))
 
 
-def time_reports(folder: Path) -> None:
+def time_reports(rounds: int, folder: Path) -> None:
     """From the last rank's call, which hangs in Gloo, until the last rank has raised."""
     context = plait.init()
     rank, size = context.world.rank, context.world.size
     plait.torch.guard()
     delays = []
-    for attempt in range(MISMATCHES):
+    for attempt in range(rounds * MISMATCHES_PER_ROUND):
         dist.init_process_group("gloo", f"file://{folder}/{attempt}", rank=rank, world_size=size)
         time.sleep(random.uniform(0, 0.1))
         called = time.monotonic()
@@ -102,10 +109,5 @@ def time_reports(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    part, argument, results = sys.argv[1], sys.argv[2], Path(sys.argv[3])
-    if part == "calls":
-        time_calls(argument, results)
-    elif part == "ddp":
-        time_ddp(int(argument), results)
-    else:
-        time_reports(results)
+    part, count, results = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
+    {"calls": time_calls, "ddp": time_ddp, "report": time_reports}[part](count, results)

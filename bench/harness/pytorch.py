@@ -86,23 +86,20 @@ def guard(session: Session) -> Iterator[Row]:
     require_torch()
     script = str(REPOSITORY / "bench/guard_cost.py")
     for ranks in session.ranks or [2]:
-        calls: dict[str, list[float]] = {"off": [], "guard": [], "DETAIL": []}
-        for _ in range(session.rounds):
-            for name, seconds in calls.items():
-                seconds.append(collect([script, "calls", name], ranks))
+        calls = collect([script, "calls", str(session.rounds)], ranks)
+        for name, base in (
+            ("guarded fake", "fake"),
+            ("guarded Plait", "Plait"),
+            ("DETAIL", "Gloo"),
+        ):
+            added = [1e6 * (on - off) for on, off in zip(calls[name], calls[base], strict=True)]
+            times = {"off": calls[base], "DETAIL" if name == "DETAIL" else "guard": calls[name]}
+            limit = 3 if base == "fake" else None
+            yield Row(f"µs a call of {base}", ranks, 32, added, at_most=limit, round_seconds=times)
         steps = collect([script, "ddp", str(session.rounds)], ranks)
-        for name, most_us, most_percent in (("guard", 3, 0.5), ("DETAIL", None, None)):
-            added = [1e6 * (on - off) for on, off in zip(calls[name], calls["off"], strict=True)]
-            yield Row(f"{name}: µs a call", ranks, 32, added, at_most=most_us, round_seconds=calls)
+        for name, most in (("guard", 0.5), ("DETAIL", None)):
             longer = [100 * (ratio - 1) for ratio in speed_ups(steps, "off", [name])]
-            yield Row(
-                f"{name}: % of a DDP step",
-                ranks,
-                0,
-                longer,
-                at_most=most_percent,
-                round_seconds=steps,
-            )
-        median, longest = collect([script, "report", ""], ranks)
+            yield Row(f"{name}: % of a step", ranks, 0, longer, at_most=most, round_seconds=steps)
+        median, longest = collect([script, "report", str(session.rounds)], ranks)
         yield Row("ms to the report, median", ranks, 0, [1e3 * median])
         yield Row("ms to the report, longest", ranks, 0, [1e3 * longest], at_most=200)

@@ -83,8 +83,9 @@ void Agent::on_message(ProcessId sender, MessageKind kind, Reader& body) {
       return;
     case Subject::poll:
       was_polled_ |= sender != coordinator_rank_;
-      recorder_.flush_after_next_call();
-      return flush();
+      // A new coordinator cannot know how many calls this rank has made.
+      if (recorder_.flush_at(body.get<uint64_t>()) || recorder_.has_declarations()) flush();
+      return;
     case Subject::query:
       return send(messenger_, sender, Subject::description,
                   to_wire(recorder_.describe(body.get<uint64_t>())));

@@ -66,7 +66,7 @@ void Coordinator::on_batch(ProcessId sender, Batch batch) {
   }
   peer.waits = std::move(waits);
   peer.device_stuck = batch.device_stuck;
-  peer.polled = false;
+  peer.polled_for = kNoCall;
   const Rank waiter = std::exchange(peer.wanted_by, -1);
   advance(waiter >= 0 ? std::vector<Rank>{sender, waiter} : std::vector<Rank>{sender});
 }
@@ -83,7 +83,7 @@ void Coordinator::on_departures(std::span<const Rank> ranks) {
 
 void Coordinator::on_difference(const std::shared_ptr<Match>& match) {
   if (inquiries_.empty() || policy_.mode == Mode::warn) inquiries_.emplace_back(messenger_, match);
-  poll_ranks(matcher_.absent(*match), -1);
+  poll_ranks(matcher_.absent(*match));
 }
 
 void Coordinator::on_lost_track() {
@@ -109,7 +109,7 @@ void Coordinator::serve_waits(ProcessId rank) {
     if (obstacle == kNoCall) {
       pass(rank, wait);
     } else {
-      poll_ranks(matcher_.unreached(rank, obstacle), rank);
+      poll_ranks(matcher_.unreached(rank, obstacle), rank, rank, obstacle);
     }
   }
 }
@@ -120,20 +120,26 @@ void Coordinator::pass(ProcessId rank, KnownWait& wait) {
   tell(rank);
 }
 
-// Also polls the ranks whose data those depend on. A rank in one of the guard's waits has sent all.
-void Coordinator::poll_ranks(const std::vector<Rank>& ranks, ProcessId wanted_by) {
-  for (const Rank rank : ranks) {
-    Peer& peer = peers_[rank];
-    const bool was_wanted = std::exchange(peer.wanted_by, wanted_by) >= 0;
-    const auto is_held = [](const KnownWait& wait) {
-      return is_guard_wait(wait.state) && !wait.passed;
-    };
-    if (!peer.polled && std::ranges::none_of(peer.waits, is_held)) {
-      peer.polled = true;
-      send(messenger_, rank, Subject::poll);
+// Has those ranks send the events that the call `call` of `rank` needs, and then the ranks whose
+// data they depend on. A late rank is told how many calls that takes, so that it need not send each
+// singly. If `waiter` is a rank, it is served again when they answer.
+void Coordinator::poll_ranks(const std::vector<Rank>& ranks, Rank waiter, ProcessId rank,
+                             uint64_t call) {
+  const auto is_held = [](const KnownWait& wait) {
+    return is_guard_wait(wait.state) && !wait.passed;
+  };
+  for (const Rank late : ranks) {
+    Peer& peer = peers_[late];
+    const uint64_t due = matcher_.calls_due(late, rank, call);
+    // A rank in one of the guard's waits has sent all.
+    if (due < peer.polled_for && std::ranges::none_of(peer.waits, is_held)) {
+      peer.polled_for = due;
+      send(messenger_, late, Subject::poll, Writer().put(due));
     }
-    const auto blockage = was_wanted || wanted_by < 0 ? std::nullopt : matcher_.blockage(rank);
-    if (blockage) poll_ranks(matcher_.unreached(rank, blockage->call), wanted_by);
+    if (waiter < 0 || std::exchange(peer.wanted_by, waiter) >= 0) continue;
+    if (const auto blockage = matcher_.blockage(late)) {
+      poll_ranks(matcher_.unreached(late, blockage->call), waiter, late, blockage->call);
+    }
   }
 }
 
@@ -212,7 +218,7 @@ void Coordinator::watch_stalls(Time now) {
     if (std::exchange(peer.holdup, holdup) == holdup) deadlocked_since[rank] = std::min(since, now);
     if (stalls[rank].empty()) continue;
     graph[rank] = stalls[rank].front().missing;
-    poll_ranks(graph[rank], -1);
+    poll_ranks(graph[rank]);
     if (holdup.kind == Holdup::Kind::returned) stalls[rank].erase(stalls[rank].begin());
   }
 

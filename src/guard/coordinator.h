@@ -61,9 +61,9 @@ class Coordinator final : private Matcher::Listener {
     bool device_stuck = false;
     Duration clock_offset = Duration::max();  // From its clock to this rank's.
     Time offset_updated = {};
-    bool polled = false;          // It owes a batch.
-    Rank wanted_by = -1;          // The rank for which it was polled.
-    uint64_t blockage = kNoCall;  // As of the last tick.
+    uint64_t polled_for = kNoCall;  // It owes a batch after this many calls.
+    Rank wanted_by = -1;            // The rank for which it was polled.
+    uint64_t blockage = kNoCall;    // As of the last tick.
     Holdup holdup = {};
     Holdup reported = {};
     Time deadlocked_since = kNever;
@@ -78,7 +78,8 @@ class Coordinator final : private Matcher::Listener {
   void advance(std::vector<Rank> also = {});
   void serve_waits(ProcessId rank);
   void pass(ProcessId rank, KnownWait& wait);
-  void poll_ranks(const std::vector<Rank>& ranks, ProcessId wanted_by);
+  void poll_ranks(const std::vector<Rank>& ranks, Rank waiter = -1, ProcessId rank = 0,
+                  uint64_t call = kNoCall);
   void tell(ProcessId rank);
   void run_inquiries();
 

@@ -9,6 +9,10 @@
 namespace plait::guard {
 namespace {
 
+// Matches are freed in bursts, which is slow in malloc. So small ones are kept for reuse.
+constexpr size_t kMaxSpares = 2048;
+constexpr size_t kLargestSpare = 64;
+
 // The members whose count is below `number`. If `source` is among them, only that one.
 std::vector<Rank> behind(const GroupState& group, const std::vector<int64_t>& counts,
                          int64_t number, Rank source) {
@@ -94,7 +98,8 @@ void Matcher::make(ProcessId rank, const Event& event) {
   }
   if (state.calls.empty()) state.first_call = event.call;
 
-  const Membership place = found->second;
+  Membership& place = found->second;
+  if ((event.flags & Event::gated) != 0) place.last_gated = event.number;
   const bool transfer = is_transfer(event.operation);
   std::shared_ptr<Match> match =
       transfer ? match_transfer(place, event) : match_collective(place, event);
@@ -126,6 +131,15 @@ void Matcher::complete(ProcessId rank, uint64_t call) {
   state.backlog.push_back({call, /*completes=*/true});
 }
 
+std::shared_ptr<Match> Matcher::new_match(GroupState& group, const Event& event, size_t size) {
+  if (spare_.empty()) return std::make_shared<Match>(&group, event, size);
+  std::shared_ptr<Match> match = std::move(spare_.back());
+  spare_.pop_back();
+  match->arrivals.clear();
+  *match = {&group, event, size, std::move(match->arrivals)};
+  return match;
+}
+
 std::shared_ptr<Match> Matcher::match_collective(const Membership& place, const Event& event) {
   GroupState& group = *place.group;
   const int64_t before = group.made[place.member];
@@ -135,8 +149,7 @@ std::shared_ptr<Match> Matcher::match_collective(const Membership& place, const 
   if (event.number <= group.retired) return nullptr;
   const auto position = static_cast<size_t>(event.number - group.retired - 1);
   if (position == group.open.size()) {
-    group.open.push_back(std::make_shared<Match>(&group, event, group.members.size()));
-    group.open.back()->arrivals.reserve(std::min<size_t>(group.members.size(), 8));
+    group.open.push_back(new_match(group, event, group.members.size()));
   }
   return group.open.at(position);
 }
@@ -153,7 +166,7 @@ std::shared_ptr<Match> Matcher::match_transfer(const Membership& place, const Ev
   auto& queue = entry->second;
   if (queue.empty() || queue.front()->first.operation == event.operation) {
     ++unpaired_;
-    return queue.emplace_back(std::make_shared<Match>(&group, event, 2));
+    return queue.emplace_back(new_match(group, event, 2));
   }
   std::shared_ptr<Match> match = std::move(queue.front());
   queue.pop_front();
@@ -245,10 +258,12 @@ void Matcher::replay(ProcessId rank) {
 }
 
 void Matcher::reach(OpenCall& call) {
-  const std::shared_ptr<Match> match = call.match;
+  // A transfer has no other owner than its calls, which retire() resets.
+  const auto kept = is_transfer(call.match->first.operation) ? call.match : nullptr;
+  Match* const match = call.match.get();
   Match::Arrival& arrival = match->arrivals[call.arrival];
   if (std::exchange(arrival.reached, true)) return;
-  const bool transfer = is_transfer(match->first.operation);
+  const bool transfer = kept != nullptr;
   match->source_reached |= call.is_source;
   if (!transfer) match->group->reached[arrival.member] = match->first.number;
   if (++match->reached == match->size) {
@@ -285,7 +300,11 @@ void Matcher::retire(Match& match) {
 
 void Matcher::retire_up_to(GroupState& group, int64_t number) {
   for (; group.retired < number && !group.open.empty(); ++group.retired) {
-    retire(*group.open.front());
+    std::shared_ptr<Match>& match = group.open.front();
+    retire(*match);
+    if (match.use_count() == 1 && spare_.size() < kMaxSpares && match->size <= kLargestSpare) {
+      spare_.push_back(std::move(match));
+    }
     group.open.pop_front();
   }
   group.retired = std::max(group.retired, number);
@@ -371,6 +390,17 @@ std::vector<Rank> Matcher::absent(const Match& match) const {
   const GroupState& group = *match.group;
   if (is_transfer(match.first.operation)) return {group.members[match.first.peer]};
   return behind(group, group.made, match.first.number, kAnyMember);
+}
+
+uint64_t Matcher::calls_due(ProcessId late, ProcessId rank, uint64_t index) const {
+  const RankState& state = ranks_[late];
+  const uint64_t known = state.first_call + state.calls.size();
+  const OpenCall* const call = find(rank, index);
+  if (call == nullptr || is_transfer(call->match->first.operation)) return known + 1;
+  const GroupState& group = *call->match->group;
+  const auto place = state.groups.find(group.id);
+  const int64_t made = place != state.groups.end() ? group.made[place->second.member] : INT64_MAX;
+  return known + std::max<int64_t>(ranks_[rank].groups.at(group.id).last_gated - made, 1);
 }
 
 }  // namespace plait::guard

@@ -109,6 +109,9 @@ class Matcher {
   std::vector<Rank> absent(ProcessId rank, const WaitState& wait) const;
   // The same for any open match.
   std::vector<Rank> absent(const Match& match) const;
+  // At least how many calls `late` will have made in all, once it has caught up with what `rank`
+  // waits for in the group of that call. Always more than it is known to have made.
+  uint64_t calls_due(ProcessId late, ProcessId rank, uint64_t call) const;
 
  private:
   struct OpenCall {
@@ -127,6 +130,7 @@ class Matcher {
   struct Membership {
     GroupState* group;
     MemberIndex member;
+    int64_t last_gated = 0;  // The number of a collective.
   };
   struct RankState {
     std::unordered_map<uint64_t, Membership> groups;
@@ -145,6 +149,7 @@ class Matcher {
   OpenCall* find(ProcessId rank, uint64_t call);
   void make(ProcessId rank, const Event& event);
   void complete(ProcessId rank, uint64_t call);
+  std::shared_ptr<Match> new_match(GroupState& group, const Event& event, size_t size);
   std::shared_ptr<Match> match_collective(const Membership& place, const Event& event);
   std::shared_ptr<Match> match_transfer(const Membership& place, const Event& event);
   void compare(const std::shared_ptr<Match>& match, const Event& event);
@@ -165,6 +170,7 @@ class Matcher {
   std::unordered_map<uint64_t, GroupState> groups_;
   std::vector<RankState> ranks_;
   std::vector<Rank> changed_;
+  std::vector<std::shared_ptr<Match>> spare_;
 };
 
 }  // namespace plait::guard

@@ -20,7 +20,7 @@ enum class Subject : uint8_t {
   description,
   // To an agent.
   progress,
-  poll,     // Send a batch now, or else after the next call. It has no body.
+  poll,     // Send a batch as soon as you have made this many calls in all (u64).
   query,    // Describe your call of this index (u64).
   finding,  // A Failure that ends the job.
   // To all. The sender is about to leave, and may not have finished its calls. It has no body.

@@ -143,10 +143,14 @@ RecordPtr Recorder::append(RecordPtr record, Time now) {
     event.hash = 0;
   }
   add_event(event);
-  if (std::exchange(flush_next_call_, false)) wants_flush_.store(true, std::memory_order_relaxed);
+  if (next_index_ == flush_at_) wants_flush_.store(true, std::memory_order_relaxed);
   records_.push_back(record);
   listed_parts_ += listed_parts(call);
   while (records_.size() > kMaxOpenCalls || listed_parts_ > kMaxKeptParts) drop_oldest_record();
+  // Settled records go a few at a time, so that the next call reuses their memory.
+  for (int i = 0; i < 2 && next_index_ - records_.size() + kHistory < settled_; ++i) {
+    if (!records_.empty()) drop_oldest_record();
+  }
   return record;
 }
 
@@ -285,9 +289,15 @@ bool Recorder::has_events() const {
   return !update_.events.empty();
 }
 
-void Recorder::flush_after_next_call() {
+bool Recorder::has_declarations() const {
   const ScopedLock lock(mutex_);
-  flush_next_call_ = true;
+  return !update_.declarations.empty();
+}
+
+bool Recorder::flush_at(uint64_t calls) {
+  const ScopedLock lock(mutex_);
+  flush_at_ = calls;
+  return next_index_ >= calls;
 }
 
 void Recorder::start_over() {
@@ -313,9 +323,6 @@ void Recorder::start_over() {
 void Recorder::settle(uint64_t below) {
   const ScopedLock lock(mutex_);
   settled_ = std::max(settled_, below);
-  while (!records_.empty() && records_.front()->event.call + kHistory < settled_) {
-    drop_oldest_record();
-  }
 }
 
 void Recorder::drain(uint64_t below) {

@@ -105,8 +105,9 @@ class Recorder {
   // What has happened since the last call.
   Update take_update();
   bool has_events() const;
-  // Has wants_flush() hold after the next call.
-  void flush_after_next_call();
+  bool has_declarations() const;
+  // Returns whether that many calls have been made. If not, wants_flush() holds once they have.
+  bool flush_at(uint64_t calls);
   // Makes the next update all that a new coordinator needs.
   void start_over();
   void settle(uint64_t below);
@@ -142,7 +143,7 @@ class Recorder {
   size_t listed_parts_ PLAIT_GUARDED_BY(mutex_) = 0;        // In `records_`.
   std::deque<RecordPtr> unseen_ PLAIT_GUARDED_BY(mutex_);
   Update update_ PLAIT_GUARDED_BY(mutex_);
-  bool flush_next_call_ PLAIT_GUARDED_BY(mutex_) = false;
+  uint64_t flush_at_ PLAIT_GUARDED_BY(mutex_) = 0;
   uint64_t next_index_ PLAIT_GUARDED_BY(mutex_) = 0;
   uint64_t settled_ PLAIT_GUARDED_BY(mutex_) = 0;
   // By group, and by the peer of a send or a receive.

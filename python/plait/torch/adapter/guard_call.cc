@@ -68,6 +68,12 @@ void collect_tensors(const c10::IValue& value, TensorPointers& tensors) {
   }
 }
 
+const at::Tensor* first_tensor(const c10::IValue& value) {
+  if (value.isList())
+    return value.toListRef().empty() ? nullptr : first_tensor(value.toListRef()[0]);
+  return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
+}
+
 TensorPointers tensors_at(OperatorReader::Arguments arguments, int position) {
   TensorPointers tensors;
   if (position >= 0) collect_tensors(arguments[position], tensors);
@@ -140,12 +146,10 @@ c10::intrusive_ptr<c10d::ProcessGroup> OperatorReader::group(Arguments arguments
 }
 
 std::optional<c10::Device> OperatorReader::device(Arguments arguments) const {
-  TensorPointers tensors = tensors_at(arguments, inputs_);
-  if (tensors.empty()) tensors = tensors_at(arguments, outputs_);
-  if (tensors.empty() || tensors[0]->device().is_meta()) {
-    return std::nullopt;
-  }
-  return tensors[0]->device();
+  const at::Tensor* tensor = first_tensor(arguments[inputs_]);
+  if (tensor == nullptr && outputs_ >= 0) tensor = first_tensor(arguments[outputs_]);
+  if (tensor == nullptr || tensor->device().is_meta()) return std::nullopt;
+  return tensor->device();
 }
 
 bool OperatorReader::is_asynchronous(Arguments arguments) const {

@@ -17,6 +17,11 @@ namespace {
 thread_local std::optional<std::vector<GuardedWork::Call>> open_batch;
 thread_local bool is_suspended = false;
 
+// It does not ask a device, since that takes a call of its driver.
+bool has_succeeded(c10d::Work& work, c10::Device device) {
+  return device.is_cpu() && work.isCompleted() && !work.exception();
+}
+
 class GuardKernel final : public c10::OperatorKernel {
  public:
   GuardKernel(OperatorReader reader, const c10::FunctionSchema& schema)
@@ -44,15 +49,15 @@ class GuardKernel final : public c10::OperatorKernel {
     }
     blocked.reset();
 
-    if (open_batch) {  // Its Work is null, or a placeholder.
-      open_batch->push_back(std::move(*call));
-    } else if (auto work = returns_work_ ? stack->back().toCustomClass<c10d::Work>() : nullptr) {
+    if (open_batch) return open_batch->push_back(std::move(*call));  // Its Work is a placeholder.
+    auto work = returns_work_ ? stack->back().toCustomClass<c10d::Work>() : nullptr;
+    if (!is_asynchronous && (!work || has_succeeded(*work, call->device))) {
+      call->complete();  // As NCCL's blocking calls, which have no Work.
+    } else if (!work) {
+      call->complete_unseen();  // In a batch that C++ code has begun.
+    } else {
       stack->back() = c10::intrusive_ptr<c10d::Work>(
           c10::make_intrusive<GuardedWork>(std::move(work), std::move(*call)));
-    } else if (is_asynchronous) {  // In a batch that C++ code has begun.
-      call->complete_unseen();
-    } else {  // NCCL returns no Work for a blocking call.
-      call->complete();
     }
   }
 
