@@ -87,11 +87,8 @@ def guard(session: Session) -> Iterator[Row]:
     script = str(REPOSITORY / "bench/guard_cost.py")
     for ranks in session.ranks or [2]:
         calls = collect([script, "calls", str(session.rounds)], ranks)
-        for name, base in (
-            ("guarded fake", "fake"),
-            ("guarded Plait", "Plait"),
-            ("DETAIL", "Gloo"),
-        ):
+        for base in ("fake", "Plait", "Gloo"):
+            name = "DETAIL" if base == "Gloo" else f"guarded {base}"
             added = [1e6 * (on - off) for on, off in zip(calls[name], calls[base], strict=True)]
             times = {"off": calls[base], "DETAIL" if name == "DETAIL" else "guard": calls[name]}
             limit = 3 if base == "fake" else None

@@ -90,7 +90,7 @@ void Agent::on_message(ProcessId sender, MessageKind kind, Reader& body) {
       return send(messenger_, sender, Subject::description,
                   to_wire(recorder_.describe(body.get<uint64_t>())));
     case Subject::finding:
-      return on_finding(Failure::read(body));
+      return on_finding(sender, Failure::read(body));
     case Subject::abandon:
       abandoning_.insert(sender);
       return;
@@ -126,12 +126,30 @@ void Agent::on_progress(const Progress& progress) {
     wait.operation.start(messenger_.loop().now());
   }
   watch_devices();
+  release_passes();
 }
 
-void Agent::on_finding(const Failure& finding) {
+// The coordinator may die while it sends a finding. So every rank passes the finding on to the next
+// in line, which tells all ranks once more.
+void Agent::relay(ProcessId sender, const Failure& finding) {
+  const Roster& roster = messenger_.roster();
+  Writer body;
+  finding.write(body.put(Subject::finding));
+  Rank deputy = coordinator_rank_ + (sender == coordinator_rank_ ? 1 : 0);
+  while (deputy < roster.size() && roster.has_departed(deputy)) ++deputy;
+  // A sender above this rank has chosen it as the deputy, or is the deputy.
+  if (deputy == messenger_.rank() || sender > messenger_.rank()) {
+    messenger_.multicast(roster.ranks(), kGuardGroup, MessageKind::guard, body.bytes());
+  } else if (deputy < roster.size()) {
+    send(messenger_, deputy, Subject::finding, to_wire(finding));
+  }
+}
+
+void Agent::on_finding(ProcessId sender, const Failure& finding) {
   last_finding_ = finding;
   if (policy_.mode != Mode::warn && recorder_.fail(finding, nullptr)) {
     long_waits_.clear();
+    relay(sender, finding);
     delegate_.on_failure(finding, nullptr);
   }
   findings_.fetch_add(1, std::memory_order_release);
@@ -161,6 +179,7 @@ void Agent::tick(Time now) {
   }
   watch_orphaned_waits(now);
   watch_devices();
+  release_passes();
   if (coordinator_) coordinator_->tick(now);
 }
 
@@ -292,16 +311,19 @@ std::vector<RecordPtr> Agent::orphaned_device_calls() const {
   return records;
 }
 
-// No step may be queued behind a call that will be aborted, so verifications wait for the probe.
 void Agent::watch_devices() {
   const auto found = long_waits_.find(kDeviceWait);
   const bool in_cycle = found != long_waits_.end() && found->second.stall->in_cycle;
-  const bool orphaned = !orphaned_device_calls().empty();
-  if ((in_cycle || orphaned) && !probing_) {
-    probing_ = recorder_.next_index();
-    delegate_.probe_devices();
-  }
   if (!in_cycle) device_stuck_ = false;
+  if (probing_ || (!in_cycle && orphaned_device_calls().empty())) return;
+  probing_ = true;
+  recorder_.begin_probe();
+  delegate_.probe_devices();
+}
+
+// No step may be queued behind a call that will be aborted, so verifications wait for the probe.
+void Agent::release_passes() {
+  const bool orphaned = !held_passes_.empty() && !orphaned_device_calls().empty();
   std::erase_if(held_passes_, [&](uint64_t id) {
     const auto wait = std::ranges::find(reported_waits_, id, &WaitState::id);
     const bool is_held =
@@ -311,8 +333,9 @@ void Agent::watch_devices() {
   });
 }
 
+// A stall that outlasts this probe gets another on the next tick.
 void Agent::on_probed(bool drained) {
-  const uint64_t below = *std::exchange(probing_, std::nullopt);
+  probing_ = false;
   device_stuck_ = !drained;
   // A device that waits for a living rank is not stuck for a lost one.
   const auto found = long_waits_.find(kDeviceWait);
@@ -321,13 +344,9 @@ void Agent::on_probed(bool drained) {
   const std::vector<RecordPtr> orphans =
       drained || awaits_living ? std::vector<RecordPtr>() : orphaned_device_calls();
   for (const RecordPtr& record : orphans) fail_group(*record);
-  if (drained || !orphans.empty()) {
-    recorder_.drain(below);
-    // The probe says nothing about a later call, whose stall the coordinator will not repeat.
-    if (found != long_waits_.end() && found->second.stall->call < below) long_waits_.erase(found);
-  }
+  if (drained || !orphans.empty()) recorder_.drain();
   flush();
-  watch_devices();
+  release_passes();
 }
 
 }  // namespace plait::guard

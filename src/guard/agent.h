@@ -67,7 +67,8 @@ class Agent final : private GroupMailbox, private Loop::Pollable, private Pendin
   void on_timeout(PendingOperation& /*operation*/) override {}
 
   void on_progress(const Progress& progress);
-  void on_finding(const Failure& finding);
+  void on_finding(ProcessId sender, const Failure& finding);
+  void relay(ProcessId sender, const Failure& finding);
   void track_long_waits(Time now);
   std::vector<WaitState> waits_to_report() const;
 
@@ -77,6 +78,7 @@ class Agent final : private GroupMailbox, private Loop::Pollable, private Pendin
   void watch_orphaned_waits(Time now);
   std::vector<RecordPtr> orphaned_device_calls() const;
   void watch_devices();
+  void release_passes();
   void fail_group(const Record& record);
 
   Messenger& messenger_;
@@ -95,7 +97,7 @@ class Agent final : private GroupMailbox, private Loop::Pollable, private Pendin
   std::vector<uint64_t> young_waits_;  // Those that the last tick saw for the first time.
   std::map<uint64_t, LongWait> long_waits_;
   std::vector<uint64_t> held_passes_;  // While it is unknown whether a device is stuck.
-  std::optional<uint64_t> probing_;    // The index of the next call when the probe began.
+  bool probing_ = false;
   bool device_stuck_ = false;
   bool reported_device_stuck_ = false;
 };

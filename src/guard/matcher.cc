@@ -68,8 +68,11 @@ void Matcher::apply(ProcessId rank, const Event& event) {
       return;
     case Event::Kind::completed:
       return complete(rank, event.call);
+    case Event::Kind::probed:
+      ranks_[rank].probed = steps(rank);
+      return;
     case Event::Kind::drained:
-      ranks_[rank].drained = event.call;
+      ranks_[rank].drained = ranks_[rank].probed;
       return;
     case Event::Kind::lost_track:
       return lose_track();
@@ -248,7 +251,7 @@ void Matcher::replay(ProcessId rank) {
     if (call == nullptr) continue;
     if (!step.completes) {
       reach(*call);
-    } else if (call->on_device && step.call < state.drained) {
+    } else if (call->on_device && state.steps_done < state.drained) {
       call->gated &= !is_transfer(call->match->first.operation);
     } else if (!has_data(rank, step.call)) {
       break;

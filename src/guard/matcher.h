@@ -139,7 +139,8 @@ class Matcher {
     uint64_t first_gated = 0;  // No call below it is gated.
     std::deque<Step> backlog;
     uint64_t steps_done = 0;
-    uint64_t drained = 0;
+    uint64_t probed = 0;   // steps() when the last probe began,
+    uint64_t drained = 0;  // and when the last one began that found the devices idle.
     bool departed = false;
     bool changed = false;  // It is in `changed_`,
     bool listed = false;   // or in the result of the running advance().

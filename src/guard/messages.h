@@ -53,7 +53,8 @@ struct Event {
   enum class Kind : uint8_t {
     made,
     completed,   // Later steps may use the result of `call`.
-    drained,     // The device has finished all completed calls below the index `call`.
+    probed,      // A probe of the devices has begun,
+    drained,     // and they have finished the calls that were completed before it.
     lost_track,  // A send or a receive is missing from the events.
   };
   enum Flag : uint8_t {

@@ -325,11 +325,19 @@ void Recorder::settle(uint64_t below) {
   settled_ = std::max(settled_, below);
 }
 
-void Recorder::drain(uint64_t below) {
+void Recorder::begin_probe() {
   const ScopedLock lock(mutex_);
-  std::erase_if(last_device_calls_,
-                [below](const auto& entry) { return entry.second->event.call < below; });
-  add_event({.call = below, .kind = Event::Kind::drained});
+  probed_calls_.clear();
+  for (const auto& [key, record] : last_device_calls_) probed_calls_.insert(record);
+  add_event({.kind = Event::Kind::probed});
+}
+
+void Recorder::drain() {
+  const ScopedLock lock(mutex_);
+  std::erase_if(last_device_calls_, [probed = std::exchange(probed_calls_, {})](const auto& entry) {
+    return probed.contains(entry.second);
+  });
+  add_event({.kind = Event::Kind::drained});
 }
 
 uint64_t Recorder::next_index() const {

@@ -111,8 +111,9 @@ class Recorder {
   // Makes the next update all that a new coordinator needs.
   void start_over();
   void settle(uint64_t below);
-  // The devices have finished the completed calls below that index.
-  void drain(uint64_t below);
+  // drain() says that the devices have finished the calls that were completed before begin_probe().
+  void begin_probe();
+  void drain();
   uint64_t next_index() const;
   // WaitState::certain is set by `is_alive`, which says whether a thread still exists.
   std::vector<Wait> waits(const std::function<bool(int)>& is_alive) const;
@@ -148,6 +149,7 @@ class Recorder {
   uint64_t settled_ PLAIT_GUARDED_BY(mutex_) = 0;
   // By group, and by the peer of a send or a receive.
   std::map<std::pair<uint64_t, Rank>, RecordPtr> last_device_calls_ PLAIT_GUARDED_BY(mutex_);
+  std::set<RecordPtr> probed_calls_ PLAIT_GUARDED_BY(mutex_);
   bool is_verified_ PLAIT_GUARDED_BY(mutex_) = true;
   uint64_t verifying_ PLAIT_GUARDED_BY(mutex_) = 0;  // The wait that no event has followed.
   std::vector<Wait> waits_ PLAIT_GUARDED_BY(mutex_);

@@ -155,7 +155,7 @@ TEST(GuardMatcher, RandomEventsAtWorstThrowError) {
                         .number = random.below(3 + i / 10),
                         .hash = random.below<uint64_t>(3),
                         .peer = random.below(5) - 1,
-                        .kind = random.one_in(2) ? Event::Kind::made : Event::Kind(random.below(4)),
+                        .kind = random.one_in(2) ? Event::Kind::made : Event::Kind(random.below(5)),
                         .operation = Operation(random.below(12)),
                         .needs = Needs(random.below(3)),
                         .flags = random.below<uint8_t>(8)};

@@ -204,8 +204,9 @@ class Scenario {
 constexpr int kFaults = static_cast<int>(Fault::count);
 
 TEST(SimulatedGuard, KeepsItsPromisesOnEverySeed) {
-  const int seeds = environment::integer("PLAIT_GUARD_SEEDS", 1, INT32_MAX).value_or(350);
-  for (int seed = 0; seed < seeds && !HasFailure(); ++seed) {
+  const int seeds = environment::integer("PLAIT_GUARD_SEEDS", 1, INT32_MAX / 2).value_or(350);
+  const int first = environment::integer("PLAIT_GUARD_FIRST_SEED", 0, INT32_MAX / 2).value_or(0);
+  for (int seed = first; seed < first + seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(str_format("seed {}, fault {}", seed, seed % kFaults));
     sim::Random random(seed + 1);
     Scenario(seed, 2 + random.below(3), 2 + random.below(3), Fault(seed % kFaults)).run_and_check();
