@@ -18,8 +18,9 @@ from ddp_step import Trainer
 import plait.torch
 from plait.bench._measure import RESULTS_FILE
 from plait.torch import _guard
+from plait.torch._adapter import adapter
 
-STEPS_PER_ROUND = 32
+STEPS_PER_ROUND = 160
 MISMATCHES_PER_ROUND = 6
 
 
@@ -63,29 +64,50 @@ def time_calls(rounds: int, folder: Path) -> None:
     turns.finish(api, folder, times | turns.time_in_turns(api, runs, rounds, 25))
 
 
-def time_ddp(rounds: int, folder: Path) -> None:
-    """One model on Gloo takes steps with and without the guard in turn."""
-    api = turns.join(folder)
-    trainer = Trainer(api.groups["gloo"], "cpu")
-    with debug_detail():
-        checked = Trainer(dist.new_group(backend="gloo"), "cpu")
+def cpu_seconds_of_plaits_threads() -> float:
+    tasks = Path("/proc/self/task").iterdir()
+    ours = (task for task in tasks if (task / "comm").read_text().startswith("plait-"))
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in ours) / 1e9
 
-    def second_step(trainer: Trainer) -> float:
-        trainer.time_step()
-        return trainer.time_step()
+
+def time_ddp(rounds: int, folder: Path) -> None:
+    """One model on Gloo takes steps that the guard sees and steps that it does not, in turn.
+
+    Its thread ticks during both, and steps differ by more than it costs. So "spent" adds up, for
+    each guarded step, the time in the guard's check and the CPU time of that thread.
+    """
+    api = turns.join(folder)
+    trainer, checked = (Trainer(api.groups["gloo"], "cpu") for _ in range(2))
+    with debug_detail():  # In PyTorch 2.16, DDP's constructor crashes on such a group.
+        checked.model._update_process_group(dist.new_group(backend="gloo"))  # type: ignore[no-untyped-call]
+    detail = {"Gloo": trainer.time_step, "DETAIL": checked.time_step}
+    times = turns.time_in_turns(api, detail, rounds, STEPS_PER_ROUND // 8)
+
+    plait.torch.guard()
+    verify, in_check, spent = _guard.verify, [], []
+
+    def timed_verify() -> None:
+        start = time.perf_counter()
+        verify()
+        in_check.append(time.perf_counter() - start)
 
     def guarded() -> float:
-        plait.torch.guard()
-        seconds = second_step(trainer)
-        _guard._stop()
+        before = cpu_seconds_of_plaits_threads()
+        seconds = trainer.time_step()
+        spent.append(in_check[-1] + cpu_seconds_of_plaits_threads() - before)
         return seconds
 
-    contenders = {
-        "guard": guarded,
-        "off": lambda: second_step(trainer),
-        "DETAIL": lambda: second_step(checked),
-    }
-    turns.finish(api, folder, turns.time_in_turns(api, contenders, rounds, STEPS_PER_ROUND))
+    def unguarded() -> float:
+        adapter.suspend_guard(True)
+        seconds = trainer.time_step()
+        adapter.suspend_guard(False)
+        return seconds
+
+    _guard.verify = timed_verify
+    times |= turns.time_in_turns(
+        api, {"guard": guarded, "off": unguarded}, rounds * STEPS_PER_ROUND, 1
+    )
+    turns.finish(api, folder, times | {"spent": api.maximum(spent[1:])})
 
 
 def time_reports(rounds: int, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """The sections that go through torch.distributed. They measure the installed Plait."""
 
 import json
+import statistics
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 
@@ -82,6 +83,11 @@ def fsdp_step(session: Session) -> Iterator[Row]:
     return _steps(session, "fsdp_step.py", "fake")
 
 
+def _medians_of_parts(values: Sequence[float], parts: int) -> list[float]:
+    length = len(values) // parts
+    return [statistics.median(values[i * length : (i + 1) * length]) for i in range(parts)]
+
+
 def guard(session: Session) -> Iterator[Row]:
     require_torch()
     script = str(REPOSITORY / "bench/guard_cost.py")
@@ -94,9 +100,13 @@ def guard(session: Session) -> Iterator[Row]:
             limit = 3 if base == "fake" else None
             yield Row(f"µs a call of {base}", ranks, 32, added, at_most=limit, round_seconds=times)
         steps = collect([script, "ddp", str(session.rounds)], ranks)
-        for name, most in (("guard", 0.5), ("DETAIL", None)):
-            longer = [100 * (ratio - 1) for ratio in speed_ups(steps, "off", [name])]
-            yield Row(f"{name}: % of a step", ranks, 0, longer, at_most=most, round_seconds=steps)
+        for name, base, limit in (("guard", "off", 0.5), ("DETAIL", "Gloo", None)):
+            longer = [100 * (ratio - 1) for ratio in speed_ups(steps, base, [name])]
+            figures = _medians_of_parts(longer, session.rounds)
+            times = {"off": steps[base], name: steps[name]}
+            yield Row("% of a DDP step", ranks, 0, figures, at_most=limit, round_seconds=times)
+        shares = [100 * ratio for ratio in speed_ups(steps, "off", ["spent"])]
+        yield Row("% of it in the guard", ranks, 0, _medians_of_parts(shares, session.rounds))
         median, longest = collect([script, "report", str(session.rounds)], ranks)
         yield Row("ms to the report, median", ranks, 0, [1e3 * median])
         yield Row("ms to the report, longest", ranks, 0, [1e3 * longest], at_most=200)

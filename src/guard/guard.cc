@@ -32,13 +32,13 @@ constexpr Duration kShortExplanationWait = 3 * kTick;
 SpinPolicy spin_policy() { return on_plait_thread() ? SpinPolicy::none() : SpinPolicy::crowded(); }
 
 int own_thread() {
-  thread_local int id = 0;
-  thread_local ForkGuard fork_guard;
-  if (id == 0 || fork_guard.in_child()) {
-    id = ::gettid();
-    fork_guard = {};
-  }
-  return id;
+  struct Cached {
+    int id = ::gettid();
+    ForkGuard fork_guard;
+  };
+  thread_local Cached cached;
+  if (cached.fork_guard.in_child()) cached = {};
+  return cached.id;
 }
 
 // The agent ticks for ever, which would slow the calls of another context on its runtime.

@@ -166,6 +166,11 @@ void Recorder::add_event(const Event& event) {
 void Recorder::drop_oldest_record() {
   listed_parts_ -= listed_parts(records_.front()->call);
   records_.pop_front();
+  if (records_.size() < 2) return;
+  // It is dropped soon, and has long left the cache.
+  const auto* const next = reinterpret_cast<const char*>(records_[1].get());
+  for (size_t offset = 0; offset < sizeof(Record); offset += 64)
+    __builtin_prefetch(next + offset, 1);
 }
 
 void Recorder::mark_completed(const RecordPtr& record) {

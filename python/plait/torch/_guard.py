@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch._compile import _disable_dynamo
 from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -51,7 +53,7 @@ def guard(mode: str | None) -> None:
         _start(dist.group.WORLD)
 
 
-@torch._disable_dynamo  # type: ignore[untyped-decorator]
+@_disable_dynamo
 def verify() -> None:
     if _is_running:
         _adapter.verify_calls()
@@ -90,7 +92,7 @@ def _follow_default_group() -> None:
     imported the public ones."""
     update = c10d._update_default_pg
     finish_shrink = c10d._finalize_shrunk_group
-    unregister_all = c10d._unregister_all_process_groups
+    unregister_all = c10d._unregister_all_process_groups  # type: ignore[attr-defined]
 
     def update_and_start(group: Any) -> None:
         update(group)
@@ -112,7 +114,7 @@ def _follow_default_group() -> None:
 
     c10d._update_default_pg = update_and_start  # type: ignore[assignment]
     c10d._finalize_shrunk_group = finish_shrink_and_start
-    c10d._unregister_all_process_groups = unregister_all_and_stop
+    c10d._unregister_all_process_groups = unregister_all_and_stop  # type: ignore[attr-defined]
 
 
 def _start(group: Any, *, has_store: bool = True) -> None:
@@ -125,7 +127,7 @@ def _start(group: Any, *, has_store: bool = True) -> None:
         return
     try:
         if has_store and backend != "mpi":
-            _open(group, dist.PrefixStore("plait-guard", store), None)
+            _open(group, PrefixStore("plait-guard", store), None)
         else:
             _open(group, None, functools.partial(_broadcast_text, group))
     except (Error, RuntimeError) as error:
@@ -135,7 +137,7 @@ def _start(group: Any, *, has_store: bool = True) -> None:
         _warn(f"the guard is off, since it cannot start: {cause}")
 
 
-def _open(group: Any, store: dist.Store | None, broadcast: Callable[[str], str] | None) -> None:
+def _open(group: Any, store: Store | None, broadcast: Callable[[str], str] | None) -> None:
     global _adapter, _is_running
     if _adapter is None:
         from plait.torch._adapter import adapter

@@ -55,7 +55,7 @@ std::string_view dtype_name(at::ScalarType type) {
 std::string_view reduction_name(const c10::IValue& value) {
   constexpr std::array<std::string_view, 9> kNames = {"sum",  "avg", "product", "min",       "max",
                                                       "band", "bor", "bxor",    "premul_sum"};
-  const size_t index = value.toCustomClass<c10d::ReduceOp>()->op_;
+  const size_t index = unbox<c10d::ReduceOp>(value)->op_;
   return index < kNames.size() ? kNames[index] : "another reduction";
 }
 
@@ -142,7 +142,7 @@ std::optional<OperatorReader> OperatorReader::of(const c10::FunctionSchema& sche
 }
 
 c10::intrusive_ptr<c10d::ProcessGroup> OperatorReader::group(Arguments arguments) const {
-  return arguments[group_].toCustomClass<c10d::ProcessGroup>();
+  return unbox<c10d::ProcessGroup>(arguments[group_]);
 }
 
 std::optional<c10::Device> OperatorReader::device(Arguments arguments) const {

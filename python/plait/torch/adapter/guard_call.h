@@ -8,6 +8,12 @@
 
 namespace plait::adapter {
 
+// As IValue::toCustomClass(), without its slow check of a type that the schema has fixed.
+template <typename T>
+c10::intrusive_ptr<T> unbox(const c10::IValue& value) {
+  return c10::static_intrusive_pointer_cast<T>(value.toObjectRef().getSlot(0).toCapsule());
+}
+
 // Reads the boxed arguments of one c10d operator. It finds them by their names in the schema, which
 // are the same in all versions of PyTorch. Immutable.
 class OperatorReader {

@@ -50,14 +50,14 @@ class GuardKernel final : public c10::OperatorKernel {
     blocked.reset();
 
     if (open_batch) return open_batch->push_back(std::move(*call));  // Its Work is a placeholder.
-    auto work = returns_work_ ? stack->back().toCustomClass<c10d::Work>() : nullptr;
+    auto work = returns_work_ ? unbox<c10d::Work>(stack->back()) : nullptr;
     if (!is_asynchronous && (!work || has_succeeded(*work, call->device))) {
       call->complete();  // As NCCL's blocking calls, which have no Work.
     } else if (!work) {
       call->complete_unseen();  // In a batch that C++ code has begun.
     } else {
-      stack->back() = c10::intrusive_ptr<c10d::Work>(
-          c10::make_intrusive<GuardedWork>(std::move(work), std::move(*call)));
+      auto guarded = c10::make_intrusive<GuardedWork>(std::move(work), std::move(*call));
+      stack->back().toObjectRef().setSlot(0, c10::IValue::make_capsule(std::move(guarded)));
     }
   }
 
