@@ -199,6 +199,7 @@ void Agent::track_long_waits(Time now) {
     LongWait& entry = long_waits_[id];
     if (entry.operation.started()) continue;
     entry.kind = wait.state.kind;
+    entry.call_site = wait.call_site;
     if (wait.record) entry.record = wait.record;
     entry.operation.attach(messenger_.loop().pending(), *this, PendingOperation::Kind::blocking);
     entry.operation.start(now - kTick);
@@ -208,7 +209,9 @@ void Agent::track_long_waits(Time now) {
 WaitReport Agent::describe(const PendingOperation& operation) const {
   const auto& [id, wait] = *std::ranges::find(
       long_waits_, &operation, [](const auto& entry) { return &entry.second.operation; });
-  WaitReport report = wait.record ? wait.record->wait_report() : WaitReport{"the guard's check"};
+  WaitReport report = wait.record
+                          ? wait.record->wait_report()
+                          : WaitReport{.subject = "the guard's check", .call_site = wait.call_site};
   if (!wait.stall) {
     if (coordinator_rank_ != messenger_.rank()) report.missing = {coordinator_rank_};
     report.role = "the guard's coordinator";

@@ -52,6 +52,7 @@ class Agent final : private GroupMailbox, private Loop::Pollable, private Pendin
   struct LongWait {
     PendingOperation operation;
     RecordPtr record;
+    std::string call_site;  // Of a verification.
     WaitState::Kind kind = WaitState::Kind::backend;
     std::optional<Stall> stall;  // Nothing until the coordinator has answered.
     Time orphaned_since = kNever;

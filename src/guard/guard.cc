@@ -185,7 +185,8 @@ class Guard::Impl final : private Agent::Delegate {
   bool await(WaitState::Kind kind, const RecordPtr& record, int thread,
              std::optional<Seconds> grace = std::nullopt) {
     std::atomic<bool> passed{false};
-    const uint64_t wait = recorder_.begin_wait(kind, record, thread, grace.has_value(), &passed);
+    const uint64_t wait = recorder_.begin_wait(kind, record, thread, grace.has_value(), &passed,
+                                               record ? "" : loop_.pending().find_call_site());
     const ScopeExit end([&] { recorder_.end_wait(wait); });
     Loop::Waiter waiter(loop_);
     flush();

@@ -225,7 +225,7 @@ void Recorder::lose_track_of_transfers() {
 }
 
 uint64_t Recorder::begin_wait(WaitState::Kind kind, RecordPtr record, int thread, bool has_timeout,
-                              std::atomic<bool>* passed) {
+                              std::atomic<bool>* passed, std::string call_site) {
   ScopedLock lock(mutex_);
   WaitState state{.kind = kind};
   if (kind == WaitState::Kind::verification) {
@@ -240,7 +240,7 @@ uint64_t Recorder::begin_wait(WaitState::Kind kind, RecordPtr record, int thread
     state = {0, event.call, event.group, event.number, event.peer, event.operation, kind};
   }
   state.id = ++last_wait_;
-  waits_.emplace_back(state, std::move(record), thread, has_timeout, passed);
+  waits_.emplace_back(state, std::move(record), thread, has_timeout, passed, std::move(call_site));
   return state.id;
 }
 

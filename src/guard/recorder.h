@@ -60,6 +60,7 @@ struct Wait {
   int thread;
   bool has_timeout;
   std::atomic<bool>* passed;  // For the guard's own waits. It lives until end_wait().
+  std::string call_site;      // Of a verification.
 };
 
 // Where the program's threads write down their calls and waits, and where the Agent collects them.
@@ -79,7 +80,7 @@ class Recorder {
   void lose_track_of_transfers();
   // Returns the wait's id. A verification first completes the calls given to complete_unseen().
   uint64_t begin_wait(WaitState::Kind kind, RecordPtr record, int thread, bool has_timeout = false,
-                      std::atomic<bool>* passed = nullptr);
+                      std::atomic<bool>* passed = nullptr, std::string call_site = {});
   void end_wait(uint64_t id) noexcept;
   // Whether no call has been made or completed since the last verification that passed.
   bool is_verified() const;

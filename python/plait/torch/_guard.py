@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -77,8 +78,8 @@ def longest_timeout() -> float:
     longest = 0.0
     for group in list(c10d._world.pg_map):
         for backend in map(group._get_backend, group._device_types):
-            if timeout := getattr(getattr(backend, "options", None), "_timeout", None):
-                longest = max(longest, timeout.total_seconds())
+            with suppress(AttributeError, RuntimeError):  # A backend need not have options.
+                longest = max(longest, backend.options._timeout.total_seconds())
     return longest
 
 
