@@ -42,7 +42,7 @@ std::vector<WaitState> Agent::waits_to_report() const {
   return states;
 }
 
-void Agent::flush() {
+void Agent::send_update() {
   // The waits are read first, so that the events of their calls are among those sent.
   const std::vector<WaitState> waits = waits_to_report();
   if (coordinator_rank_ != messenger_.rank() && !messenger_.has_room(coordinator_rank_, 0)) return;
@@ -84,7 +84,7 @@ void Agent::on_message(ProcessId sender, MessageKind kind, Reader& body) {
     case Subject::poll:
       was_polled_ |= sender != coordinator_rank_;
       // A new coordinator cannot know how many calls this rank has made.
-      if (recorder_.flush_at(body.get<uint64_t>()) || recorder_.has_declarations()) flush();
+      if (recorder_.flush_at(body.get<uint64_t>()) || recorder_.has_declarations()) send_update();
       return;
     case Subject::query:
       return send(messenger_, sender, Subject::description,
@@ -167,7 +167,7 @@ void Agent::on_departures(std::span<const Rank> ranks) {
   recorder_.start_over();
   reported_waits_.clear();
   reported_device_stuck_ = false;
-  if (std::exchange(was_polled_, false)) flush();
+  if (std::exchange(was_polled_, false)) send_update();
 }
 
 void Agent::tick(Time now) {
@@ -175,7 +175,7 @@ void Agent::tick(Time now) {
   track_long_waits(now);
   if (recorder_.has_events() || waits_to_report() != reported_waits_ ||
       device_stuck_ != reported_device_stuck_) {
-    flush();
+    send_update();
   }
   watch_orphaned_waits(now);
   watch_devices();
@@ -348,7 +348,7 @@ void Agent::on_probed(bool drained) {
       drained || awaits_living ? std::vector<RecordPtr>() : orphaned_device_calls();
   for (const RecordPtr& record : orphans) fail_group(*record);
   if (drained || !orphans.empty()) recorder_.drain();
-  flush();
+  send_update();
   release_passes();
 }
 

@@ -34,7 +34,7 @@ class Agent final : private GroupMailbox, private Loop::Pollable, private Pendin
   ~Agent() override;
 
   // Sends what the Recorder has. Call it after beginning one of the guard's own waits.
-  void flush();
+  void send_update();
   // Call it before leaving the job, if calls that this rank has made may never run.
   void abandon_calls();
   void on_probed(bool drained);

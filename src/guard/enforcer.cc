@@ -70,8 +70,8 @@ void Enforcer::probe_devices(Seconds patience, std::function<void(bool)> done) {
   run([this, patience, done = std::move(done)] { done(devices_finish(patience)); });
 }
 
-void Enforcer::free_rank(Seconds patience, std::vector<uint64_t> groups,
-                         std::function<bool()> is_stuck, std::string report) {
+void Enforcer::free_rank(Seconds patience, const std::vector<uint64_t>& groups,
+                         const std::function<bool()>& is_stuck, const std::string& report) {
   run([=, this] {
     // An optimiser's step may be queued behind a sound call, and must not get its aborted result.
     devices_finish(patience);

@@ -27,8 +27,8 @@ class Enforcer {
   // Gives the devices `patience` to finish their work, and aborts those groups. If 5 s later an
   // abort has not returned, or `is_stuck` still holds, it prints `report` and ends the process with
   // status 1.
-  void free_rank(Seconds patience, std::vector<uint64_t> groups, std::function<bool()> is_stuck,
-                 std::string report);
+  void free_rank(Seconds patience, const std::vector<uint64_t>& groups,
+                 const std::function<bool()>& is_stuck, const std::string& report);
   // Cuts a probe short, and waits for the threads. Later requests are dropped.
   void close();
 

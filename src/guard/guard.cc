@@ -62,13 +62,14 @@ class Guard::Impl final : private Agent::Delegate {
     loop_.set_spin_policy(spin_policy);
     loop_.locked([&] {
       runtime_.stack().add_role("guard");
+      runtime_.stack().set_guarded_collectives([this] { return recorder_.collectives(); });
       agent_.emplace(
           runtime_.stack().messenger(), recorder_, static_cast<Delegate&>(*this),
           Policy{options_.mode, std::min(settings.warn_after, kLongestPatience),
                  settings.warn_after, options_.mode == Mode::warn ? warn : print_report});
     });
     try {
-      context_.world().barrier();  // A message to a rank without an agent would be dropped.
+      context_.cluster_sync();  // A message to a rank without an agent would be dropped.
     } catch (...) {
       stop();
       throw;
@@ -151,7 +152,7 @@ class Guard::Impl final : private Agent::Delegate {
   }
 
   void flush() {
-    loop_.locked([&] { agent_->flush(); });
+    loop_.locked([&] { agent_->send_update(); });
   }
 
   // Waits for a finding. Failing that, it returns the departures of the call's partners, or else
@@ -171,7 +172,7 @@ class Guard::Impl final : private Agent::Delegate {
     Loop::Waiter waiter(loop_);
     flush();
     while (!waiter.wait([&] { return has_finding(record); }, loop_.now() + kTick / 5)) {
-      const std::optional<Failure> departed = departures();
+      std::optional<Failure> departed = departures();
       if (departed) deadline = std::min(deadline, loop_.now() + kShortExplanationWait);
       if (loop_.now() < deadline) continue;
       if (departed || stage == Stage::launch) return departed;

@@ -345,6 +345,13 @@ void Recorder::drain() {
   add_event({.kind = Event::Kind::drained});
 }
 
+uint64_t Recorder::collectives() const {
+  const ScopedLock lock(mutex_);
+  uint64_t count = 0;
+  for (const auto& [id, group] : groups_) count += group->made;
+  return count;
+}
+
 uint64_t Recorder::next_index() const {
   const ScopedLock lock(mutex_);
   return next_index_;

@@ -116,6 +116,7 @@ class Recorder {
   void begin_probe();
   void drain();
   uint64_t next_index() const;
+  uint64_t collectives() const;
   // WaitState::certain is set by `is_alive`, which says whether a thread still exists.
   std::vector<Wait> waits(const std::function<bool(int)>& is_alive) const;
   void pass(uint64_t wait);

@@ -25,8 +25,7 @@ std::vector<Trace::Event> waits_in_progress(Loop& loop) {
   for (const auto& [operation, report] : loop.pending().list(kMaxWaitsInProgress)) {
     const std::string name =
         report.missing.empty() ? "wait" : "wait for " + describe_ranks(report.missing);
-    const std::string detail =
-        report.title() + (report.call_site.empty() ? "" : ", at " + report.call_site);
+    const std::string detail = report.title();
     events.push_back({.category = "wait",
                       .name = std::string(shorten(name, Trace::kMaxTextBytes)),
                       .detail = std::string(shorten(detail, kMaxWaitTextBytes)),

@@ -72,6 +72,11 @@ class ProtocolStack {
   // What this rank is for, such as "server 1", for `plait status` and the trace.
   const std::string& role() const { return role_; }
   void add_role(const std::string& role);
+  // For `plait status`: counts the collectives that the guard has seen another backend make.
+  void set_guarded_collectives(std::function<uint64_t()> count) {
+    guarded_collectives_ = std::move(count);
+  }
+  uint64_t guarded_collectives() const { return guarded_collectives_ ? guarded_collectives_() : 0; }
 
   // `with_context` tells the peers that the group's context closes too.
   void close(GroupCore& group, bool with_context = false);
@@ -123,6 +128,7 @@ class ProtocolStack {
   std::vector<std::shared_ptr<ContextServices>> contexts_;  // Oldest first.
   std::vector<std::shared_ptr<GroupCore>> groups_;
   std::string role_;
+  std::function<uint64_t()> guarded_collectives_;
   bool left_ = false;
 };
 

@@ -97,7 +97,7 @@ std::string status_report(Loop& loop, const ProtocolStack* stack, size_t list_by
   // Groups that wait or have failed come first, in case not all groups fit.
   JsonItems notable(list_bytes);
   JsonItems quiet(list_bytes);
-  uint64_t collectives = 0;
+  uint64_t collectives = stack->guarded_collectives();
   for (const auto& group : stack->open_groups()) {
     JsonItems calls(list_bytes);
     for (const auto& entry : entries) {

@@ -5,6 +5,8 @@ Only a process that has asked for the guard imports this. The adapter loads with
 
 import atexit
 import functools
+import math
+import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable
@@ -148,8 +150,11 @@ def _open(group: Any, store: Store | None, broadcast: Callable[[str], str] | Non
         _guard_hooks.follow_batches(adapter)
         _guard_hooks.hide_estimates(adapter)
         _adapter = adapter
-    _adapter.start_guard(_MODES[str(_setting)], group.rank(), group.size(), store, broadcast)
+    mode, timeout = _MODES[str(_setting)], longest_timeout() or math.inf
+    _adapter.start_guard(mode, group.rank(), group.size(), timeout, store, broadcast)
     _is_running = True
+    if multiprocessing.parent_process() is not None:  # A forked one runs no atexit handler.
+        multiprocessing.util.Finalize(None, _stop_at_exit, exitpriority=-100)
 
 
 def _broadcast_text(group: Any, text: str) -> str:

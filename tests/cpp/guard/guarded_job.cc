@@ -39,7 +39,7 @@ void GuardedJob::GuardedRank::await_device(Time deadline, uint64_t until) {
 }
 
 void GuardedJob::GuardedRank::flush() {
-  rank.loop().locked([&] { agent->flush(); });
+  rank.loop().locked([&] { agent->send_update(); });
 }
 
 GuardedJob::GuardedJob(sim::JobOptions options, std::vector<std::vector<Rank>> groups, Mode mode)

@@ -3,10 +3,12 @@
 import re
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import init_device_mesh
 
 from guard.jobs import (
@@ -79,6 +81,7 @@ def test_ranks_that_differ_all_raise_and_none_steps(kind, where):
     assert re.fullmatch(rf"  rank 2: {re.escape(odd_text)} at {__file__}:\d+", lines[2])
     assert lines[-1] == f"  the call before was barrier() at {site(body, 'before')}"
     assert not any("stepped" in outcome.output for outcome in outcomes)
+    assert not any("timeout" in outcome.error for outcome in outcomes)
     assert sum("ranks disagree" in outcome.output for outcome in outcomes) == 1
 
 
@@ -254,13 +257,15 @@ def test_the_backends_own_timeout_comes_with_the_missing_rank():
     done = Latch()
 
     def body(rank):
+        group = dist.new_group()
         if rank == 1:
             return done.wait()
+        c10d._set_pg_timeout(timedelta(seconds=1), group)
         with pytest.raises(RuntimeError, match="Timed out"):
-            dist.barrier()
+            dist.barrier(group)
         return done.arrive()
 
-    first, _ = run(2, body, timeout=1)
+    first, _ = run(2, body)
     assert re.search(r"rank 0 gave up barrier\(\).*while it waited for rank 1 \(", first.output)
 
 

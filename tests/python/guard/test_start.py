@@ -46,6 +46,24 @@ def test_an_unchanged_script_is_guarded_and_fails(launcher, setting, tmp_path):
     assert f"rank 1: all_reduce(int32[4], sum) at {script}:6" in output
 
 
+def test_forked_workers_fail_too(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(f"""
+import torch, torch.distributed as dist
+
+def work(rank):
+    dist.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
+    dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank else torch.float32))
+
+torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+""")
+    status, output = run_command(
+        sys.executable, script, check=False, PLAIT_GUARD=1, GLOO_SOCKET_IFNAME="lo"
+    )
+    assert status == 1, output
+    assert "ranks disagree" in output
+
+
 def test_without_the_variable_nothing_is_loaded_and_a_wrong_value_is_refused():
     code = """
 import os, sys, torch, torch.distributed as dist
@@ -120,13 +138,15 @@ def test_status_shows_the_call_and_its_line():
     go = Latch()
 
     def body(rank):
+        for _ in range(3):
+            dist.barrier()
         if rank == 1:
             go.wait()
         dist.all_reduce(torch.ones(3))  # call
         dist.barrier()
 
     with started(2, body) as job:
-        waits = []
+        waits, counts = [], []
 
         def shows_the_wait():
             command = [sys.executable, "-m", "plait", "status", "--json", "--pid"]
@@ -134,12 +154,14 @@ def test_status_shows_the_call_and_its_line():
             waits[:] = [
                 wait for each in found for wait in each["ranks"][0]["waits"] if wait["call"]
             ]
+            counts[:] = [rank["collectives"] for each in found for rank in each["ranks"]]
             return waits and waits[0]["missing"] == [1]
 
         eventually(shows_the_wait, "status to show the wait")
         go.arrive()
         assert [outcome.error for outcome in outcomes_of(job)] == [None, None]
     assert (waits[0]["call"], waits[0]["group"]) == ("all_reduce(float32[3], sum)", "default_pg")
+    assert counts == [4, 3]
     assert waits[0]["call_site"] == site(body, "call")
 
 

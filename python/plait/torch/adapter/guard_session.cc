@@ -191,6 +191,10 @@ std::exception_ptr GuardSession::explain(const guard::RecordPtr& call, guard::St
   const WithoutGil unlocked;
   const auto report = raising([&] { return guard_.explain(call, stage); });
   if (!report) return std::current_exception();
+  // Those are Gloo's words for close_gloo_connections(), and there was no timeout.
+  if (cause.find("timeout caused pair closure") != std::string::npos) {
+    return backend_error("plait: " + *report);
+  }
   return backend_error(c10::str("plait: ", *report, "\n  the backend's own error: ", cause));
 }
 

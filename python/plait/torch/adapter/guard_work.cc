@@ -9,7 +9,7 @@
 namespace plait::adapter {
 namespace {
 
-using Future = c10::ivalue::Future;
+using c10::ivalue::Future;
 
 // A wait on a future cannot be seen. But DDP waits for its futures in a callback at the end of the
 // backward pass, so this counts the thread as blocked from before that callback until after it.

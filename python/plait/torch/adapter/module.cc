@@ -55,11 +55,12 @@ pybind11::object group_to_share(const Backend& backend) {
 }
 
 // The ranks meet through `store`, or else through `broadcast`.
-void start_guard(const std::string& mode, Rank rank, int size, c10d::Store* store,
+void start_guard(const std::string& mode, Rank rank, int size, double timeout, c10d::Store* store,
                  std::function<std::string(const std::string&)> broadcast) {
   using enum guard::Mode;
   const WithoutGil unlocked;
   ContextOptions options = context_options(rank, size);
+  options.timeout = std::min(Seconds(timeout), default_timeout());
   options.broadcast = std::move(broadcast);
   if (store != nullptr) options.store = key_value_store(*store);
   options.store.purpose = "start the guard, which every rank must ask for";
