@@ -70,7 +70,7 @@ import os, sys, torch, torch.distributed as dist
 assert ("plait.torch._guard" in sys.modules) == ("PLAIT_GUARD" in os.environ)
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 dist.barrier()
-assert "plait" not in open("/proc/self/maps").read().replace(sys.prefix, "")
+assert "libplait" not in open("/proc/self/maps").read()
 assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::barrier", "BackendSelect")
 """
     run_command(sys.executable, "-c", code, GLOO_SOCKET_IFNAME="lo")
