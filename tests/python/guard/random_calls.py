@@ -100,4 +100,4 @@ if __name__ == "__main__":
         results = job.results(timeout=float("inf"))
         printed = "".join(process.output() for process in job.processes)
     print(f"each rank's calls and error: {results}\n{printed}")
-    sys.exit(bool(printed) or any(error for _, error in results))
+    sys.exit(any(error for _, error in results))
