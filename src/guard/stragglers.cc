@@ -10,9 +10,10 @@ namespace {
 
 // A shorter lead is noise: the calls that follow a collective closely have a random last rank.
 constexpr Duration kShortestLead = std::chrono::milliseconds(1);
-// A straggler has this share of the longer leads, this many of them, and they add up to this share
-// of the time.
-constexpr double kShareOfLeads = 0.9;
+// A straggler has these shares of the number and of the sum of the longer leads. It has this many
+// of them, and they add up to this share of the time.
+constexpr double kShareOfCount = 0.5;
+constexpr double kShareOfSum = 0.8;
 constexpr int kFewestLeads = 5;
 constexpr double kShareOfTime = 0.05;
 
@@ -30,7 +31,9 @@ void Stragglers::add(const Match& match) {
   if (tally.count++ == 0) tally.group = describe_group(match.group->name, match.group->members);
   Leads& leads = tally.by_last_rank[last->rank];
   ++leads.count;
-  leads.sum += std::min<Duration>(lead, std::chrono::hours(1));
+  lead = std::min<Duration>(lead, std::chrono::hours(1));
+  leads.sum += lead;
+  tally.sum += lead;
 }
 
 std::vector<std::string> Stragglers::judge(const Roster& roster, Time now) {
@@ -41,8 +44,9 @@ std::vector<std::string> Stragglers::judge(const Roster& roster, Time now) {
   for (const auto& [id, tally] : std::exchange(tallies_, {})) {
     for (const auto& [rank, leads] : tally.by_last_rank) {
       const Duration mean = leads.sum / leads.count;
-      if (leads.count < kFewestLeads || leads.count < kShareOfLeads * tally.count ||
-          leads.sum < kShareOfTime * elapsed || mean < 2 * reported_[rank]) {
+      if (leads.count < kFewestLeads || leads.count < kShareOfCount * tally.count ||
+          leads.sum < kShareOfSum * tally.sum || leads.sum < kShareOfTime * elapsed ||
+          mean < 2 * reported_[rank]) {
         continue;
       }
       reported_[rank] = mean;

@@ -29,6 +29,7 @@ class Stragglers {
   struct Tally {
     std::string group;
     int count = 0;
+    Duration sum{};
     std::map<Rank, Leads> by_last_rank;
   };
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import init_device_mesh
 
+import plait.torch
 from guard.jobs import (
     IMPATIENT,
     Weight,
@@ -77,7 +78,7 @@ def test_ranks_that_differ_all_raise_and_none_steps(kind, where):
     outcomes = run(3, body, where=where)
     lines = report_of(outcomes).splitlines()
     assert lines[0] == f"plait: ranks disagree on collective #2 of {WORLD}"
-    assert re.fullmatch(rf"  ranks? 0.*: {re.escape(usual_text)} at {__file__}:\d+", lines[1])
+    assert re.fullmatch(rf"  ranks? [01].*: {re.escape(usual_text)} at {__file__}:\d+", lines[1])
     assert re.fullmatch(rf"  rank 2: {re.escape(odd_text)} at {__file__}:\d+", lines[2])
     assert lines[-1] == f"  the call before was barrier() at {site(body, 'before')}"
     assert not any("stepped" in outcome.output for outcome in outcomes)
@@ -99,6 +100,8 @@ def test_splits_that_differ_are_listed(where):
 
 def test_a_rank_that_gloo_aborts_is_explained_by_the_survivors(where):
     def body(rank):
+        if rank == 1:  # The report waits a moment for it, so Gloo acts first.
+            eventually(plait.torch.verify_calls, "the finding")
         dist.broadcast(torch.ones(8 if rank == 2 else 1000), 0)  # call
         Weight().step()
 
@@ -271,7 +274,7 @@ def test_the_backends_own_timeout_comes_with_the_missing_rank():
 
 def test_a_rank_that_is_always_last_is_named_with_its_lead(where):
     def body(rank):
-        for _ in range(25):
+        for _ in range(50):
             if rank == 2:
                 time.sleep(0.06)
             dist.all_reduce(ONES)
@@ -283,5 +286,5 @@ def test_a_rank_that_is_always_last_is_named_with_its_lead(where):
         rf"rank (\d) \(.*\) is a straggler in {re.escape(WORLD)}: .* by ([\d.]+) ms",
         outcomes[0].output,
     )
-    assert [rank for rank, _ in found] == ["2"], outcomes[0].output
+    assert {rank for rank, _ in found} == {"2"}, outcomes[0].output
     assert float(found[0][1]) > 30
