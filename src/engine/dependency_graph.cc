@@ -415,7 +415,10 @@ void DependencyGraph::record_failed_call(const Node& node, std::exception_ptr& e
     failed_calls_.reserve(2 * failed_calls_.size());
   }
   failed_calls_.emplace_back(node.reported,
-                             FailureSummary{node.serial, node.name, identify(node), error});
+                             FailureSummary{node.serial, node.name, identify(node), nullptr});
+  // The caller keeps no reference. ThreadSanitizer cannot see the count of an exception's
+  // references, and would take its release by this thread for a race.
+  std::swap(failed_calls_.back().second.cause, error);
 } catch (const std::bad_alloc&) {
   all_poisoned_ = true;
   record_failure(node, error);
