@@ -181,6 +181,11 @@ class Hosts:
                 script = f"table inet cuts {{\nchain input {{\n{chain}\n}}\n}}\n"
                 receiver.configure("nft", "-f", "-", script=script)
 
+    def heal(self) -> None:
+        """Undoes all cuts."""
+        for host in self:
+            host.configure("nft", "-f", "-", script="table inet cuts\ndelete table inet cuts\n")
+
     def close(self) -> None:
         if self._wire:
             self._wire.kill()

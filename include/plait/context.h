@@ -61,6 +61,14 @@ struct ContextOptions {
   // The open context's `check_interrupt` and `call_site` then apply. With a `broadcast` nothing is
   // shared.
   std::optional<Group> share = std::nullopt;
+
+  // Where the job takes newcomers: a name for a job on one host, or "host,host:port" with
+  // PLAIT_SECRET. If a job runs there, this process waits until that calls Group::grow(). Otherwise
+  // it starts the job with the other ranks. Empty means that the job takes none. By default
+  // PLAIT_JOIN, unless there is a `broadcast` or a `store`. Such a context shares no open one.
+  std::optional<std::string> join = std::nullopt;
+  // Never start the job, but wait for it. By default PLAIT_JOIN_ONLY.
+  std::optional<bool> join_only = std::nullopt;
 };
 
 // This process's place in a job. Constructing it waits for all ranks. Copies share one context,
@@ -77,6 +85,8 @@ class PLAIT_API Context {
   static Context within(const Group& group, const GroupOptions& options = {});
 
   const Group& world() const { return world_; }
+  // Whether this process has joined a running job. Its world is then the group to which that grew.
+  bool joined() const;
 
   // The IP address at which this rank reaches rank 0's host; 127.0.0.1 on that host. For starting
   // other libraries that need one.
@@ -98,6 +108,7 @@ class PLAIT_API Context {
   // The same for every rank; all call it. Each throws InstructionError if any rank's work failed,
   // and PeerError if a rank is gone. After a TimeoutError, which names the late ranks, or an
   // interrupt, everything stays usable and the next call takes up the same sync again.
+  // After Group::grow(), the ranks are those of the grown group.
   void cluster_sync(std::optional<Seconds> timeout = std::nullopt) const;
 
   // Closes its groups and its engine. Unless another context shares them, it also releases threads,

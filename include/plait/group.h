@@ -37,9 +37,13 @@ struct GroupOptions {
   std::string name = {};
   // Bounds the forming, and becomes the new group's timeout. By default the parent's.
   std::optional<Seconds> timeout = std::nullopt;
-  // For shrink() only: go on without a majority. The caller guarantees that no other subset of the
-  // members will go on too.
+  // For shrink() and grow(): go on without a majority. The caller guarantees that no other subset
+  // of the members will go on too.
   bool force = false;
+  // For shrink() and grow(): members that have not called it in time count as named in `exclude`,
+  // if that makes a quorum. After a TimeoutError another call may still succeed. A caller that is
+  // cut off for good gets PeerError.
+  bool exclude_late = false;
 };
 
 // A handle to a set of ranks that run collectives together. Copies share one group, which closes
@@ -116,6 +120,22 @@ class PLAIT_API Group {
   //
   // After a failure, a member that still waits for a caller in another group gets PeerError there.
   Group shrink(const std::vector<Rank>& exclude = {}, const GroupOptions& options = {}) const;
+
+  // Whether the job was started with ContextOptions::join, which the next three need.
+  bool takes_newcomers() const;
+  // How many newcomers wait at this member. It is quick, and other members may see other numbers.
+  int waiting() const;
+  // Ends this group and forms a new one: the members in their old order, then the newcomers that
+  // wait at any of them. All members call it. If anybody dies or is late meanwhile, or the group
+  // has failed, it is a shrink() instead, and pairs with the others' shrink(). The newcomers then
+  // wait for the next call.
+  //
+  // A group with newcomers is a new world, in which members() counts from 0 again. It belongs to
+  // this group's context, and keeps this group's timeout.
+  Group grow(const GroupOptions& options = {}) const;
+  // For a rank that was left out: closes this group, waits as a newcomer until the job grows, and
+  // returns the grown group. Throws PeerError if the job has ended.
+  Group rejoin(std::optional<Seconds> timeout = std::nullopt) const;
 
   // Fails all pending and later calls: with CancelledError here, with PeerError on the peers.
   void abort() const;

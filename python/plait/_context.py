@@ -38,6 +38,11 @@ class Context:
         return self._world
 
     @property
+    def joined(self) -> bool:
+        """Whether this process has joined a running job, which has grown to `world`."""
+        return self._native.joined()
+
+    @property
     def pool(self) -> Pool:
         """The threads that this context's collectives use."""
         return self._pool
@@ -126,6 +131,8 @@ def init(
     size: int | None = None,
     timeout: float | None = None,
     broadcast: Callable[[str], str] | None = None,
+    join: str | None = None,
+    join_only: bool | None = None,
 ) -> Context:
     """Joins the job and waits for all its ranks, or returns the context that is already open.
 
@@ -140,6 +147,10 @@ def init(
             PLAIT_TIMEOUT, or 30 minutes.
         broadcast: How ranks find rank 0 without a launcher's variables. Every rank calls it once,
             and it returns the string that rank 0 passed in.
+        join: Where the job takes newcomers: a name for a job on one host, or "host,host:port"
+            with PLAIT_SECRET. If a job runs there, this process waits until that calls grow().
+            Otherwise it starts the job with the other ranks. By default PLAIT_JOIN.
+        join_only: Never start the job, but wait for it. By default PLAIT_JOIN_ONLY.
 
     Raises:
         ArgumentError: An argument or variable is wrong, or contradicts the open context.
@@ -152,10 +163,18 @@ def init(
     with _opening:
         context = _open
         if context is None:
-            native = _core.Context.open(rank, size, timeout, broadcast, _sharing.backend_group())
+            share = _sharing.backend_group()
+            native = _core.Context.open(rank, size, timeout, broadcast, share, join, join_only)
             context = _open = Context(native)
             return context
         context._is_implicit = False
+    if join and not context.world.takes_newcomers:
+        raise ArgumentError(
+            f"plait: init(join={join!r}) contradicts the open context, which takes no newcomers; "
+            "close that first"
+        )
+    if context.joined:  # The job has given it its place and its timeout.
+        return context
     for name, wanted in (("rank", rank), ("size", size), ("timeout", timeout)):
         actual = getattr(context.world, name)
         if wanted is not None and wanted != actual:

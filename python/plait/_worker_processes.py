@@ -57,7 +57,7 @@ class WorkerProcesses:
 
         def join() -> None:
             try:
-                joined.set_result(Context(_core.Context.open(0, size, timeout, None)))
+                joined.set_result(Context(_core.Context.open(0, size, timeout, None, join="")))
             except Exception as error:
                 joined.set_exception(error)
 

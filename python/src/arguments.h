@@ -34,6 +34,7 @@ class Arguments {
   std::vector<Rank> ranks(std::string_view name, nb::handle value);
   int64_t integer(std::string_view name, nb::handle value);
   bool flag(std::string_view name, nb::handle value);
+  std::string text(std::string_view name, nb::handle value);
   Seconds seconds(std::string_view name, nb::handle value);
   std::optional<Seconds> timeout(nb::handle value);
   GroupOptions group_options(nb::handle name, nb::handle timeout);
@@ -54,7 +55,6 @@ class Arguments {
                                     int64_t high);
   std::vector<int64_t> integers_in(std::string_view name, nb::handle value, int64_t low,
                                    int64_t high);
-  std::string text(std::string_view name, nb::handle value);
 
   std::string refusal_;
   bool async_op_ = false;

@@ -1,5 +1,5 @@
-// Binds plait.Group's properties and its life cycle: subgroup, split, shrink, abort and close.
-// collectives.cc binds its calls. No state of its own.
+// Binds plait.Group's properties and its life cycle: subgroup, split, shrink, grow, abort and
+// close. collectives.cc binds its calls. No state of its own.
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -44,13 +44,27 @@ nb::object split(const PyGroup& self, nb::handle color, nb::handle order, nb::ha
 }
 
 PyGroup shrink(const PyGroup& self, nb::handle exclude, nb::handle name, nb::handle timeout,
-               nb::handle force) {
+               nb::handle force, nb::handle exclude_late) {
   Arguments arguments;
   const std::vector<Rank> excluded = arguments.ranks("exclude", exclude);
   GroupOptions options = arguments.group_options(name, timeout);
   options.force = arguments.flag("force", force);
+  options.exclude_late = arguments.flag("exclude_late", exclude_late);
   arguments.throw_if_refused();
   return PyGroup(without_gil([&] { return self->shrink(excluded, options); }));
+}
+
+PyGroup grow(const PyGroup& self, nb::handle name, nb::handle timeout, nb::handle exclude_late) {
+  Arguments arguments;
+  GroupOptions options = arguments.group_options(name, timeout);
+  options.exclude_late = arguments.flag("exclude_late", exclude_late);
+  arguments.throw_if_refused();
+  return PyGroup(without_gil([&] { return self->grow(options); }));
+}
+
+PyGroup rejoin(const PyGroup& self, nb::handle timeout) {
+  const std::optional<Seconds> limit = checked_timeout(timeout);
+  return PyGroup(without_gil([&] { return self->rejoin(limit); }));
 }
 
 std::string describe_group(const PyGroup& self) {
@@ -89,6 +103,12 @@ void bind_state(nb::class_<PyGroup>& group) {
           "key_resolutions",
           [](const PyGroup& self) { return without_gil([&] { return self->key_resolutions(); }); },
           "How often a key was resolved because it was new, had changed or had left the cache.")
+      .def_prop_ro(
+          "takes_newcomers", [](const PyGroup& self) { return self->takes_newcomers(); },
+          "Whether the job was started with `join` or PLAIT_JOIN, so that it can grow().")
+      .def_prop_ro(
+          "waiting", [](const PyGroup& self) { return self->waiting(); },
+          "How many newcomers wait at this member. Other members may see other numbers.")
       .def(
           "error",
           [](const PyGroup& self) { return to_python(without_gil([&] { return self->error(); })); },
@@ -105,6 +125,7 @@ wait: all survivors get the same list once the news has reached them.)");
 void bind_lifetime(nb::class_<PyGroup>& group) {
   const auto name = any("name") = nb::none();
   const auto timeout = any("timeout") = nb::none();
+  const auto exclude_late = any("exclude_late") = false;
   group
       .def("subgroup", subgroup, any("ranks"), nb::kw_only(), name, timeout,
            R"(Forms the group of `ranks`, numbered in that order. Only they call it.
@@ -122,19 +143,34 @@ Every member calls it. One whose color is None joins no group and gets None.
 Example:
     >>> row = group.split(group.rank // 4))")
       .def("shrink", shrink, any("exclude") = nb::tuple(), nb::kw_only(), name, timeout,
-           any("force") = false,
+           any("force") = false, exclude_late,
            R"(Ends this group and returns one of the survivors, who all call it.
 
 Members that are dead, have left or are in `exclude` are left out. So are those that have not called
 it within `timeout` seconds. The callers must be a majority of the living, not counting excluded
 members on a caller's host, or the half with the lowest member if they exclude the rest. With `force`
-any number will do, and you vouch that no other part of the group goes on.
+any number will do, and you vouch that no other part of the group goes on. With `exclude_late`,
+those that are late count as named in `exclude`, if that makes a quorum.
 
 Example:
     >>> try:
     ...     group.all_reduce(x)
     ... except plait.PeerError:
     ...     group = group.shrink())")
+      .def(
+          "grow", grow, nb::kw_only(), name, timeout, exclude_late,
+          R"(Ends this group and returns one of its members and the newcomers that wait. All call it.
+
+The job must have been started with `join` or PLAIT_JOIN. If anybody dies or is `timeout` seconds late
+meanwhile, it is a shrink() instead, and the newcomers wait for the next call.
+
+Example:
+    >>> if group.takes_newcomers:
+    ...     group = group.grow())")
+      .def("rejoin", rejoin, nb::kw_only(), timeout,
+           R"(For a rank that was left out: waits as a newcomer, and returns the grown group.
+
+It closes this group, and raises PeerError if the job has ended.)")
       .def(
           "abort", [](const PyGroup& self) { self->abort(); }, ReleaseGil(),
           "Fails all pending and later calls: with CancelledError here, PeerError on the peers.")

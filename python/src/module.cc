@@ -75,7 +75,7 @@ PyContext construct(ContextOptions& options) {
 
 // The next two functions only borrow `broadcast` and `store`: just Context's constructor uses them.
 PyContext open_context(nb::handle rank, nb::handle size, nb::handle timeout, nb::handle broadcast,
-                       const PyGroup* share) {
+                       const PyGroup* share, nb::handle join, nb::handle join_only) {
   Arguments arguments;
   ContextOptions options;
   if (!rank.is_none()) options.rank = arguments.rank("rank", rank);
@@ -85,6 +85,8 @@ PyContext open_context(nb::handle rank, nb::handle size, nb::handle timeout, nb:
     if (PyCallable_Check(broadcast.ptr()) == 0) arguments.refuse("broadcast must be callable");
     options.broadcast = [=](const std::string& text) { return call_broadcast(broadcast, text); };
   }
+  if (!join.is_none()) options.join = arguments.text("join", join);
+  if (!join_only.is_none()) options.join_only = arguments.flag("join_only", join_only);
   arguments.throw_if_refused();
   set_share(options, share);
   return construct(options);
@@ -130,11 +132,13 @@ void bind_context(nb::module_& module) {
       nb::arg("capsule"));
   nb::class_<PyContext>(module, "Context", "The native half of plait.Context.")
       .def_static("open", open_context, any("rank"), any("size"), any("timeout"), any("broadcast"),
-                  any("share") = nb::none())
+                  any("share") = nb::none(), any("join") = nb::none(),
+                  any("join_only") = nb::none())
       .def_static("open_with_store", open_with_store, nb::arg("rank"), nb::arg("size"),
                   nb::arg("timeout"), nb::arg("store"), nb::arg("purpose"), any("share"))
       .def_static("within", within, nb::arg("group"), nb::arg("name"), nb::arg("timeout"))
       .def("world", [](const PyContext& self) { return PyGroup(self->world()); })
+      .def("joined", [](const PyContext& self) { return self->joined(); })
       .def("leader_ip", [](const PyContext& self) { return self->leader_ip(); })
       .def("empty_bytes", empty_bytes, nb::arg("size_bytes"))
       .def("rank_sync", sync<&Context::rank_sync>, any("timeout"))

@@ -78,7 +78,8 @@ std::shared_ptr<Completion> CallSubmitter::submit(Call call, Timeout timeout, Ca
   const auto request = std::make_shared<Request>(std::move(call));
   request->completion->call_site = std::move(call_site);
   const detail::CallAccesses accesses = accesses_of(*request, /*is_ordered=*/true);
-  auto start = [group = group_.shared_from_this(), request](Done done) {
+  auto start = [context = services_.borrower.lock(), group = group_.shared_from_this(),
+                request](Done done) {
     Loop& loop = group->services().loop();
     loop.locked([&] {
       group->calls().ordered.start(request, std::move(done), group->timeout());
@@ -222,8 +223,8 @@ std::shared_ptr<Completion> CallSubmitter::submit_unordered(Kind request, HeldCa
 void CallSubmitter::release_when_clear(std::shared_ptr<HeldCalls::Held> held,
                                        std::shared_ptr<Completion> completion, Operation operation,
                                        const detail::CallAccesses& accesses) {
-  const auto start = [group = group_.shared_from_this(), held = std::move(held),
-                      completion = std::move(completion)](Done done) {
+  const auto start = [context = services_.borrower.lock(), group = group_.shared_from_this(),
+                      held = std::move(held), completion = std::move(completion)](Done done) {
     Loop& loop = group->services().loop();
     loop.locked([&] {
       if (!held || !held->request) {

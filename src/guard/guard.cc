@@ -44,7 +44,7 @@ int own_thread() {
 // The agent ticks for ever, which would slow the calls of another context on its runtime.
 Context open_own_runtime(const ContextOptions& given) {
   return Context({given.rank, given.size, given.timeout, given.broadcast, given.check_interrupt,
-                  given.call_site, given.store});
+                  given.call_site, given.store, /*share=*/std::nullopt, /*join=*/""});
 }
 
 }  // namespace

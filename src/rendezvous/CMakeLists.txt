@@ -1,5 +1,6 @@
 plait_layer(rendezvous USES transport SOURCES
-  bootstrap.cc bootstrap_info.cc bootstrap_waiter.cc launch.cc pmi.cc)
+  bootstrap.cc bootstrap_info.cc bootstrap_waiter.cc join_address.cc join_connection.cc
+  join_dialler.cc join_listener.cc launch.cc pmi.cc)
 target_link_libraries(plait_rendezvous PUBLIC ${CMAKE_DL_LIBS})
 
 # Only PMIx's header is needed to build. Its library is loaded at run time, if a launcher offers it.

@@ -99,17 +99,24 @@ Launch choose_launch(const ContextOptions& options) {
 }
 
 Bootstrap::Bootstrap(const ContextOptions& options, const NetworkSettings& settings,
-                     Seconds timeout, Loop& loop, Poller& poller)
-    : settings_(settings), waiter_(loop, poller, timeout, settings.host_timeout) {
+                     Seconds timeout, Loop& loop, Poller& poller,
+                     std::optional<Launch::Spread> spread, std::vector<Ip> preferred)
+    : settings_(settings),
+      preferred_(std::move(preferred)),
+      waiter_(loop, poller, timeout, settings.host_timeout) {
   const std::optional<Launch> given = given_launch(options);
-  const std::optional<Launch> launched = given ? matching_launch(*given) : ask_launcher(waiter_);
-  launch = launched.value_or(given.value_or(Launch{}));
-  launcher_ = Launcher::from_environment(launched);
+  if (given && spread) {
+    launch = {given->rank, given->size, *spread};
+  } else {
+    const std::optional<Launch> launched = given ? matching_launch(*given) : ask_launcher(waiter_);
+    launch = launched.value_or(given.value_or(Launch{}));
+    launcher_ = Launcher::from_environment(launched);
+  }
   waiter_.set_awaited(launch.rank == 0 ? Awaited::all : Awaited::leader);
   rendezvous_ = choose_rendezvous(options);
   if (launch.rank == 0 && (rendezvous_ || launch.size == 1)) {
     // A broadcast may join ranks of several launches, whatever this rank's launcher says.
-    start_as_leader(options.broadcast != nullptr);
+    start_as_leader(options.broadcast != nullptr && !spread);
   } else if (rendezvous_) {
     start_as_follower();
   } else {
@@ -216,7 +223,7 @@ void Bootstrap::open_tcp(std::vector<Ip> preferred, bool deferred) {
 // rank 0's host is the best guess at the network that the job should use.
 std::vector<Ip> Bootstrap::likely_addresses() {
   const std::string& host = settings_.leader ? settings_.leader->host : launcher_.master_host;
-  std::vector<Ip> sources;
+  std::vector<Ip> sources = preferred_;
   if (host.empty() || expects_one_host()) return sources;
   for (const Ip& ip : waiter_.resolve(host)) {
     if (const std::optional<Ip> source = source_for(ip)) sources.push_back(*source);

@@ -24,9 +24,11 @@ Launch choose_launch(const ContextOptions& options);
 class Bootstrap {
  public:
   // Borrows `settings`, `loop` and `poller`. Throws ArgumentError if the options and the
-  // environment do not tell where rank 0 is.
+  // environment do not tell where rank 0 is. A job that grows knows its `spread`, and then no
+  // launcher is asked. Rank 0 publishes those of its addresses first that are `preferred`.
   Bootstrap(const ContextOptions& options, const NetworkSettings& settings, Seconds timeout,
-            Loop& loop, Poller& poller);
+            Loop& loop, Poller& poller, std::optional<Launch::Spread> spread,
+            std::vector<Ip> preferred);
 
   // Call it once all ranks have joined. Makes the next plait::Context of this process use other
   // socket names and ids, since the present one may still exist then.
@@ -72,6 +74,7 @@ class Bootstrap {
   bool join_from_other_host(const BootstrapInfo& info, std::string& reason);
 
   const NetworkSettings& settings_;
+  const std::vector<Ip> preferred_;
   BootstrapWaiter waiter_;
   Launcher launcher_;
   std::unique_ptr<Rendezvous> rendezvous_;

@@ -77,6 +77,9 @@ BootstrapWaiter::BootstrapWaiter(Loop& loop, Poller& poller, Seconds timeout, Se
     : loop_(loop), poller_(poller), host_timeout_(host_timeout), wait_(loop, timeout) {}
 
 WaitReport BootstrapWaiter::report() const {
+  if (awaited_ == Awaited::running_job) {
+    return {.subject = "joining the job", .detail = " to be admitted", .who = "this process"};
+  }
   WaitReport report{.subject = "starting the job", .detail = " for the launcher"};
   if (awaited_ == Awaited::all) report.detail = " for all ranks to join";
   if (awaited_ == Awaited::leader) {
@@ -90,7 +93,10 @@ void BootstrapWaiter::check(const std::string& detail) {
   loop_.raise_if_failed();
   const std::optional<Failure> timeout = wait_.check([&] {
     WaitReport shown = report();
-    if (loop_.now() >= wait_.deadline()) shown.subject = "cannot start the job";
+    if (loop_.now() >= wait_.deadline()) {
+      shown.subject =
+          awaited_ == Awaited::running_job ? "cannot join the job" : "cannot start the job";
+    }
     shown.detail += " (" + detail + ')';
     return shown;
   });

@@ -23,14 +23,14 @@ struct DialResult {
   std::string detail = {};
 };
 
-// Does all the blocking of a process that looks for rank 0. Its waits together are one pending
+// Does all the blocking of a process that looks for its job. Its waits together are one pending
 // operation (base/pending_operations.h): they share a deadline, show in `plait status`, and throw
 // on a timeout or Ctrl-C. Each `detail` says in those reports what is awaited.
 //
 // Only the thread that starts the job uses it, and that thread must not hold the event loop's lock.
 class BootstrapWaiter {
  public:
-  enum class Awaited : uint8_t { launcher, leader, all };
+  enum class Awaited : uint8_t { launcher, leader, all, running_job };
 
   BootstrapWaiter(Loop& loop, Poller& poller, Seconds timeout, Seconds host_timeout);
 
@@ -42,6 +42,8 @@ class BootstrapWaiter {
   // Ends the pending operation, after the last wait.
   void finish() { wait_.restart(); }
 
+  // Updates the report, and throws on a timeout, an interrupt or a failed loop.
+  void check(const std::string& detail);
   // Sleeps between two tries. The pause grows with the time waited.
   void pause(const std::string& detail);
   // Waits at most kTick for poll()'s `events`, and returns whether they came.
@@ -79,8 +81,6 @@ class BootstrapWaiter {
 
  private:
   WaitReport report() const;
-  // Updates the report, and throws on a timeout, an interrupt or a failed loop.
-  void check(const std::string& detail);
   // Runs `task` on a helper thread. `await_end` waits briefly, and returns whether the task is
   // done.
   void run(std::function<void()> task, const std::function<bool()>& await_end,

@@ -22,6 +22,8 @@ Engine& Context::engine() const { return GroupHandle::of(world_).core().services
 
 const std::string& Context::leader_ip() const { return runtime_->leader_ip(); }
 
+bool Context::joined() const { return GroupHandle::of(world_).context()->joined(); }
+
 void Context::close() const { GroupHandle::of(world_).context()->close(); }
 
 Seconds default_timeout() { return Settings::from_environment().timeout; }

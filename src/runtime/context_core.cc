@@ -1,6 +1,6 @@
 // Opens and closes one of the contexts that share a process's Runtime. The runtime counts its open
 // contexts in an atomic, and the last one to close shuts it down. The functions take the event
-// loop's lock for `groups_`.
+// loop's lock for the lists of groups and of grown contexts.
 
 #include "runtime/context_core.h"
 
@@ -18,14 +18,14 @@ ContextCore::ContextCore(std::shared_ptr<Runtime> runtime,
 ContextCore::~ContextCore() {
   if (runtime_->in_forked_child()) return;
   const bool is_last = !closed_ && --runtime_->open_contexts() == 0;
-  detail::Scheduler& scheduler = detail::Scheduler::of(services_->engine);
+  std::optional<Engine>& engine = services_->own_engine;
   // One of Plait's own threads cannot join the others. The runtime joins them when it is destroyed.
   if (on_plait_thread()) {
-    scheduler.begin_shutdown();
+    if (engine) detail::Scheduler::of(*engine).begin_shutdown();
     return;
   }
   if (is_last) runtime_->end();
-  scheduler.shutdown(/*interruptible=*/false);
+  if (engine) detail::Scheduler::of(*engine).shutdown(/*interruptible=*/false);
   runtime_->stack().remove_services(*services_);
 }
 
@@ -58,6 +58,7 @@ void ContextCore::require_open() const {
 
 void ContextCore::close() {
   if (runtime_->in_forked_child() || closed_.exchange(true)) return;
+  close_grown();
   if (--runtime_->open_contexts() == 0) return runtime_->shut_down(/*interruptible=*/true);
   std::vector<std::shared_ptr<GroupCore>> groups;
   runtime_->loop().locked_noexcept([&] {
@@ -71,7 +72,49 @@ void ContextCore::close() {
       runtime_->stack().close(*group, /*with_context=*/true);
   });
   groups.clear();
-  detail::Scheduler::of(services_->engine).shutdown(/*interruptible=*/true);
+  if (join_settings_) runtime_->retire();
+  if (auto& engine = services_->own_engine)
+    detail::Scheduler::of(*engine).shutdown(/*interruptible=*/true);
+}
+
+void ContextCore::close_grown() {
+  std::vector<std::weak_ptr<ContextCore>> grown;
+  {
+    const Loop::Lock access(runtime_->loop());
+    grown.swap(grown_);
+  }
+  for (const std::weak_ptr<ContextCore>& each : grown) {
+    if (const auto context = each.lock()) context->close();
+  }
+}
+
+void ContextCore::take_newcomers(std::shared_ptr<const JoinSettings> settings,
+                                 std::shared_ptr<ContextCore> origin) {
+  join_settings_ = std::move(settings);
+  origin_ = std::move(origin);
+  runtime_->listen_for_newcomers(join_settings_->address, join_settings_->settings.interface);
+}
+
+Inheritance ContextCore::inheritance(const std::shared_ptr<ContextCore>& origin) {
+  return {origin, &origin->services().engine, origin->runtime().arena()};
+}
+
+void ContextCore::adopt(const std::shared_ptr<ContextCore>& grown) {
+  grown->services_->services.borrower = grown;
+  const Loop::Lock access(runtime_->loop());
+  require_open();
+  std::erase_if(grown_, [](const std::weak_ptr<ContextCore>& each) { return each.expired(); });
+  grown_.push_back(grown);
+}
+
+void ContextCore::set_latest_world(std::weak_ptr<GroupHandle> world) {
+  const Loop::Lock access(runtime_->loop());
+  latest_world_ = std::move(world);
+}
+
+std::optional<std::shared_ptr<GroupHandle>> ContextCore::latest_world() const {
+  const Loop::Lock access(runtime_->loop());
+  return latest_world_ ? std::optional(latest_world_->lock()) : std::nullopt;
 }
 
 }  // namespace plait

@@ -1,6 +1,7 @@
 // The public Group: each method checks its arguments and passes the call to the GroupHandle that
 // all copies of the Group share. A Group holds only that pointer. The event loop's lock guards the
-// group's state behind it, and is taken here or in the handle.
+// group's state behind it, and is taken here or in the handle. growth.cc has the calls that replace
+// a group.
 
 #include "plait/group.h"
 
@@ -12,25 +13,6 @@
 
 namespace plait {
 namespace {
-
-void check_options(const GroupOptions& options) {
-  if (options.timeout) require_timeout(*options.timeout);
-  check_name_length("name", options.name);
-}
-
-// Throws unless `ranks` are distinct members of the group. Returns whether this rank is among them.
-bool check_members(const Group& group, std::string_view argument, const std::vector<Rank>& ranks) {
-  std::vector<bool> listed(group.size());
-  for (const Rank rank : ranks) {
-    if (rank < 0 || rank >= group.size()) {
-      throw ArgumentError(str_format("{} holds rank {}, but the group has ranks 0 to {}", argument,
-                                     rank, group.size() - 1));
-    }
-    if (listed[rank]) throw ArgumentError(str_format("{} holds rank {} twice", argument, rank));
-    listed[rank] = true;
-  }
-  return listed[group.rank()];
-}
 
 Work transfer(GroupHandle& handle, Operation operation, const Array& data, Rank peer, int64_t tag,
               const CallOptions& options) {
@@ -142,7 +124,7 @@ Work Group::recv(const Array& data, Rank peer, int64_t tag, const CallOptions& o
 }
 
 Group Group::subgroup(const std::vector<Rank>& ranks, const GroupOptions& options) const {
-  check_options(options);
+  check_group_options(options);
   if (!check_members(*this, "subgroup: ranks", ranks)) {
     throw ArgumentError(str_format(
         "subgroup: ranks does not hold this rank, {}; only its members call it", rank()));
@@ -158,7 +140,7 @@ std::optional<Group> Group::split(std::optional<int64_t> color, int64_t order,
   const std::array<int64_t, kFields> own = {color.has_value(), color.value_or(0), order};
   std::vector<int64_t> all(size() * own.size());
   handle_->collective(Operation::split, {.timeout = options.timeout}, [&](CallBuilder& call) {
-    check_options(options);
+    check_group_options(options);
     call.all_gather(all, own);
   });
   if (!color) return std::nullopt;
@@ -172,24 +154,6 @@ std::optional<Group> Group::split(std::optional<int64_t> color, int64_t order,
   return subgroup(ranks, options);
 }
 
-Group Group::shrink(const std::vector<Rank>& exclude, const GroupOptions& options) const {
-  check_options(options);
-  if (check_members(*this, "shrink: exclude", exclude)) {
-    throw ArgumentError(
-        str_format("shrink: exclude holds this rank, {}; only the survivors call it", rank()));
-  }
-  const std::shared_ptr<Runtime>& runtime = handle_->runtime();
-  Group survivors = GroupHandle::wrap(handle_->context(), runtime->form([&] {
-    auto pending = runtime->stack().shrink(handle_->core(), exclude,
-                                           options.name.empty() ? name() : options.name,
-                                           options.timeout.value_or(timeout()));
-    if (options.force) handle_->core().shrink().force();
-    return pending;
-  }));
-  close();
-  return survivors;
-}
-
 void Group::abort() const {
   handle_->own_loop().locked_noexcept([&] {
     Channel& channel = handle_->core().channel();
@@ -199,6 +163,9 @@ void Group::abort() const {
   });
 }
 
-void Group::close() const { handle_->close(/*with_context=*/false); }
+void Group::close() const {
+  handle_->close(/*with_context=*/false);
+  handle_->set_grown_world(std::nullopt);
+}
 
 }  // namespace plait

@@ -28,6 +28,24 @@ void check_name_length(std::string_view what, std::string_view name) {
       str_format("{} has {} bytes, but may have at most {}", what, name.size(), kMaxNameBytes));
 }
 
+void check_group_options(const GroupOptions& options) {
+  if (options.timeout) require_timeout(*options.timeout);
+  check_name_length("name", options.name);
+}
+
+bool check_members(const Group& group, std::string_view argument, const std::vector<Rank>& ranks) {
+  std::vector<bool> listed(group.size());
+  for (const Rank rank : ranks) {
+    if (rank < 0 || rank >= group.size()) {
+      throw ArgumentError(str_format("{} holds rank {}, but the group has ranks 0 to {}", argument,
+                                     rank, group.size() - 1));
+    }
+    if (listed[rank]) throw ArgumentError(str_format("{} holds rank {} twice", argument, rank));
+    listed[rank] = true;
+  }
+  return listed[group.rank()];
+}
+
 Group GroupHandle::form(const std::shared_ptr<ContextCore>& context, GroupRequest request,
                         Seconds timeout, const Channel* parent) {
   Runtime& runtime = context->runtime();
@@ -43,6 +61,18 @@ GroupHandle::GroupHandle(std::shared_ptr<ContextCore> context, std::shared_ptr<G
       core_(std::move(core)),
       scheduler_(detail::Scheduler::of(core_->services().engine)) {
   context_->add(core_);
+}
+
+std::optional<Group> GroupHandle::grown_world() {
+  const Loop::Lock access(own_loop());
+  return grown_world_;
+}
+
+// The world that it replaces closes outside the lock.
+void GroupHandle::set_grown_world(std::optional<Group> world) {
+  if (runtime_->in_forked_child()) return;
+  const Loop::Lock access(runtime_->loop());
+  grown_world_.swap(world);
 }
 
 Seconds GroupHandle::timeout_or_default(std::optional<Seconds> timeout) const {

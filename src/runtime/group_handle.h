@@ -14,10 +14,16 @@ namespace plait {
 // Throws ArgumentError if `name`, the argument called `what`, is longer than kMaxNameBytes.
 void check_name_length(std::string_view what, std::string_view name);
 
+// Throws ArgumentError for a bad timeout or name.
+void check_group_options(const GroupOptions& options);
+// Throws unless `ranks` are distinct members of the group. Returns whether this rank is among them.
+bool check_members(const Group& group, std::string_view argument, const std::vector<Rank>& ranks);
+
 // What the copies of a public Group and its Works share. It checks a user's call, hands it to the
 // GroupCore, and waits for it unless it is asynchronous. Destroying it closes the group.
 //
-// Any thread may call it, without the event loop's lock. Its own state is constant or atomic.
+// Any thread may call it, without the event loop's lock. Its own state is constant or atomic,
+// unless a field says otherwise.
 class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
  public:
   static Group wrap(std::shared_ptr<ContextCore> context, std::shared_ptr<GroupCore> core) {
@@ -55,6 +61,13 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
   void mark_as_world() { is_world_ = true; }
   // `with_context` tells the peers that the group's context closes too.
   void close(bool with_context) const { runtime_->close(core_, with_context); }
+
+  // The world that this member has formed in grow(). It stays unused until a shrink of this group
+  // has decided for it.
+  std::optional<Group> grown_world();
+  void set_grown_world(std::optional<Group> world);
+  // Makes this the group whose members Context::cluster_sync() waits for.
+  void mark_as_latest() { ContextCore::origin_of(context_)->set_latest_world(weak_from_this()); }
 
   // For a world group. A rank that closes one of several contexts stays in the job, so the syncs
   // and the controller, which use no group, would wait for that rank in vain. They pass each report
@@ -117,6 +130,7 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
   std::atomic<uint64_t> issued_{0};  // Collectives without a key.
   // The number of the running collective when a caller last waited for room.
   std::atomic<uint64_t> stalled_at_{UINT64_MAX};
+  std::optional<Group> grown_world_;  // Guarded by the event loop's lock.
 };
 
 // Blocks until the call has ended, and throws its failure. An interrupt fails the group.

@@ -1,7 +1,7 @@
 // Context's constructors: how a context gets its world group. A process that already has a Runtime
 // reuses it if all ranks agree that every rank of the new job is in that Runtime. They agree
 // through a collective, or through the caller's key-value store. Otherwise each starts a new
-// Runtime.
+// Runtime. So does each rank of a job that takes newcomers.
 //
 // No state: this runs on the constructing thread, and reads the protocols under the event loop's
 // lock.
@@ -14,7 +14,7 @@
 #include "base/random.h"
 #include "base/text.h"
 #include "base/thread.h"
-#include "runtime/group_handle.h"
+#include "runtime/newcomer.h"
 #include "runtime/store_exchange.h"
 
 namespace plait {
@@ -28,8 +28,9 @@ constexpr const char* kWorldName = "world";
 constexpr char kBootstrapInfoFollows = 't';  // For a new runtime.
 constexpr char kMembersFollow = 'm';         // For the shared one.
 
-Group start_runtime(const ContextOptions& options, const Settings& settings) {
-  auto [runtime, world] = Runtime::start(options, settings);
+Group start_runtime(const ContextOptions& options, const Settings& settings,
+                    const StartOptions& start = {}) {
+  auto [runtime, world] = Runtime::start(options, settings, start);
   auto context =
       std::make_shared<ContextCore>(runtime, runtime->stack().world_services(), /*is_first=*/true);
   return GroupHandle::wrap(std::move(context), std::move(world));
@@ -147,11 +148,42 @@ Group join_through_store(ContextOptions options, const Settings& settings) {
   return start_runtime(options, settings);
 }
 
+// For a job that takes newcomers. Nothing for any other.
+std::optional<Group> join_or_start(const ContextOptions& options, const Settings& settings) {
+  const bool has_store = options.store.set || options.store.find;
+  // Libraries pass a broadcast or a store, and the settings are not meant for their contexts.
+  const bool uses_settings = !options.broadcast && !has_store;
+  const std::string where = options.join.value_or(uses_settings ? settings.join : "");
+  if (where.empty()) {
+    if (options.join_only.value_or(uses_settings && !options.join && settings.join_only)) {
+      throw ArgumentError(options.join_only ? "join_only is set, but neither join nor PLAIT_JOIN is"
+                                            : "PLAIT_JOIN_ONLY is set, but PLAIT_JOIN is not");
+    }
+    return std::nullopt;
+  }
+  if (has_store) throw ArgumentError("join and store cannot both be set");
+  JoinRequest request{
+      .settings = std::make_shared<const JoinSettings>(JoinSettings{
+          JoinAddress::parse(options.join ? "join" : "PLAIT_JOIN", where, settings.secret),
+          settings,
+          {options.check_interrupt, options.call_site}}),
+      .timeout = settings.timeout};
+  if (!options.join_only.value_or(settings.join_only)) {
+    request.start_job = [&](const std::function<bool()>& job_is_running) {
+      Group world = start_runtime(options, settings, {.give_up = job_is_running});
+      GroupHandle::of(world).context()->take_newcomers(request.settings, /*origin=*/nullptr);
+      return world;
+    };
+  }
+  return enter_job(request);
+}
+
 Group join_job(const ContextOptions& options) {
   allocate_thread_locals();
   Settings settings = Settings::from_environment();
   settings.timeout = options.timeout.value_or(settings.timeout);
   require_timeout(settings.timeout);
+  if (std::optional<Group> world = join_or_start(options, settings)) return std::move(*world);
   if (options.broadcast) return start_runtime(options, settings);
   if (options.store.set || options.store.find) return join_through_store(options, settings);
   std::optional<Group> world = join_same_job(options, settings.timeout);

@@ -14,11 +14,14 @@ namespace plait {
 Failure context_closed() { return {Failure::Kind::cancelled, "the context is closed"}; }
 
 ContextServices::ContextServices(Messenger& messenger, GroupResolver& resolver, Pool& pool,
-                                 Trace& trace, const StackOptions& options)
-    : engine(pool, options.engine),
-      services{messenger, resolver, pool, engine, trace, options.tuning} {
-  detail::Scheduler::of(engine).set_trace(trace);
-  detail::Scheduler::of(engine).set_loop(messenger.loop());
+                                 Trace& trace, const StackOptions& options, Engine* borrowed)
+    : services{
+          messenger, resolver,
+          pool,      borrowed != nullptr ? *borrowed : own_engine.emplace(pool, options.engine),
+          trace,     options.tuning} {
+  if (!own_engine) return;
+  detail::Scheduler::of(*own_engine).set_trace(trace);
+  detail::Scheduler::of(*own_engine).set_loop(messenger.loop());
 }
 
 ProtocolStack::ProtocolStack(Loop& loop, Transport& transport, ProcessId rank, StackOptions options)
@@ -62,8 +65,8 @@ const GroupServices& ProtocolStack::start_services() {
   pool_.emplace(PoolOptions{.threads = options_.threads > 0 ? options_.threads : cpu_share.threads,
                             .ranks_on_host = cpu_share.sharers,
                             .rank_on_host = cpu_share.sharer_index});
-  contexts_.push_back(
-      std::make_shared<ContextServices>(messenger_, resolver_, *pool_, trace_, options_));
+  contexts_.push_back(std::make_shared<ContextServices>(messenger_, resolver_, *pool_, trace_,
+                                                        options_, options_.world_engine));
   return contexts_.back()->services;
 }
 
@@ -88,7 +91,8 @@ void ProtocolStack::remove_services(const ContextServices& services) noexcept {
 std::shared_ptr<PendingGroup> ProtocolStack::join(Process self, const std::string& leader_address,
                                                   Seconds timeout) {
   auto pending = new_pending_group();
-  admission_.emplace(messenger_, resolver_, std::move(self), leader_address, timeout,
+  admission_.emplace(messenger_, resolver_, std::move(self), leader_address, options_.world_name,
+                     timeout,
                      on_formed(pending, timeout, /*timed_from_now=*/true, /*services=*/nullptr));
   pending->cancel = [this](const Failure& failure) { admission_->cancel(failure); };
   return pending;
@@ -158,7 +162,7 @@ void ProtocolStack::stop_threads(bool interruptible) {
       if (index == 0) break;
       context = contexts_[--index];
     }
-    detail::Scheduler::of(context->engine).shutdown(interruptible);
+    if (context->own_engine) detail::Scheduler::of(*context->own_engine).shutdown(interruptible);
   }
   try {
     pool_->shutdown();

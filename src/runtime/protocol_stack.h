@@ -21,8 +21,10 @@ struct StackOptions {
   Tuning tuning = {};
   int threads = 0;  // Of the pool; 0 is this rank's share of its host.
   EngineOptions engine = {};
-  bool may_spin = true;     // Whether waiting threads may spin. The simulator says no.
-  size_t trace_events = 0;  // 0 turns the trace off.
+  bool may_spin = true;            // Whether waiting threads may spin. The simulator says no.
+  size_t trace_events = 0;         // 0 turns the trace off.
+  Engine* world_engine = nullptr;  // Borrowed for the world's context. If null, that makes one.
+  std::string world_name = {};     // "world" if it is empty.
 };
 
 // A group that is being formed. The event loop's lock guards it until `resolved` is set.
@@ -43,9 +45,9 @@ struct PendingGroup {
 // services that its groups use.
 struct ContextServices {
   ContextServices(Messenger& messenger, GroupResolver& resolver, Pool& pool, Trace& trace,
-                  const StackOptions& options);
+                  const StackOptions& options, Engine* borrowed = nullptr);
 
-  Engine engine;
+  std::optional<Engine> own_engine;  // Empty if the services use a borrowed one.
   GroupServices services;
 };
 
@@ -98,7 +100,7 @@ class ProtocolStack {
   // These take the lock themselves, and need a world that has formed.
   std::shared_ptr<ContextServices> world_services();
   std::shared_ptr<ContextServices> add_services();
-  // The engine of `services` must have been shut down.
+  // The own engine of `services` must have been shut down.
   void remove_services(const ContextServices& services) noexcept;
   // Ends the threads of all engines and of the pool. The loop's lock must not be held. Throws only
   // an interrupt.

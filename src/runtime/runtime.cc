@@ -45,10 +45,11 @@ void allow_descriptors_for(int ranks) {
 
 }  // namespace
 
-Runtime::Runtime(CallerHooks hooks)
-    : hooks_(std::move(hooks)),
+Runtime::Runtime(CallerHooks hooks, const Inheritance& inherited)
+    : engine_owner_(inherited.owner),
+      hooks_(std::move(hooks)),
       loop_(clock_, doorbell_.get(), [this] { poller_.wake(); }),
-      arena_(std::make_shared<Arena>()) {
+      arena_(inherited.arena ? inherited.arena : std::make_shared<Arena>()) {
   loop_.pending().set_interrupt_check(hooks_.check_interrupt);
   loop_.pending().set_call_site_hook(hooks_.call_site);
   const Loop::Lock access(loop_);
@@ -59,6 +60,7 @@ Runtime::Runtime(CallerHooks hooks)
 void Runtime::on_loop_failure(const Failure& failure) {
   if (stack_) stack().abandon(failure);
   status_server_.reset();
+  join_listener_.reset();
   try {
     if (network_) network_->transport().close();
     failure.raise();
@@ -83,23 +85,36 @@ void Runtime::release(Runtime* runtime) {
 }
 
 std::pair<std::shared_ptr<Runtime>, std::shared_ptr<GroupCore>> Runtime::start(
-    const ContextOptions& options, const Settings& settings) {
+    const ContextOptions& options, const Settings& settings, const StartOptions& start) {
   std::optional<TraceFile> trace_file;
   if (!settings.trace.empty()) trace_file.emplace(settings.trace);
-  const std::shared_ptr<Runtime> runtime(new Runtime({options.check_interrupt, options.call_site}),
-                                         release);
-  std::shared_ptr<GroupCore> world = runtime->join(options, settings);
+  const std::shared_ptr<Runtime> runtime(
+      new Runtime({options.check_interrupt, options.call_site}, start.inherited), release);
+  std::shared_ptr<GroupCore> world = runtime->join(options, settings, start);
   if (trace_file) runtime->start_trace(std::move(*trace_file));
   return {runtime, std::move(world)};
 }
 
-std::shared_ptr<GroupCore> Runtime::join(const ContextOptions& options, const Settings& settings) {
+std::shared_ptr<GroupCore> Runtime::join(const ContextOptions& options, const Settings& settings,
+                                         const StartOptions& start) {
   StackOptions stack_options{
       .warnings = {.after = settings.warn_after},
       .tuning = {.isa = settings.isa},
       .threads = settings.threads,
       .engine = {.stall_warning = settings.warn_after, .check_interrupt = options.check_interrupt},
-      .trace_events = settings.trace.empty() ? 0 : TraceFile::kEvents};
+      .trace_events = settings.trace.empty() ? 0 : TraceFile::kEvents,
+      .world_engine = start.inherited.engine};
+  stack_options.world_name = start.world_name;
+  // The roster is looked at last: once this rank has it, others may take the job for formed.
+  const auto check = [&] {
+    if (hooks_.check_interrupt) hooks_.check_interrupt();
+    if (start.give_up && start.give_up() &&
+        loop_.locked([&] { return !stack_ || stack().messenger().roster().empty(); })) {
+      throw CancelledError("a rank or a newcomer has dropped out before all had joined");
+    }
+  };
+  loop_.pending().set_interrupt_check(check);
+  const ScopeExit restore([&] { loop_.pending().set_interrupt_check(hooks_.check_interrupt); });
   loop_.pending().set_warnings(stack_options.warnings);
   checks_call_sites_ = settings.check_call_sites;
   poller_.start(loop_);
@@ -109,7 +124,8 @@ std::shared_ptr<GroupCore> Runtime::join(const ContextOptions& options, const Se
     loop_.pending().set_rank(launch.rank);
     status_server_.emplace(poller_, status_responder_, launch.rank, launch.size);
   }
-  Bootstrap bootstrap(options, settings, settings.timeout, loop_, poller_);
+  Bootstrap bootstrap(options, settings, settings.timeout, loop_, poller_, start.spread,
+                      start.preferred);
   allow_descriptors_for(bootstrap.launch.size);
   leader_ip_ = bootstrap.leader_ip;
   Process self{.rank = bootstrap.launch.rank, .world_size = bootstrap.launch.size};
@@ -122,7 +138,7 @@ std::shared_ptr<GroupCore> Runtime::join(const ContextOptions& options, const Se
         return stack().join(self, bootstrap.leader_address, settings.timeout);
       },
       [&] {
-        if (hooks_.check_interrupt) hooks_.check_interrupt();
+        check();
         if (loop_.now() < listen_at) return;
         loop_.locked([&] {
           if (stack().messenger().roster().empty()) network_->listen();
@@ -218,6 +234,25 @@ std::shared_ptr<Mapping> Runtime::map(const Process& owner, const SharedBuffer& 
   return loop_.locked([&] { return network_->shared_memory().map(owner.address, buffer); });
 }
 
+void Runtime::listen_for_newcomers(const JoinAddress& address, const std::string& interface) {
+  loop_.locked([&] {
+    join_listener_.emplace(poller_, address, interface, kProtocolVersion, waiting_newcomers_);
+  });
+}
+
+std::vector<JoinConnection> Runtime::take_applicants() {
+  return loop_.locked([&] {
+    return join_listener_ ? join_listener_->take_applicants() : std::vector<JoinConnection>();
+  });
+}
+
+void Runtime::retire() {
+  loop_.locked_noexcept([&] {
+    join_listener_.reset();
+    if (stack().open_groups().empty()) status_server_.reset();
+  });
+}
+
 Time Runtime::await_drained(std::span<const std::shared_ptr<GroupCore>> groups) {
   const Time deadline = loop_.now() + kGrace;
   try {
@@ -270,6 +305,7 @@ void Runtime::shut_down(bool interruptible) {
   {
     const Loop::Lock access(loop_);
     status_server_.reset();
+    join_listener_.reset();
     if (status_relay_) status_relay_->stop();
     if (network_) network_->transport().close();
     poller_.close();

@@ -69,6 +69,8 @@ Settings Settings::from_environment() {
   settings.leader = host_and_port("PLAIT_LEADER");
   settings.secret = variable("PLAIT_SECRET");
   settings.file = variable("PLAIT_FILE");
+  settings.join = variable("PLAIT_JOIN");
+  settings.join_only = integer("PLAIT_JOIN_ONLY", 0, 1) == 1;
   return settings;
 }
 

@@ -18,6 +18,8 @@ struct Settings : NetworkSettings {
   std::string trace;  // The file; empty for no trace.
   int threads = 0;    // 0: this rank's share of the cores.
   bool check_call_sites = false;
+  std::string join;  // Empty if the job takes no newcomers.
+  bool join_only = false;
 
   // Throws ArgumentError, naming the variable.
   static Settings from_environment();

@@ -16,11 +16,11 @@ namespace {
 // One call of a sync. All its waits share one deadline.
 class SyncCall {
  public:
-  SyncCall(const Context& context, const char* name, std::optional<Seconds> timeout)
-      : world_(GroupHandle::of(context.world())),
+  SyncCall(const GroupHandle& world, const char* name, std::optional<Seconds> timeout)
+      : world_(world),
         loop_(world_.own_loop()),
         stack_(world_.runtime()->stack()),
-        scheduler_(detail::Scheduler::of(context.engine())),
+        scheduler_(detail::Scheduler::of(world.core().services().engine)),
         name_(name),
         wait_(loop_, world_.timeout_or_default(timeout)) {}
 
@@ -118,20 +118,25 @@ class SyncCall {
 }  // namespace
 
 void Context::rank_sync(std::optional<Seconds> timeout) const {
-  SyncCall sync(*this, "rank_sync", timeout);
+  SyncCall sync(GroupHandle::of(world_), "rank_sync", timeout);
   sync.await_own_work();
   sync.raise_own_failure();
 }
 
 void Context::cluster_sync(std::optional<Seconds> timeout) const {
-  GroupHandle::of(world_).context()->require_open();
-  SyncCall sync(*this, "cluster_sync", timeout);
-  const ControllerRpc::Role role = runtime_->stack().controller_rpc().role();
+  const ContextCore& context = *GroupHandle::of(world_).context();
+  context.require_open();
+  const auto latest = context.latest_world().value_or(GroupHandle::of(world_).shared_from_this());
+  if (!latest) {
+    throw PeerError("cluster_sync: the group to which the job last grew has ended", {});
+  }
+  SyncCall sync(*latest, "cluster_sync", timeout);
+  const ControllerRpc::Role role = latest->runtime()->stack().controller_rpc().role();
   if (role == ControllerRpc::Role::worker) {
     throw ArgumentError("cluster_sync is the controller's call alone; a worker has rank_sync");
   }
   if (role == ControllerRpc::Role::controller) return sync.sync_workers();
-  std::atomic<bool>& busy = runtime_->stack().in_cluster_sync();
+  std::atomic<bool>& busy = latest->runtime()->stack().in_cluster_sync();
   if (busy.exchange(true)) throw ArgumentError("another thread of this rank is in cluster_sync");
   const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> clear_on_return(
       &busy, [](std::atomic<bool>* flag) { flag->store(false, std::memory_order_release); });

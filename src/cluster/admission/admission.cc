@@ -22,10 +22,12 @@ Failure cannot_start(Failure::Kind kind, std::string_view reason, std::vector<Ra
 }  // namespace
 
 Admission::Admission(Messenger& messenger, GroupResolver& resolver, Process self,
-                     const std::string& leader_address, Seconds timeout, OnFormed on_formed)
+                     const std::string& leader_address, std::string world_name, Seconds timeout,
+                     OnFormed on_formed)
     : messenger_(messenger),
       resolver_(resolver),
       self_(std::move(self)),
+      world_name_(std::move(world_name)),
       leader_(messenger.transport().peer(leader_address)),
       is_leader_(self_.address == leader_address),
       on_formed_(std::move(on_formed)) {
@@ -153,6 +155,7 @@ bool Admission::poll() {
       resolver_.form({kNoGroup, "world", roster_.ranks()}, left, [this](Formed outcome) {
         if (const auto* const failure = std::get_if<Failure>(&outcome)) return fail(*failure);
         state_ = State::done;
+        if (!world_name_.empty()) std::get<Membership>(outcome).name = world_name_;
         messenger_.failure_detector().on_world_formed();
         on_formed_(std::move(outcome));
       });

@@ -25,7 +25,8 @@ class Admission final : private Messenger::AdmissionHandler,
   // Applies at `leader_address`, which may be a gateway's. Calls `on_formed` once, later, with the
   // world group or a failure. Borrows `messenger` and `resolver`.
   Admission(Messenger& messenger, GroupResolver& resolver, Process self,
-            const std::string& leader_address, Seconds timeout, OnFormed on_formed);
+            const std::string& leader_address, std::string world_name, Seconds timeout,
+            OnFormed on_formed);
   ~Admission() override;
 
   // Calls `on_formed` with `failure`, unless it has been called already.
@@ -70,6 +71,7 @@ class Admission final : private Messenger::AdmissionHandler,
   const Roster& roster_ = messenger_.roster();
   GroupResolver& resolver_;
   const Process self_;
+  const std::string world_name_;
   const PeerId leader_;  // Where this rank applies: at the leader, or at a gateway.
   const bool is_leader_;
   OnFormed on_formed_;

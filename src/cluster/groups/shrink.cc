@@ -17,6 +17,12 @@ namespace {
 // The other members have at least this long to answer a new view, even past the deadline.
 constexpr Duration kMinAnswerTime = std::chrono::milliseconds(500);
 
+// Whether `members` are more than `others`, or as many and have the lowest. Both are ascending.
+bool outweighs(const std::vector<Rank>& members, const std::vector<Rank>& others) {
+  if (members.size() != others.size()) return members.size() > others.size();
+  return !members.empty() && members.front() < others.front();
+}
+
 }  // namespace
 
 uint64_t Shrink::hash_counted(const View& view) {
@@ -42,6 +48,7 @@ void Shrink::start(const std::vector<Rank>& exclude, std::string name, Seconds t
   resolver_.shrink_alerts().begin(channel_.id(), fail_old_group(exclude));
   running_ = true;
   forced_ = false;
+  excludes_late_ = false;
   timeout_ = timeout;
   wait_.start(loop().now(), timeout);
   auto end = [this, then = std::move(on_formed)](Formed outcome) {
@@ -109,6 +116,7 @@ void Shrink::on_survivors(MemberIndex member, Reader& body) {
     return channel_.leave(*left_out_);
   }
   view_hashes_[member] = hash_counted(view);
+  votes_[member] = !body.rest().empty();
   for (MemberIndex each = 0; each < channel_.size(); ++each) demote(each, view[each]);
 }
 
@@ -134,13 +142,19 @@ bool Shrink::is_quorum(const std::vector<Rank>& present) const {
   const std::vector<Rank> others = possible_others(present);
   if (forced_ || present.size() > others.size()) return true;
   const auto is_excluded = [&](MemberIndex each) { return view_[each] == MemberState::excluded; };
-  return present.size() == others.size() && present.front() < others.front() &&
-         std::ranges::all_of(others, is_excluded);
+  return outweighs(present, others) && std::ranges::all_of(others, is_excluded);
 }
 
 bool Shrink::may_live(MemberIndex member) const {
   const Departure* const departure = channel_.departure(member);
   return departure == nullptr || departure->kind == Departure::Kind::unreachable;
+}
+
+Writer Shrink::view_message() const {
+  Writer body;
+  body.put_list(view_);
+  if (votes_[channel_.self()]) body.put(uint8_t{1});
+  return body;
 }
 
 // Sends the view to all members, and makes sure that those which it no longer counts learn that.
@@ -153,8 +167,7 @@ void Shrink::send_view() {
   }
   resolver_.evict(request_number(), channel_.id(), evicted);
   sent_view_ = view_;
-  channel_.send_to_others(MessageKind::survivors, Urgency::urgent,
-                          Writer().put_list(view_).bytes());
+  channel_.send_to_others(MessageKind::survivors, Urgency::urgent, view_message().bytes());
 
   const uint64_t hash = hash_counted(view_);
   if (std::exchange(view_hashes_[channel_.self()], hash) == hash) return;
@@ -171,7 +184,7 @@ void Shrink::send_view() {
 // there were any such members.
 bool Shrink::begin_fencing() {
   const View before = std::exchange(fencing_view_, view_);
-  const Writer body = Writer().put_list(view_);
+  const Writer body = view_message();
   bool sent = false;
   for (MemberIndex member = 0; member < channel_.size(); ++member) {
     if (view_[member] == before[member] || view_[member] == MemberState::fenced) continue;
@@ -216,7 +229,10 @@ bool Shrink::poll() {
   } else {
     const std::vector<Rank> survivors = counted(/*agreeing=*/true);
     if (!counted(/*agreeing=*/false).empty() || !is_quorum(survivors)) return false;
-    const GroupId id{hash_mix(request_number(), view_hashes_[channel_.self()])};
+    const bool all_vote =
+        std::ranges::all_of(survivors, [&](MemberIndex each) { return votes_[each]; });
+    const GroupId id{hash_mix(request_number(), view_hashes_[channel_.self()]) << 1 |
+                     (all_vote ? 1 : 0)};
     resolver_.accept(request_number(), id, channel_.ranks_of(survivors));
   }
   return true;
@@ -232,7 +248,10 @@ void Shrink::tick(Time now) {
 // At the deadline, a quorum leaves out the members that do not agree with it, and waits anew.
 void Shrink::check_deadline(Time now) {
   if (now < wait_.deadline() || now < view_changed_at_ + kMinAnswerTime) return;
-  if (!is_quorum(counted(/*agreeing=*/true))) {
+  if (is_quorum(counted(/*agreeing=*/true))) {
+    for (const MemberIndex member : counted(false)) demote(member, MemberState::left_out);
+  } else if (!excludes_late_ || !exclude_for_quorum()) {
+    if (const auto final = excludes_late_ ? cut_off() : std::nullopt) return cancel(*final);
     Failure failure = wait_.timeout_failure();
     failure.text +=
         "; they may still run, and only a majority of the living may shrink, or the half with the "
@@ -240,9 +259,40 @@ void Shrink::check_deadline(Time now) {
         "go on";
     return cancel(failure);
   }
-  for (const MemberIndex member : counted(false)) demote(member, MemberState::left_out);
   wait_.end();
   wait_.start(now, timeout_);
+}
+
+// Excludes all members that might go on without the present ones, if a quorum is then in reach.
+// Returns whether that has changed the view. Members that share a host with a present one will be
+// fenced. Otherwise nobody is excluded, since the others could then not come back when a partition
+// heals.
+bool Shrink::exclude_for_quorum() {
+  const std::vector<Rank> present = counted(/*agreeing=*/true);
+  const std::vector<Rank> others = possible_others(present);
+  const Topology hosts = channel_.topology();
+  std::vector<bool> is_attended(hosts.host_count());
+  for (const MemberIndex member : present) is_attended[hosts.host_of(member)] = true;
+  std::vector<Rank> unfenced = others;
+  std::erase_if(unfenced, [&](MemberIndex member) { return is_attended[hosts.host_of(member)]; });
+  if (!outweighs(present, unfenced)) return false;
+  const View before = view_;
+  for (const MemberIndex member : others) demote(member, MemberState::excluded);
+  return view_ != before;
+}
+
+// The failure of a member that could have no quorum even if all that it can reach answered.
+std::optional<Failure> Shrink::cut_off() const {
+  std::vector<Rank> reachable;
+  std::vector<Rank> unreachable;
+  for (MemberIndex member = 0; member < channel_.size(); ++member) {
+    if (!may_live(member) || view_[member] == MemberState::fenced) continue;
+    (channel_.departure(member) == nullptr ? reachable : unreachable).push_back(member);
+  }
+  if (outweighs(reachable, unreachable)) return std::nullopt;
+  return channel_.blame(
+      str_format("rank {} is cut off from the majority of {}", messenger_.rank(), channel_.title()),
+      unreachable);
 }
 
 WaitReport Shrink::describe(const PendingOperation& /*operation*/) const {

@@ -25,6 +25,11 @@ namespace plait {
 // into the other's shared-memory ring, and sends it to the rest only after it has found its own
 // rings empty. At most one of the two gets that far. That member has then fenced the other: the
 // other cannot go on, and no longer counts against the quorum if it was excluded by name.
+//
+// A shrink also decides whether the job grows (see runtime/growth.cc): it does if all survivors
+// have voted for that. Members may accept different groups when one fails meanwhile. But a vote
+// never changes and views only narrow, so once any member has decided to grow, every later group
+// decides so too. A member that has accepted an earlier, larger group is evicted as ever.
 class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
  public:
   Shrink(Channel& channel, GroupResolver& resolver) : channel_(channel), resolver_(resolver) {}
@@ -35,6 +40,13 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
              OnFormed on_formed);
   // Call it after start(): that shrink then needs no quorum.
   void force() { forced_ = true; }
+  // Call it after start(): at the deadline, that shrink excludes the members that it misses, if
+  // that makes a quorum. It ends with a PeerError if there can never be one.
+  void exclude_late() { excludes_late_ = true; }
+  // Call it after the group's first start(), or never. The vote holds for later ones too.
+  void vote_to_grow() { votes_[channel_.self()] = true; }
+  // Whether all members of that group, which a shrink has formed, have voted to grow.
+  static bool grows(GroupId id) { return (static_cast<uint64_t>(id) & 1) != 0; }
   bool running() const { return running_; }
   void cancel(const Failure& failure) { resolver_.cancel(request_number(), failure); }
 
@@ -68,6 +80,9 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
   void continue_fencing();
   void send_view();
   void check_deadline(Time now);
+  bool exclude_for_quorum();
+  std::optional<Failure> cut_off() const;
+  Writer view_message() const;
   // False only if the member is known to have left or died. An unreachable one may still run.
   bool may_live(MemberIndex member) const;
   bool is_local(MemberIndex member) const { return roster_.is_local(channel_.members()[member]); }
@@ -88,6 +103,7 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
   View sent_view_;  // As last sent to all members.
   // hash_counted() of each member's latest view, this member's included. 0 if it has sent none.
   std::vector<uint64_t> view_hashes_ = std::vector<uint64_t>(channel_.size());
+  std::vector<bool> votes_ = std::vector<bool>(channel_.size());  // To grow, by member.
   std::optional<Failure> left_out_;  // Set once another member has left this one out.
 
   View fencing_view_ = view_;  // As of the last begin_fencing().
@@ -96,6 +112,7 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
 
   bool running_ = false;
   bool forced_ = false;
+  bool excludes_late_ = false;
   Seconds timeout_{};
   PendingOperation wait_{loop().pending(), *this, PendingOperation::Kind::blocking};
   Time view_changed_at_;  // When this member's view last narrowed, or was sent after that.

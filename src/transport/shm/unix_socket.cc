@@ -93,6 +93,16 @@ Fd connect_unix(const std::string& name) {
   return socket;
 }
 
+Fd try_connect_unix(const std::string& name) {
+  Fd socket = open_socket();
+  const bool connected = call_with_name(::connect, socket, name) == 0;
+  const int error = connected ? ECONNREFUSED : errno;
+  if (connected && is_own_user(socket)) return socket;
+  socket = {};
+  errno = error;
+  return {};
+}
+
 int peer_pid(int socket) { return peer_of(socket).pid; }
 
 bool send_packet(const Fd& socket, Bytes bytes, std::span<const int> fds) {

@@ -23,6 +23,8 @@ Fd accept_unix(const Fd& listener);
 // Empty if the listener's queue is full, so that a later try may succeed. Throws Error with the
 // reason if it fails otherwise.
 Fd connect_unix(const std::string& name);
+// Empty, with errno set, if it fails. Another user's socket gives ECONNREFUSED, as none does.
+Fd try_connect_unix(const std::string& name);
 
 // The pid of the process at the other end, or 0 if this process's pid namespace does not hold it.
 int peer_pid(int socket);

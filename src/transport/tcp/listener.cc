@@ -103,6 +103,7 @@ TcpListener TcpListener::open(const ListenOptions& options) {
   }
   if (!bound.is_v4()) set_option(listener.socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (options.port != 0) set_option(listener.socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (options.shared) set_option(listener.socket, SOL_SOCKET, SO_REUSEPORT, 1);
   sockaddr_in6 address{};  // Both families have the port at the same offset.
   socklen_t size_bytes = sizeof(address);
   const int fd = listener.socket.get();

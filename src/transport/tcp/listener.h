@@ -17,6 +17,8 @@ struct ListenOptions {
   uint16_t port = 0;  // 0: any free one.
   // Only reserves the port. Connections are refused until TcpTransport::listen().
   bool deferred = false;
+  // Other processes of this user may listen on the port too. Each connection goes to one of them.
+  bool shared = false;
 };
 
 // A bound TCP socket, and the Endpoint under which peers reach it. A plain value that is moved into

@@ -1,6 +1,7 @@
 """Every blocking call of the core ends by its deadline and on Ctrl-C, and shows in status."""
 
 import contextlib
+import uuid
 from dataclasses import replace
 
 import numpy as np
@@ -107,6 +108,13 @@ CALLS = {
     "split": on_world(lambda _, w: w.split(0)),
     # A shrink goes on without a rank that dies.
     "shrink": on_world(lambda _, w: w.shrink(), waiter=1, peer=0, ends_with_peer=False),
+    "grow": on_world(
+        lambda _, w: w.grow(),
+        waiter=1,
+        peer=0,
+        ends_with_peer=False,
+        variables={"PLAIT_JOIN": uuid.uuid4().hex},
+    ),
     "cluster_sync": on_world(lambda c, _: c.cluster_sync()),
     "cluster_sync with a frozen leader": on_world(lambda c, _: c.cluster_sync(), waiter=1, peer=0),
     "rank_sync": on_world(syncing_with_a_call_pending, error=plait.Error),

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "base/fd.h"
+#include "plait/types.h"
+#include "rendezvous/bootstrap_info.h"
+#include "transport/tcp/handshake.h"
+
+// What a newcomer and a member of a running job say to each other, over TCP or a Unix socket:
+//
+//   the Handshake, in which the newcomer's id is that of its application
+//   member:   its protocol version, a u32
+//   newcomer: its own, a u32. That is the application; a process that only looks sends nothing
+//   member:   a JoinOffer, once the job grows
+//
+// The first three stay the same in all protocol versions, so that another can be refused by name.
+
+namespace plait {
+
+// The id that every member has in the handshake.
+inline constexpr uint64_t kJoinListenerId = 0;
+
+// A newcomer's place in the grown job.
+struct JoinOffer {
+  double forming_seconds = 0;  // How long the members wait for the grown job to form.
+  double timeout_seconds = 0;  // Of the grown group.
+  Rank rank = 0;
+  int16_t size = 0;
+  uint16_t spans_hosts = 0;
+  std::array<char, BootstrapInfo::kMaxBytes> ticket{};  // Rank 0's, padded with zeros.
+};
+
+// One end of such a connection. It never blocks, and its owner serialises the calls.
+class JoinConnection {
+ public:
+  JoinConnection(Fd socket, Handshake handshake)
+      : socket_(std::move(socket)), handshake_(std::move(handshake)) {}
+
+  const Fd& socket() const { return socket_; }
+  Handshake& handshake() { return handshake_; }
+  // 0 while the connection is open. Else the errno that ended it, or ECONNRESET if the peer did.
+  int error() const { return error_; }
+
+  // Sends what the handshake has to send, and gives it what has arrived.
+  void advance_handshake();
+  // Nothing until all its bytes have arrived.
+  template <Plain T>
+  std::optional<T> read() {
+    if (!fill(sizeof(T))) return std::nullopt;
+    return Reader(std::exchange(input_, {})).get<T>();
+  }
+  // Every message fits into the socket's buffer.
+  void write(Bytes message);
+  // For a connection on which nothing more is expected.
+  bool has_ended() const { return error_ != 0 || is_readable(socket_); }
+
+ private:
+  bool fill(size_t size_bytes);
+
+  Fd socket_;
+  Handshake handshake_;
+  std::vector<std::byte> input_;
+  int error_ = 0;
+};
+
+}  // namespace plait

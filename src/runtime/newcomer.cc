@@ -1,0 +1,210 @@
+// A newcomer's side of joining: it waits for an offer, forms the grown job with the members, and
+// uses that only once all of them have confirmed it. No shared state: all runs on the calling
+// thread.
+
+#include "runtime/newcomer.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "base/limits.h"
+#include "base/scope_exit.h"
+#include "base/text.h"
+#include "rendezvous/join_dialler.h"
+
+namespace plait {
+namespace {
+
+using Presence = JoinDialler::Presence;
+
+constexpr Duration kLookupPeriod = std::chrono::seconds(2);
+// A job that has been seen, and is then nowhere for this long, has ended.
+constexpr Duration kEndedAfter = std::chrono::seconds(5);
+// Between their forming and their confirmation the members shrink, which can take several timeouts.
+constexpr int kFormingTimesToConfirm = 4;
+
+// One call of enter_job(). It has an event loop of its own, so that its wait has a deadline, gives
+// warnings and shows in `plait status` before there is a Runtime.
+class Newcomer {
+ public:
+  explicit Newcomer(const JoinRequest& request)
+      : request_(request), settings_(*request.settings), has_seen_job_(request.origin != nullptr) {
+    loop_.pending().set_interrupt_check(settings_.hooks.check_interrupt);
+    loop_.pending().set_call_site_hook(settings_.hooks.call_site);
+    loop_.pending().set_warnings({.after = settings_.settings.warn_after});
+    poller_.start(loop_);
+    waiter_.emplace(loop_, poller_, request.timeout, settings_.settings.host_timeout);
+    waiter_->set_awaited(BootstrapWaiter::Awaited::running_job);
+  }
+  Newcomer(const Newcomer&) = delete;
+  Newcomer& operator=(const Newcomer&) = delete;
+  ~Newcomer() {
+    waiter_.reset();
+    poller_.stop();
+    responder_.stop();
+  }
+
+  Group enter() {
+    while (true) {
+      std::optional<JoinDialler::Admitted> admitted = await_offer();
+      if (std::optional<Group> world = admitted ? accept(*admitted) : start_job()) return *world;
+    }
+  }
+
+ private:
+  // Nothing if no job runs, and this process may start one.
+  std::optional<JoinDialler::Admitted> await_offer() {
+    std::optional<StatusServer> status;
+    const ScopeExit close_status([&] { loop_.locked_noexcept([&] { status.reset(); }); });
+    loop_.locked([&] { status.emplace(poller_, responder_, /*rank=*/0, /*size=*/1); });
+    while (loop_.now() < apply_at_) waiter_->pause(last_failure_);
+
+    JoinDialler dialler(settings_.address, kProtocolVersion, /*applies=*/true);
+    Time next_lookup{};
+    for (Time last_seen = loop_.now();; dialler.wait(kTick)) {
+      if (loop_.now() >= next_lookup) {
+        dialler.set_ips(look_up());
+        next_lookup = loop_.now() + kLookupPeriod;
+      }
+      if (auto admitted = dialler.advance(loop_.now())) return admitted;
+      const Presence presence = dialler.presence();
+      has_seen_job_ |= presence == Presence::present;
+      if (presence != Presence::absent) last_seen = loop_.now();
+      if (presence == Presence::absent && request_.start_job) return std::nullopt;
+      if (has_seen_job_ && loop_.now() >= last_seen + kEndedAfter) {
+        throw PeerError(str_format("cannot join the job at {}: the job has ended ({})",
+                                   quote(settings_.address.text), dialler.describe()),
+                        {});
+      }
+      waiter_->check(describe(dialler));
+    }
+  }
+
+  const std::vector<Ip>& look_up() {
+    std::vector<Ip> ips = request_.known_ips;
+    unknown_hosts_.clear();
+    for (const std::string& host : settings_.address.hosts) {
+      const std::vector<Ip> found = waiter_->resolve(host);
+      if (found.empty()) unknown_hosts_ += str_format("; {}: no such host", quote(host));
+      ips.insert(ips.end(), found.begin(), found.end());
+    }
+    return ips_ = std::move(ips);
+  }
+
+  std::string describe(const JoinDialler& dialler) const {
+    std::string text = str_format("at {}; {}{}", quote(settings_.address.text), dialler.describe(),
+                                  shorten(unknown_hosts_, kMaxNameBytes));
+    if (!last_failure_.empty()) text += "; " + last_failure_;
+    if (dialler.presence() == Presence::present)
+      return text + "; it admits nobody until it calls grow()";
+    if (!request_.start_job) return text;
+    return text + "; no new job starts while one may run where there is no answer";
+  }
+
+  // Nothing if the members have not confirmed the grown job.
+  std::optional<Group> accept(const JoinDialler::Admitted& admitted) {
+    const JoinOffer& offer = admitted.offer;
+    Reader::require(offer.rank > 0 && offer.rank < offer.size && offer.size <= kMaxRanks);
+    const std::string ticket(offer.ticket.data(),
+                             ::strnlen(offer.ticket.data(), offer.ticket.size()));
+    try {
+      Group world = form_grown_world(request_.settings, request_.origin, offer, "world",
+                                     {.give_up = [&] { return admitted.connection.has_ended(); }},
+                                     [&](const std::string&) { return std::string(ticket); });
+      world.barrier({.timeout = Seconds(kFormingTimesToConfirm * offer.forming_seconds)});
+      GroupHandle::of(world).context()->mark_as_joined();
+      return world;
+    } catch (const ArgumentError&) {
+      throw;
+    } catch (const Error& error) {
+      back_off(error);
+      return std::nullopt;
+    }
+  }
+
+  // Each failed attempt has held the job up, so a newcomer that keeps failing applies ever later.
+  void back_off(const Error& error) {
+    constexpr int kFreeAttempts = 3;
+    constexpr int kMaxDoublings = 6;
+    last_failure_ = "the last attempt failed: " + Failure::from(error).text;
+    if (++failures_ <= kFreeAttempts) return;
+    apply_at_ = loop_.now() +
+                std::chrono::seconds(1 << std::min(failures_ - kFreeAttempts - 1, kMaxDoublings));
+  }
+
+  // Nothing if the job turns out to run, or if the launcher may yet replace a rank that has died.
+  std::optional<Group> start_job() {
+    JoinDialler probe(settings_.address, kProtocolVersion, /*applies=*/false);
+    probe.set_ips(ips_);
+    const auto job_is_running = [&] {
+      probe.advance(loop_.now());
+      return probe.presence() == Presence::present;
+    };
+    waiter_->finish();  // The start has a wait of its own.
+    try {
+      return request_.start_job(job_is_running);
+    } catch (const PeerError& error) {
+      const std::optional<Launch> launch = Launch::from_environment();
+      if (!launch || launch->managed || launch->spread != Launch::Spread::one_host) throw;
+      warn(Failure::from(error).text + "; trying again");
+      back_off(error);
+    } catch (const Error&) {
+      // Rank 0 of a running job refuses a restarted rank, perhaps before the probe has an answer.
+      const Time deadline = loop_.now() + 10 * kTick;
+      for (; !job_is_running(); probe.wait(kTick)) {
+        if (loop_.now() >= deadline) throw;
+      }
+    }
+    return std::nullopt;
+  }
+
+  const JoinRequest& request_;
+  const JoinSettings& settings_;
+  SystemClock clock_;
+  Doorbell doorbell_;
+  Poller poller_;
+  Loop loop_{clock_, doorbell_, [this] { poller_.wake(); }};
+  StatusResponder responder_{loop_};
+  std::optional<BootstrapWaiter> waiter_;
+
+  bool has_seen_job_;
+  std::vector<Ip> ips_;
+  std::string unknown_hosts_;
+  int failures_ = 0;
+  std::string last_failure_;
+  Time apply_at_{};
+};
+
+}  // namespace
+
+Group enter_job(const JoinRequest& request) { return Newcomer(request).enter(); }
+
+Group form_grown_world(const std::shared_ptr<const JoinSettings>& settings,
+                       const std::shared_ptr<ContextCore>& origin, const JoinOffer& offer,
+                       const std::string& name, StartOptions start,
+                       std::function<std::string(const std::string&)> broadcast) {
+  const ContextOptions options{.rank = offer.rank,
+                               .size = offer.size,
+                               .broadcast = std::move(broadcast),
+                               .check_interrupt = settings->hooks.check_interrupt,
+                               .call_site = settings->hooks.call_site};
+  Settings forming = settings->settings;
+  forming.timeout = Seconds(offer.forming_seconds);
+  forming.leader.reset();
+  require_timeout(forming.timeout);
+  start.spread = offer.spans_hosts != 0 ? Launch::Spread::many_hosts : Launch::Spread::one_host;
+  start.world_name = name;
+  if (origin) start.inherited = ContextCore::inheritance(origin);
+
+  auto [runtime, core] = Runtime::start(options, forming, start);
+  auto context =
+      std::make_shared<ContextCore>(runtime, runtime->stack().world_services(), /*is_first=*/true);
+  Group world = GroupHandle::wrap(context, std::move(core));
+  world.set_timeout(Seconds(offer.timeout_seconds));
+  if (origin) origin->adopt(context);
+  context->take_newcomers(settings, origin);
+  return world;
+}
+
+}  // namespace plait
