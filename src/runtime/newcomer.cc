@@ -23,6 +23,7 @@ constexpr Duration kLookupPeriod = std::chrono::seconds(2);
 constexpr Duration kEndedAfter = std::chrono::seconds(5);
 // Between their forming and their confirmation the members shrink, which can take several timeouts.
 constexpr int kFormingTimesToConfirm = 4;
+constexpr int kMaxStarts = 6;
 
 // One call of enter_job(). It has an event loop of its own, so that its wait has a deadline, gives
 // warnings and shows in `plait status` before there is a Runtime.
@@ -145,8 +146,8 @@ class Newcomer {
     try {
       return request_.start_job(job_is_running);
     } catch (const PeerError& error) {
-      const std::optional<Launch> launch = Launch::from_environment();
-      if (!launch || launch->managed || launch->spread != Launch::Spread::one_host) throw;
+      // A process manager serves one start only.
+      if (find_process_manager() != ProcessManager::none || failures_ >= kMaxStarts) throw;
       warn(Failure::from(error).text + "; trying again");
       back_off(error);
     } catch (const Error&) {

@@ -92,7 +92,7 @@ StatusServer::StatusServer(Poller& poller, StatusResponder& responder, ProcessId
     : poller_(poller), responder_(responder), rank_(rank), roster_(roster), relay_(relay) {
   const Process* const leader = roster != nullptr ? &(*roster)[0] : nullptr;
   const uint64_t job = leader != nullptr ? hash_mix(hash_text(leader->address), leader->pid)
-                                         : hash_mix(::getppid(), size);
+                                         : hash_mix(size == 1 ? ::getpid() : ::getppid(), size);
   // The socket's name says enough to list a rank that is stopped, and so cannot answer.
   listener_ = listen_unix(str_format("plait-status-{}-{}-{}", to_hex(job), rank, size));
   if (listener_) poller_.watch_listener(listener_, [this] { accept_clients(); });

@@ -16,7 +16,7 @@ namespace plait {
 class StatusServer {
  public:
   // All references and pointers are borrowed. `roster` and `relay` are null for a rank that is
-  // still starting. Such ranks count as one job if they have the same parent process.
+  // still starting. Such ranks count as one job if they have the same parent and a `size` above 1.
   StatusServer(Poller& poller, StatusResponder& responder, ProcessId rank, int size,
                const Roster* roster = nullptr, StatusRelay* relay = nullptr);
   StatusServer(const StatusServer&) = delete;

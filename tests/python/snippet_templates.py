@@ -210,6 +210,13 @@ TEMPLATES["parameter-server.md", "python"] = {
     ),
 }
 
+TEMPLATES["joining.md", "python"] = {
+    "group.rejoin()": Template("""
+        SNIPPET
+        assert (step, group.size, ctx.joined) == (100, 2, False)
+    """),
+}
+
 TEMPLATES["parameter-server.md", "cpp"] = {
     "items.push": Template(
         """

@@ -10,7 +10,7 @@ class StartingRank : public TestRank {
  public:
   explicit StartingRank(Rank self) : TestRank(self) {
     act([&] {
-      admission.emplace(messenger, resolver, process_of(self, 3), "0", 10s, result.callback());
+      admission.emplace(messenger, resolver, process_of(self, 3), "0", "", 10s, result.callback());
     });
   }
 

@@ -19,6 +19,16 @@ class ShrinkingRank final : public TestRank, private FakeCalls {
   void receive_view(Rank from, const View& view) {
     receive(from, Kind::survivors, Writer().put_list(view), kGroup);
   }
+  void receive_vote(Rank from, const View& view) {
+    receive(from, Kind::survivors, Writer().put_list(view).put(uint8_t{1}), kGroup);
+  }
+  // Starts a shrink with one of Shrink's options.
+  void start_with(void (Shrink::*option)()) {
+    act([&] {
+      shrink.start(/*exclude=*/{}, "smaller", 2s, result.callback());
+      (shrink.*option)();
+    });
+  }
   // The latest view that was sent to each rank.
   std::map<Rank, View> take_views() {
     std::map<Rank, View> views;
@@ -116,6 +126,31 @@ TEST(Shrink, UnreachableMembersCountAgainstTheQuorumAndDeadOnesDoNot) {
   last.disconnect(0);
   last.start();
   EXPECT_EQ(last.result.group.value().members, Ranks{1});
+}
+
+TEST(Shrink, DecidesToGrowOnlyIfAllSurvivorsVoteForIt) {
+  for (const bool is_unanimous : {false, true}) {
+    ShrinkingRank rank(0, {0, 0, 0, 0});
+    rank.disconnect(3);
+    rank.start_with(&Shrink::vote_to_grow);
+    rank.receive_vote(1, {0, 0, 0, 1});
+    is_unanimous ? rank.receive_vote(2, {0, 0, 0, 1}) : rank.receive_view(2, {0, 0, 0, 1});
+    EXPECT_EQ(Shrink::grows(rank.result.group.value().id), is_unanimous);
+  }
+}
+
+TEST(Shrink, ExcludesTheLateOnlyIfThatMakesAQuorum) {
+  ShrinkingRank same_host(2, {0, 0, 0});
+  ShrinkingRank lower_half(0, {0, 1});
+  ShrinkingRank upper_half(1, {0, 1});
+  for (ShrinkingRank* const rank : {&same_host, &lower_half, &upper_half}) {
+    rank->start_with(&Shrink::exclude_late);
+    rank->advance(2100ms);
+  }
+  EXPECT_EQ(same_host.result.group.value().members, Ranks{2});
+  EXPECT_EQ(lower_half.result.group.value().members, Ranks{0});
+  EXPECT_EQ(upper_half.result.failure.value().kind, Failure::Kind::timeout);
+  EXPECT_EQ(upper_half.take_views()[0], (View{0, 0}));
 }
 
 TEST(Shrink, AHalfIsAQuorumOnlyWithTheLowestMember) {

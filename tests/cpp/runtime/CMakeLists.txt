@@ -1,6 +1,7 @@
 # In one unit, plait/controller.h has to come before the `Values` of runtime_test.cc.
 set(mixed mixed_plan.cc mixed_rank.cc mixed_test.cc)
-plait_test(runtime one_address.cc sync_test.cc runtime_test.cc ${mixed} USES controller)
+plait_test(runtime one_address.cc sync_test.cc runtime_test.cc joining_test.cc ${mixed}
+           USES controller)
 set_source_files_properties(${mixed} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_options(runtime_test PRIVATE -Wl,--wrap=mmap,--wrap=munmap)
 

@@ -5,5 +5,5 @@ add_library(plait_simulator STATIC
 target_include_directories(plait_simulator PUBLIC "${PROJECT_SOURCE_DIR}/tests/cpp")
 target_link_libraries(plait_simulator PUBLIC plait_controller PRIVATE plait_warnings)
 
-plait_test(simulator ONE_THREAD mismatch_test.cc scale_test.cc simulator_test.cc
-           status_relay_test.cc)
+plait_test(simulator ONE_THREAD growing_job.cc growth_test.cc mismatch_test.cc scale_test.cc
+           simulator_test.cc status_relay_test.cc)

@@ -58,13 +58,13 @@ std::vector<uint64_t> hosts_of_sizes(const std::vector<int>& sizes) {
   return hosts;
 }
 
-SimRank::SimRank(Job& job, Process self)
+SimRank::SimRank(Job& job, Process self, const std::string& leader_address, Seconds timeout)
     : self_(std::move(self)),
       transport_(job.network().start(self_.rank, self_.host_id, self_.address)),
       stack_(loop(), transport_, self_.rank, stack_options(job.options(), warnings_)) {
   process().set_after_serve([this] { run_programs(); });
   const Loop::Lock access(loop());
-  joining_ = stack_.join(self_, job.address_to_apply_to(self_.rank), job.options().timeout);
+  joining_ = stack_.join(self_, leader_address, timeout);
 }
 
 SimRank::~SimRank() {
@@ -91,6 +91,7 @@ void SimRank::run_programs() {
       returned.result();
     }
   }
+  if (after_programs_) after_programs_();
   if (exit_by_ != kNever) end_once_flushed();
 }
 
@@ -160,7 +161,8 @@ std::string Job::address_to_apply_to(Rank rank) const {
 }
 
 SimRank& Job::start(Process process) {
-  SimRank& rank = ranks_.emplace_back(*this, std::move(process));
+  const std::string leader = address_to_apply_to(process.rank);
+  SimRank& rank = ranks_.emplace_back(*this, std::move(process), leader, options_.timeout);
   by_rank_.try_emplace(rank.rank(), &rank);
   return rank;
 }

@@ -43,7 +43,7 @@ class SimRank {
   using Program = Coroutine<bool>;
 
   // Applies to the leader at once.
-  SimRank(Job& job, Process self);
+  SimRank(Job& job, Process self, const std::string& leader_address, Seconds timeout);
   SimRank(const SimRank&) = delete;
   SimRank& operator=(const SimRank&) = delete;
   ~SimRank();
@@ -57,6 +57,8 @@ class SimRank {
   const std::vector<std::string>& warnings() const { return warnings_; }
 
   void spawn(Program program);
+  // `action` runs whenever the programs have had their turn.
+  void set_after_programs(std::function<void()> action) { after_programs_ = std::move(action); }
   // Whether its programs have returned, or its process has ended.
   bool finished() const { return process().ended() || (programs_.empty() && !over()); }
 
@@ -66,6 +68,7 @@ class SimRank {
   void close(GroupCore& group);
   // As the end of main(): its programs stop, and it leaves the job.
   void exit();
+  bool exits() const { return exit_by_ != kNever; }
 
   // After Job::form_world().
   GroupCore& world() const { return *joining_->group; }
@@ -91,6 +94,7 @@ class SimRank {
   ProtocolStack stack_;
   std::shared_ptr<PendingGroup> joining_;
   std::list<Program> programs_;
+  std::function<void()> after_programs_;
   Time exit_by_ = kNever;
 };
 

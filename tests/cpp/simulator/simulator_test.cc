@@ -1,13 +1,12 @@
 #include <gmock/gmock.h>
 
 #include <cstdio>
-#include <cstdlib>
 #include <numeric>
 #include <set>
-#include <sstream>
 
 #include "simulator/call_checker.h"
 #include "simulator/scenario.h"
+#include "simulator/seeds.h"
 
 namespace plait::sim {
 namespace {
@@ -16,15 +15,6 @@ using namespace std::chrono_literals;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
-
-// The numbers in a variable such as "2,2,3" or "0-1000".
-std::vector<int64_t> numbers_in(const char* variable) {
-  const char* const value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): one thread.
-  std::istringstream text(value != nullptr ? value : "");
-  std::vector<int64_t> numbers;
-  for (int64_t number = 0; text >> number; text.ignore()) numbers.push_back(number);
-  return numbers;
-}
 
 ScenarioOptions scenario_options() {
   ScenarioOptions options;
@@ -36,11 +26,10 @@ ScenarioOptions scenario_options() {
 
 // Runs the seeds of PLAIT_SIM_SEEDS, or else the first `count`, and adds up what happened.
 Outcome run_seeds(int count, const ScenarioOptions& options) {
-  std::vector<int64_t> range = numbers_in("PLAIT_SIM_SEEDS");
-  if (range.empty()) range = {0, count - 1};
+  const auto [first, last] = seed_range(count);
   Outcome all;
   int failed = 0;
-  for (int64_t seed = range.front(); seed <= range.back() && failed < 10; ++seed) {
+  for (int64_t seed = first; seed <= last && failed < 10; ++seed) {
     const Outcome outcome = run_scenario(seed, options);
     all.calls += outcome.calls;
     all.mismatches += outcome.mismatches;

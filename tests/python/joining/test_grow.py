@@ -236,11 +236,8 @@ def test_a_call_behind_an_instruction_outlives_its_grown_group():
 
 def test_a_parameter_server_runs_on_a_grown_group():
     def main():
-        with plait.init() as context:
-            with plait.ps.init(servers=1, group=grow_to(context.world, 2)) as ps:
-                if ps.is_server:
-                    return ps.serve()
-                return ps.table("t", 4).pull(np.array([7])).shape
+        with plait.ps.init(servers=1, group=grow_to(plait.init().world, 2)) as ps:
+            return ps.serve() if ps.is_server else ps.table("t", 4).pull(np.array([7])).shape
 
     with open_job(1) as job:
         job.fork(0, main)

@@ -8,17 +8,16 @@ from functools import partial
 import pytest
 
 import plait
-from blocking_calls import waits_of
 from hosts.cluster import listening_ports, virtual_hosts
 from joining.jobs import grow_to, member, shrunk_after_a_loss
-from ranks import Job, Latch, assert_usable, die, eventually
+from ranks import Job, Latch, assert_usable, die
 
 PORT = 29400
 
 
 @contextmanager
 def job_on_hosts(count, founders, where=None, **variables):
-    """Yields the job, the hosts, and `start(host, function, rank)`. Without a rank it only joins."""
+    """Yields the job, the hosts, and `start(host, function, rank)`. With no rank it only joins."""
     where = where or ",".join(f"host{index}" for index in range(count))
     variables = {"PLAIT_JOIN": f"{where}:{PORT}", "PLAIT_SECRET": uuid.uuid4().hex, **variables}
     with (
@@ -106,15 +105,19 @@ def test_a_restarted_rank_starts_no_second_job_behind_a_partition():
             started.arrive()
             return grow_to(group, 2).rank
 
+    def impatient():
+        with pytest.raises(plait.TimeoutError, match=r"10.77.0.2:29400: no answer.*no new job"):
+            plait.init(timeout=0.5)
+
     with job_on_hosts(2, founders=1) as (job, hosts, start):
         start(0, founder, rank=0)
         start(1, heir)
         started.wait()
         hosts.cut(hosts[0])
-        again = start(0, partial(member, 2), rank=0)
-        eventually(lambda: "no new job starts" in str(waits_of(again)), "it to wait")
+        start(0, partial(member, 2), rank=0)
+        start(0, impatient, rank=0).result()
         hosts.heal()
-        assert job.results(killed=[0]) == [None, 0, (True, 1, 2)]
+        assert job.results(killed=[0]) == [None, 0, (True, 1, 2), None]
 
 
 def test_strangers_are_refused_and_do_not_disturb_the_job():
