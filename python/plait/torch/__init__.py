@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from plait.torch._compression import CompressionState, compress_hook
+    from plait.torch._elastic import Elastic, ElasticEvent
     from plait.torch._embedding import Embedding, EmbeddingBag
     from plait.torch._pipeline import Pipeline, split_sequential
 else:
@@ -22,6 +23,7 @@ else:
         homes = {"Embedding": "_embedding", "EmbeddingBag": "_embedding"}
         homes |= {"Pipeline": "_pipeline", "split_sequential": "_pipeline"}
         homes |= {"CompressionState": "_compression", "compress_hook": "_compression"}
+        homes |= {"Elastic": "_elastic", "ElasticEvent": "_elastic"}
         if name not in homes:
             raise AttributeError(f"module 'plait.torch' has no attribute {name!r}")
         return getattr(import_module(f"plait.torch.{homes[name]}"), name)
@@ -29,6 +31,8 @@ else:
 
 __all__ = [
     "CompressionState",
+    "Elastic",
+    "ElasticEvent",
     "Embedding",
     "EmbeddingBag",
     "Pipeline",

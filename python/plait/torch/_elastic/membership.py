@@ -1,0 +1,298 @@
+"""Keeps a rank in a working group whose members are all at the same step.
+
+Every failure leads to a shrink, every new group starts with a roll call, and the roll call decides
+what follows. So a failure during a recovery, a grow or a copy needs no handling of its own.
+"""
+
+import time
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any
+
+from numpy.typing import NDArray
+
+from plait import _context, _core, _errors
+from plait._errors import MismatchError, PeerError
+from plait.torch._elastic import roll, transfer
+from plait.torch._elastic.checkpoints import Checkpoints
+from plait.torch._elastic.events import Kind, name_ranks
+from plait.torch._elastic.messages import gather_json, gather_records
+from plait.torch._elastic.pace import Pace, transfer_time
+from plait.torch._elastic.resume import find_checkpoint
+from plait.torch._elastic.roster import Roster
+from plait.torch._elastic.state import TrainingState, first_difference
+from plait.torch._elastic.termination import Termination
+
+FAILURES = (PeerError, _errors.TimeoutError)
+_PROTOCOL_VERSION = 1
+
+
+class _Next(Enum):
+    TRAIN = auto()
+    ROLL_CALL = auto()
+    SHRINK = auto()
+    GROW = auto()
+    REJOIN = auto()
+
+
+class Membership:
+    """Attributes:
+    group: All members, also those that wait for the state.
+    team: Those that compute the current step: `group`, a subgroup, or None for this rank alone.
+    """
+
+    def __init__(
+        self,
+        group: _core.Group,
+        state: TrainingState,
+        checkpoints: Checkpoints | None,
+        roster: Roster,
+        termination: Termination,
+    ) -> None:
+        self.group = group
+        self.team: _core.Group | None = None
+        self.pace = Pace(group.timeout, group.takes_newcomers)
+        self._state, self._checkpoints = state, checkpoints
+        self._roster, self._termination = roster, termination
+        self._description = {"Elastic's protocol": str(_PROTOCOL_VERSION)}
+        self._description |= state.description | state.layouts
+        self._record = roll.new_record(self._description)
+        self._next = _Next.ROLL_CALL
+        self._planned: _Next | None = None  # What the last step's report asks of the next boundary.
+        self._has_state = False
+        self._is_current = False  # It has the job's newest state, as far as it knows.
+        self._is_new = True
+        self._knows_job = _context._open is not None and _context._open.joined
+        self._timed_out = False
+        self._roll_call_timeout = self.pace.limit
+        self._newcomers: Sequence[
+            int
+        ] = ()  # Those of a grow, until they have answered a roll call.
+        self._excluded: Sequence[int] = ()
+        self._left_out_because = ""
+
+    @property
+    def is_left_out(self) -> bool:
+        return self._next is _Next.REJOIN
+
+    def is_broken(self) -> bool:
+        """Whether the current step is known to fail. It takes about a microsecond."""
+        if self.is_left_out:
+            return False
+        return self.group.error() is not None or bool(self.group.failed_ranks())
+
+    def note_failure(self, error: BaseException | None = None) -> None:
+        self._timed_out = isinstance(error, _errors.TimeoutError)
+        self.team = None
+        if not self.is_left_out:
+            self._next = _Next.SHRINK
+
+    def abandon(self) -> None:
+        """For an exception on this rank alone, after which its calls would not pair up."""
+        self.group.abort()
+        self.note_failure()
+
+    def finish_step(self, leavers: Sequence[int], newcomers_wait: bool) -> None:
+        if self.team is self.group:
+            self._roster.expect_leavers(leavers)
+            self._planned = _Next.GROW if newcomers_wait else _Next.SHRINK if leavers else None
+        elif not self.is_left_out:
+            self.team = None
+            self._call_roll(self.pace.allowance(self.pace.busy_time()))
+
+    def begin_step(self) -> None:
+        """Lets ranks go and takes newcomers in. It may change the state, and its step."""
+        if self._planned is not None and self._next is _Next.TRAIN:
+            self._next = self._planned
+        self.settle(in_step=False)
+        while self.is_left_out:
+            self._rejoin()
+            self.settle(in_step=False)
+
+    def settle(self, in_step: bool) -> None:
+        """Returns once `team` can go on, or this rank is left out."""
+        while self._next not in (_Next.TRAIN, _Next.REJOIN):
+            self.team = None
+            with self._termination.immediate(not self._is_current):
+                if self._next is not _Next.ROLL_CALL:
+                    self._regroup()
+                    continue
+                try:
+                    self._hold_roll_call(in_step)
+                except FAILURES as error:
+                    self.note_failure(error)
+                except BaseException:
+                    self.abandon()
+                    raise
+            if self._next is _Next.TRAIN:
+                self.pace.start_work()
+
+    def _patience(self, seconds: float) -> float:
+        """A rank that needs the state never drops those who have it."""
+        return min(seconds, self.pace.limit) if self._is_current else self.pace.limit
+
+    def _call_roll(self, timeout: float) -> None:
+        self._next, self._roll_call_timeout = _Next.ROLL_CALL, timeout
+
+    def _adopt(self, group: _core.Group) -> None:
+        context = _context._open
+        if context is not None and context.world is self.group:
+            context._world = group
+        self.group = group
+
+    def _regroup(self) -> None:
+        grows, self._next, self._planned = self._next is _Next.GROW, _Next.SHRINK, None
+        # A rank that was too late has had its allowance. The others need only hear of the failure.
+        timeout = self._patience(self.pace.allowance() / (4 if self._timed_out else 1))
+        deadline = time.monotonic() + self.pace.limit
+        size = self.group.size
+        while True:
+            try:
+                if grows:
+                    self._adopt(self.group.grow(timeout=timeout, exclude_late=True))
+                else:
+                    self._adopt(
+                        self.group.shrink(self._excluded, timeout=timeout, exclude_late=True)
+                    )
+                break
+            except _errors.TimeoutError:  # No quorum yet. A partition may heal.
+                if self._termination.requested:
+                    self._termination.exit()
+                if time.monotonic() > deadline:
+                    raise
+                grows = False
+            except PeerError as error:
+                self._be_left_out(str(error).removeprefix("plait: "))
+                return
+        self._excluded, self._newcomers = (), range(size, self.group.size)
+        self._call_roll(self.pace.generous() if self._newcomers else self.pace.allowance())
+
+    def _be_left_out(self, cause: str) -> None:
+        self._next, self._left_out_because, self._excluded = _Next.REJOIN, cause, ()
+        if self._is_current:
+            self.pace.record_being_dropped()
+        self._is_current, self._is_new, self._timed_out = False, True, False
+        self._roster.forget()
+        text = f"the job has gone on without this rank: {cause}"
+        self._roster.tell("left_out", self._state.step, 1, [self.group.rank], text, True)
+
+    def _rejoin(self) -> None:
+        with self._termination.immediate():
+            if not self.group.takes_newcomers:
+                raise PeerError(
+                    f"plait: the job has gone on without this rank ({self._left_out_because}), and "
+                    "takes no newcomers; with `plait run --restart` or PLAIT_JOIN it could return"
+                )
+            self._adopt(self.group.rejoin())
+        self._newcomers = ()
+        self._call_roll(self.pace.limit)
+
+    def _hold_roll_call(self, in_step: bool) -> None:
+        records = self._gather_positions(in_step)
+        if records is None:
+            return
+        steps = records["step"].tolist()
+        self._is_current = self._has_state and (in_step or self._state.step == max(steps))
+        self._knows_job |= max(steps) > 0
+        self.pace.merge(*records["pace"].max(axis=0).tolist())
+        self._roster.note_departures(records, self.group.rank == 0)
+        if not self._check_descriptions(records):
+            return
+        match roll.decide(steps, records["in_step"].tolist(), records["host"].tolist()):
+            case roll.Resume():
+                self._resume(bool(records["knows_job"].any()))
+            case roll.FinishStep(team):
+                self._form_team(team)
+            case roll.Copy(sources):
+                self._copy(sources)
+            case roll.Train():
+                if records["is_new"].any():
+                    self.pace.expect_warm_up(2)  # The first update runs after the first report.
+                self._next, self.team, self._is_new = _Next.TRAIN, self.group, False
+                self._roster.note_arrivals(records, self.group.rank == 0)
+
+    def _gather_positions(self, in_step: bool) -> NDArray[Any] | None:
+        record = self._record
+        record["step"] = self._state.step if self._has_state else roll.NO_STATE
+        record["pace"] = self.pace.summary()
+        record["in_step"], record["is_new"] = in_step, self._is_new
+        record["knows_job"], record["timed_out"] = self._knows_job, self._timed_out
+        try:
+            records = gather_records(self.group, record, self._patience(self._roll_call_timeout))
+        except MismatchError:
+            if not self._newcomers:
+                raise
+            self._refuse(self._newcomers, "a newcomer made another call than Elastic()")
+            return None
+        self._newcomers, self._timed_out = (), False
+        return records
+
+    def _check_descriptions(self, records: NDArray[Any]) -> bool:
+        """Whether all members have the same model. The job refuses newcomers that have another."""
+        hashes = records["description"]
+        if (hashes == hashes[0]).all():
+            return True
+        descriptions = gather_json(
+            self.group, self._description, self._patience(self.pace.generous())
+        )
+        holders = (records["step"] != roll.NO_STATE).nonzero()[0].tolist()
+        standard = holders[0] if holders else 0
+        odd = (hashes != hashes[standard]).nonzero()[0].tolist()
+        rank = self.group.rank if holders and self.group.rank in odd else odd[0]
+        difference = first_difference(descriptions[standard], descriptions[rank])
+        assert difference is not None
+        subject, usual, found = difference
+        if not holders:
+            raise MismatchError(
+                f"plait: ranks disagree on Elastic's arguments: {subject} is {usual} on rank 0, "
+                f"and {found} on rank {rank}",
+                odd,
+            )
+        cause = f"{subject} is {usual} in the job, and {found} on the newcomer"
+        if self.group.rank in odd:
+            self.group.close()
+            raise MismatchError(f"plait: the running job has refused this rank: {cause}")
+        self._refuse(odd, cause)
+        return False
+
+    def _refuse(self, ranks: Sequence[int], cause: str) -> None:
+        self._next, self._excluded = _Next.SHRINK, ranks
+        size = self.group.size - len(ranks)
+        self._tell(
+            "refused", self._state.step, size, ranks, f"refused {name_ranks(ranks)}: {cause}"
+        )
+
+    def _resume(self, state_was_lost: bool) -> None:
+        found = find_checkpoint(self.group, self._checkpoints, self._state.description)
+        step, reader, path, snapshot = found or (0, 0, None, None)
+        if self.group.rank == reader:
+            if snapshot is not None:
+                self._state.load(snapshot)
+            self._has_state = self._is_current = True
+        self._call_roll(self.pace.generous())
+        if path or state_was_lost:
+            text = "no rank has the job's state any more; " if state_was_lost else ""
+            text += f"resuming from {path}" if path else "starting again"
+            self._tell("resumed", step, self.group.size, [], text)
+
+    def _form_team(self, team: list[int]) -> None:
+        if self.group.rank not in team:
+            self._call_roll(2 * self.pace.allowance(load=self.group.size / len(team)))
+            return
+        if len(team) > 1:
+            self.team = self.group.subgroup(team, timeout=self.pace.allowance())
+        self._next = _Next.TRAIN
+
+    def _copy(self, sources: dict[int, int]) -> None:
+        rank, timeout = self.group.rank, self.pace.generous()
+        if rank in sources:
+            snapshot = transfer.receive_state(self.group, sources[rank], timeout)
+            self._has_state = False  # In case loading raises.
+            self._state.load(snapshot)
+            self._has_state = self._is_current = True
+        elif peers := [peer for peer, source in sources.items() if source == rank]:
+            transfer.send_state(self.group, peers, self._state, timeout)
+        self._call_roll(timeout + transfer_time(self._state.size_estimate))
+
+    def _tell(self, kind: Kind, step: int, size: int, ranks: Sequence[int], text: str) -> None:
+        self._roster.tell(kind, step, size, ranks, text, self.group.rank == 0)

@@ -1,0 +1,63 @@
+"""Turns the differences between roll calls into events."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from plait.torch._elastic.events import ElasticEvent, Kind, name_ranks, say
+
+_VERBS: dict[Kind, str] = {
+    "left": "left",
+    "lost": "died or became unreachable",
+    "dropped": "took too long, or froze",
+}
+
+
+class Roster:
+    """The processes that train, as of the last roll call that found all at one step."""
+
+    def __init__(self, on_change: Callable[[ElasticEvent], object] | None) -> None:
+        self._on_change = on_change
+        self._members: dict[int, tuple[int, str]] = {}  # Rank and label, by process.
+        self._leavers: set[int] = set()
+
+    def expect_leavers(self, ranks: Sequence[int]) -> None:
+        self._leavers = set(ranks)
+
+    def forget(self) -> None:
+        self._members = {}
+
+    def note_departures(self, records: NDArray[Any], is_speaker: bool) -> None:
+        present = set(records["process"].tolist())
+        gone = [self._members.pop(process) for process in list(self._members.keys() - present)]
+        unplanned: Kind = "dropped" if records["timed_out"].any() else "lost"
+        step, size = max(0, int(records["step"].max())), len(self._members)
+        for rank, label in sorted(gone):
+            kind = "left" if rank in self._leavers else unplanned
+            text = f"rank {rank} ({label}) {_VERBS[kind]}; going on with {_count(size)}"
+            self.tell(kind, step, size, [rank], text, is_speaker)
+
+    def note_arrivals(self, records: NDArray[Any], is_speaker: bool) -> None:
+        labels = [label.decode(errors="replace") for label in records["label"]]
+        processes = records["process"].tolist()
+        self._members = {process: (rank, labels[rank]) for rank, process in enumerate(processes)}
+        self._leavers = set()
+        new = records["is_new"].nonzero()[0].tolist()
+        if 0 < len(new) < len(records):
+            places = ", ".join(labels[rank] for rank in new)
+            text = f"{name_ranks(new)} ({places}) joined; going on with {_count(len(records))}"
+            self.tell("joined", int(records["step"][0]), len(records), new, text, is_speaker)
+
+    def tell(
+        self, kind: Kind, step: int, size: int, ranks: Sequence[int], text: str, is_speaker: bool
+    ) -> None:
+        event = ElasticEvent(kind, step, size, tuple(ranks), f"step {step}: {text}")
+        if self._on_change is not None:
+            self._on_change(event)
+        elif is_speaker:
+            say(event.message)
+
+
+def _count(size: int) -> str:
+    return f"{size} rank{'' if size == 1 else 's'}"
