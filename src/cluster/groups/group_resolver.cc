@@ -54,8 +54,7 @@ uint64_t GroupResolver::form(GroupRequest request, Seconds timeout, OnFormed on_
   const ProcessId contact = contact_for(request);
   send(contact, MessageKind::join, {number, messenger_.rank()},
        Writer().put(request.parent).put_text(request.name).put_list(request.members).bytes());
-  expect(number, /*name=*/{}, std::move(on_formed));
-  Wait& wait = waits_.at(number);
+  Wait& wait = add_wait(number, std::move(on_formed));
   wait.request = std::move(request);
   wait.contact = contact;
   wait.missing = {contact};
@@ -65,12 +64,20 @@ uint64_t GroupResolver::form(GroupRequest request, Seconds timeout, OnFormed on_
   return number;
 }
 
-void GroupResolver::expect(uint64_t number, std::string name, OnFormed on_formed) {
-  Wait& wait = waits_[number];
+void GroupResolver::expect(uint64_t number, std::string name, GroupId shrunk,
+                           std::function<bool(ProcessId)> counts, OnFormed on_formed) {
+  unreplaced_[number] = shrunk;
+  Wait& wait = add_wait(number, std::move(on_formed));
   wait.request.name = std::move(name);
+  wait.counts = std::move(counts);
+}
+
+GroupResolver::Wait& GroupResolver::add_wait(uint64_t number, OnFormed on_formed) {
+  Wait& wait = waits_[number];
   wait.on_formed = std::move(on_formed);
   messenger_.mailboxes().expect_groups(/*expect=*/true);
   messenger_.loop().activate(*this);
+  return wait;
 }
 
 void GroupResolver::cancel(uint64_t number, const Failure& failure) {
@@ -167,15 +174,28 @@ void GroupResolver::on_answer(ProcessId sender, MessageKind kind, RequestId id, 
     roster_.require_ranks(failure.ranks);
     finish(id.number, std::move(failure));
   } else {
-    const auto group = body.get<GroupId>();
-    auto members = body.get_list<Rank>();
-    roster_.require_ranks(members);
-    // Gossip brings an announcement to all ranks, also to those outside the group.
-    const bool is_member = has_rank(members, messenger_.rank());
-    Reader::require(kind == MessageKind::formed && group != kNoGroup &&
-                    (is_member || id.rank == kEveryMember));
-    if (is_member) accept(id.number, group, std::move(members));
+    Reader::require(kind == MessageKind::formed);
+    on_announcement(sender, id, body);
   }
+}
+
+void GroupResolver::on_announcement(ProcessId sender, RequestId id, Reader& body) {
+  const auto group = body.get<GroupId>();
+  auto members = body.get_list<Rank>();
+  roster_.require_ranks(members);
+  // Gossip brings an announcement to all ranks, also to those outside the group.
+  const bool is_member = has_rank(members, messenger_.rank());
+  Reader::require(group != kNoGroup && (is_member || id.rank == kEveryMember));
+  if (!is_member) return;
+  if (const auto shrunk = unreplaced_.find(id.number); shrunk != unreplaced_.end()) {
+    const auto wait = waits_.find(id.number);
+    if (wait == waits_.end()) {
+      force_leave(sender, shrunk->second);
+    } else if (!wait->second.counts(sender)) {
+      return;
+    }
+  }
+  accept(id.number, group, std::move(members));
 }
 
 void GroupResolver::announce(uint64_t number, GroupId id, const std::vector<Rank>& members) {
@@ -230,6 +250,7 @@ void GroupResolver::accept(uint64_t number, GroupId id, std::vector<Rank> member
     // Every member announces a group without a leader, so that all hear of it even if the first
     // dies halfway through.
     leaderless_[number] = id;
+    unreplaced_.erase(number);
     announce(number, id, members);
   }
   finish(number,

@@ -46,9 +46,12 @@ class GroupResolver final : private GroupMailbox,
   // leader's answer on. Members that have given up on the group then answer with `leave`.
   void remind(GroupId id, const std::vector<Rank>& members);
 
-  // For a group without a leader. All members expect() it under one request number, which they
-  // choose. The first to accept() it announces it to the others, which then accept it too.
-  void expect(uint64_t number, std::string name, OnFormed on_formed);
+  // For a group without a leader, which replaces the group `shrunk`. All members expect() it under
+  // one request number, which they choose. The first to accept() it announces it to the others.
+  // They accept it too, if `counts` holds for that member's rank. A member that has given up by
+  // then leaves both groups, so that it cannot shrink again and go on beside the others.
+  void expect(uint64_t number, std::string name, GroupId shrunk,
+              std::function<bool(ProcessId)> counts, OnFormed on_formed);
   // Ends the wait for that request with this group.
   void accept(uint64_t number, GroupId id, std::vector<Rank> members);
   // Fails a rank's request. If that rank has already accepted a group without a leader, from
@@ -65,9 +68,10 @@ class GroupResolver final : private GroupMailbox,
  private:
   // A request of this rank that has no answer yet.
   struct Wait {
-    GroupRequest request;  // Without a leader: only a name, and only `on_formed` is used.
+    GroupRequest request;  // Without a leader: only a name.
     OnFormed on_formed;
-    ProcessId contact = 0;  // The leader, or this host's relay.
+    std::function<bool(ProcessId)> counts = nullptr;  // Without a leader; see expect().
+    ProcessId contact = 0;                            // The leader, or this host's relay.
     std::vector<Rank> missing = {};
     std::optional<FailureLog::Mark> requested_at = {};
     PendingOperation operation = {};
@@ -81,6 +85,8 @@ class GroupResolver final : private GroupMailbox,
   void on_timeout(PendingOperation& operation) override;
 
   void send(ProcessId to, MessageKind kind, RequestId id, Bytes body = {});
+  Wait& add_wait(uint64_t number, OnFormed on_formed);
+  void on_announcement(ProcessId sender, RequestId id, Reader& body);
   void announce(uint64_t number, GroupId id, const std::vector<Rank>& members);
   ProcessId contact_for(const GroupRequest& request) const;
   void on_join(ProcessId sender, RequestId id, Reader& body);
@@ -96,6 +102,8 @@ class GroupResolver final : private GroupMailbox,
   std::map<uint64_t, Wait> waits_;             // By request number.
   std::map<RequestId, GroupRequest> relayed_;  // Other ranks' requests that await the leader.
   std::map<uint64_t, GroupId> leaderless_;     // Accepted groups with no leader, by request number.
+  std::map<uint64_t, GroupId>
+      unreplaced_;  // `shrunk` of expect(), until this rank accepts a group.
   std::vector<Membership> deferred_reminders_;  // From remind(); retried when a wait ends.
   uint64_t last_number_ = 0;
 };

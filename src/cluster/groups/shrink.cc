@@ -55,7 +55,10 @@ void Shrink::start(const std::vector<Rank>& exclude, std::string name, Seconds t
     on_end(outcome);
     then(std::move(outcome));
   };
-  resolver_.expect(request_number(), std::move(name), std::move(end));
+  const auto counts = [this](ProcessId rank) {
+    return channel_.has_member(rank) && view_[channel_.member_of(rank)] == MemberState::counted;
+  };
+  resolver_.expect(request_number(), std::move(name), channel_.id(), counts, std::move(end));
   loop().activate(*this);
 }
 

@@ -18,6 +18,10 @@ namespace plait {
 // that view, and finds that they are a quorum, announces the new group. A member that receives a
 // view without itself leaves the group.
 //
+// A member follows an announcement only of a member that it still counts. That one is in all views
+// that this member has sent, and will agree to no other, so none of those can become a second
+// group.
+//
 // A quorum is a majority of the members that may still go on. An exact half is a quorum too if it
 // has the lowest of those members, and has excluded the other half by name.
 //

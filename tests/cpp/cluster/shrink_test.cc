@@ -1,5 +1,6 @@
 #include "cluster/groups/shrink.h"
 
+#include "base/hash.h"
 #include "cluster/fixture.h"
 
 namespace plait::cluster_test {
@@ -21,6 +22,10 @@ class ShrinkingRank final : public TestRank, private FakeCalls {
   }
   void receive_vote(Rank from, const View& view) {
     receive(from, Kind::survivors, Writer().put_list(view).put(uint8_t{1}), kGroup);
+  }
+  void receive_announcement(Rank from, const Ranks& members) {
+    const RequestId request{hash_mix(static_cast<uint64_t>(kGroup), 0), /*rank=*/-1};
+    receive(from, Kind::formed, Writer().put(request).put(GroupId{1234}).put_list(members));
   }
   // Starts a shrink with one of Shrink's options.
   void start_with(void (Shrink::*option)()) {
@@ -126,6 +131,25 @@ TEST(Shrink, UnreachableMembersCountAgainstTheQuorumAndDeadOnesDoNot) {
   last.disconnect(0);
   last.start();
   EXPECT_EQ(last.result.group.value().members, Ranks{1});
+}
+
+TEST(Shrink, FollowsAnAnnouncementOnlyOfAMemberThatItStillCounts) {
+  ShrinkingRank rank(0, {0, 0, 0, 0});
+  rank.start();
+  rank.receive_view(2, {0, 1, 0, 0});
+  rank.receive_announcement(1, {0, 1, 2, 3});
+  EXPECT_TRUE(rank.result.pending());
+  rank.receive_announcement(3, {0, 1, 2, 3});
+  EXPECT_EQ(rank.result.group.value().members, (Ranks{0, 1, 2, 3}));
+}
+
+TEST(Shrink, AMemberThatGaveUpBeforeTheAnnouncementCannotShrinkAgain) {
+  ShrinkingRank rank(1, {0, 1});
+  rank.start();
+  rank.advance(3s);
+  ASSERT_EQ(rank.result.failure.value().kind, Failure::Kind::timeout);
+  rank.receive_announcement(0, {0, 1});
+  EXPECT_TRUE(rank.channel.has_left());
 }
 
 TEST(Shrink, DecidesToGrowOnlyIfAllSurvivorsVoteForIt) {

@@ -99,6 +99,8 @@ Node::Task Node::run() {
 Node::Task Node::step() {
   job_.on_phase_(*this, Phase::stepping);
   const auto done = co_await combine(*group_, 0, group_->core->timeout());
+  job_.job_.timeline().note(group_->rank->process().id(), "steps (success, members)",
+                            {done.has_value(), group_->core->channel().members().size()});
   stepped_with_ = done ? group_->core->channel().size() : 0;
   if (done) job_.on_step(job_.key_of(*group_->rank, *group_->core));
   co_return done.has_value();
@@ -183,6 +185,8 @@ Node::Task Node::replace() {
     co_await formed(*pending);
   } while (pending->failure && pending->failure->kind == Failure::Kind::timeout);
   old.rank->close(*old.core);
+  job_.job_.timeline().note(old.rank->process().id(),
+                            pending->failure ? pending->failure->text : "has shrunk");
 
   if (pending->failure) {
     ++job_.returns_;
@@ -239,8 +243,8 @@ SimRank& GrowingJob::start_rank(Node& node, Rank rank, int size, int world) {
   self.host_name = str_format("host{}", node.host());
   self.address = address_in_world(world, rank);
   self.core_mask = {1};
-  SimRank& started =
-      job_.ranks().emplace_back(job_, self, address_in_world(world, 0), kFormingTime);
+  SimRank& started = job_.ranks().emplace_back(job_, self, address_in_world(world, 0), kFormingTime,
+                                               100 * world + rank);
   world_of_[&started] = world;
   node.attach(started);
   for (const HostCut& cut : cuts_) {

@@ -58,9 +58,10 @@ std::vector<uint64_t> hosts_of_sizes(const std::vector<int>& sizes) {
   return hosts;
 }
 
-SimRank::SimRank(Job& job, Process self, const std::string& leader_address, Seconds timeout)
+SimRank::SimRank(Job& job, Process self, const std::string& leader_address, Seconds timeout,
+                 int trace_id)
     : self_(std::move(self)),
-      transport_(job.network().start(self_.rank, self_.host_id, self_.address)),
+      transport_(job.network().start(trace_id, self_.host_id, self_.address)),
       stack_(loop(), transport_, self_.rank, stack_options(job.options(), warnings_)) {
   process().set_after_serve([this] { run_programs(); });
   const Loop::Lock access(loop());
@@ -162,7 +163,8 @@ std::string Job::address_to_apply_to(Rank rank) const {
 
 SimRank& Job::start(Process process) {
   const std::string leader = address_to_apply_to(process.rank);
-  SimRank& rank = ranks_.emplace_back(*this, std::move(process), leader, options_.timeout);
+  const Rank number = process.rank;
+  SimRank& rank = ranks_.emplace_back(*this, std::move(process), leader, options_.timeout, number);
   by_rank_.try_emplace(rank.rank(), &rank);
   return rank;
 }

@@ -43,7 +43,7 @@ class SimRank {
   using Program = Coroutine<bool>;
 
   // Applies to the leader at once.
-  SimRank(Job& job, Process self, const std::string& leader_address, Seconds timeout);
+  SimRank(Job& job, Process self, const std::string& leader_address, Seconds timeout, int trace_id);
   SimRank(const SimRank&) = delete;
   SimRank& operator=(const SimRank&) = delete;
   ~SimRank();

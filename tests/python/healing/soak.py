@@ -1,0 +1,213 @@
+"""Kills, stops, adds and cuts off the ranks of an elastic job, and checks that no bit changes.
+
+    PYTHONPATH=tests/python python -m healing.soak [--faults 1000] [--hosts 3] [--seed 0]
+
+A seed fixes the faults, their victims and their delays; the scheduler decides the rest.
+"""
+
+import argparse
+import collections
+import contextlib
+import random
+import signal
+import sys
+import tempfile
+import time
+import uuid
+from functools import partial
+from pathlib import Path
+
+import torch._dynamo  # noqa: F401 - an optimiser imports it, and each forked rank would.
+
+from healing import checks
+from healing.trainee import PHASES, Log, train
+from hosts.cluster import virtual_hosts
+from ranks import Job
+
+PATIENCE = 120  # Seconds within which the job must be whole again.
+SHARD_SECONDS = 0.01
+
+
+class Soak:
+    """A launcher that replaces the ranks that end, and injects the faults."""
+
+    def __init__(self, job, hosts, folder, log, seed):
+        self.counts = collections.Counter()
+        self.steps = []
+        self._job, self._hosts, self._folder, self._log = job, hosts, folder, log
+        self._rng = random.Random(seed)
+        self._slots = range(2 * len(hosts) if hosts else job.size)
+        self._processes = {}
+        self._planned = []  # Times and actions.
+        self._stepping = set()  # The processes that have lately made a step with all others.
+        self._phases = {}  # Who has lately begun each.
+        self._may_end = False  # The present faults may leave the job without a majority.
+        self._story = []
+        for slot in self._slots:
+            self._start(slot)
+
+    def _start(self, slot):
+        def main():
+            if self._hosts:
+                self._hosts[slot // 2].enter()
+            return train(self._log, 10**9, self._folder, SHARD_SECONDS)
+
+        founds = slot < self._job.size
+        self._processes[slot] = self._job.fork(slot * founds, main, PLAIT_JOIN_ONLY=int(not founds))
+        self.counts["join"] += 1
+
+    def _plan(self, seconds, action):
+        self._planned.append((time.monotonic() + seconds, action))
+
+    def _poll(self):
+        for pid, kind, words in self._log.read():
+            if kind == "step":
+                self.steps.append(step := checks.Step(pid, *map(int, words)))
+                if step.size == len(self._slots):
+                    self._stepping.add(pid)
+            elif kind == "phase":
+                self._phases[words[0]] = pid
+            elif words[0] == "resumed":
+                assert self._may_end, self._report("the job lost its state")
+            elif words[0] == "left_out":
+                self.counts["ranks left out"] += 1
+        for slot, process in list(self._processes.items()):
+            if process.ended():
+                assert self._may_end or not process.failed(), self._report("a rank failed")
+                del self._processes[slot]
+                self._job.processes.remove(process)
+                process.close()
+                self._plan(self._rng.choice([0, 0.05, 0.3]), partial(self._start, slot))
+        for entry in [entry for entry in self._planned if entry[0] <= time.monotonic()]:
+            self._planned.remove(entry)
+            entry[1]()
+
+    def _await(self, condition, what):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, self._report(f"gave up waiting for {what}")
+            time.sleep(0.001)
+            self._poll()
+
+    def _report(self, problem):
+        return f"{problem}, after {', '.join(self._story)}{self._job._report()}"
+
+    def await_whole(self):
+        def is_whole():
+            if self._planned:
+                self._stepping.clear()
+            return len(self._stepping & {each.pid for each in self._processes.values()}) == len(
+                self._slots
+            )
+
+        self._stepping.clear()
+        self._await(is_whole, "all ranks to train together")
+        self._may_end, self._story = False, []
+
+    def _signal(self, slot, number):
+        if slot in self._processes:
+            process = self._processes[slot]
+            process.kill() if number == signal.SIGKILL else process.send(number)
+
+    def _inject(self, kind, slot):
+        self.counts[kind] += 1
+        self._story.append(f"{kind} of slot {slot}")
+        seconds = self._rng.choice([0.05, 0.5, 2, 4.5])
+        if kind == "stop":
+            self._signal(slot, signal.SIGSTOP)
+            self._plan(seconds, partial(self._signal, slot, signal.SIGCONT))
+        elif kind == "partition":
+            self._hosts.cut(self._hosts[slot // 2])
+            self._plan(seconds, self._hosts.heal)
+        else:
+            self._signal(slot, signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+
+    def _await_phase(self, phase):
+        """Returns the slot that has just begun it, if that still runs."""
+        if phase in ("join", "copy"):
+            leaver = self._rng.choice(self._slots[:-1])
+            pid = self._processes[leaver].pid
+            self._signal(leaver, signal.SIGTERM)
+            self._await(lambda: self._pid_of(leaver) not in (pid, None), "a rank to be replaced")
+        self._phases.clear()
+        self._await(lambda: phase in self._phases, f"a {phase}")
+        return next((s for s in self._slots if self._pid_of(s) == self._phases[phase]), None)
+
+    def _pid_of(self, slot):
+        return self._processes[slot].pid if slot in self._processes else None
+
+    def disturb(self):
+        """Injects one or two faults, and returns how many. It never kills the last slot."""
+        rng = self._rng
+        kinds = ["kill"] * 4 + ["stop", "stop", "SIGTERM"] + ["partition"] * 2 * bool(self._hosts)
+        faults = [rng.choice(kinds) for _ in range(rng.choice([1, 1, 2]))]
+        phase = rng.choice([None, *PHASES])
+        self._story.append(f"phase {phase}")
+        self._may_end = "partition" in faults and len(faults) > 1
+        self.counts[f"during a {phase}" if phase else "at any moment"] += len(faults)
+        self.counts["two at once"] += len(faults) > 1
+        actor = self._await_phase(phase) if phase else None
+        time.sleep(rng.uniform(0, 0.003 if phase else 0.05))
+        for kind in faults:
+            slots = self._slots if kind in ("stop", "partition") else self._slots[:-1]
+            self._inject(
+                kind, actor if actor in slots and rng.random() < 0.5 else rng.choice(slots)
+            )
+            time.sleep(rng.choice([0, 0.002, 0.02]))
+        self._plan(0.03, lambda: None)  # A signal takes a moment to have its effect.
+        self.await_whole()
+        return len(faults)
+
+    def kill_all(self):
+        self._await_phase("save")
+        self._may_end = True
+        self.counts["whole job killed during a save"] += 1
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for slot in self._slots:
+                self._signal(slot, number)
+        self.await_whole()
+
+
+def run(faults, host_count, seed):
+    """Returns the problems, and a summary."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        log = stack.enter_context(contextlib.closing(Log(folder / "log")))
+        hosts = stack.enter_context(virtual_hosts(host_count)) if host_count > 1 else None
+        variables = {"PLAIT_JOIN": uuid.uuid4().hex, "PLAIT_SECRET": uuid.uuid4().hex}
+        if hosts:
+            variables["PLAIT_JOIN"] = ",".join(host.name for host in hosts) + ":29400"
+        with Job(1 if hosts else 5, PLAIT_HOST_TIMEOUT=3, **variables) as job:
+            soak = Soak(job, hosts, folder / "checkpoints", log, seed)
+            soak.await_whole()
+            done = 0
+            while done < faults:
+                done += soak.disturb()
+            problems, resources = checks.growth(soak.steps)
+            for _ in range(1 + faults // 100):
+                soak.kill_all()
+
+        log.read()
+        with Job(1) as job:
+            job.fork(0, partial(train, log, max(each.step for each in soak.steps) + 1))
+            job.wait(timeout=3600)
+        reference = [checks.Step(pid, *map(int, words)) for pid, _, words in log.read()]
+    problems = problems if faults >= 100 else []  # A short run is all warm-up.
+    problems += checks.wrong_bits(soak.steps, reference) + checks.second_jobs(soak.steps)
+    counts = ", ".join(f"{name}: {count}" for name, count in sorted(soak.counts.items()))
+    return problems, f"{done} faults in {len(reference):,} steps; {counts}; {resources}"
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--hosts", type=int, default=1, help="network namespaces, if more than 1")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args(arguments)
+    problems, summary = run(options.faults, options.hosts, options.seed)
+    print(*problems, summary, sep="\n")
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
