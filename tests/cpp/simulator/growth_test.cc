@@ -58,8 +58,9 @@ class GrowthScenario {
     std::vector<std::string> problems = job_->problems();
     for (const std::string& each : job_->job().network().violations()) problems.push_back(each);
     const bool lives = std::ranges::any_of(job_->nodes(), &Node::is_member);
+    const bool may_end = may_end_ || (has_stalls_ && deaths_ > 0);
     if (!whole && lives) problems.emplace_back("the job lives, but not all have joined it");
-    if (!whole && !lives && !may_end_) problems.emplace_back("the job has ended without a reason");
+    if (!whole && !lives && !may_end) problems.emplace_back("the job has ended without a reason");
     totals.growths += job_->growths();
     totals.failed_growths += job_->failed_growths();
     totals.returns += job_->returns();
@@ -101,9 +102,10 @@ class GrowthScenario {
     using enum GrowthFault::Kind;
     Node& victim = job_->nodes()[fault.victim % job_->nodes().size()];
     job_->job().timeline().note(victim.id(), "meets fault", {static_cast<uint64_t>(fault.kind)});
+    // A job ends with its last member, or with its majority. A member that stalls may be left out,
+    // and a process that dies alone on its host may count as unreachable.
+    has_stalls_ |= fault.kind == stall;
     if (fault.kind == stall) return victim.stall(random_.up_to(std::chrono::seconds(5)));
-    // A job ends with its last member, or with its majority. A process that dies alone on its host
-    // may count as unreachable.
     const auto can_witness = [&](const Node& node) {
       return &node != &victim && node.host() == victim.host() && node.is_member();
     };
@@ -126,6 +128,7 @@ class GrowthScenario {
   std::vector<GrowthFault> faults_;
   int due_ = 0;  // Newcomers and faults that are scheduled.
   int deaths_ = 0;
+  bool has_stalls_ = false;
   bool may_end_ = false;
 };
 
