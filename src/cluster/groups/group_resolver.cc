@@ -65,11 +65,11 @@ uint64_t GroupResolver::form(GroupRequest request, Seconds timeout, OnFormed on_
 }
 
 void GroupResolver::expect(uint64_t number, std::string name, GroupId shrunk,
-                           std::function<bool(ProcessId)> counts, OnFormed on_formed) {
+                           std::function<bool(ProcessId)> follows, OnFormed on_formed) {
   unreplaced_[number] = shrunk;
   Wait& wait = add_wait(number, std::move(on_formed));
   wait.request.name = std::move(name);
-  wait.counts = std::move(counts);
+  wait.follows = std::move(follows);
 }
 
 GroupResolver::Wait& GroupResolver::add_wait(uint64_t number, OnFormed on_formed) {
@@ -191,7 +191,7 @@ void GroupResolver::on_announcement(ProcessId sender, RequestId id, Reader& body
     const auto wait = waits_.find(id.number);
     if (wait == waits_.end()) {
       force_leave(sender, shrunk->second);
-    } else if (!wait->second.counts(sender)) {
+    } else if (!wait->second.follows(sender)) {
       return;
     }
   }
@@ -272,8 +272,8 @@ void GroupResolver::tick(Time /*now*/) {
   for (auto next = waits_.begin(); next != waits_.end();) {
     const uint64_t number = next->first;
     if (const GroupRequest& request = next->second.request; !request.members.empty()) {
-      // Only the loss of the contact counts here. The leader judges the other members, since one of
-      // them may have had its answer and be gone already.
+      // Only the loss of the contact counts here. The leader judges the other members, since one
+      // of them may have had its answer and be gone already.
       auto failure = request.failure_if_gone(messenger_, next->second.contact);
       if (!failure) failure = shrink_alerts_.deadlock(request.members, "in " + request.title());
       if (failure) cancel(number, *failure);

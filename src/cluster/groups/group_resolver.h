@@ -48,10 +48,10 @@ class GroupResolver final : private GroupMailbox,
 
   // For a group without a leader, which replaces the group `shrunk`. All members expect() it under
   // one request number, which they choose. The first to accept() it announces it to the others.
-  // They accept it too, if `counts` holds for that member's rank. A member that has given up by
+  // They accept it too, if `follows` holds for that member's rank. A member that has given up by
   // then leaves both groups, so that it cannot shrink again and go on beside the others.
   void expect(uint64_t number, std::string name, GroupId shrunk,
-              std::function<bool(ProcessId)> counts, OnFormed on_formed);
+              std::function<bool(ProcessId)> follows, OnFormed on_formed);
   // Ends the wait for that request with this group.
   void accept(uint64_t number, GroupId id, std::vector<Rank> members);
   // Fails a rank's request. If that rank has already accepted a group without a leader, from
@@ -70,8 +70,8 @@ class GroupResolver final : private GroupMailbox,
   struct Wait {
     GroupRequest request;  // Without a leader: only a name.
     OnFormed on_formed;
-    std::function<bool(ProcessId)> counts = nullptr;  // Without a leader; see expect().
-    ProcessId contact = 0;                            // The leader, or this host's relay.
+    std::function<bool(ProcessId)> follows = nullptr;  // Without a leader; see expect().
+    ProcessId contact = 0;                             // The leader, or this host's relay.
     std::vector<Rank> missing = {};
     std::optional<FailureLog::Mark> requested_at = {};
     PendingOperation operation = {};

@@ -55,10 +55,8 @@ void Shrink::start(const std::vector<Rank>& exclude, std::string name, Seconds t
     on_end(outcome);
     then(std::move(outcome));
   };
-  const auto counts = [this](ProcessId rank) {
-    return channel_.has_member(rank) && view_[channel_.member_of(rank)] == MemberState::counted;
-  };
-  resolver_.expect(request_number(), std::move(name), channel_.id(), counts, std::move(end));
+  const auto follows = [this](ProcessId rank) { return on_announcement(rank); };
+  resolver_.expect(request_number(), std::move(name), channel_.id(), follows, std::move(end));
   loop().activate(*this);
 }
 
@@ -123,6 +121,19 @@ void Shrink::on_survivors(MemberIndex member, Reader& body) {
   for (MemberIndex each = 0; each < channel_.size(); ++each) demote(each, view[each]);
 }
 
+// Returns whether to follow that rank into the group that it has accepted.
+bool Shrink::on_announcement(ProcessId rank) {
+  Reader::require(channel_.has_member(rank));
+  const MemberIndex member = channel_.member_of(rank);
+  if (sent_view_.empty() || sent_view_[member] == MemberState::counted) return true;
+  moved_on_[member] = true;
+  if (is_local(member)) {
+    left_out_ = exclusion(member, channel_.self());
+    channel_.leave(*left_out_);
+  }
+  return false;
+}
+
 std::vector<Rank> Shrink::counted(bool agreeing) const {
   std::vector<Rank> members;
   for (MemberIndex member = 0; member < channel_.size(); ++member) {
@@ -135,7 +146,7 @@ std::vector<Rank> Shrink::counted(bool agreeing) const {
 std::vector<Rank> Shrink::possible_others(const std::vector<Rank>& present) const {
   std::vector<Rank> members;
   for (MemberIndex member = 0; member < channel_.size(); ++member) {
-    if (!may_live(member) || view_[member] == MemberState::fenced) continue;
+    if (!may_go_on(member)) continue;
     if (!std::ranges::binary_search(present, member)) members.push_back(member);
   }
   return members;
@@ -151,6 +162,10 @@ bool Shrink::is_quorum(const std::vector<Rank>& present) const {
 bool Shrink::may_live(MemberIndex member) const {
   const Departure* const departure = channel_.departure(member);
   return departure == nullptr || departure->kind == Departure::Kind::unreachable;
+}
+
+bool Shrink::may_go_on(MemberIndex member) const {
+  return moved_on_[member] || (may_live(member) && view_[member] != MemberState::fenced);
 }
 
 Writer Shrink::view_message() const {
@@ -289,8 +304,9 @@ std::optional<Failure> Shrink::cut_off() const {
   std::vector<Rank> reachable;
   std::vector<Rank> unreachable;
   for (MemberIndex member = 0; member < channel_.size(); ++member) {
-    if (!may_live(member) || view_[member] == MemberState::fenced) continue;
-    (channel_.departure(member) == nullptr ? reachable : unreachable).push_back(member);
+    if (!may_go_on(member)) continue;
+    const bool may_answer = channel_.departure(member) == nullptr;
+    (may_answer ? reachable : unreachable).push_back(member);
   }
   if (outweighs(reachable, unreachable)) return std::nullopt;
   return channel_.blame(

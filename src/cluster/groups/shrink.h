@@ -18,9 +18,10 @@ namespace plait {
 // that view, and finds that they are a quorum, announces the new group. A member that receives a
 // view without itself leaves the group.
 //
-// A member follows an announcement only of a member that it still counts. That one is in all views
-// that this member has sent, and will agree to no other, so none of those can become a second
-// group.
+// A member follows an announcement only of a member that is in the last view that it has sent. That
+// one will agree to no other view, so none of those that this member has sent can become a second
+// group. Any other announcer may have gone on already, and counts against the quorum even once it
+// has left this group. If it is on this host it may also have fenced this member, which so leaves.
 //
 // A quorum is a majority of the members that may still go on. An exact half is a quorum too if it
 // has the lowest of those members, and has excluded the other half by name.
@@ -80,6 +81,7 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
   void demote(MemberIndex member, MemberState to);
   std::optional<Failure> fail_old_group(const std::vector<Rank>& exclude);
   void on_end(const Formed& outcome);
+  bool on_announcement(ProcessId rank);
   bool begin_fencing();
   void continue_fencing();
   void send_view();
@@ -89,6 +91,7 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
   Writer view_message() const;
   // False only if the member is known to have left or died. An unreachable one may still run.
   bool may_live(MemberIndex member) const;
+  bool may_go_on(MemberIndex member) const;
   bool is_local(MemberIndex member) const { return roster_.is_local(channel_.members()[member]); }
   // The counted members whose latest view counts the same members as this member's (`agreeing`), or
   // the rest of them. In ascending order, as `present` must be below.
@@ -108,6 +111,8 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
   // hash_counted() of each member's latest view, this member's included. 0 if it has sent none.
   std::vector<uint64_t> view_hashes_ = std::vector<uint64_t>(channel_.size());
   std::vector<bool> votes_ = std::vector<bool>(channel_.size());  // To grow, by member.
+  // By member: it has announced a group into which this member has not followed it.
+  std::vector<bool> moved_on_ = std::vector<bool>(channel_.size());
   std::optional<Failure> left_out_;  // Set once another member has left this one out.
 
   View fencing_view_ = view_;  // As of the last begin_fencing().

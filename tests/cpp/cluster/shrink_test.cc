@@ -134,13 +134,22 @@ TEST(Shrink, UnreachableMembersCountAgainstTheQuorumAndDeadOnesDoNot) {
 }
 
 TEST(Shrink, FollowsAnAnnouncementOnlyOfAMemberThatItStillCounts) {
-  ShrinkingRank rank(0, {0, 0, 0, 0});
+  ShrinkingRank rank(0, {0, 1, 0, 0});
   rank.start();
   rank.receive_view(2, {0, 1, 0, 0});
   rank.receive_announcement(1, {0, 1, 2, 3});
   EXPECT_TRUE(rank.result.pending());
   rank.receive_announcement(3, {0, 1, 2, 3});
   EXPECT_EQ(rank.result.group.value().members, (Ranks{0, 1, 2, 3}));
+}
+
+TEST(Shrink, AnExcludedMemberThatHasGoneOnCountsAlthoughItLeaves) {
+  ShrinkingRank rank(1, {0, 1});
+  rank.start({0});
+  rank.receive_announcement(0, {0, 1});
+  rank.receive(0, Kind::leave, {}, kGroup);
+  rank.advance(3s);
+  EXPECT_EQ(rank.result.failure.value().kind, Failure::Kind::timeout);
 }
 
 TEST(Shrink, AMemberThatGaveUpBeforeTheAnnouncementCannotShrinkAgain) {
