@@ -8,7 +8,8 @@ from pathlib import Path
 from plait.cli import UsageError, positive_int
 from plait.launch._exec_rank import exec_rank, under_launcher
 from plait.launch._job import run_job
-from plait.launch._plan import Job
+from plait.launch._joining import join_variables
+from plait.launch._plan import Job, RestartPolicy
 
 __all__ = ["run_ranks"]
 
@@ -19,12 +20,17 @@ def run_ranks(
     *,
     prefix: bool = True,
     env: Mapping[str, str] | None = None,
+    restart: bool = False,
+    max_restarts: int | None = None,
+    listen: str | None = None,
+    join: str | None = None,
 ) -> int:
     """Runs `command` as `ranks` processes, as `plait run` does, and returns its exit status.
 
     The ranks get this process's environment, then `env`, then the launcher's variables. With
     `prefix=False` they write straight to this process's standard output and error. A call on
-    the main thread forwards signals to the ranks for as long as it lasts.
+    the main thread forwards signals to the ranks for as long as it lasts. `restart`,
+    `max_restarts`, `listen` and `join` are the options of those names.
 
     >>> run_ranks(["train.py", "--epochs", "3"], 4)
     0
@@ -33,7 +39,18 @@ def run_ranks(
         raise ValueError(f"command must be a list of one or more words, got {command!r}")
     if ranks < 1:
         raise ValueError(f"ranks must be at least 1, got {ranks}")
-    return run_job(Job(command, ranks, prefix=prefix, env=env or {}))
+    if max_restarts is not None and not restart:
+        raise ValueError("max_restarts needs restart=True")
+    if max_restarts is not None and (not isinstance(max_restarts, int) or max_restarts < 1):
+        raise ValueError(f"max_restarts must be a whole number from 1 up, got {max_restarts!r}")
+    env = dict(env or {})
+    env |= join_variables({**os.environ, **env}, listen, join, restart)
+    policy = _restart_policy(restart, max_restarts)
+    return run_job(Job(command, ranks, prefix=prefix, env=env, restart=policy))
+
+
+def _restart_policy(restart: bool, max_restarts: int | None) -> RestartPolicy | None:
+    return RestartPolicy(limit=max_restarts or RestartPolicy.limit) if restart else None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +64,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--keep-going", action="store_true", help="when a rank fails, let the others continue"
+    )
+    parser.add_argument(
+        "--restart", action="store_true", help="replace ranks that die, until one exits with 0"
+    )
+    parser.add_argument(
+        "--max-restarts",
+        type=positive_int,
+        metavar="N",
+        help="restarts in a row of a rank that fails soon after each start "
+        f"(default: {RestartPolicy.limit})",
+    )
+    parser.add_argument(
+        "--listen",
+        metavar="WHERE",
+        help="take newcomers at a name or HOST[,HOST...]:PORT, and join a job that runs there",
+    )
+    parser.add_argument(
+        "--join", metavar="WHERE", help="add the ranks to the job there, and never start one"
     )
     parser.add_argument("--no-bind", action="store_true", help="do not bind ranks to cores")
     parser.add_argument(
@@ -85,7 +120,18 @@ def run(args: argparse.Namespace) -> int:
     if not command:
         count = f" -n {args.ranks}" if args.ranks else ""
         raise UsageError(f"nothing to run: add a command, as in `plait run{count} x.py`")
-    env = {"PLAIT_REPLACE_GLOO": "1"} if args.replace_gloo else {}
+    if args.max_restarts and not args.restart:
+        raise UsageError("--max-restarts needs --restart")
+    if args.restart and args.ranks is None:
+        raise UsageError(
+            "--restart needs -n: have mpirun or srun start one `plait run -n N` on each host"
+        )
+    try:
+        env = join_variables(os.environ, args.listen, args.join, args.restart, dashes="--")
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if args.replace_gloo:
+        env["PLAIT_REPLACE_GLOO"] = "1"
     if args.guard:
         env["PLAIT_GUARD"] = _guard_setting()
     if args.trace:
@@ -102,5 +148,6 @@ def run(args: argparse.Namespace) -> int:
             env=env,
             bind=not args.no_bind,
             keep_going=args.keep_going,
+            restart=_restart_policy(args.restart, args.max_restarts),
         )
     )

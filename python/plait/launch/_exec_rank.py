@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from plait.launch._plan import resolve_command
+from plait.launch._reaper_main import start_status
 
 # Any of these shows a launcher. Those that set only the last two give the size on request.
 _LAUNCHER_VARIABLES = (
@@ -39,4 +40,4 @@ def exec_rank(command: Sequence[str], extra: Mapping[str, str]) -> int:
         os.execvpe(words[0], words, env)
     except OSError as error:
         print(f"plait run: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
-        return 127 if isinstance(error, FileNotFoundError) else 126
+        return start_status(error)

@@ -14,7 +14,7 @@ _LOST_PEER = re.compile(
 @dataclass(frozen=True)
 class Exit:
     rank: int
-    pid: int
+    pid: int  # 0 for a replacement that could not be started.
     returncode: int  # Minus the signal's number, if one ended the rank.
 
     @property
@@ -23,6 +23,8 @@ class Exit:
         return self.returncode if self.returncode >= 0 else 128 - self.returncode
 
     def __str__(self) -> str:
+        if not self.pid:
+            return f"rank {self.rank} could not be started"
         who = f"rank {self.rank} (pid {self.pid})"
         if self.returncode >= 0:
             return f"{who} exited with code {self.returncode}"

@@ -5,22 +5,28 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from multiprocessing.connection import wait
 
 from plait.launch._exits import Exit, first_failure
+from plait.launch._members import MembersFile
 from plait.launch._output import OutputForwarder
-from plait.launch._plan import Job, plan_ranks
+from plait.launch._plan import MEMBERS_VARIABLE, Job, plan_ranks
 from plait.launch._reaper import Reaper
+from plait.launch._reaper_main import start_status
+from plait.launch._restarts import Restarter
 from plait.launch._signals import FORWARDED, TERMINATING, SignalQueue, suspend_self
 
-_NOT_RUNNABLE, _NOT_FOUND = 126, 127  # As in a shell.
 _LAST_OUTPUT_S = 5.0  # How long a job that was told to end waits for the reader of its output.
 
 
 class _Supervisor:
     """Follows the ranks from their start until the reaper ends."""
 
-    def __init__(self, job: Job, reaper: Reaper, output: OutputForwarder) -> None:
+    def __init__(
+        self, job: Job, reaper: Reaper, output: OutputForwarder, restarter: Restarter | None
+    ) -> None:
+        self.restarter = restarter  # With one, it keeps the exits, and the next two stay empty.
         self.exits: list[Exit] = []  # Those before the launcher began to stop ranks, oldest first.
         self.stopped: list[int] = []  # The ranks that ended after that.
         self.ending_signal: signal.Signals | None = None
@@ -30,7 +36,10 @@ class _Supervisor:
 
     def run(self, signals: SignalQueue) -> None:
         while True:
-            timeout_s = max(0, self._next[0] - time.monotonic()) if self._next else None
+            times = [self._next[0]] if self._next else []
+            if self.restarter:
+                times += self.restarter.due_times()
+            timeout_s = max(0, min(times) - time.monotonic()) if times else None
             ready = wait([signals.fileno(), self._reaper.fileno()], timeout_s)
             if signals.fileno() in ready:
                 for number in signals.take():
@@ -41,12 +50,26 @@ class _Supervisor:
                 if (ended := self._reaper.next_exit()) is None:
                     return
                 self._on_exit(ended)
-            elif self._next and self._next[1] == signal.SIGTERM:
-                self._stop(signal.SIGTERM, self._job.terminate_grace_s)
-            else:
-                self._kill()
+            elif self._next and self._next[0] <= time.monotonic():
+                if self._next[1] == signal.SIGTERM:
+                    self._stop(signal.SIGTERM, self._job.terminate_grace_s)
+                else:
+                    self._kill()
+            elif self.restarter:
+                self.restarter.advance()
+
+    @property
+    def saw_all_exits(self) -> bool:
+        if self.restarter:
+            return self.restarter.is_idle
+        return len(self.exits) + len(self.stopped) == self._job.ranks
 
     def _on_exit(self, ended: Exit) -> None:
+        if self.restarter:
+            self.restarter.on_exit(ended)
+            if self.restarter.has_failed and not self._stopping:
+                self._stop_after_grace()
+            return
         if self._stopping:
             self.stopped.append(ended.rank)
             return
@@ -55,7 +78,11 @@ class _Supervisor:
             return
         if self._job.keep_going:
             self._output.note(f"{ended}; the others keep going")
-        elif self._next is None:
+        else:
+            self._stop_after_grace()
+
+    def _stop_after_grace(self) -> None:
+        if self._next is None:
             self._next = time.monotonic() + self._job.failure_grace_s, signal.SIGTERM
 
     def _on_signal(self, number: signal.Signals) -> None:
@@ -73,6 +100,8 @@ class _Supervisor:
 
     def _stop(self, number: signal.Signals, grace_s: float) -> None:
         self._stopping = True
+        if self.restarter:
+            self.restarter.cancel()
         self._reaper.signal_groups(number)
         self._reaper.signal_groups(signal.SIGCONT)  # A stopped rank handles no signal.
         self._next = time.monotonic() + grace_s, signal.SIGKILL
@@ -82,22 +111,41 @@ class _Supervisor:
         self._next = None
 
 
+def _open_outputs(
+    job: Job, output: OutputForwarder, rank: int, ours: contextlib.ExitStack
+) -> tuple[int, int] | None:
+    """Makes the pipes for one run of a rank, if it needs any. `ours` closes this side's copies."""
+    if not job.prefix:
+        return None
+    pair = output.add_rank(rank, f"[{rank:{len(str(job.ranks - 1))}}] ")
+    for fd in pair:
+        ours.callback(os.close, fd)
+    return pair
+
+
 def _supervise(job: Job) -> tuple[_Supervisor, OutputForwarder]:
     """Returns once every process has gone and its output is written."""
     plans = plan_ranks(job)
-    with contextlib.closing(SignalQueue()) as signals:
+    with contextlib.closing(SignalQueue()) as signals, contextlib.ExitStack() as files:
+        members = []
+        if job.restart:
+            for plan in plans:
+                members.append(files.enter_context(contextlib.closing(MembersFile())))
+                plan.env[MEMBERS_VARIABLE] = members[-1].path
+                plan.env["TORCHELASTIC_MAX_RESTARTS"] = str(job.restart.limit)
         output = OutputForwarder(on_error=signals.wake)
+        open_outputs = partial(_open_outputs, job, output)
         try:
             with contextlib.ExitStack() as ours:
-                outputs = []
-                for rank in range(job.ranks if job.prefix else 0):
-                    outputs.append(output.add_rank(f"[{rank:{len(str(job.ranks - 1))}}] "))
-                    for fd in outputs[-1]:
-                        ours.callback(os.close, fd)
-                reaper = Reaper(plans, outputs)
+                pairs = [open_outputs(plan.rank, ours) for plan in plans]
+                outputs = [pair for pair in pairs if pair]
+                reaper = Reaper(plans, outputs, may_restart=job.restart is not None)
             with contextlib.closing(reaper):
                 output.start()
-                supervisor = _Supervisor(job, reaper, output)
+                restarter = None
+                if job.restart:
+                    restarter = Restarter(job, plans, members, reaper, output, open_outputs)
+                supervisor = _Supervisor(job, reaper, output, restarter)
                 supervisor.run(signals)
         except BaseException:
             output.finish(_LAST_OUTPUT_S)
@@ -133,10 +181,14 @@ def run_job(job: Job) -> int:
         supervisor, output = _supervise(job)
     except OSError as error:
         _report(f"cannot run {os.fspath(job.command[0])!r}: {error.strerror}")
-        return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
-    if len(supervisor.exits) + len(supervisor.stopped) < job.ranks and not supervisor.ending_signal:
+        return start_status(error)
+    if not supervisor.saw_all_exits and not supervisor.ending_signal:
         _report("the ranks were killed because their parent process died")
         return 1
+    if supervisor.restarter and supervisor.restarter.has_failed:
+        message, status = supervisor.restarter.describe_failure()
+        _report(message)
+        return status
     if failure := first_failure(supervisor.exits, output.stderr_tails()):
         _report(_describe(failure, job, supervisor))
         return failure.status

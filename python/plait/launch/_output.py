@@ -1,14 +1,16 @@
 """Copies the ranks' output to the launcher's, with a prefix on each line.
 
 It uses a thread, so that a slow reader cannot delay the handling of signals. From start() to
-finish() only that thread touches the streams.
+finish() only that thread touches the streams; new ones reach it through a queue.
 """
 
+import contextlib
 import os
 import select
 import selectors
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -17,6 +19,7 @@ from plait.launch._lines import LineBuffer, LineMerger
 _STDOUT, _STDERR = 1, 2
 _READ_BYTES = 1 << 16
 _TAIL_BYTES = 1 << 12
+_WAKE = b"\0"  # Among the launcher's notes, it only wakes the thread.
 
 # How long an unfinished line, such as a prompt, waits for its end. In a log, whole lines matter
 # more than speed.
@@ -31,10 +34,14 @@ class _Stream:
     prefix: bytes
     lines: LineBuffer = field(default_factory=LineBuffer)
     tail: bytes = b""
+    is_open: bool = True
 
 
 class OutputForwarder:
-    """Call `add_rank` for each rank, then `start`, and `finish` in any case."""
+    """Call `add_rank` for each rank, then `start`, and `finish` in any case.
+
+    A replacement gets its pipes from a later `add_rank`, so it continues no unfinished line.
+    """
 
     def __init__(self, on_error: Callable[[], object]) -> None:
         self.error: OSError | None = None  # The first failed write; set before on_error is called.
@@ -42,25 +49,31 @@ class OutputForwarder:
         self._thread = threading.Thread(target=self._copy, name="plait-output", daemon=True)
         self._selector = selectors.PollSelector()
         self._release_at: dict[_Stream, float] = {}
-        self._rank_errors: list[_Stream] = []
+        self._rank_errors: dict[int, _Stream] = {}
+        self._new_streams: deque[_Stream] = deque()
         merger = LineMerger()
         self._mergers = {
             _STDOUT: merger,
             _STDERR: merger if os.path.sameopenfile(_STDOUT, _STDERR) else LineMerger(),
         }
         self._notes, self._notes_input = self._add_stream(_STDERR, "plait: ")
+        os.set_blocking(self._notes_input, False)
 
     def _add_stream(self, destination: int, prefix: str) -> tuple[_Stream, int]:
         source, write_end = os.pipe()
         stream = _Stream(source, destination, prefix.encode())
-        self._selector.register(source, selectors.EVENT_READ, stream)
+        self._new_streams.append(stream)
         return stream, write_end
 
-    def add_rank(self, prefix: str) -> tuple[int, int]:
-        """Returns descriptors for the next rank's output and errors. The caller closes them."""
+    def add_rank(self, rank: int, prefix: str) -> tuple[int, int]:
+        """Returns descriptors for the rank's output and errors. The caller closes them."""
         _, stdout = self._add_stream(_STDOUT, prefix)
-        errors, stderr = self._add_stream(_STDERR, prefix)
-        self._rank_errors.append(errors)
+        try:
+            self._rank_errors[rank], stderr = self._add_stream(_STDERR, prefix)
+        except OSError:
+            os.close(stdout)
+            raise
+        self._tell_thread(_WAKE)
         return stdout, stderr
 
     def start(self) -> None:
@@ -68,7 +81,11 @@ class OutputForwarder:
 
     def note(self, message: str) -> None:
         """Adds a line of the launcher's own to standard error."""
-        os.write(self._notes_input, f"{message}\n".encode())
+        self._tell_thread(f"{message}\n".encode())
+
+    def _tell_thread(self, data: bytes) -> None:
+        with contextlib.suppress(BlockingIOError):  # Nobody has read the output for a long time.
+            os.write(self._notes_input, data)
 
     def finish(self, timeout_s: float | None) -> None:
         """Passes on what has been written so far, and stops."""
@@ -80,15 +97,27 @@ class OutputForwarder:
 
     def stderr_tails(self) -> dict[int, bytes]:
         """The end of each rank's standard error."""
-        return {rank: stream.tail for rank, stream in enumerate(self._rank_errors)}
+        return {rank: stream.tail for rank, stream in self._rank_errors.items()}
+
+    def stderr_tail_reader(self, rank: int) -> Callable[[], bytes]:
+        """Gives the end of the standard error of this run of `rank`, even after a restart."""
+        stream = self._rank_errors.get(rank)
+        return lambda: stream.tail if stream else b""
+
+    def _watch_new_streams(self) -> None:
+        while self._new_streams:
+            stream = self._new_streams.popleft()
+            self._selector.register(stream.source, selectors.EVENT_READ, stream)
 
     def _copy(self) -> None:
-        while self._notes.source in self._selector.get_map():
+        self._watch_new_streams()
+        while self._notes.is_open:
             due = min(self._release_at.values(), default=None)
             for key, _ in self._selector.select(None if due is None else due - time.monotonic()):
                 self._read(key.data)
             for stream in [s for s, at in self._release_at.items() if at <= time.monotonic()]:
                 self._release(stream)
+            self._watch_new_streams()
         # Do not wait for the end of a pipe: a process outside the job may have been given it.
         while ready := self._selector.select(0):
             for key, _ in ready:
@@ -103,6 +132,8 @@ class OutputForwarder:
         if not data:
             self._close(stream)
             return
+        if stream is self._notes:
+            data = data.replace(_WAKE, b"")
         stream.tail = (stream.tail + data)[-_TAIL_BYTES:]
         self._emit(stream, stream.lines.feed(data))
         if stream.lines and stream not in self._release_at:
@@ -120,6 +151,7 @@ class OutputForwarder:
         self._emit(stream, stream.lines.release())
         self._selector.unregister(stream.source)
         os.close(stream.source)
+        stream.is_open = False
 
     def _emit(self, stream: _Stream, data: bytes) -> None:
         if data:

@@ -14,6 +14,23 @@ from plait.launch._cores import read_nodes, read_quota, share_cores, threads_per
 _LOOPBACK = "127.0.0.1"
 
 
+# Names the file in which a rank's library lists the job's processes; see `_members`.
+MEMBERS_VARIABLE = "PLAIT_MEMBERS_FILE"
+
+
+@dataclass(frozen=True)
+class RestartPolicy:
+    """A failure is *early* if the rank had not run for long. Only early ones in a row count."""
+
+    limit: int = 5  # Restarts of one rank after early failures.
+    long_run_s: float = 300  # For a rank that fails by itself, which a slow start can delay.
+    long_killed_run_s: float = 20  # For one that SIGKILL or SIGTERM ends, as pre-emption does.
+    first_delay_s: float = 0.1  # Doubles with each early failure.
+    max_delay_s: float = 10
+    frozen_s: float = 10  # How long a finished job waits for a member that is stopped.
+    announce: bool = True
+
+
 @dataclass(frozen=True)
 class Job:
     command: Sequence[str]
@@ -22,6 +39,7 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict)
     bind: bool = True
     keep_going: bool = False
+    restart: RestartPolicy | None = None
     failure_grace_s: float = 5  # From the first failure to SIGTERM: time to print an error.
     terminate_grace_s: float = 5  # From that SIGTERM to SIGKILL.
     signal_grace_s: float = 30  # From a forwarded signal to SIGKILL: time to save a checkpoint.
@@ -73,6 +91,7 @@ def _job_variables(ranks: int) -> dict[str, str]:
 def plan_ranks(job: Job) -> list[RankPlan]:
     """Raises FileNotFoundError for a script that does not exist."""
     env = {"PYTHONUNBUFFERED": "1", **os.environ, **job.env, **_job_variables(job.ranks)}
+    env.pop(MEMBERS_VARIABLE, None)  # That of an outer job.
     command = resolve_command(job.command, env.get("PATH"))
     nodes = read_nodes(os.sched_getaffinity(0))
     shares = share_cores(nodes, job.ranks) if job.bind else None

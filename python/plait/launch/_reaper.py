@@ -6,6 +6,7 @@ This is the only way in which Plait starts ranks: `plait run` and Controller.lau
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,16 @@ from plait.launch._plan import RankPlan
 _open_connections: set[Connection] = set()
 
 
+def _start_arguments(plan: RankPlan, outputs: tuple[int, int] | None) -> dict[str, object]:
+    return {
+        "rank": plan.rank,
+        "command": [os.fsencode(word) for word in plan.command],
+        "env": {os.fsencode(k): os.fsencode(v) for k, v in plan.env.items()},
+        "cpus": plan.cpus,
+        "outputs": outputs,
+    }
+
+
 class Reaper:
     """A handle on one reaper process and its ranks, for use by one thread at a time."""
 
@@ -30,11 +41,13 @@ class Reaper:
         outputs: Sequence[tuple[int, int]] = (),
         *,
         outlive_launcher: bool = False,
+        may_restart: bool = False,
     ) -> None:
         """Starts the ranks, or raises OSError.
 
         Each writes to its pair of descriptors in `outputs` or, if that is empty, to this process's.
-        If this process dies they are killed, unless they may `outlive_launcher`.
+        If this process dies they are killed, unless they may `outlive_launcher`. With
+        `may_restart` the reaper outlives its last rank, until `end_restarts` is called.
         """
         self._connection, theirs = Pipe()
         with theirs:
@@ -48,16 +61,10 @@ class Reaper:
         self._needs_kill = False
         try:
             arguments = [
-                {
-                    "rank": plan.rank,
-                    "command": [os.fsencode(word) for word in plan.command],
-                    "env": {os.fsencode(k): os.fsencode(v) for k, v in plan.env.items()},
-                    "cpus": plan.cpus,
-                    "outputs": outputs[index] if outputs else None,
-                }
+                _start_arguments(plan, outputs[index] if outputs else None)
                 for index, plan in enumerate(plans)
             ]
-            self._send((arguments, outlive_launcher))
+            self._send((arguments, outlive_launcher, may_restart))
             self._needs_kill = outlive_launcher
             if start_error := self._receive():
                 raise start_error
@@ -78,6 +85,11 @@ class Reaper:
         """True after close(), and in a forked child."""
         return self._connection.closed
 
+    @property
+    def pid(self) -> int:
+        """The ranks' parent, which also adopts their orphans."""
+        return self._process.pid
+
     def fileno(self) -> int:
         """Readable when `next_exit` would not block."""
         return self._connection.fileno()
@@ -88,11 +100,23 @@ class Reaper:
         return None if message is None else Exit(*message)
 
     def signal_ranks(self, number: signal.Signals) -> None:
-        self._send((int(number), False))
+        self._send(("signal", int(number), False))
 
-    def signal_groups(self, number: signal.Signals) -> None:
-        """Reaches the ranks' children too, as a terminal's signal would."""
-        self._send((int(number), True))
+    def signal_groups(self, number: signal.Signals, only: int | None = None) -> None:
+        """Reaches the ranks' children too, as a terminal's signal would. `only` picks one rank."""
+        self._send(("signal", int(number), True, only))
+
+    def restart(self, plan: RankPlan, outputs: tuple[int, int] | None) -> None:
+        """Starts a rank that has exited again. If that fails, `next_exit` reports it."""
+        with socket.fromfd(self.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as link:
+            link.setblocking(True)  # A default timeout for sockets would change the shared flag.
+            self._send(("restart", _start_arguments(plan, outputs)))
+            if outputs:
+                with contextlib.suppress(ConnectionError):
+                    socket.send_fds(link, [b"\0"], outputs)
+
+    def end_restarts(self) -> None:
+        self._send(("end_restarts",))
 
     def close(self) -> None:
         """Kills whatever still runs, and waits until it has gone."""

@@ -64,7 +64,9 @@ def _agree_on_variables(context: Any) -> dict[str, object]:
 
 
 def main() -> int:
-    os.environ.pop("PLAIT_TRACE", None)  # Only the user's command should write the trace.
+    # Only the user's command should write the trace, take newcomers or be one.
+    for name in ("PLAIT_TRACE", "PLAIT_JOIN", "PLAIT_JOIN_ONLY"):
+        os.environ.pop(name, None)
     try:
         with plait.init() as context:
             variables = _agree_on_variables(context)
