@@ -10,6 +10,7 @@ from typing import Any
 
 from plait.bench._plan import Plan, Result
 from plait.launch import run_ranks
+from plait.launch._joining import NO_JOINING
 
 RESULTS_FILE = "results.json"
 
@@ -28,7 +29,7 @@ def collect(
     """Runs ranks with a scratch folder as their last argument, and reads RESULTS_FILE there."""
     with tempfile.TemporaryDirectory(prefix="plait-bench-") as folder:
         # Otherwise Gloo uses whatever the host's name resolves to.
-        env = {"GLOO_SOCKET_IFNAME": "lo"}
+        env = {"GLOO_SOCKET_IFNAME": "lo", **NO_JOINING}
         if status := run_ranks([str(python), *python_arguments, folder], ranks, env=env):
             raise RanksFailedError(status)
         return json.loads(Path(folder, RESULTS_FILE).read_text())

@@ -31,10 +31,17 @@ class Corpus:
     def training_batches(self) -> Iterator[Batch]:
         """Random windows without end: the same ones on every rank, and from every call."""
         generator = torch.Generator().manual_seed(SEED)
-        windows = self.training.unfold(0, CONTEXT + 1, 1)
         while True:
-            rows = windows[torch.randint(len(windows), (BATCH_SIZE,), generator=generator)].long()
-            yield rows[:, :-1], rows[:, 1:]
+            yield self._draw(generator)
+
+    def training_batch(self, step: int) -> Batch:
+        """Random windows that depend on `step` alone, for a rank that starts at any step."""
+        return self._draw(torch.Generator().manual_seed(SEED + step))
+
+    def _draw(self, generator: torch.Generator) -> Batch:
+        windows = self.training.unfold(0, CONTEXT + 1, 1)
+        rows = windows[torch.randint(len(windows), (BATCH_SIZE,), generator=generator)].long()
+        return rows[:, :-1], rows[:, 1:]
 
     def validation_rows(self) -> Batch:
         """Each held-out character after the first is a target once; a long text is thinned."""

@@ -9,14 +9,14 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-_SMOOTHING_STEPS = 20
-_REDRAW_S = 0.2
-_PLAIN_LINES = 10
+SMOOTHING_STEPS = 20
+REDRAW_S = 0.2
+PLAIN_LINES = 10
 
 
 def show_progress(losses: Iterable[float], steps: int, console: Console) -> None:
     """Consumes `losses`, one for each step."""
-    recent: deque[float] = deque(maxlen=_SMOOTHING_STEPS)
+    recent: deque[float] = deque(maxlen=SMOOTHING_STEPS)
     # No thread redraws the bar: it would take the GIL from a step that other ranks wait for.
     bar = Progress(
         "step",
@@ -35,8 +35,8 @@ def show_progress(losses: Iterable[float], steps: int, console: Console) -> None
             status = f"loss {statistics.fmean(recent):.3f}"
             bar.update(task, completed=done, description=status)
             if not console.is_interactive:
-                if done * _PLAIN_LINES // steps > (done - 1) * _PLAIN_LINES // steps:
+                if done * PLAIN_LINES // steps > (done - 1) * PLAIN_LINES // steps:
                     console.print(f"step {done:{len(str(steps))}}/{steps}  {status}")
             elif time.monotonic() >= redraw_at:
                 bar.refresh()
-                redraw_at = time.monotonic() + _REDRAW_S
+                redraw_at = time.monotonic() + REDRAW_S

@@ -23,6 +23,27 @@ def _own_rows(batch: Batch) -> Batch:
     return batch[0][rank::ranks], batch[1][rank::ranks]
 
 
+def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    matrices = [p for p in model.parameters() if p.dim() > 1]
+    vectors = [p for p in model.parameters() if p.dim() == 1]
+    return torch.optim.AdamW(
+        [
+            {"params": matrices, "weight_decay": _recipe.WEIGHT_DECAY},
+            {"params": vectors, "weight_decay": 0.0},
+        ],
+        betas=_recipe.BETAS,
+        fused=True,
+    )
+
+
+def update(model: nn.Module, optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
+    """Clips the gradients and applies them."""
+    nn.utils.clip_grad_norm_(model.parameters(), _recipe.MAX_GRADIENT_NORM)
+    for parameters in optimizer.param_groups:
+        parameters["lr"] = learning_rate
+    optimizer.step()
+
+
 class Trainer:
     """One model with its optimiser and its batches, on one process group."""
 
@@ -33,16 +54,7 @@ class Trainer:
             model, process_group=group, gradient_as_bucket_view=True
         )
         self._batches = corpus.training_batches()
-        matrices = [p for p in model.parameters() if p.dim() > 1]
-        vectors = [p for p in model.parameters() if p.dim() == 1]
-        self._optimizer = torch.optim.AdamW(
-            [
-                {"params": matrices, "weight_decay": _recipe.WEIGHT_DECAY},
-                {"params": vectors, "weight_decay": 0.0},
-            ],
-            betas=_recipe.BETAS,
-            fused=True,
-        )
+        self._optimizer = make_optimizer(model)
 
     def step(self, learning_rate: float) -> float:
         """Returns the mean loss of this rank's rows."""
@@ -52,10 +64,7 @@ class Trainer:
         weight = len(inputs) * dist.get_world_size() / _recipe.BATCH_SIZE
         self._optimizer.zero_grad()
         torch.autograd.backward(loss * weight)
-        nn.utils.clip_grad_norm_(self.model.parameters(), _recipe.MAX_GRADIENT_NORM)
-        for parameters in self._optimizer.param_groups:
-            parameters["lr"] = learning_rate
-        self._optimizer.step()
+        update(self.model, self._optimizer, learning_rate)
         return loss.item()
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import plait
 from plait.doctor._report import Report
 from plait.launch import run_ranks
+from plait.launch._joining import NO_JOINING
 
 _RANKS = 2
 _TIMEOUT_S = 120
@@ -21,7 +22,8 @@ _UNSET = ("PLAIT_FILE", "PLAIT_LEADER", "PLAIT_SECRET", "PLAIT_SHM", "PLAIT_TRAC
 
 def check(report: Report, api: str) -> None:
     with tempfile.TemporaryDirectory(prefix="plait-doctor-") as folder:
-        status = run_ranks([__file__, api, folder], _RANKS, env=dict.fromkeys(_UNSET, ""))
+        env = dict.fromkeys(_UNSET, "") | NO_JOINING
+        status = run_ranks([__file__, api, folder], _RANKS, env=env)
         errors = [path.read_text("utf-8") for path in sorted(Path(folder).glob("error*"))]
     if status == 0:
         report.ok(_SUBJECTS[api], f"{_RANKS} ranks got the right sums through {api}")

@@ -1,0 +1,29 @@
+"""Which ranks `plait demo --chaos` kills, and when."""
+
+from dataclasses import dataclass
+
+MIN_STEPS = 20  # For each round.
+SHARDS = 6
+
+_MAX_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Round:
+    victims: tuple[int, ...]
+    kill_step: int  # They are killed once this step is done.
+    last_step: int  # After this step the survivors wait for them, so that every return is seen.
+
+
+def count_rounds(steps: int) -> int:
+    return min(_MAX_ROUNDS, steps // MIN_STEPS)
+
+
+def plan_rounds(rounds: int, ranks: int, steps: int) -> list[Round]:
+    """Rank 0, then rank 1, then two at once if there is a third. One rank always survives."""
+    victims = [(0,), (1,), (0, 2) if ranks > 2 else (0,)][:rounds]
+    length = steps // max(rounds, 1)
+    return [
+        Round(each, kill_step=index * length + length // 8, last_step=index * length + length * 3 // 4)
+        for index, each in enumerate(victims)
+    ]
