@@ -88,7 +88,9 @@ def _run(
         journal = stack.enter_context(contextlib.closing(Journal(path)))
         view = stack.enter_context(RunView(console, ranks, steps))
         director, ended = _Director(plan_rounds(rounds, ranks, steps), view), threading.Event()
-        following = stack.enter_context(ThreadPoolExecutor(1)).submit(director.follow, journal, ended)
+        following = stack.enter_context(ThreadPoolExecutor(1)).submit(
+            director.follow, journal, ended
+        )
         try:
             words = [*command, path, str(rounds)]
             status = run_job(Job(words, ranks, env=env, bind=False, restart=restart))
@@ -124,7 +126,9 @@ class _Console(Console):
 def run_chaos(command: Sequence[str], ranks: int, steps: int) -> int:
     """`command` starts one rank, given the journal's path and the number of rounds."""
     console = _Console(highlight=False, soft_wrap=True)
-    console.print(f"Training a GPT twice with plait.torch.Elastic: {steps} steps of {SHARDS} shards")
+    console.print(
+        f"Training a GPT twice with plait.torch.Elastic: {steps} steps of {SHARDS} shards"
+    )
     console.print(f"\n[bold]Calm:[/] {_plural(ranks - 1, 'rank')}, left in peace")
     status, calm = _run(command, ranks - 1, steps, 0, console)
     if status != 0:

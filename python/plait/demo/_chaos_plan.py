@@ -12,7 +12,7 @@ _MAX_ROUNDS = 3
 class Round:
     victims: tuple[int, ...]
     kill_step: int  # They are killed once this step is done.
-    last_step: int  # After this step the survivors wait for them, so that every return is seen.
+    waiting_steps: range  # After these the survivors wait for them, so that every return is seen.
 
 
 def count_rounds(steps: int) -> int:
@@ -24,6 +24,6 @@ def plan_rounds(rounds: int, ranks: int, steps: int) -> list[Round]:
     victims = [(0,), (1,), (0, 2) if ranks > 2 else (0,)][:rounds]
     length = steps // max(rounds, 1)
     return [
-        Round(each, kill_step=index * length + length // 8, last_step=index * length + length * 3 // 4)
-        for index, each in enumerate(victims)
+        Round(each, start + length // 8, range(start + length * 3 // 4, start + length))
+        for each, start in zip(victims, range(0, steps, length), strict=False)
     ]

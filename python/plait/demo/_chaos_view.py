@@ -1,4 +1,4 @@
-"""Shows one run of `plait demo --chaos`: a timeline for each rank on a terminal, else plain lines."""
+"""Shows one run of `plait demo --chaos`: ranks' timelines on a terminal, else plain lines."""
 
 import statistics
 import time

@@ -33,6 +33,8 @@ def test_help_and_version_work_everywhere(command, capsys):
         (["run", "-n", "two", "true"], "'two'"),
         (["demo", "--steps", "-1"], "'-1'"),
         (["demo", "--ranks", "13"], "12 rows"),
+        (["demo", "--chaos", "--ranks", "1"], "at least 2 ranks"),
+        (["demo", "--chaos", "--steps", "5"], "at least 20 steps"),
         (["demo", "--text", "no\nsuch.txt"], "No such file"),
     ],
 )
