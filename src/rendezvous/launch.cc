@@ -118,7 +118,9 @@ std::string job_name(ProcessManager manager, bool managed) {
     // out.
     text = str_format("{}:{}", variable("MASTER_ADDR"), master_job(managed ? text : ""));
   }
-  return text.empty() ? text : str_format("{}/{}", text, variable("TORCHELASTIC_RESTART_COUNT"));
+  // `plait run --restart` replaces ranks one by one, so their counts differ.
+  if (text.empty() || is_set("PLAIT_JOIN")) return text;
+  return str_format("{}/{}", text, variable("TORCHELASTIC_RESTART_COUNT"));
 }
 
 uint16_t port_for(std::string_view job) {

@@ -17,6 +17,7 @@
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "runtime/members_file.h"
 #include "runtime/newcomer.h"
 
 namespace plait {
@@ -163,11 +164,13 @@ Group replace(const Group& group, const std::vector<Rank>& exclude, const GroupO
     if (grown) shrink.vote_to_grow();
     return pending;
   }));
+  if (group.takes_newcomers()) record_survivors(group, survivors);
   group.close();
   if (!grown || !Shrink::grows(GroupHandle::of(survivors).channel().id())) return survivors;
   survivors.close();
   runtime->retire();
   GroupHandle::of(*grown).mark_as_latest();
+  record_members(*grown);
   try {
     grown->barrier({.timeout = timeout});
   } catch (const PeerError&) {     // NOLINT(bugprone-empty-catch): the next call throws it.

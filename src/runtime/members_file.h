@@ -4,8 +4,8 @@
 
 // Tells `plait run --restart` which of this machine's processes are in the job, so that it knows
 // whom to wait for once the job has finished. PLAIT_MEMBERS_FILE names a file of this rank's own,
-// which python/plait/launch/_members.py reads. Without that variable nothing happens, and errors are
-// ignored. No state but the file.
+// which python/plait/launch/_members.py reads. Without that variable nothing happens, and errors
+// are ignored. No state but the file.
 
 namespace plait {
 

@@ -12,6 +12,7 @@
 #include "base/scope_exit.h"
 #include "base/text.h"
 #include "rendezvous/join_dialler.h"
+#include "runtime/members_file.h"
 
 namespace plait {
 namespace {
@@ -178,7 +179,11 @@ class Newcomer {
 
 }  // namespace
 
-Group enter_job(const JoinRequest& request) { return Newcomer(request).enter(); }
+Group enter_job(const JoinRequest& request) {
+  Group world = Newcomer(request).enter();
+  record_members(world);
+  return world;
+}
 
 Group form_grown_world(const std::shared_ptr<const JoinSettings>& settings,
                        const std::shared_ptr<ContextCore>& origin, const JoinOffer& offer,
