@@ -69,6 +69,8 @@ def test_a_rank_that_was_left_out_does_not_hold_the_launcher(script, capfd):
         time.sleep(600)
     read_pid("rank2")
     world = world.shrink([2])
+    if RANK == 3:
+        sys.exit(wait_until_reaped("rank2"))
     pair = world.subgroup([0, 1])
     if RANK == 1:
         read_pid("paired")
@@ -79,7 +81,7 @@ def test_a_rank_that_was_left_out_does_not_hold_the_launcher(script, capfd):
         print("saved")
     """)
     command = ["sh", "-c", f"{sys.executable} {program}; exit $?"]
-    assert run_ranks(command, 3, restart=True) == 0
+    assert run_ranks(command, 4, restart=True) == 0
     out, err = capfd.readouterr()
     assert out == "[0] saved\n"
     assert re.findall(r"ending rank (\d)", err) == ["2"]
