@@ -20,7 +20,7 @@ from plait.launch._joining import NO_JOINING
 __all__: list[str] = []
 
 _RANKS, _STEPS = 2, 600
-_CHAOS_RANKS, _CHAOS_STEPS = 3, 400
+_CHAOS_RANKS, _CHAOS_STEPS = 3, 240
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

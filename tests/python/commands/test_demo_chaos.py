@@ -18,7 +18,7 @@ from ranks import eventually
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 12])
-@pytest.mark.parametrize("steps", [MIN_STEPS, 59, 400])
+@pytest.mark.parametrize("steps", [MIN_STEPS, 59, 240])
 def test_each_round_leaves_a_survivor_and_time_to_return(ranks, steps):
     rounds = plan_rounds(count_rounds(steps), ranks, steps)
     assert 0 in rounds[0].victims
