@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from datetime import timedelta
     from pathlib import Path
 
+    from torch._C._distributed_c10d import Store
     from torch.distributed import ProcessGroup
 
     from plait.torch._compression import CompressionState, compress_hook
@@ -36,6 +37,7 @@ __all__ = [
     "compress_hook",
     "failed_ranks",
     "guard",
+    "process_group",
     "recover",
     "split_sequential",
     "verify_calls",
@@ -96,6 +98,23 @@ def verify_calls() -> None:
 
     if module := sys.modules.get("plait.torch._guard"):
         module.verify()
+
+
+def process_group(
+    store: "Store", rank: int, size: int, timeout: "timedelta | None" = None
+) -> "ProcessGroup":
+    """A Plait process group of the `size` processes that call this with the same store.
+
+    It needs no default group, and closes when its last reference is dropped. `timeout`, by default
+    PyTorch's 30 minutes, bounds the wait for the other ranks and then each call.
+
+    Example:
+        >>> group = plait.torch.process_group(dist.FileStore("store"), rank, size)
+        >>> dist.all_reduce(x, group=group)
+    """
+    from plait.torch import _standalone
+
+    return _standalone.create(store, rank, size, timeout)
 
 
 def recover(

@@ -72,6 +72,14 @@ def test_a_blocking_call_is_bounded_and_visible(name, tmp_path):
     )
 
 
+def test_the_wait_for_a_new_groups_ranks_is_bounded_and_visible(tmp_path):
+    def prepare(rank, seconds):
+        store = dist.FileStore(str(tmp_path / os.environ["PLAIT_JOB"]), -1)
+        return lambda: rank == 0 and plait.torch.process_group(store, 0, 2, timedelta(0, seconds))
+
+    check_blocking_call(BlockingCall(prepare, error=dist.DistError, ends_with_peer=False))
+
+
 @distributed_test(2)
 def test_a_wait_for_a_future_ends_by_its_deadline():
     """Future.wait() is PyTorch's own wait, which ignores Ctrl-C."""

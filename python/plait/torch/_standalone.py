@@ -1,0 +1,50 @@
+"""Process groups that are made from a store alone, and that PyTorch's tables do not list."""
+
+import operator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store, _DistributedBackendOptions
+from torch.distributed.constants import default_pg_timeout
+
+from plait._errors import ArgumentError
+from plait.torch._names import NAME
+
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
+
+
+def create(store: Store, rank: int, size: int, timeout: timedelta | None) -> dist.ProcessGroup:
+    """Checks the arguments first, since loading the adapter may mean compiling it."""
+    timeout = default_pg_timeout if timeout is None else timeout
+    rank, size = _integer("rank", rank), _integer("size", size)
+    if not isinstance(store, Store):
+        raise _refusal(f"store must be a torch.distributed.Store, not {type(store).__name__}")
+    if not 0 <= rank < size < 2**31:
+        raise _refusal(f"there is no rank {rank} in a group of size {size}")
+    if not isinstance(timeout, timedelta) or timeout < timedelta(milliseconds=1):
+        raise _refusal(f"timeout must be a timedelta of at least 1 ms, not {timeout!r}")
+
+    from plait.torch import _backend  # noqa: F401  DDP and the exit handler need what it sets up.
+    from plait.torch._adapter import adapter
+
+    request = _DistributedBackendOptions()
+    request.store, request.timeout = store, timeout
+    request.group_rank, request.group_size = rank, size
+    backend = adapter.create(NAME, request, True)
+    group = dist.ProcessGroup(store, rank, size)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), _CUSTOM, backend)
+    group._set_default_backend(_CUSTOM)
+    return group
+
+
+def _integer(name: str, value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise _refusal(f"{name} must be an integer, not {value!r}") from None
+
+
+def _refusal(cause: str) -> ArgumentError:
+    return ArgumentError(f"plait: process_group: {cause}")
