@@ -331,6 +331,27 @@ TEMPLATES["pytorch.md", "python"] = {
         ranks=3,
         killed=(2,),
     ),
+    "plait.torch.process_group": Template("""
+        import os, plait.torch, torch, torch.distributed as dist
+        from datetime import timedelta
+        from torch.nn.parallel import DistributedDataParallel
+        rank, size, x, model = int(os.environ["RANK"]), 2, torch.ones(2), torch.nn.Linear(2, 1)
+        SNIPPET
+        assert x.tolist() == [2, 2]
+        group.shutdown()
+    """),
+    "ProcessGroupPlait": Template(
+        """
+        import os
+        from datetime import timedelta
+        os.environ["TORCHFT_USE_OTEL"] = "false"
+        SNIPPET
+        import torchft.process_group
+        assert isinstance(group, torchft.process_group.ProcessGroup)
+        """,
+        ranks=1,
+        needs=("torchft",),
+    ),
     "WORLD.abort": Template("""
         import plait.torch, torch.distributed as dist
         dist.init_process_group("plait")
