@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 BATCH = 64
+LEARNING_RATE = 0.01
 STEPS_PER_ROUND = 16
 
 
@@ -23,19 +24,25 @@ def do_nothing(_: object, bucket: dist.GradBucket) -> torch.futures.Future[torch
     return future
 
 
+def make_mlp() -> nn.Module:
+    torch.manual_seed(0)
+    layers = [nn.Linear(784, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(2048, 10))
+
+
+def make_batch(random: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.randn(BATCH, 784, generator=random), torch.randint(10, (BATCH,), generator=random)
+
+
 class Trainer:
     def __init__(self, group: dist.ProcessGroup, device: str) -> None:
-        torch.manual_seed(0)
-        layers = [nn.Linear(784, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU()]
-        module = nn.Sequential(*layers, nn.Linear(2048, 10)).to(device)
         self._device = torch.device(device)
-        self.model = DistributedDataParallel(module, process_group=group)
-        self._optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+        self.model = DistributedDataParallel(make_mlp().to(device), process_group=group)
+        self._optimizer = torch.optim.SGD(self.model.parameters(), lr=LEARNING_RATE)
         self._random = torch.Generator().manual_seed(dist.get_rank())
 
     def time_step(self) -> float:
-        inputs = torch.randn(BATCH, 784, generator=self._random).to(self._device)
-        labels = torch.randint(10, (BATCH,), generator=self._random).to(self._device)
+        inputs, labels = (each.to(self._device) for each in make_batch(self._random))
         dist.barrier()
         start = time.perf_counter()
         self._optimizer.zero_grad()

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from harness import (
     BenchError,
     SkipSectionError,
+    healing,
     links,
     network,
     pipeline,
@@ -72,6 +73,14 @@ SECTIONS = {
     "deepspeed": Section("ctx.world on tensors, against DeepSpeed", "speed-up", programs.deepspeed),
     "ddp": Section("DDP step of an MLP, against a no-op comm hook", "% longer", pytorch.ddp_step),
     "fsdp": Section("FSDP2 step of a GPT, against the fake backend", "% longer", pytorch.fsdp_step),
+    "elastic": Section("Elastic's step of an MLP, against DDP's", "% longer", pytorch.elastic_step),
+    "healing": Section(
+        "A rank is killed and restarted, beside torchft",
+        "figure",
+        healing.kills,
+        ("kills", "kill_every"),
+    ),
+    "newcomer": Section("A newcomer's state over 1 Gbit/s", "% of the link", healing.newcomer),
     "guard": Section("What the guard adds, beside DEBUG=DETAIL", "figure", pytorch.guard),
     "decode": Section(
         "A token of tensor-parallel decoding, against the fake backend", "% longer", programs.decode
@@ -144,6 +153,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--text", type=Path, metavar="FILE", help="for demo, which is skipped without one")
     add("--model", default="distilbert/distilgpt2", help="for trainer: a name or a folder")
     add("--steps", type=positive_int, help="in place of demo's and trainer's own")
+    add("--kills", type=positive_int, default=3, help="for healing; default: %(default)s")
+    add("--kill-every", type=positive_int, default=10, metavar="SECONDS", help="default: 10")
     add("--simulator", type=Path, metavar="FILE", help="for traffic; default: build simulator_test")
     add("--build-dir", type=Path, default=REPOSITORY / "build/bench", help="default: build/bench")
     add("--build-only", action="store_true", help="build the programs and measure nothing")

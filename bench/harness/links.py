@@ -21,10 +21,10 @@ from plait.bench._plan import OPS, Plan, Result
 
 _LARGE = 25 * MIB
 _JOB_SECONDS = 1800
-_GIGABIT = Link(1e9, 0)
+GIGABIT = Link(1e9, 0)
 # By name: the link, and the share of it that a call must reach.
 LINKS = {
-    "1G": (_GIGABIT, 0.9),
+    "1G": (GIGABIT, 0.9),
     "1G-2ms": (Link(1e9, 0.002), 0.9),
     "400M-40ms": (Link(400e6, 0.04), 0.75),
 }
@@ -98,7 +98,7 @@ def _time_calls(
 def shaped_link(session: Session) -> Iterator[Row]:
     """Each host must send the array once, so the link's goodput bounds the call from below."""
     plan = Plan(4, ["all_reduce"], ["float32"], [_LARGE], session.rounds, use_torch=True)
-    with _hosts(2, _GIGABIT) as hosts:
+    with _hosts(2, GIGABIT) as hosts:
         times: dict[str, Sequence[float]] = {"link": [_LARGE / _goodput(hosts)] * session.rounds}
         found = _collect(hosts, 2, ["-m", "plait.bench._rank", json.dumps(asdict(plan))])
     times |= {result.library: result.round_seconds for result in (Result(**each) for each in found)}
@@ -150,7 +150,7 @@ def compression(session: Session) -> Iterator[Row]:
     size = (session.sizes or [_LARGE])[0]
     case = ("all_reduce", "float32", ["gloo", "plait", "bfloat16", "int8"])
     for layout in ("2x1", "2x2"):
-        (times,) = _time_calls(layout, _GIGABIT, [case], size, session.rounds)
+        (times,) = _time_calls(layout, GIGABIT, [case], size, session.rounds)
         hosts, per_host = LAYOUTS[layout]
         for compress, target in (("bfloat16", None), ("int8", 3)):
             ratios = speed_ups(times, compress, ["gloo"])

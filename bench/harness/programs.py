@@ -57,7 +57,7 @@ def _last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
 
 
-def _python_with(packages: Sequence[str], session: Session) -> Path:
+def python_with(packages: Sequence[str], session: Session) -> Path:
     """A Python that sees this one's packages, and has `packages` in a folder of its own."""
     require_torch()
     folder = session.build_dir / f"python{sysconfig.get_python_version()}"
@@ -149,7 +149,7 @@ def compressed_demo(session: Session, *, text: Path | None, steps: int | None) -
 
 
 def trainer(session: Session, *, model: str, steps: int | None) -> Iterator[Row]:
-    python = _python_with(["transformers", "accelerate"], session)
+    python = python_with(["transformers", "accelerate"], session)
     script = REPOSITORY / "examples/hugging_face_trainer.py"
     options = ["--model", _model_folder(model, python, session)]
     options += ["--steps", str(max(2, steps or _TRAINER_STEPS))]
@@ -163,7 +163,7 @@ def trainer(session: Session, *, model: str, steps: int | None) -> Iterator[Row]
 
 
 def deepspeed(session: Session) -> Iterator[Row]:
-    python = _python_with(["deepspeed", "setuptools"], session)
+    python = python_with(["deepspeed", "setuptools"], session)
     sizes = session.sizes or SIZES[:-1]
     plan = json.dumps({"sizes": sizes, "rounds": session.rounds, "deepspeed": True})
     for ranks in session.ranks or [2]:
@@ -174,7 +174,7 @@ def deepspeed(session: Session) -> Iterator[Row]:
 
 
 def decode(session: Session) -> Iterator[Row]:
-    python = _python_with(["transformers"], session)
+    python = python_with(["transformers"], session)
     for ranks in session.ranks or [2]:
         script = str(REPOSITORY / "bench/decode_step.py")
         yield step_row(
@@ -183,6 +183,6 @@ def decode(session: Session) -> Iterator[Row]:
 
 
 def lightning(session: Session) -> Iterator[Row]:
-    command = [_python_with(["lightning"], session), REPOSITORY / "examples/lightning_trainer.py"]
+    command = [python_with(["lightning"], session), REPOSITORY / "examples/lightning_trainer.py"]
     commands = {backend: [*command, "--backend", backend] for backend in ("plait", "gloo")}
     yield from _against_gloo(commands, 2, session.rounds)

@@ -63,14 +63,14 @@ def async_calls(session: Session) -> Iterator[Row]:
 
 
 def step_row(name: str, ranks: int, times: Times, base: str) -> Row:
-    """How much longer Plait takes than the contender that communicates nothing."""
+    """How much longer Plait takes than the contender `base`."""
     extra = [100 * (ratio - 1) for ratio in speed_ups(times, base, ["plait"])]
     return Row(name, ranks, 0, extra, at_most=5, round_seconds=times)
 
 
-def _steps(session: Session, script: str, base: str) -> Iterator[Row]:
+def _steps(session: Session, script: str, base: str, sizes: Sequence[int] = (2,)) -> Iterator[Row]:
     require_torch()
-    for ranks in session.ranks or [2]:
+    for ranks in session.ranks or sizes:
         times = collect([str(REPOSITORY / "bench" / script), str(session.rounds)], ranks)
         yield step_row("step", ranks, times, base)
 
@@ -81,6 +81,10 @@ def ddp_step(session: Session) -> Iterator[Row]:
 
 def fsdp_step(session: Session) -> Iterator[Row]:
     return _steps(session, "fsdp_step.py", "fake")
+
+
+def elastic_step(session: Session) -> Iterator[Row]:
+    return _steps(session, "elastic_step.py", "DDP", (2, 4))
 
 
 def _medians_of_parts(values: Sequence[float], parts: int) -> list[float]:
