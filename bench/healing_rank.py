@@ -133,7 +133,7 @@ def train_with_torchft(training: Training, plan: dict[str, Any]) -> None:
             training.optimizer.step()
             members = manager.num_participants()
             training.record_step(manager.current_step() - 1, members, members, began)
-        elif not os.environ.get("NOABORT"):
+        else:
             # Closing its connections frees the peers that wait for this rank, and not for the dead
             # one. They would otherwise wait for Gloo's timeout.
             group.abort()

@@ -22,12 +22,12 @@ from harness.session import Session
 _PACKAGES = ["torchft>=0.2", "opentelemetry-sdk<1.46"]  # As in pyproject.toml.
 _WARM_UP_STEPS = 5
 _QUICK = Torchft(heartbeat_timeout_ms=500, quorum_tick_ms=10)
-# A majority goes on after the join timeout, even if the dead rank's heartbeat has not expired.
+# A short join timeout is no better. Once a replica has waited that long, each quorum leaves out
+# another one, which must then heal.
 KILL_CONTENDERS = {
     "Plait": None,
     "torchft": Torchft(),
-    "torchft, 0.5 s heartbeat": _QUICK,
-    "torchft, also 0.1 s to join": replace(_QUICK, join_timeout_ms=100),
+    "torchft 0.5 s": _QUICK,
 }
 # With an asynchronous quorum torchft would load the state only after the step's all-reduce.
 NEWCOMER_CONTENDERS = {
@@ -75,7 +75,7 @@ def _train_for(job: Replicas, start: float, seconds: float) -> None:
     """Also waits until all ranks train together, however long that takes."""
     job.wait_for_steps(1)
     time.sleep(max(0, start + seconds - time.monotonic()))
-    job.wait_until(lambda: True, "the next kill")
+    job.read_events()
 
 
 def kill_rows(name: str, python: Path, size: int, kills: int, seconds: float) -> Iterator[Row]:
@@ -115,7 +115,7 @@ def kill_rows(name: str, python: Path, size: int, kills: int, seconds: float) ->
 
 def kills(session: Session, *, kills: int, kill_every: float) -> Iterator[Row]:
     python = _python(session)
-    for size in session.ranks or [3]:
+    for size in session.ranks or [2, 3]:
         for name in KILL_CONTENDERS:
             yield from kill_rows(name, python, size, kills, kill_every)
 

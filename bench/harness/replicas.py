@@ -87,7 +87,7 @@ class Replicas:
     ) -> subprocess.Popen[bytes]:
         env = {name: text for name, text in os.environ.items() if not name.startswith("TORCHFT_")}
         env |= {"TORCHFT_USE_OTEL": "false", "no_proxy": "*", "GLOO_SOCKET_IFNAME": "eth0"}
-        env |= {"OMP_NUM_THREADS": "1", **variables}
+        env |= {"RUST_LOG": "error", "OMP_NUM_THREADS": "1", **variables}
         with (self._folder / "log").open("ab") as log:
             command = host.command([self._python, *words])
             process = subprocess.Popen(
@@ -108,7 +108,7 @@ class Replicas:
     def wait_until(self, condition: Callable[[], object], what: str) -> None:
         deadline = time.monotonic() + _WAIT_SECONDS
         while True:
-            self._read_events()
+            self.read_events()
             if any(process.poll() is not None for process in self._running):
                 raise self._failure(f"a process ended while the benchmark waited for {what}")
             if condition():
@@ -120,7 +120,7 @@ class Replicas:
     def wait_for_steps(self, count: int) -> None:
         """Waits until all ranks have finished `count` more steps together, with equal weights."""
         pids = {process.pid for process in self.ranks.values()}
-        self._read_events()
+        self.read_events()
         first = len(self.events)
 
         def common_steps() -> list[list[float]]:
@@ -134,7 +134,7 @@ class Replicas:
         if any(value != each[0] for each in common_steps() for value in each):
             raise self._failure("the ranks' weights differ")
 
-    def _read_events(self) -> None:
+    def read_events(self) -> None:
         with (self._folder / "events").open("rb") as file:
             file.seek(self._offset)
             *lines, _unfinished = file.read().split(b"\n")
