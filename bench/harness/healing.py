@@ -54,15 +54,14 @@ def _hosts(count: int, link: Link | None = None) -> Iterator[Hosts]:
 def recovery_seconds(events: Sequence[Event], killed: float, size: int) -> tuple[float, float]:
     """From the kill until the last survivor begins, and finishes, a step without the dead rank."""
     earlier = {event.pid for event in events if event.time < killed}
-    began: dict[int, float] = {}
-    finished: dict[int, float] = {}
+    firsts: dict[int, Event] = {}
     for event in events:
         without_it = event.kind == "step" and event.time > killed and event.members < size
         if without_it and event.pid in earlier:
-            finished.setdefault(event.pid, event.time)
-            if event.began is not None:
-                began.setdefault(event.pid, event.began)
-    return max(killed, *began.values()) - killed, max(finished.values()) - killed
+            firsts.setdefault(event.pid, event)
+    # A survivor that keeps its results from before the kill may have nothing more to compute.
+    began = max([killed, *(step.began for step in firsts.values() if step.began is not None)])
+    return began - killed, max(step.time for step in firsts.values()) - killed
 
 
 def batches_per_second(events: Sequence[Event], start: float, end: float) -> float:
