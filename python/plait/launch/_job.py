@@ -189,6 +189,9 @@ def run_job(job: Job) -> int:
         message, status = supervisor.restarter.describe_failure()
         _report(message)
         return status
+    if supervisor.restarter and (member := supervisor.restarter.failed_member()):
+        _report(f"the job has finished, but {member} at its end")
+        return member.status
     if failure := first_failure(supervisor.exits, output.stderr_tails()):
         _report(_describe(failure, job, supervisor))
         return failure.status

@@ -57,6 +57,8 @@ class _Rank:
     restart: _Restart | None = None
     stopped_s: float = 0  # For how long it has been seen stopped, since the job finished.
     dismissed: bool = False  # Killed because the job has finished.
+    # Its latest run that failed by itself in the job, and the pid under which the job knew that.
+    last_error: tuple[Exit, int] | None = None
 
 
 class Restarter:
@@ -111,6 +113,8 @@ class Restarter:
 
     def on_exit(self, ended: Exit) -> None:
         rank = self._ranks[ended.rank]
+        if ended.status not in (0, *_KILLED) and (members := rank.members.read()):
+            rank.last_error = ended, members[0]
         if self._phase is _Phase.RUNNING and ended.returncode != 0:
             self._on_failure(rank, ended)
         elif self._phase is _Phase.RUNNING:
@@ -121,6 +125,11 @@ class Restarter:
         if ended.returncode == 0 and not self._last_members:
             self._last_members = set(rank.members.read())
         rank.started_at = None
+
+    def failed_member(self) -> Exit | None:
+        """A rank that was in the job until its end and then failed, as in saving the model."""
+        errors = (rank.last_error for rank in self._ranks if rank.last_error)
+        return next((ended for ended, pid in errors if pid in self._last_members), None)
 
     def describe_failure(self) -> tuple[str, int]:
         """The last line and the exit status of a job that `has_failed`."""

@@ -104,6 +104,19 @@ def test_ranks_that_were_restarted_unequally_often_start_a_job(script, capfd):
     assert sorted(capfd.readouterr().out.splitlines()) == ["[0] 1 False", "[1] 2 False"]
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_member_that_fails_after_its_last_call_fails_the_launcher(script, capfd, first):
+    program = script(f"""{GROWING}
+    plait.init().world.barrier()
+    write_pid(f"rank{{RANK}}")
+    if RANK != {first}:
+        wait_until_reaped("rank{first}")
+    sys.exit(7 if RANK == 0 else 0)
+    """)
+    assert run_ranks([program], 2, restart=True) == 7
+    assert "the job has finished, but rank 0" in capfd.readouterr().err
+
+
 def test_the_library_writes_only_to_the_launchers_file(tmp_path):
     other = tmp_path / "other"
     other.write_text("precious")
