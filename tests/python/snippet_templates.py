@@ -143,6 +143,54 @@ TEMPLATES["commands.md", "python"] = {
     ),
 }
 
+ELASTIC_PRELUDE = """
+        import plait.torch, ranks, torch
+        from torch.nn.functional import cross_entropy
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+"""
+
+TEMPLATES["elastic.md", "python"] = {
+    "schedule.step()": Template(f"""{ELASTIC_PRELUDE}
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 80)
+        batch, loss_fn = lambda *_: [torch.randn(8, 4)] * 2, torch.nn.functional.mse_loss
+        SNIPPET
+        assert mean_loss < 1e-6
+    """),
+    "ignore_index": Template(f"""{ELASTIC_PRELUDE}
+        inputs, labels = torch.eye(4), torch.tensor([0, 1, -100, 3])
+        batch = lambda _, shard: (inputs.chunk(2)[shard], labels.chunk(2)[shard])
+        SNIPPET
+        trainer = plait.torch.Elastic(model, optimizer, shards=2)
+        for _ in trainer.steps(1):
+            torch.testing.assert_close(trainer.backward(loss), cross_entropy(model(inputs), labels))
+    """),
+    "on_change=": Template(
+        f"""{ELASTIC_PRELUDE}
+        SNIPPET
+        for step in trainer.steps(2):
+            if (step, trainer.rank) == (1, 1):
+                ranks.die()
+        assert [(event.kind, event.ranks) for event in events] == [("lost", (1,))]
+        """,
+        killed=(1,),
+    ),
+    "checkpoint_every=": Template(f"""{ELASTIC_PRELUDE}
+        SNIPPET
+        list(trainer.steps(3))
+        open("run-1/elastic-000000003.safetensors").close()
+    """),
+    "load_file": Template(
+        f"""{ELASTIC_PRELUDE}
+        list(plait.torch.Elastic(model, optimizer, checkpoint="run-1").steps(1000))
+        saved, model = model, torch.nn.Linear(4, 4)
+        SNIPPET
+        assert model.weight.equal(saved.weight)
+        """,
+        ranks=1,
+    ),
+}
+
 TEMPLATES["engine.md", "python"] = {
     "layer.backward": Template("""
         import numpy as np, plait

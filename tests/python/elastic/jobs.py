@@ -13,7 +13,7 @@ from torch import nn
 import plait
 from plait.torch import Elastic
 from plait.torch._elastic import pace
-from ranks import HANG_TIMEOUT, Job, eventually
+from ranks import HANG_TIMEOUT, Job, Latch, eventually
 
 STEPS = 12
 
@@ -39,6 +39,8 @@ def bits_of(*tensors):
 
 class Training:
     """Dropout, batch normalisation, AdamW, a schedule, and all three global generators."""
+
+    newcomers_wanted = None  # A latch for each job that takes newcomers.
 
     def __init__(self, shards=8, width=16, first_seed=0, **options):
         torch.manual_seed(first_seed)
@@ -78,7 +80,8 @@ class Training:
         return Outcome(bits, self.losses, self.events, self.trainer.size)
 
     def await_newcomers(self, count=1):
-        """Holds this rank until they wait at any member. All members call it."""
+        """Lets them start, and holds this rank until they wait. All members call it."""
+        Training.newcomers_wanted.arrive()
 
         def have_come():
             waiting = np.array([self.trainer.group.waiting])
@@ -110,6 +113,7 @@ def set_floor(seconds):
 
 def open_job(size, **variables):
     """A job that takes newcomers."""
+    Training.newcomers_wanted = Latch()
     return Job(size, PLAIT_JOIN=f"test-{uuid.uuid4().hex}", **variables)
 
 

@@ -18,7 +18,9 @@ from plait.torch import Elastic
 from plait.torch._elastic import seeds
 
 
-@pytest.mark.parametrize(("size", "shards"), [(2, 8), (3, 8), (8, 8), (3, 13), (4, 3), (2, 1)])
+@pytest.mark.parametrize(
+    ("size", "shards"), [(2, 8), (3, 8), (8, 8), (3, 13), (4, 13), (4, 3), (2, 1)]
+)
 def test_any_number_of_ranks_gives_the_bits_of_one(size, shards):
     def main(rank):
         training = Training(shards, first_seed=rank)
@@ -161,14 +163,15 @@ def train_awkward_model(counts, autocast, device="cpu"):
     return bits, bits_of(*model.state_dict().values())
 
 
-@pytest.mark.parametrize("size", [2, 5])
-def test_awkward_parameters_buffers_and_losses(size):
+def test_awkward_parameters_buffers_and_losses():
     def main(_rank=0):
         return [
             train_awkward_model(*case) for case in [(False, False), (True, False), (False, True)]
         ]
 
-    assert run(size, main) == [alone(main)] * size
+    expected = alone(main)
+    assert run(2, main) == [expected] * 2
+    assert run(3, main) == [expected] * 3
 
 
 def test_a_cuda_model():

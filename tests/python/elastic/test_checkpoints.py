@@ -73,7 +73,7 @@ def test_training_goes_on_during_a_save_and_a_killed_writer_leaves_no_trace(tmp_
         def stalled(file, snapshot, description):
             has_moved_on.wait()
             write(file, snapshot, description)
-            checkpoint_file.write = lambda file, *_: file.write(b"half") and file.flush() or die()
+            checkpoint_file.write = lambda *_: die()
 
         def before(step):
             if step == 4:

@@ -36,7 +36,7 @@ def member(at_step, newcomers=1, prepare=lambda rank, training: None, **options)
 
 
 def add(job, main):
-    return start(job, None, lambda _: main(), PLAIT_JOIN_ONLY=1)
+    return start(job, None, lambda _: Training.newcomers_wanted.wait() or main(), PLAIT_JOIN_ONLY=1)
 
 
 def test_newcomers_start_where_the_job_is():
@@ -75,9 +75,9 @@ def test_rank_0_is_replaced_by_the_same_command():
         return training.run(before=before)
 
     with open_job(2) as job:
-        first = start(job, 0, main)
+        start(job, 0, main)
         start(job, 1, main)
-        eventually(first.ended, "rank 0's death")
+        Training.newcomers_wanted.wait()
         start(job, 0, main)
         outcomes = job.results(killed=[0])
     assert_calm(outcomes)

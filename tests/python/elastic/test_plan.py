@@ -29,7 +29,12 @@ def test_any_number_of_ranks_adds_in_the_same_order():
         assert fold(plan.root, sums.pop, pair, sums) == fold(plan.root, min, pair, ())
         assert not sums
         if size == 2 and shards > 1:
-            assert list(map(len, plan.subtrees)) == [1, 1]
+            assert plan.is_level
+        if plan.is_level:
+            level = [fold(held, min, pair, ()) for held in plan.held]
+            while len(level) > 1:
+                level = list(zip(level[::2], level[1::2], strict=True))
+            assert level == [fold(plan.root, min, pair, ())]
 
 
 def test_roll_calls_bring_any_members_to_one_step():

@@ -1,4 +1,4 @@
-"""One checkpoint: a safetensors file with a version and a checksum. docs/formats.md describes it."""
+"""One checkpoint: a safetensors file with a version and a checksum. See docs/formats.md."""
 
 import json
 import os

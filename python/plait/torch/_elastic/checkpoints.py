@@ -19,8 +19,10 @@ _DRAFT = re.compile(r"elastic-([0-9]{9,18})\.[0-9a-f]{16}\.draft")
 
 
 class Checkpoints:
-    """Attributes:
-    damaged: The files that could not be read. They do not count among those that are kept.
+    """One rank's access to the folder.
+
+    Attributes:
+        damaged: The files that could not be read. They do not count among those kept.
     """
 
     def __init__(self, folder: Path, every: int | None, state: TrainingState) -> None:

@@ -2,7 +2,8 @@
 
 Across ranks, each rank owns a slice of the elements. It receives that slice of every subtree's sum,
 finishes the tree, and sends the result to all. A rank with one subtree so moves as many bytes as
-in an all_reduce. Plait's all_reduce adds in rank order, which is the tree's only for two terms.
+in an all_reduce. Plait's all_reduce adds in rank order, which is the tree's only for two terms. So
+where the ranks hold one level of the tree, pairs of them can all_reduce in place, level by level.
 """
 
 from collections.abc import Callable, Sequence
@@ -95,13 +96,14 @@ class _Bucket:
             else:
                 _as_real(part).fill_(-0.0)  # Adding it changes no value. 0.0 would change -0.0.
 
-    def reduce(
+    def reduce_in_pairs(self, pairs: list[_core.Group], partial: Partial, timeout: float) -> None:
+        self.fill(partial)
+        for pair in pairs:
+            pair.all_reduce(self.flat, timeout=timeout)
+
+    def reduce_in_slices(
         self, group: _core.Group, plan: Plan, partials: list[Partial], timeout: float
     ) -> None:
-        if [len(subtrees) for subtrees in plan.subtrees] == [1, 1]:
-            self.fill(partials[0])
-            group.all_reduce(self.flat, timeout=timeout)
-            return
         slices = list(self.flat.tensor_split(group.size))
         mine, nothing = slices[group.rank], self.flat[:0]
         nodes = [node for subtrees in plan.subtrees for node in subtrees]
@@ -109,13 +111,15 @@ class _Bucket:
             self._inbox = self.flat.new_empty(len(nodes), len(mine))
         terms = dict(zip(nodes, self._inbox, strict=True))
         for turn in range(max(map(len, plan.subtrees))):
+            outputs = [terms[held[turn]] if turn < len(held) else nothing for held in plan.subtrees]
+            inputs = [nothing] * group.size
             if turn < len(partials):
                 self.fill(partials[turn])
-            group.all_to_all(
-                [terms[held[turn]] if turn < len(held) else nothing for held in plan.subtrees],
-                slices if turn < len(partials) else [nothing] * group.size,
-                timeout=timeout,
-            )
+                inputs = list(slices)
+            if turn == len(partials) - 1:  # No later turn overwrites it, so it needs no copy.
+                terms[plan.subtrees[group.rank][turn]] = mine
+                outputs[group.rank] = inputs[group.rank] = nothing
+            group.all_to_all(outputs, inputs, timeout=timeout)
         _finish_tree(plan.root, terms, mine)
         group.all_gather(slices, mine, timeout=timeout)
 
@@ -147,6 +151,7 @@ class GradientSum:
     def reduce(
         self,
         group: _core.Group | None,
+        pairs: list[_core.Group],
         plan: Plan,
         partials: list[Partial],
         used: list[int],
@@ -159,7 +164,10 @@ class GradientSum:
             self._arrange(used)
         sums: Partial = {}
         for bucket in self._buckets.values():
-            bucket.reduce(group, plan, partials, timeout)
+            if pairs:
+                bucket.reduce_in_pairs(pairs, partials[0], timeout)
+            else:
+                bucket.reduce_in_slices(group, plan, partials, timeout)
             sums |= bucket.sums
         return sums
 

@@ -36,9 +36,11 @@ class _Next(Enum):
 
 
 class Membership:
-    """Attributes:
-    group: All members, also those that wait for the state.
-    team: Those that compute the current step: `group`, a subgroup, or None for this rank alone.
+    """One rank's view of the job.
+
+    Attributes:
+        group: All members, also those that wait for the state.
+        team: Those that compute the current step: `group`, a subgroup, or None for this rank alone.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Membership:
     ) -> None:
         self.group = group
         self.team: _core.Group | None = None
+        self.is_on_one_host = False
         self.pace = Pace(group.timeout, group.takes_newcomers)
         self._state, self._checkpoints = state, checkpoints
         self._roster, self._termination = roster, termination
@@ -70,6 +73,7 @@ class Membership:
         ] = ()  # Those of a grow, until they have answered a roll call.
         self._excluded: Sequence[int] = ()
         self._left_out_because = ""
+        self._pairs: list[_core.Group] = []
 
     @property
     def is_left_out(self) -> bool:
@@ -81,6 +85,14 @@ class Membership:
             return False
         return self.group.error() is not None or bool(self.group.failed_ranks())
 
+    def pairs(self, timeout: float) -> list[_core.Group]:
+        """For each bit of a rank, this rank and the one that differs in it. All members call it."""
+        if not self._pairs:
+            rank, bits = self.group.rank, range(self.group.size.bit_length() - 1)
+            members = [sorted([rank, rank ^ 1 << bit]) for bit in bits]
+            self._pairs = [self.group.subgroup(pair, timeout=timeout) for pair in members]
+        return self._pairs
+
     def note_failure(self, error: BaseException | None = None) -> None:
         self._timed_out = isinstance(error, _errors.TimeoutError)
         self.team = None
@@ -89,7 +101,8 @@ class Membership:
 
     def abandon(self) -> None:
         """For an exception on this rank alone, after which its calls would not pair up."""
-        self.group.abort()
+        for group in (self.group, *self._pairs):
+            group.abort()
         self.note_failure()
 
     def finish_step(self, leavers: Sequence[int], newcomers_wait: bool) -> None:
@@ -111,7 +124,7 @@ class Membership:
 
     def settle(self, in_step: bool) -> None:
         """Returns once `team` can go on, or this rank is left out."""
-        while self._next not in (_Next.TRAIN, _Next.REJOIN):
+        while not self._is_settled():
             self.team = None
             with self._termination.immediate(not self._is_current):
                 if self._next is not _Next.ROLL_CALL:
@@ -124,8 +137,11 @@ class Membership:
                 except BaseException:
                     self.abandon()
                     raise
-            if self._next is _Next.TRAIN:
+            if self._is_settled():
                 self.pace.start_work()
+
+    def _is_settled(self) -> bool:
+        return self._next in (_Next.TRAIN, _Next.REJOIN)
 
     def _patience(self, seconds: float) -> float:
         """A rank that needs the state never drops those who have it."""
@@ -138,7 +154,7 @@ class Membership:
         context = _context._open
         if context is not None and context.world is self.group:
             context._world = group
-        self.group = group
+        self.group, self._pairs = group, []
 
     def _regroup(self) -> None:
         grows, self._next, self._planned = self._next is _Next.GROW, _Next.SHRINK, None
@@ -193,6 +209,7 @@ class Membership:
             return
         steps = records["step"].tolist()
         self._is_current = self._has_state and (in_step or self._state.step == max(steps))
+        self.is_on_one_host = len(set(records["host"].tolist())) == 1
         self._knows_job |= max(steps) > 0
         self.pace.merge(*records["pace"].max(axis=0).tolist())
         self._roster.note_departures(records, self.group.rank == 0)

@@ -10,7 +10,7 @@ from plait import _core
 
 
 def gather_records(group: _core.Group | None, own: NDArray[Any], timeout: float) -> NDArray[Any]:
-    """Every member's record. `own` is a structured array of one element. None is this rank alone."""
+    """Every member's record. `own` is a structured array of one. None is this rank alone."""
     if group is None:
         return own
     records = np.empty(group.size, own.dtype)

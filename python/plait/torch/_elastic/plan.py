@@ -35,6 +35,7 @@ class Plan:
     Attributes:
         held: Each rank's shards. Ranks beyond the number of shards have none.
         subtrees: For each rank, the largest nodes within its range, from left to right.
+        is_level: The ranks hold exactly the nodes of one level of the tree.
     """
 
     def __init__(self, shards: int, size: int) -> None:
@@ -44,6 +45,10 @@ class Plan:
         self.root = range(shards)
         self.held = [range(starts[rank], starts[rank + 1]) for rank in range(size)]
         self.subtrees = [_cover(self.root, held) for held in self.held]
+        level = [self.root]
+        while len(level) < workers:
+            level = [half for node in level for half in halves(node)]
+        self.is_level = size <= shards and level == self.held
 
 
 @lru_cache(maxsize=8)

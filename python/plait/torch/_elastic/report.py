@@ -48,7 +48,7 @@ def enter_results(record: NDArray[Any], results: ShardResults) -> None:
 
 def flagged(records: NDArray[Any], field: str) -> list[int]:
     """The indices at which any rank has set this array of flags."""
-    indices: list[int] = records[field].any(axis=0).nonzero()[0].tolist()
+    indices: list[int] = np.flatnonzero(records[field].any(axis=0)).tolist()
     return indices
 
 

@@ -86,7 +86,7 @@ def decide(
     newest, ranks = max(steps), range(len(steps))
     if newest == NO_STATE:
         return Resume()
-    # A collective can succeed on some members and fail on others. Those must return from backward().
+    # A collective can succeed on some members and fail on others, which are still in backward().
     oldest = min((steps[rank] for rank in ranks if in_step[rank]), default=newest)
     if oldest < newest:
         return FinishStep([rank for rank in ranks if in_step[rank] and steps[rank] == oldest])

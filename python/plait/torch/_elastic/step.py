@@ -26,6 +26,8 @@ from plait.torch._elastic.termination import Termination
 
 T = TypeVar("T")
 
+_MOST_IN_PAIRS = 8  # With more ranks, a pass for each level takes longer than exchanging slices.
+
 
 class _RaisedByLossError(Exception):
     """Carries the user's exception past the handler of Plait's own, which it may resemble."""
@@ -36,8 +38,10 @@ class _KnownFailureError(Exception):
 
 
 class StepProtocol:
-    """Attributes:
-    leavers: The ranks that announced in the last step that they leave after it.
+    """One rank's side of the steps.
+
+    Attributes:
+        leavers: The ranks that announced in the last step that they leave after it.
     """
 
     def __init__(
@@ -94,6 +98,17 @@ class StepProtocol:
         size, rank = (1, 0) if team is None else (team.size, team.rank)
         return team, plan_for(self._state.shards, size), rank
 
+    def _pairs(self, plan: Plan, timeout: float) -> list[_core.Group]:
+        """Groups of two whose all_reduces, one after another, are the tree, if that is faster."""
+        membership, team = self._membership, self._membership.team
+        if team is None or not plan.is_level:
+            return []
+        if team.size == 2:
+            return [team]
+        if team is membership.group and membership.is_on_one_host and team.size <= _MOST_IN_PAIRS:
+            return membership.pairs(timeout)
+        return []
+
     def _slice_checksum(self) -> int:
         return drift.slice_checksum(self._state.step, self._state.parameters)
 
@@ -125,7 +140,8 @@ class StepProtocol:
         if changed and team is not None:
             team.broadcast(data, 0, timeout=timeout)
         used = report.flagged(records, "used")
-        sums = self._sum.reduce(team, plan, results.partials, used, timeout)
+        pairs = self._pairs(plan, timeout)
+        sums = self._sum.reduce(team, pairs, plan, results.partials, used, timeout)
         self._pace.sum_time = time.monotonic() - started
 
         runner.buffers.apply(changed, data)

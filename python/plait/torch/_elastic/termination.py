@@ -27,7 +27,8 @@ class Termination:
             signal.signal(signal.SIGTERM, self)
 
     def __exit__(self, *_: object) -> None:
-        if signal.getsignal(signal.SIGTERM) is self and _is_main_thread():
+        handler: object = signal.getsignal(signal.SIGTERM)
+        if handler is self and _is_main_thread():
             signal.signal(signal.SIGTERM, self._earlier)
             if self.requested and self._earlier == signal.SIG_DFL:
                 signal.raise_signal(signal.SIGTERM)  # The program left the loop before a boundary.
