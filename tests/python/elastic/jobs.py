@@ -33,7 +33,10 @@ class Outcome:
 def bits_of(*tensors):
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(b"none" if tensor is None else bytes(tensor.clone().untyped_storage()))
+        if tensor is None:
+            digest.update(b"none")
+        elif tensor.numel():
+            digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy())
     return digest.hexdigest()
 
 

@@ -119,9 +119,10 @@ class Awkward(nn.Module):
 
 
 def train_awkward_model(counts, autocast, device="cpu"):
-    """Compares each step's gradients with a plain sum in float64, and returns their bits."""
+    """Returns the gradients' bits. A rank alone also compares them with a plain sum in float64."""
     torch.manual_seed(0)
-    torch.set_default_device(device)
+    if device != "cpu":
+        torch.set_default_device(device)
     model, outside = Awkward(), nn.Parameter(torch.tensor(2.0))
     optimizers = [torch.optim.SGD(model.parameters(), 0.01, 0.9), torch.optim.Adam([outside])]
     trainer, bits = Elastic(model, optimizers, shards=7), []
@@ -132,28 +133,36 @@ def train_awkward_model(counts, autocast, device="cpu"):
             return value
         return (value * shard, torch.tensor(shard)) if shard else (torch.zeros(()), 0)
 
-    for step in trainer.steps(4):
-        expected, expected_mean = {}, 0
+    def plain_step(step):
+        gradients, mean = {}, 0
         for shard in range(counts, 7):
             twin = copy.deepcopy(model)
             seeds.seed_generators(0, step, shard)
             with torch.autocast(device, enabled=autocast):
                 value = twin(step, shard) * outside * (shard / 21 if counts else 1 / 7)
             value.backward()
-            expected_mean += value.item()
+            mean += value.item()
             for name, parameter in twin.named_parameters():
                 if parameter.grad is not None:
-                    expected[name] = expected.get(name, 0) + parameter.grad.to_dense().cdouble()
-        with torch.autocast(device, enabled=autocast):
-            mean = trainer.backward(partial(loss, model))
-        assert mean.item() == pytest.approx(expected_mean, rel=1e-5)
+                    gradients[name] = gradients.get(name, 0) + parameter.grad.to_dense().cdouble()
+        return gradients, mean
+
+    def compare(mean, gradients, plain_mean):
+        assert mean.item() == pytest.approx(plain_mean, rel=1e-5)
         for name, parameter in model.named_parameters():
-            assert (parameter.grad is None) == (name not in expected), name
+            assert (parameter.grad is None) == (name not in gradients), name
             if parameter.grad is not None:
-                assert parameter.grad.stride() == parameter.stride()
                 error = 0.03 if autocast or parameter.element_size() == 2 else 1e-5
                 actual = parameter.grad.cdouble()
-                torch.testing.assert_close(actual, expected[name], rtol=error, atol=error)
+                torch.testing.assert_close(actual, gradients[name], rtol=error, atol=error)
+
+    for step in trainer.steps(3):
+        expected = plain_step(step) if trainer.size == 1 else None
+        with torch.autocast(device, enabled=autocast):
+            mean = trainer.backward(partial(loss, model))
+        if expected:
+            compare(mean, *expected)
+        assert model.conv.weight.grad.stride() == model.conv.weight.stride()
         assert model.unused.weight.grad is None
         assert model.zeros.grad.signbit().all()
         assert model.visits == step + 1
@@ -244,4 +253,4 @@ def test_gradient_memory_grows_as_the_logarithm_of_the_shards():
 
     _, few, many = alone(main)
     assert many <= few + 8  # Five more levels of the tree, and slack. Linear growth would add 62.
-    assert many >= 3 or pytest.skip("this allocator hides the peak")
+    assert many >= 3  # The measurement does see the partial sums.

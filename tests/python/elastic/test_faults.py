@@ -9,7 +9,7 @@ import pytest
 import plait
 from elastic.jobs import STEPS, Training, assert_calm, exit_status_of, run, set_floor, start
 from plait.torch._elastic import gradients, membership, step, transfer
-from ranks import Job, Latch, die, eventually
+from ranks import Job, Latch, die, eventually, process_state
 
 
 def before_call(owner, name, action):
@@ -142,8 +142,9 @@ def test_a_frozen_rank_is_dropped_and_finishes_its_step_alone():
         training = Training()
 
         def before(step):
-            if step == 5:
-                set_floor(0.3 if rank == 1 else 60)
+            if (rank, step) == (1, 5):
+                eventually(lambda: process_state(frozen.pid) == "T", "the freeze")
+                set_floor(0.3)
             if (rank, step) == (0, 5):
                 os.kill(os.getpid(), signal.SIGSTOP)
 
@@ -154,8 +155,8 @@ def test_a_frozen_rank_is_dropped_and_finishes_its_step_alone():
         return training.outcome()
 
     with Job(2) as job:
-        frozen, survivor = (start(job, rank, main) for rank in range(2))
-        outcome = survivor.result()
+        frozen = start(job, 0, main)
+        outcome = start(job, 1, main).result()
         assert_calm([outcome])
         assert outcome.kinds == ["dropped"]
         frozen.send(signal.SIGCONT)

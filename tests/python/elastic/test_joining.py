@@ -92,6 +92,8 @@ def test_a_dropped_rank_returns():
             set_floor(0.3 if (rank, step) == (1, 4) else 60)
             if (rank, step) == (0, 4):
                 os.kill(os.getpid(), signal.SIGSTOP)
+            if (rank, step) == (1, 4):
+                eventually(lambda: process_state(frozen.pid) == "T", "the freeze")
             if (rank, step) == (1, 7):
                 dropped.arrive()
                 training.await_newcomers()
@@ -100,7 +102,8 @@ def test_a_dropped_rank_returns():
 
     dropped = Latch()
     with open_job(2) as job:
-        frozen, _ = (start(job, rank, main) for rank in range(2))
+        frozen = start(job, 0, main)
+        start(job, 1, main)
         dropped.wait()
         frozen.send(signal.SIGCONT)
         outcomes = job.results(killed=[])
@@ -288,7 +291,7 @@ def test_a_frozen_member_is_dropped_while_a_newcomer_waits_for_the_state():
                 set_floor(0.5)
 
         before_call(membership.Membership, "_regroup", shorten_shrink)
-        before_call(membership.Membership, "_copy", lambda: set_floor(60))
+        before_call(membership.Membership, "_adopt", lambda: set_floor(60))
         return member(3, prepare=prepare)(rank)
 
     with open_job(2) as job:
