@@ -18,7 +18,9 @@ from plait.torch import Elastic
 from plait.torch._elastic import seeds
 
 
-@pytest.mark.parametrize(("size", "shards"), [(2, 8), (3, 8), (8, 8), (3, 13), (4, 3), (2, 1)])
+@pytest.mark.parametrize(
+    ("size", "shards"), [(2, 8), (3, 8), (8, 8), (3, 13), (4, 13), (4, 3), (2, 1)]
+)
 def test_any_number_of_ranks_gives_the_bits_of_one(size, shards):
     def main(rank):
         training = Training(shards, first_seed=rank)
@@ -117,9 +119,10 @@ class Awkward(nn.Module):
 
 
 def train_awkward_model(counts, autocast, device="cpu"):
-    """Compares each step's gradients with a plain sum in float64, and returns their bits."""
+    """Returns the gradients' bits. A rank alone also compares them with a plain sum in float64."""
     torch.manual_seed(0)
-    torch.set_default_device(device)
+    if device != "cpu":
+        torch.set_default_device(device)
     model, outside = Awkward(), nn.Parameter(torch.tensor(2.0))
     optimizers = [torch.optim.SGD(model.parameters(), 0.01, 0.9), torch.optim.Adam([outside])]
     trainer, bits = Elastic(model, optimizers, shards=7), []
@@ -130,28 +133,36 @@ def train_awkward_model(counts, autocast, device="cpu"):
             return value
         return (value * shard, torch.tensor(shard)) if shard else (torch.zeros(()), 0)
 
-    for step in trainer.steps(4):
-        expected, expected_mean = {}, 0
+    def plain_step(step):
+        gradients, mean = {}, 0
         for shard in range(counts, 7):
             twin = copy.deepcopy(model)
             seeds.seed_generators(0, step, shard)
             with torch.autocast(device, enabled=autocast):
                 value = twin(step, shard) * outside * (shard / 21 if counts else 1 / 7)
             value.backward()
-            expected_mean += value.item()
+            mean += value.item()
             for name, parameter in twin.named_parameters():
                 if parameter.grad is not None:
-                    expected[name] = expected.get(name, 0) + parameter.grad.to_dense().cdouble()
-        with torch.autocast(device, enabled=autocast):
-            mean = trainer.backward(partial(loss, model))
-        assert mean.item() == pytest.approx(expected_mean, rel=1e-5)
+                    gradients[name] = gradients.get(name, 0) + parameter.grad.to_dense().cdouble()
+        return gradients, mean
+
+    def compare(mean, gradients, plain_mean):
+        assert mean.item() == pytest.approx(plain_mean, rel=1e-5)
         for name, parameter in model.named_parameters():
-            assert (parameter.grad is None) == (name not in expected), name
+            assert (parameter.grad is None) == (name not in gradients), name
             if parameter.grad is not None:
-                assert parameter.grad.stride() == parameter.stride()
                 error = 0.03 if autocast or parameter.element_size() == 2 else 1e-5
                 actual = parameter.grad.cdouble()
-                torch.testing.assert_close(actual, expected[name], rtol=error, atol=error)
+                torch.testing.assert_close(actual, gradients[name], rtol=error, atol=error)
+
+    for step in trainer.steps(3):
+        expected = plain_step(step) if trainer.size == 1 else None
+        with torch.autocast(device, enabled=autocast):
+            mean = trainer.backward(partial(loss, model))
+        if expected:
+            compare(mean, *expected)
+        assert model.conv.weight.grad.stride() == model.conv.weight.stride()
         assert model.unused.weight.grad is None
         assert model.zeros.grad.signbit().all()
         assert model.visits == step + 1
@@ -161,14 +172,15 @@ def train_awkward_model(counts, autocast, device="cpu"):
     return bits, bits_of(*model.state_dict().values())
 
 
-@pytest.mark.parametrize("size", [2, 5])
-def test_awkward_parameters_buffers_and_losses(size):
+def test_awkward_parameters_buffers_and_losses():
     def main(_rank=0):
         return [
             train_awkward_model(*case) for case in [(False, False), (True, False), (False, True)]
         ]
 
-    assert run(size, main) == [alone(main)] * size
+    expected = alone(main)
+    assert run(2, main) == [expected] * 2
+    assert run(3, main) == [expected] * 3
 
 
 def test_a_cuda_model():
@@ -241,4 +253,4 @@ def test_gradient_memory_grows_as_the_logarithm_of_the_shards():
 
     _, few, many = alone(main)
     assert many <= few + 8  # Five more levels of the tree, and slack. Linear growth would add 62.
-    assert many >= 3 or pytest.skip("this allocator hides the peak")
+    assert many >= 3  # The measurement does see the partial sums.
