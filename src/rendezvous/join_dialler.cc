@@ -16,6 +16,7 @@ namespace {
 
 constexpr Duration kRedialPeriod = std::chrono::milliseconds(500);
 constexpr Duration kRetryPeriod = std::chrono::milliseconds(100);  // For a host without a dial.
+constexpr int kHostsPerRetryPeriod = 64;                           // Bounds the rate of dials.
 constexpr Duration kJoinAnswerTime = std::chrono::seconds(5);
 constexpr ptrdiff_t kApplicationsPerHost = 3;
 // A member changes its socket when the job grows, so one search of the slots could miss it.
@@ -32,6 +33,10 @@ void JoinDialler::set_ips(const std::vector<Ip>& ips) {
   for (const Ip& ip : ips) {
     if (std::ranges::count(hosts_, std::optional(ip), &Host::ip) == 0) hosts_.push_back({ip});
   }
+}
+
+Duration JoinDialler::retry_period() const {
+  return kRetryPeriod * (1 + std::ssize(hosts_) / kHostsPerRetryPeriod);
 }
 
 std::string JoinDialler::name(const Host& host) const {
@@ -53,7 +58,7 @@ void JoinDialler::dial(Host& host, Time now) {
   const bool dialling =
       socket && (!host.ip || host.ip->connect(socket, address_.port) == 0 || errno == EINPROGRESS);
   const int error = errno;
-  host.next_dial = now + (dialling ? kRedialPeriod : kRetryPeriod);
+  host.next_dial = now + std::max(kRedialPeriod, retry_period());
   if (!dialling) return on_error(host, error);
   host.dials.push_back(
       {{std::move(socket), Handshake::dial(address_.key, id_, kJoinListenerId)}, now});
@@ -105,7 +110,7 @@ bool JoinDialler::advance(Host& host, Dial& dial, Time now) const {
 
 std::optional<JoinDialler::Admitted> JoinDialler::advance(Time now) {
   for (Host& host : hosts_) {
-    if (host.dials.empty()) host.next_dial = std::min(host.next_dial, now + kRetryPeriod);
+    if (host.dials.empty()) host.next_dial = std::min(host.next_dial, now + retry_period());
     if (now >= host.next_dial) dial(host, now);
     host.dials.remove_if([&](Dial& each) { return !each.answered && !advance(host, each, now); });
     for (Dial& each : host.dials) {

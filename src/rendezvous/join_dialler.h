@@ -62,6 +62,7 @@ class JoinDialler {
   };
 
   static Presence presence(const Host& host);
+  Duration retry_period() const;
   std::string name(const Host& host) const;
   void dial(Host& host, Time now);
   Fd connect_locally();

@@ -165,7 +165,9 @@ bool Shrink::may_live(MemberIndex member) const {
 }
 
 bool Shrink::may_go_on(MemberIndex member) const {
-  return moved_on_[member] || (may_live(member) && view_[member] != MemberState::fenced);
+  if (!moved_on_[member]) return may_live(member) && view_[member] != MemberState::fenced;
+  const Departure* const departure = channel_.departure(member);
+  return departure == nullptr || departure->kind != Departure::Kind::died;
 }
 
 Writer Shrink::view_message() const {
