@@ -49,7 +49,7 @@ class Future:
 
         Raises:
             InstructionError: As soon as it has failed on one rank, with that rank's traceback.
-            PeerError: One of its ranks is gone.
+            PeerError: One of its ranks is gone. sent() tells whether the others run it.
             TimeoutError: It names the late ranks. The instruction keeps running.
         """
         results = [_values.decode(*each) for each in self._native.result(timeout)]
@@ -58,6 +58,13 @@ class Future:
     def done(self) -> bool:
         """Says whether result() would not wait."""
         return self._native.done()
+
+    def sent(self) -> bool:
+        """False if one of its ranks was known to be dead at submit(). Then it has run nowhere.
+
+        Otherwise every living rank runs it, even if another dies and result() raises PeerError.
+        """
+        return self._native.sent()
 
 
 class Controller:
@@ -107,6 +114,36 @@ class Controller:
         """The workers' ranks."""
         return list(range(1, self._context.world.size))
 
+    @property
+    def dead_workers(self) -> list[int]:
+        """The workers that have died, left or become unreachable, until they are replaced."""
+        return self._native.dead_workers()
+
+    def replace(self, timeout: float | None = None) -> list[int]:
+        """Gives the ranks of all dead workers to new processes, and returns those ranks.
+
+        After launch() it starts the processes. Otherwise it takes those that wait at PLAIT_JOIN,
+        such as the ones that `plait run --restart` starts. It first waits for the survivors to run
+        what they were given. If it raises, nobody is replaced and the survivors go on serving.
+
+        Args:
+            timeout: Seconds; by default the world's timeout.
+
+        Raises:
+            ArgumentError: The job takes no newcomers.
+            PeerError: A process that it started has ended before it joined, three times.
+            TimeoutError: Too few new processes have come, or it names the late survivors.
+
+        Example:
+            >>> for rank in controller.replace():
+            ...     controller.submit("load", state, ranks=rank)
+        """
+        if self._processes is None:
+            return self._native.replace(timeout, None)
+        replaced = self._native.replace(timeout, self._processes.supplier())
+        self._processes.mark_as_joined(replaced)
+        return replaced
+
     def submit(
         self,
         name: str,
@@ -120,6 +157,8 @@ class Controller:
         Arguments may be None, numbers, strings, bytes, NumPy arrays, CPU tensors, and lists, tuples
         and dicts of them. They are copied before this returns, which is at once unless a worker is
         1,024 instructions or 256 MiB behind.
+
+        If one of those workers is dead, none gets the instruction and the future has failed.
         """
         single = False
         chosen: object = ranks
@@ -174,7 +213,9 @@ class Controller:
 
 
 class Worker:
-    """A rank other than 0, which runs a Controller's instructions. Waits for the other workers.
+    """A rank other than 0, which runs a Controller's instructions.
+
+    It waits for the other workers, unless this process replaces one.
 
     Args:
         context: By default plait.init().
@@ -196,7 +237,10 @@ class Worker:
 
     @property
     def group(self) -> _core.Group:
-        """All workers, for their collectives. The world's rank 1 is its rank 0."""
+        """All workers, for their collectives. The world's rank 1 is its rank 0.
+
+        The same object works again once Controller.replace() has replaced a dead member.
+        """
         return self._group
 
     def define(self, body: _Body, *, name: str | None = None) -> _Body:

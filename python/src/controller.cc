@@ -3,6 +3,8 @@
 
 #include "plait/controller.h"
 
+#include <nanobind/stl/vector.h>
+
 #include "arguments.h"
 #include "arrays.h"
 #include "bindings.h"
@@ -83,16 +85,32 @@ void close(const PyController& self, nb::handle timeout) {
   without_gil([&] { self->close(limit); });
 }
 
+// `supply` is None, or takes the list of dead workers.
+std::vector<Rank> replace(const PyController& self, nb::handle timeout, nb::handle supply) {
+  ReplaceOptions options{.timeout = checked_timeout(timeout)};
+  if (!supply.is_none()) {
+    options.supply = [=](const std::vector<Rank>& dead) {
+      with_gil([&] { call_python(supply, nb::cast(dead)); });
+    };
+  }
+  return without_gil([&] { return self->replace(options); });
+}
+
 }  // namespace
 
 void bind_controller(nb::module_& module) {
   nb::class_<PyFuture>(module, "Future", "The native half of plait.Future.")
       .def("result", result, any("timeout"))
-      .def("done", [](const PyFuture& self) { return self->done(); });
+      .def("done", [](const PyFuture& self) { return self->done(); })
+      .def("sent", [](const PyFuture& self) { return self->sent(); });
 
   nb::class_<PyController>(module, "Controller", "The native half of plait.Controller.")
       .def("__init__", open_role<Controller>)
       .def("submit", submit, any("name"), nb::arg("note"), nb::arg("arrays"), any("ranks"))
+      .def(
+          "dead_workers", [](const PyController& self) { return self->dead_workers(); },
+          ReleaseGil())
+      .def("replace", replace, any("timeout"), any("supply"))
       .def("close", close, any("timeout"));
 
   nb::class_<PyWorker>(module, "Worker", "The native half of plait.Worker.")

@@ -1,2 +1,2 @@
 plait_layer(controller USES runtime SOURCES
-  controller.cc worker.cc)
+  controller.cc replacement.cc worker.cc)

@@ -9,7 +9,8 @@
 
 #include "base/blocking_wait.h"
 #include "base/text.h"
-#include "runtime/group_handle.h"
+#include "controller/replacement.h"
+#include "runtime/controller_world.h"
 
 namespace plait {
 namespace {
@@ -17,10 +18,12 @@ namespace {
 constexpr Seconds kDestructorGrace{2};
 
 // Blocks until `ready` holds for the request. Throws TimeoutError at the deadline, and PeerError or
-// CancelledError if an awaited worker or this rank has closed its context.
+// CancelledError if an awaited worker or this rank has closed its context. A request from before a
+// replacement has all its answers, so a wait is always in the current world.
 void await(const Context& context, const PendingRpc& pending, bool (PendingRpc::*ready)() const,
            std::optional<Seconds> timeout) {
-  const GroupHandle& world = GroupHandle::of(context.world());
+  const auto held = GroupHandle::hold(context.world());
+  const GroupHandle& world = *held;
   const Seconds limit = world.timeout_or_default(timeout);
   const auto is_ready = [&] { return (pending.*ready)(); };
   if (is_ready()) return;
@@ -43,6 +46,20 @@ void check_workers(const std::vector<Rank>& ranks, int world_size) {
   }
 }
 
+// Sends the instruction to all of `workers`, or to none if one of them is gone. Null while a
+// backlog is full. Needs the loop's lock.
+std::shared_ptr<PendingRpc> issue_to_all_or_none(const GroupHandle& world, const std::string& title,
+                                                 const RpcMessage& message,
+                                                 const std::vector<Rank>& workers) {
+  ControllerRpc& rpc = world.runtime()->stack().controller_rpc();
+  if (const std::vector<Rank> dead = dead_among(world, workers); !dead.empty()) {
+    return rpc.refuse(
+        title, {Failure::Kind::peer,
+                describe_dead(world, dead) + "; the instruction was sent to no worker", dead});
+  }
+  return rpc.full(workers).empty() ? rpc.issue(title, message, workers) : nullptr;
+}
+
 }  // namespace
 
 Future::Future(Context context, std::shared_ptr<PendingRpc> pending)
@@ -50,10 +67,13 @@ Future::Future(Context context, std::shared_ptr<PendingRpc> pending)
 
 bool Future::done() const { return pending_->done(); }
 
+bool Future::sent() const { return pending_->sent; }
+
 const std::vector<Values>& Future::result(std::optional<Seconds> timeout) const {
   await(context_, *pending_, &PendingRpc::done, timeout);
   if (!pending_->has_error) return pending_->results;
-  const Loop::Lock access(GroupHandle::of(context_.world()).own_loop());
+  const auto world = GroupHandle::hold(context_.world());
+  const Loop::Lock access(world->own_loop());
   pending_->reported = true;
   std::rethrow_exception(pending_->error());
 }
@@ -81,49 +101,55 @@ Controller::~Controller() {
 
 Future Controller::submit(const std::string& name, const Values& arguments,
                           const std::optional<std::vector<Rank>>& ranks) {
-  const GroupHandle& world = GroupHandle::of(context_.world());
-  Loop& loop = world.own_loop();
-  ControllerRpc& rpc = world.runtime()->stack().controller_rpc();
+  GroupHandle::original(context_.world()).runtime()->require_own_process();
   const int world_size = context_.world().size();
   check_name_length("submit: name", name);
-  std::vector<Rank> workers = ranks ? *ranks : rpc.all_workers();
+  const std::vector<Rank> workers = ranks ? *ranks : worker_ranks(context_.world());
   check_workers(workers, world_size);
   const bool to_all = std::ssize(workers) == world_size - 1;
   const RpcMessage message = RpcMessage::encode(
       to_all ? RpcMessage::Kind::run_on_all : RpcMessage::Kind::run, name, arguments);
-  std::string title = "instruction " + quote(name);
+  const std::string title = "instruction " + quote(name);
 
-  // While a worker's backlog is full, wait for room and try again.
-  BlockingWait wait(loop, context_.world().timeout());
-  const auto report = [&] {
-    return world.require_open_contexts(rpc.describe_wait("submit", rpc.full(workers)));
-  };
   while (true) {
-    const uint64_t seen = rpc.room_epoch();
-    std::shared_ptr<PendingRpc> pending = loop.locked([&]() -> std::shared_ptr<PendingRpc> {
+    const auto world = GroupHandle::hold(context_.world());
+    BlockingWait wait(world->own_loop(), world->core().timeout());
+    auto pending = issue_when_possible(*world, wait, "submit", workers, [&] {
       if (stop_) throw CancelledError("submit: the controller is closed");
-      if (!rpc.full(workers).empty()) return nullptr;
-      return rpc.issue(std::move(title), message, std::move(workers));
+      return issue_to_all_or_none(*world, title, message, workers);
     });
     if (pending) return {context_, std::move(pending)};
-    const auto failure = wait.until([&] { return rpc.room_epoch() != seen; }, report);
-    if (failure) failure->raise();
   }
+}
+
+std::vector<Rank> Controller::dead_workers() const {
+  const auto world = GroupHandle::hold(context_.world());
+  const Loop::Lock access(world->own_loop());
+  return dead_among(*world, worker_ranks(context_.world()));
+}
+
+std::vector<Rank> Controller::replace(const ReplaceOptions& options) {
+  return replace_workers(context_.world(), options, [this] { return stop_ != nullptr; });
 }
 
 void Controller::close(std::optional<Seconds> timeout) {
   if (timeout) require_timeout(*timeout);
-  Runtime& runtime = *GroupHandle::of(context_.world()).runtime();
-  if (runtime.in_forked_child()) return;
-  runtime.loop().locked([&] {
-    if (stop_) return;
-    ControllerRpc& rpc = runtime.stack().controller_rpc();
-    stop_ = rpc.issue("close", RpcMessage::encode(RpcMessage::Kind::stop), rpc.all_workers());
-    stop_->reported = true;
-    rpc.set_role(ControllerRpc::Role::none);
-  });
+  if (GroupHandle::original(context_.world()).runtime()->in_forked_child()) return;
+  std::shared_ptr<PendingRpc> stop;
+  while (!stop) {
+    const auto world = GroupHandle::hold(context_.world());
+    ControllerRpc& rpc = world->runtime()->stack().controller_rpc();
+    BlockingWait wait(world->own_loop(), world->timeout_or_default(timeout));
+    stop = issue_when_possible(*world, wait, "close", /*workers=*/{}, [&] {
+      if (stop_) return stop_;
+      stop_ = rpc.issue("close", RpcMessage::encode(RpcMessage::Kind::stop), rpc.all_workers());
+      stop_->reported = true;
+      rpc.set_role(ControllerRpc::Role::none);
+      return stop_;
+    });
+  }
   try {
-    await(context_, *stop_, &PendingRpc::all_answered, timeout);
+    await(context_, *stop, &PendingRpc::all_answered, timeout);
   } catch (const PeerError&) {       // NOLINT(bugprone-empty-catch): a worker's context is closed.
   } catch (const CancelledError&) {  // NOLINT(bugprone-empty-catch): this context is closed.
   }

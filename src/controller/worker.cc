@@ -1,16 +1,17 @@
 // The public Worker: takes the controller's requests one by one, runs the instruction that each
 // names, and responds with its result or error. A Worker is for one thread and has no lock. The
-// requests and responses are queued in ControllerRpc, under the event loop's lock.
+// requests and responses are queued in ControllerRpc, under the event loop's lock. When another
+// worker is replaced, it follows the controller to a new world; see replacement.h.
 
 #include <map>
-#include <numeric>
 #include <utility>
 
 #include "base/blocking_wait.h"
 #include "base/text.h"
 #include "engine/scheduler.h"
 #include "plait/controller.h"
-#include "runtime/group_handle.h"
+#include "runtime/controller_world.h"
+#include "runtime/newcomer.h"
 
 namespace plait {
 namespace {
@@ -19,13 +20,12 @@ constexpr size_t kMaxErrorBytes = 1 << 20;
 constexpr size_t kNamesInMessage = 32;
 constexpr Duration kFlushGrace = std::chrono::seconds(2);
 
-Group form_workers(const Group& world) {
+Group workers_of(const Group& world) {
   if (world.rank() == ControllerRpc::kController) {
     throw ArgumentError("rank 0 is the controller, and cannot be a worker");
   }
-  std::vector<Rank> ranks(world.size() - 1);
-  std::iota(ranks.begin(), ranks.end(), ControllerRpc::kController + 1);
-  return world.subgroup(ranks, {.name = "workers"});
+  std::optional<Group> prepared = GroupHandle::of(world).exchange_workers(std::nullopt);
+  return prepared ? std::move(*prepared) : form_workers(world);
 }
 
 WaitReport awaiting_controller(const char* detail) {
@@ -43,12 +43,13 @@ RpcMessage error_response(std::string_view instruction, std::string_view text) {
 // itself through define() while it runs.
 struct Worker::Bodies : std::map<std::string, std::shared_ptr<Body>> {};
 
-// One call of serve().
+// One call of serve(), in one world.
 class Worker::Session {
  public:
   explicit Session(const Worker& worker)
       : worker_(worker),
-        runtime_(*GroupHandle::of(worker.group_).runtime()),
+        world_(GroupHandle::hold(worker.context_.world())),
+        runtime_(*world_->runtime()),
         rpc_(runtime_.stack().controller_rpc()) {
     runtime_.require_own_process();
     const Loop::Lock access(runtime_.loop());
@@ -63,8 +64,14 @@ class Worker::Session {
     runtime_.loop().locked_noexcept([this] { rpc_.set_role(ControllerRpc::Role::none); });
   }
 
-  void serve() {
+  // Returns false if the workers have moved to a new world, where the serving goes on.
+  bool serve() {
+    runtime_.stop_listening_for_newcomers();  // So that they find the controller.
     while (const std::optional<RpcMessage::Contents> request = next_request()) {
+      if (request->kind == RpcMessage::Kind::commit) {
+        enter_next_world();
+        return false;
+      }
       try {
         answer(execute(*request));
       } catch (...) {
@@ -78,8 +85,13 @@ class Worker::Session {
         throw;
       }
       if (request->kind == RpcMessage::Kind::run_on_all) check_collectives_match();
-      if (request->kind == RpcMessage::Kind::stop) return flush();
+      if (request->kind == RpcMessage::Kind::stop) {
+        flush();
+        break;
+      }
     }
+    listen_again();
+    return true;
   }
 
  private:
@@ -87,9 +99,8 @@ class Worker::Session {
   // lost.
   std::optional<RpcMessage::Contents> next_request() {
     if (!rpc_.has_request_or_end()) {
-      const GroupHandle& world = GroupHandle::of(worker_.context_.world());
       const auto report = [&] {
-        return world.require_open_contexts(awaiting_controller(" to give an instruction"));
+        return world_->require_open_contexts(awaiting_controller(" to give an instruction"));
       };
       try {
         // No deadline: a worker may idle for ever.
@@ -108,8 +119,15 @@ class Worker::Session {
   }
 
   RpcMessage execute(const RpcMessage::Contents& request) {
-    if (request.kind == RpcMessage::Kind::stop) return RpcMessage::encode(RpcMessage::Kind::result);
-    if (request.kind == RpcMessage::Kind::sync) return sync();
+    using enum RpcMessage::Kind;
+    if (request.kind == run || request.kind == run_on_all) return run_instruction(request);
+    if (request.kind == RpcMessage::Kind::sync) return rank_sync();
+    if (request.kind == prepare) return prepare_next_world(request.text);
+    if (request.kind == cancel) next_world_.reset();
+    return RpcMessage::encode(result);
+  }
+
+  RpcMessage run_instruction(const RpcMessage::Contents& request) {
     const std::string& name = request.text;
     const auto found = worker_.bodies_->find(name);
     if (found == worker_.bodies_->end()) return error_response(name, describe_unknown(name));
@@ -134,7 +152,7 @@ class Worker::Session {
   }
 
   // The worker's part of the controller's cluster_sync().
-  RpcMessage sync() {
+  RpcMessage rank_sync() {
     auto& scheduler = detail::Scheduler::of(worker_.context_.engine());
     BlockingWait wait(runtime_.loop());  // No deadline: the controller has one.
     std::ignore = scheduler.await_submitted(wait, "cluster_sync", [this] {
@@ -143,6 +161,57 @@ class Worker::Session {
     const auto failure = scheduler.take_failure();
     if (!failure) return RpcMessage::encode(RpcMessage::Kind::result);
     return error_response(failure->name.view(), Failure::from(failure->error()).text);
+  }
+
+  // Forms the world of `offer_bytes`, a JoinOffer. It gives up if the controller cancels or ends.
+  RpcMessage prepare_next_world(std::string_view offer_bytes) {
+    try {
+      auto offer = Reader(std::as_bytes(std::span(offer_bytes))).get<JoinOffer>();
+      offer.rank = world_->channel().self();
+      auto settings = world_->context()->join_settings();
+      if (!settings) {
+        settings = std::make_shared<const JoinSettings>(
+            JoinSettings{JoinAddress{}, Settings::from_environment(), runtime_.hooks()});
+      }
+      const Group world = form_grown_world(
+          settings, ContextCore::origin_of(world_->context()), offer, world_->channel().name(),
+          {.give_up = [this] { return rpc_.has_request_or_end(); },
+           .preferred = preferred_ips(world_->channel().messenger().roster(), /*reached=*/{})},
+          [&](const std::string&) {
+            return std::string(offer.ticket.begin(), std::ranges::find(offer.ticket, '\0'));
+          });
+      prepare_workers(world, offer);
+      next_world_ = world;
+      return RpcMessage::encode(RpcMessage::Kind::result);
+    } catch (const Error& error) {
+      return error_response("replace", Failure::from(error).text);
+    }
+  }
+
+  void enter_next_world() {
+    if (!next_world_) {
+      throw PeerError(
+          "serve: the controller has replaced a worker while this rank did not serve, and has gone "
+          "on without it",
+          {ControllerRpc::kController});
+    }
+    const auto workers = GroupHandle::of(*next_world_).exchange_workers(std::nullopt);
+    GroupHandle::redirect(worker_.group_, workers.value());
+    GroupHandle::redirect(worker_.context_.world(), *next_world_);
+    runtime_.retire();
+  }
+
+  // The program may go on without a controller, and let the job grow.
+  void listen_again() {
+    const auto& settings = world_->context()->join_settings();
+    if (!settings) return;
+    try {
+      world_->context()->require_open();
+      runtime_.listen_for_newcomers(settings->address, settings->settings.interface);
+    } catch (const CancelledError&) {  // NOLINT(bugprone-empty-catch): the context is closed.
+    } catch (const Error& error) {
+      warn("this rank takes no more newcomers: " + Failure::from(error).text);
+    }
   }
 
   // Ends an instruction with a broadcast that no user's call can match. If another worker still has
@@ -176,13 +245,15 @@ class Worker::Session {
   }
 
   const Worker& worker_;
+  const std::shared_ptr<GroupHandle> world_;
   Runtime& runtime_;
   ControllerRpc& rpc_;
+  std::optional<Group> next_world_;  // Between `prepare` and its `commit` or `cancel`.
 };
 
 Worker::Worker(Context context)
     : context_(std::move(context)),
-      group_(form_workers(context_.world())),
+      group_(workers_of(context_.world())),
       bodies_(std::make_shared<Bodies>()) {}
 
 void Worker::define(std::string name, Body body) {
@@ -190,6 +261,8 @@ void Worker::define(std::string name, Body body) {
   (*bodies_)[std::move(name)] = std::make_shared<Body>(std::move(body));
 }
 
-void Worker::serve() { Session(*this).serve(); }
+void Worker::serve() {
+  for (bool has_ended = false; !has_ended;) has_ended = Session(*this).serve();
+}
 
 }  // namespace plait

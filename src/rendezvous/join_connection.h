@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/fd.h"
+#include "base/random.h"
 #include "plait/types.h"
 #include "rendezvous/bootstrap_info.h"
 #include "transport/tcp/handshake.h"
@@ -23,13 +24,24 @@ namespace plait {
 // The id that every member has in the handshake.
 inline constexpr uint64_t kJoinListenerId = 0;
 
+// The id of an application is random, except for its lowest 16 bits. Those hold one more than the
+// rank that the newcomer's launcher has given it, or 0. A controller chooses by that rank.
+inline uint64_t application_id(std::optional<Rank> launch_rank) {
+  return random_value<uint64_t>() << 16 | static_cast<uint16_t>(launch_rank.value_or(-1) + 1);
+}
+inline std::optional<Rank> launch_rank_of(uint64_t application) {
+  const auto field = static_cast<uint16_t>(application);
+  return field == 0 ? std::nullopt : std::optional<Rank>(field - 1);
+}
+
 // A newcomer's place in the grown job.
 struct JoinOffer {
   double forming_seconds = 0;  // How long the members wait for the grown job to form.
   double timeout_seconds = 0;  // Of the grown group.
   Rank rank = 0;
   int16_t size = 0;
-  uint16_t spans_hosts = 0;
+  uint8_t spans_hosts = 0;
+  uint8_t replaces_worker = 0;  // The offer is a controller's; see controller/replacement.h.
   std::array<char, BootstrapInfo::kMaxBytes> ticket{};  // Rank 0's, padded with zeros.
 };
 

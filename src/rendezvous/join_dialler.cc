@@ -23,8 +23,12 @@ constexpr int kRefusalsForAbsence = 2;
 
 }  // namespace
 
-JoinDialler::JoinDialler(const JoinAddress& address, uint32_t protocol_version, bool applies)
-    : address_(address), protocol_version_(protocol_version), applies_(applies) {}
+JoinDialler::JoinDialler(const JoinAddress& address, uint32_t protocol_version, bool applies,
+                         std::optional<Rank> launch_rank)
+    : address_(address),
+      protocol_version_(protocol_version),
+      applies_(applies),
+      id_(application_id(launch_rank)) {}
 
 void JoinDialler::set_ips(const std::vector<Ip>& ips) {
   hosts_.remove_if(

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "base/random.h"
 #include "rendezvous/join_address.h"
 #include "rendezvous/join_connection.h"
 #include "transport/tcp/ip.h"
@@ -33,7 +32,8 @@ class JoinDialler {
   };
 
   // Borrows `address`. Unless it `applies`, it only looks.
-  JoinDialler(const JoinAddress& address, uint32_t protocol_version, bool applies);
+  JoinDialler(const JoinAddress& address, uint32_t protocol_version, bool applies,
+              std::optional<Rank> launch_rank = std::nullopt);
 
   // Replaces the addresses of other hosts.
   void set_ips(const std::vector<Ip>& ips);
@@ -72,7 +72,7 @@ class JoinDialler {
   const JoinAddress& address_;
   const uint32_t protocol_version_;
   const bool applies_;
-  const uint64_t id_ = random_value<uint64_t>();
+  const uint64_t id_;
   std::list<Host> hosts_{1};
   int next_slot_ = 0;
 };

@@ -11,20 +11,20 @@
 namespace plait {
 
 Array Context::empty(const std::vector<int64_t>& shape, DataType type) const {
-  GroupHandle::of(world_).context()->require_open();
+  GroupHandle::original(world_).context()->require_open();
   std::shared_ptr<void> memory = runtime_->allocate(Array(nullptr, type, shape).size_bytes());
   return Array(memory.get(), type, shape).set_owner(memory);
 }
 
 Pool& Context::pool() const { return runtime_->stack().pool(); }
 
-Engine& Context::engine() const { return GroupHandle::of(world_).core().services().engine; }
+Engine& Context::engine() const { return GroupHandle::original(world_).core().services().engine; }
 
 const std::string& Context::leader_ip() const { return runtime_->leader_ip(); }
 
-bool Context::joined() const { return GroupHandle::of(world_).context()->joined(); }
+bool Context::joined() const { return GroupHandle::original(world_).context()->joined(); }
 
-void Context::close() const { GroupHandle::of(world_).context()->close(); }
+void Context::close() const { GroupHandle::original(world_).context()->close(); }
 
 Seconds default_timeout() { return Settings::from_environment().timeout; }
 

@@ -90,8 +90,9 @@ void ContextCore::close_grown() {
 
 void ContextCore::take_newcomers(std::shared_ptr<const JoinSettings> settings,
                                  std::shared_ptr<ContextCore> origin) {
-  join_settings_ = std::move(settings);
   origin_ = std::move(origin);
+  if (settings->address.text.empty()) return;
+  join_settings_ = std::move(settings);
   runtime_->listen_for_newcomers(join_settings_->address, join_settings_->settings.interface);
 }
 

@@ -13,7 +13,7 @@ class GroupHandle;
 
 // What a process needs to let its job grow, or to come back to it. It never changes.
 struct JoinSettings {
-  JoinAddress address;
+  JoinAddress address;  // Without a text on a worker that leaves newcomers to its controller.
   Settings settings;
   CallerHooks hooks;
 };

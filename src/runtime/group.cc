@@ -29,43 +29,48 @@ Work transfer(GroupHandle& handle, Operation operation, const Array& data, Rank 
 
 Group::Group(std::shared_ptr<GroupHandle> handle) : handle_(std::move(handle)) {}
 
+// A redirection changes none of these four.
 Rank Group::rank() const { return handle_->channel().self(); }
 int Group::size() const { return handle_->channel().size(); }
 const std::string& Group::name() const { return handle_->channel().name(); }
 const std::vector<Rank>& Group::members() const { return handle_->channel().members(); }
-Seconds Group::timeout() const { return handle_->core().timeout(); }
-uint64_t Group::sequence_number() const { return handle_->sequence_number(); }
-uint64_t Group::key_resolutions() const { return handle_->core().calls().keyed.resolutions(); }
-std::exception_ptr Group::error() const { return handle_->core().error(); }
+
+Seconds Group::timeout() const { return handle_->current()->core().timeout(); }
+uint64_t Group::sequence_number() const { return handle_->current()->sequence_number(); }
+uint64_t Group::key_resolutions() const {
+  return handle_->current()->core().calls().keyed.resolutions();
+}
+std::exception_ptr Group::error() const { return handle_->current()->core().error(); }
 
 std::vector<Rank> Group::failed_ranks() const {
-  const Loop::Lock access(handle_->own_loop());
-  return handle_->channel().failed_members();
+  const auto handle = GroupHandle::hold(*this);
+  const Loop::Lock access(handle->own_loop());
+  return handle->channel().failed_members();
 }
 
 void Group::set_timeout(Seconds timeout) const {
   require_timeout(timeout);
-  handle_->core().set_timeout(timeout);
+  handle_->current()->core().set_timeout(timeout);
 }
 
 Work Group::barrier(const CallOptions& options) const {
-  return handle_->collective(Operation::barrier, options, [](CallBuilder&) {});
+  return handle_->current()->collective(Operation::barrier, options, [](CallBuilder&) {});
 }
 
 Work Group::all_reduce(const Array& data, Reduction reduction, const CallOptions& options) const {
-  return handle_->collective(Operation::all_reduce, options,
-                             [&](CallBuilder& call) { call.all_reduce(data, reduction); });
+  return handle_->current()->collective(
+      Operation::all_reduce, options, [&](CallBuilder& call) { call.all_reduce(data, reduction); });
 }
 
 Work Group::reduce(const Array& data, Rank root, Reduction reduction,
                    const CallOptions& options) const {
-  return handle_->collective(Operation::reduce, options,
-                             [&](CallBuilder& call) { call.reduce(data, root, reduction); });
+  return handle_->current()->collective(
+      Operation::reduce, options, [&](CallBuilder& call) { call.reduce(data, root, reduction); });
 }
 
 Work Group::broadcast(const Array& data, Rank root, const CallOptions& options) const {
-  return handle_->collective(Operation::broadcast, options,
-                             [&](CallBuilder& call) { call.broadcast(data, root); });
+  return handle_->current()->collective(Operation::broadcast, options,
+                                        [&](CallBuilder& call) { call.broadcast(data, root); });
 }
 
 Work Group::keyed_broadcast(const std::optional<Array>& data, bool is_source,
@@ -75,52 +80,53 @@ Work Group::keyed_broadcast(const std::optional<Array>& data, bool is_source,
     if (is_source && !data) throw ArgumentError("the source must pass data");
     if (data) call.transfer(*data, is_source);
   };
-  if (options.key.empty()) return handle_->collective(Operation::broadcast, options, fill);
+  const auto handle = GroupHandle::hold(*this);
+  if (options.key.empty()) return handle->collective(Operation::broadcast, options, fill);
 
   using Role = KeyedRequest::Role;
-  KeyedRequest request(handle_->build(Operation::broadcast, options, fill), options.key);
+  KeyedRequest request(handle->build(Operation::broadcast, options, fill), options.key);
   if (request.call.refusal.empty()) {
     request.role = !data ? Role::receiver_without_array : is_source ? Role::source : Role::receiver;
     if (data && is_source) request.shape = data->shape();
   }
-  return handle_->keyed(std::move(request), options);
+  return handle->keyed(std::move(request), options);
 }
 
 Work Group::all_gather(const Parts& output, const Array& input, const CallOptions& options) const {
-  return handle_->collective(Operation::all_gather, options,
-                             [&](CallBuilder& call) { call.all_gather(output, input); });
+  return handle_->current()->collective(Operation::all_gather, options,
+                                        [&](CallBuilder& call) { call.all_gather(output, input); });
 }
 
 Work Group::gather(const Parts& output, const Array& input, Rank root,
                    const CallOptions& options) const {
-  return handle_->collective(Operation::gather, options,
-                             [&](CallBuilder& call) { call.gather(output, input, root); });
+  return handle_->current()->collective(
+      Operation::gather, options, [&](CallBuilder& call) { call.gather(output, input, root); });
 }
 
 Work Group::scatter(const Array& output, const Parts& input, Rank root,
                     const CallOptions& options) const {
-  return handle_->collective(Operation::scatter, options,
-                             [&](CallBuilder& call) { call.scatter(output, input, root); });
+  return handle_->current()->collective(
+      Operation::scatter, options, [&](CallBuilder& call) { call.scatter(output, input, root); });
 }
 
 Work Group::reduce_scatter(const Array& output, const Parts& input, Reduction reduction,
                            const CallOptions& options) const {
-  return handle_->collective(Operation::reduce_scatter, options, [&](CallBuilder& call) {
+  return handle_->current()->collective(Operation::reduce_scatter, options, [&](CallBuilder& call) {
     call.reduce_scatter(output, input, reduction);
   });
 }
 
 Work Group::all_to_all(const Parts& output, const Parts& input, const CallOptions& options) const {
-  return handle_->collective(Operation::all_to_all, options,
-                             [&](CallBuilder& call) { call.all_to_all(output, input); });
+  return handle_->current()->collective(Operation::all_to_all, options,
+                                        [&](CallBuilder& call) { call.all_to_all(output, input); });
 }
 
 Work Group::send(const Array& data, Rank peer, int64_t tag, const CallOptions& options) const {
-  return transfer(*handle_, Operation::send, data, peer, tag, options);
+  return transfer(*handle_->current(), Operation::send, data, peer, tag, options);
 }
 
 Work Group::recv(const Array& data, Rank peer, int64_t tag, const CallOptions& options) const {
-  return transfer(*handle_, Operation::recv, data, peer, tag, options);
+  return transfer(*handle_->current(), Operation::recv, data, peer, tag, options);
 }
 
 Group Group::subgroup(const std::vector<Rank>& ranks, const GroupOptions& options) const {
@@ -129,8 +135,9 @@ Group Group::subgroup(const std::vector<Rank>& ranks, const GroupOptions& option
     throw ArgumentError(str_format(
         "subgroup: ranks does not hold this rank, {}; only its members call it", rank()));
   }
-  const Channel& parent = handle_->channel();
-  return GroupHandle::form(handle_->context(), {parent.id(), options.name, parent.ranks_of(ranks)},
+  const auto handle = GroupHandle::hold(*this);
+  const Channel& parent = handle->channel();
+  return GroupHandle::form(handle->context(), {parent.id(), options.name, parent.ranks_of(ranks)},
                            options.timeout.value_or(timeout()), &parent);
 }
 
@@ -139,10 +146,11 @@ std::optional<Group> Group::split(std::optional<int64_t> color, int64_t order,
   enum Field : uint8_t { kHasColor, kColor, kOrder, kFields };
   const std::array<int64_t, kFields> own = {color.has_value(), color.value_or(0), order};
   std::vector<int64_t> all(size() * own.size());
-  handle_->collective(Operation::split, {.timeout = options.timeout}, [&](CallBuilder& call) {
-    check_group_options(options);
-    call.all_gather(all, own);
-  });
+  handle_->current()->collective(Operation::split, {.timeout = options.timeout},
+                                 [&](CallBuilder& call) {
+                                   check_group_options(options);
+                                   call.all_gather(all, own);
+                                 });
   if (!color) return std::nullopt;
 
   const auto field = [&](Rank member, Field which) { return all[member * own.size() + which]; };
@@ -155,8 +163,9 @@ std::optional<Group> Group::split(std::optional<int64_t> color, int64_t order,
 }
 
 void Group::abort() const {
-  handle_->own_loop().locked_noexcept([&] {
-    Channel& channel = handle_->core().channel();
+  const auto handle = GroupHandle::hold(*this);
+  handle->own_loop().locked_noexcept([&] {
+    Channel& channel = handle->core().channel();
     const Failure aborted{Failure::Kind::cancelled, channel.title() + " was aborted"};
     channel.fail(aborted);
     GroupResolver::of(channel.messenger()).cancel_subgroups(channel.id(), aborted);
@@ -164,8 +173,9 @@ void Group::abort() const {
 }
 
 void Group::close() const {
-  handle_->close(/*with_context=*/false);
-  handle_->set_grown_world(std::nullopt);
+  const auto handle = GroupHandle::hold(*this);
+  handle->close(/*with_context=*/false);
+  handle->set_grown_world(std::nullopt);
 }
 
 }  // namespace plait

@@ -5,6 +5,7 @@
 #include "runtime/group_handle.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/blocking_wait.h"
 #include "base/text.h"
@@ -61,6 +62,24 @@ GroupHandle::GroupHandle(std::shared_ptr<ContextCore> context, std::shared_ptr<G
       core_(std::move(core)),
       scheduler_(detail::Scheduler::of(core_->services().engine)) {
   context_->add(core_);
+}
+
+void GroupHandle::redirect(const Group& from, const Group& to) {
+  GroupHandle& first = original(from);
+  const std::shared_ptr<GroupHandle> old = first.current();
+  to.set_timeout(old->core().timeout());
+  to.handle_->is_world_ = first.is_world_;
+  {
+    const ScopedLock lock(first.target_mutex_);
+    first.target_ = to.handle_;
+  }
+  first.is_redirected_.store(true, std::memory_order_release);
+  old->close(/*with_context=*/false);
+}
+
+std::optional<Group> GroupHandle::exchange_workers(std::optional<Group> workers) {
+  const Loop::Lock access(own_loop());
+  return std::exchange(workers_, std::move(workers));
 }
 
 std::optional<Group> GroupHandle::grown_world() {

@@ -7,6 +7,7 @@
 #include "collective/call_builder.h"
 #include "engine/scheduler.h"
 #include "plait/group.h"
+#include "plait/mutex.h"
 #include "runtime/context_core.h"
 
 namespace plait {
@@ -22,6 +23,9 @@ bool check_members(const Group& group, std::string_view argument, const std::vec
 // What the copies of a public Group and its Works share. It checks a user's call, hands it to the
 // GroupCore, and waits for it unless it is asynchronous. Destroying it closes the group.
 //
+// When a controller replaces a worker, the world and the workers' group are *redirected*: the
+// copies that the program holds then stand for a group with the same ranks, on a new Runtime.
+//
 // Any thread may call it, without the event loop's lock. Its own state is constant or atomic,
 // unless a field says otherwise.
 class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
@@ -33,13 +37,28 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
   // left the group `parent`.
   static Group form(const std::shared_ptr<ContextCore>& context, GroupRequest request,
                     Seconds timeout, const Channel* parent = nullptr);
-  static GroupHandle& of(const Group& group) { return *group.handle_; }
+  // The handle that `group` stands for. One from of() lives until the next redirection, and one
+  // from hold() as long as both `group` and the pointer do.
+  static GroupHandle& of(const Group& group) { return *hold(group); }
+  static std::shared_ptr<GroupHandle> hold(const Group& group) { return group.handle_->current(); }
+  // The handle with which `group` was made.
+  static GroupHandle& original(const Group& group) { return *group.handle_; }
+  // Makes all copies of `from` stand for `to`, which gets its timeout, and closes what they stood
+  // for.
+  static void redirect(const Group& from, const Group& to);
 
   GroupHandle(std::shared_ptr<ContextCore> context, std::shared_ptr<GroupCore> core);
   GroupHandle(const GroupHandle&) = delete;
   GroupHandle& operator=(const GroupHandle&) = delete;
   // In a forked child this closes nothing: the runtime keeps the core, and is never destroyed.
   ~GroupHandle() { close(is_world_); }
+
+  // See hold(). Without a redirection the pointer owns nothing, which spares calls the counting.
+  std::shared_ptr<GroupHandle> current() {
+    if (!is_redirected_.load(std::memory_order_acquire)) return {std::shared_ptr<void>(), this};
+    const ScopedLock lock(target_mutex_);
+    return target_;
+  }
 
   const std::shared_ptr<ContextCore>& context() const { return context_; }
   // A copy of this pointer keeps the context alive too.
@@ -66,6 +85,9 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
   // has decided for it.
   std::optional<Group> grown_world();
   void set_grown_world(std::optional<Group> world);
+  // For a world in which a worker has been replaced: sets the workers' group, which has formed with
+  // it, and returns the one that was set.
+  std::optional<Group> exchange_workers(std::optional<Group> workers);
   // Makes this the group whose members Context::cluster_sync() waits for.
   void mark_as_latest() { ContextCore::origin_of(context_)->set_latest_world(weak_from_this()); }
 
@@ -131,6 +153,10 @@ class GroupHandle : public std::enable_shared_from_this<GroupHandle> {
   // The number of the running collective when a caller last waited for room.
   std::atomic<uint64_t> stalled_at_{UINT64_MAX};
   std::optional<Group> grown_world_;  // Guarded by the event loop's lock.
+  std::optional<Group> workers_;      // Guarded by the event loop's lock.
+  std::atomic<bool> is_redirected_{false};
+  Mutex target_mutex_;  // No other lock is taken under it.
+  std::shared_ptr<GroupHandle> target_ PLAIT_GUARDED_BY(target_mutex_);
 };
 
 // Blocks until the call has ended, and throws its failure. An interrupt fails the group.

@@ -87,17 +87,13 @@ class Growth {
                         .rank = group_.rank(),
                         .size = static_cast<int16_t>(size_),
                         .spans_hosts = spans_hosts};
-    std::vector<Ip> preferred = ips_of({&roster.self(), 1});
-    const bool is_proven = roster.topology().host_count() > 1;
-    preferred.insert(is_proven ? preferred.end() : preferred.begin(), reached_.begin(),
-                     reached_.end());
     const auto give_up = [&] {
       return group_.error() || std::ranges::any_of(invited_, [](const auto& invited) {
                return invited.second.has_ended();
              });
     };
     return form_grown_world(settings_, ContextCore::origin_of(handle_.context()), own, name_,
-                            {.give_up = give_up, .preferred = std::move(preferred)},
+                            {.give_up = give_up, .preferred = preferred_ips(roster, reached_)},
                             [&](const std::string& ticket) { return send_offers(own, ticket); });
   }
 
@@ -150,7 +146,8 @@ class Growth {
 // Steps 3 and 4. A plain shrink comes here too, so it pairs with the others' grow(), and takes up a
 // grow() that had no quorum.
 Group replace(const Group& group, const std::vector<Rank>& exclude, const GroupOptions& options) {
-  GroupHandle& handle = GroupHandle::of(group);
+  const std::shared_ptr<GroupHandle> current = GroupHandle::hold(group);
+  GroupHandle& handle = *current;
   const std::shared_ptr<Runtime>& runtime = handle.runtime();
   const Seconds timeout = options.timeout.value_or(group.timeout());
   const std::optional<Group> grown = handle.grown_world();
@@ -178,6 +175,13 @@ Group replace(const Group& group, const std::vector<Rank>& exclude, const GroupO
 
 }  // namespace
 
+std::vector<Ip> preferred_ips(const Roster& roster, const std::vector<Ip>& reached) {
+  std::vector<Ip> preferred = ips_of({&roster.self(), 1});
+  const bool is_proven = roster.topology().host_count() > 1;
+  preferred.insert(is_proven ? preferred.end() : preferred.begin(), reached.begin(), reached.end());
+  return preferred;
+}
+
 Group Group::shrink(const std::vector<Rank>& exclude, const GroupOptions& options) const {
   check_group_options(options);
   if (check_members(*this, "shrink: exclude", exclude)) {
@@ -189,13 +193,13 @@ Group Group::shrink(const std::vector<Rank>& exclude, const GroupOptions& option
 
 Group Group::grow(const GroupOptions& options) const {
   check_group_options(options);
-  require_join_settings(*handle_, "grow");
+  require_join_settings(GroupHandle::of(*this), "grow");
   GroupOptions shrink_options = options;
   bool is_forming = false;
   try {
     Growth growth(*this, options);
     is_forming = growth.gather();
-    if (is_forming) handle_->set_grown_world(growth.form());
+    if (is_forming) GroupHandle::of(*this).set_grown_world(growth.form());
   } catch (const MismatchError&) {
     if (!is_forming) throw;  // The members are in different calls, and the group is intact.
   } catch (const Error& error) {
@@ -209,21 +213,23 @@ Group Group::grow(const GroupOptions& options) const {
 }
 
 Group Group::rejoin(std::optional<Seconds> timeout) const {
-  JoinRequest request{.settings = require_join_settings(*handle_, "rejoin"),
-                      .timeout = handle_->timeout_or_default(timeout),
-                      .origin = ContextCore::origin_of(handle_->context())};
+  JoinRequest request{.settings = require_join_settings(GroupHandle::of(*this), "rejoin"),
+                      .timeout = GroupHandle::of(*this).timeout_or_default(timeout),
+                      .origin = ContextCore::origin_of(GroupHandle::of(*this).context())};
   if (request.settings->address.port != 0) {
-    request.known_ips = ips_of(handle_->channel().messenger().roster().processes());
+    request.known_ips = ips_of(GroupHandle::of(*this).channel().messenger().roster().processes());
   }
   close();
-  handle_->runtime()->retire();
+  GroupHandle::of(*this).runtime()->retire();
   Group world = enter_job(request);
   GroupHandle::of(world).mark_as_latest();
   return world;
 }
 
-bool Group::takes_newcomers() const { return handle_->context()->join_settings() != nullptr; }
+bool Group::takes_newcomers() const {
+  return GroupHandle::of(*this).context()->join_settings() != nullptr;
+}
 
-int Group::waiting() const { return handle_->runtime()->waiting_newcomers(); }
+int Group::waiting() const { return GroupHandle::of(*this).runtime()->waiting_newcomers(); }
 
 }  // namespace plait

@@ -148,6 +148,16 @@ Group join_through_store(ContextOptions options, const Settings& settings) {
   return start_runtime(options, settings);
 }
 
+// The rank for which a newcomer was started. A process that only joins is no second rank 0.
+std::optional<Rank> launch_rank(const ContextOptions& options, bool join_only) {
+  std::optional<Rank> rank = options.rank;
+  try {
+    if (const auto launch = rank ? std::nullopt : Launch::from_environment()) rank = launch->rank;
+  } catch (const ArgumentError&) {  // NOLINT(bugprone-empty-catch): only a start needs them.
+  }
+  return join_only && rank == 0 ? std::nullopt : rank;
+}
+
 // For a job that takes newcomers. Nothing for any other.
 std::optional<Group> join_or_start(const ContextOptions& options, const Settings& settings) {
   const bool has_store = options.store.set || options.store.find;
@@ -168,7 +178,9 @@ std::optional<Group> join_or_start(const ContextOptions& options, const Settings
           settings,
           {options.check_interrupt, options.call_site}}),
       .timeout = settings.timeout};
-  if (!options.join_only.value_or(settings.join_only)) {
+  const bool join_only = options.join_only.value_or(settings.join_only);
+  request.launch_rank = launch_rank(options, join_only);
+  if (!join_only) {
     request.start_job = [&](const std::function<bool()>& job_is_running) {
       Group world = start_runtime(options, settings, {.give_up = job_is_running});
       GroupHandle::of(world).context()->take_newcomers(request.settings, /*origin=*/nullptr);

@@ -12,6 +12,7 @@
 #include "base/scope_exit.h"
 #include "base/text.h"
 #include "rendezvous/join_dialler.h"
+#include "runtime/controller_world.h"
 
 namespace plait {
 namespace {
@@ -60,7 +61,8 @@ class Newcomer {
     loop_.locked([&] { status.emplace(poller_, responder_, /*rank=*/0, /*size=*/1); });
     while (loop_.now() < apply_at_) waiter_->pause(last_failure_);
 
-    JoinDialler dialler(settings_.address, kProtocolVersion, /*applies=*/true);
+    JoinDialler dialler(settings_.address, kProtocolVersion, /*applies=*/true,
+                        request_.launch_rank);
     Time next_lookup{};
     for (Time last_seen = loop_.now();; dialler.wait(kTick)) {
       if (loop_.now() >= next_lookup) {
@@ -97,7 +99,7 @@ class Newcomer {
                                   shorten(unknown_hosts_, kMaxNameBytes));
     if (!last_failure_.empty()) text += "; " + last_failure_;
     if (dialler.presence() == Presence::present)
-      return text + "; it admits nobody until it calls grow()";
+      return text + "; it admits nobody until it calls grow(), or its controller calls replace()";
     if (!request_.start_job) return text;
     return text + "; no new job starts while one may run where there is no answer";
   }
@@ -112,7 +114,13 @@ class Newcomer {
       Group world = form_grown_world(request_.settings, request_.origin, offer, "world",
                                      {.give_up = [&] { return admitted.connection.has_ended(); }},
                                      [&](const std::string&) { return std::string(ticket); });
-      world.barrier({.timeout = Seconds(kFormingTimesToConfirm * offer.forming_seconds)});
+      const Seconds confirming_time(kFormingTimesToConfirm * offer.forming_seconds);
+      if (offer.replaces_worker != 0) {
+        prepare_workers(world, offer);
+        await_controller(world, confirming_time);
+      } else {
+        world.barrier({.timeout = confirming_time});
+      }
       GroupHandle::of(world).context()->mark_as_joined();
       return world;
     } catch (const ArgumentError&) {

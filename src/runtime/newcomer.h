@@ -18,7 +18,8 @@ using StartJob = std::function<Group(const std::function<bool()>& job_is_running
 struct JoinRequest {
   std::shared_ptr<const JoinSettings> settings;
   Seconds timeout;
-  StartJob start_job = nullptr;  // Empty if this process only joins.
+  StartJob start_job = nullptr;                    // Empty if this process only joins.
+  std::optional<Rank> launch_rank = std::nullopt;  // See application_id().
   // For a rank that comes back: its first context, and the addresses of the members that it knew.
   std::shared_ptr<ContextCore> origin = nullptr;
   std::vector<Ip> known_ips = {};
@@ -35,5 +36,8 @@ Group form_grown_world(const std::shared_ptr<const JoinSettings>& settings,
                        const std::shared_ptr<ContextCore>& origin, const JoinOffer& offer,
                        const std::string& name, StartOptions start,
                        std::function<std::string(const std::string&)> broadcast);
+
+// The addresses that this member prefers in a grown job. Newcomers have `reached` the job at those.
+std::vector<Ip> preferred_ips(const Roster& roster, const std::vector<Ip>& reached);
 
 }  // namespace plait

@@ -246,6 +246,10 @@ std::vector<JoinConnection> Runtime::take_applicants() {
   });
 }
 
+void Runtime::stop_listening_for_newcomers() {
+  loop_.locked([&] { join_listener_.reset(); });
+}
+
 void Runtime::retire() {
   loop_.locked_noexcept([&] {
     join_listener_.reset();

@@ -90,6 +90,7 @@ class Runtime {
   void listen_for_newcomers(const JoinAddress& address, const std::string& interface);
   int waiting_newcomers() const { return waiting_newcomers_.load(std::memory_order_relaxed); }
   std::vector<JoinConnection> take_applicants();
+  void stop_listening_for_newcomers();
   // The job has moved to another runtime. This one takes no more newcomers, and unless it still has
   // groups, `plait status` no longer shows it.
   void retire();

@@ -8,7 +8,7 @@
 #include "base/blocking_wait.h"
 #include "base/text.h"
 #include "engine/scheduler.h"
-#include "runtime/group_handle.h"
+#include "runtime/controller_world.h"
 
 namespace plait {
 namespace {
@@ -50,18 +50,23 @@ class SyncCall {
     if (!sync.outcome().report.failed.empty()) raise(sync.outcome().report);
   }
 
-  void sync_workers() {
+  // False if it must be repeated, since a replacement has moved the controller to another world.
+  bool sync_workers() {
     await_own_work();  // It does not poll the loop, so it must precede the Loop::Waiter.
     ControllerRpc& rpc = stack_.controller_rpc();
     const Loop::Waiter waiter(loop_);
     const RpcMessage request = RpcMessage::encode(RpcMessage::Kind::sync, name_);
-    const auto pending = loop_.locked([&] { return rpc.issue(name_, request, rpc.all_workers()); });
+    const auto pending = issue_when_possible(world_, wait_, name_, /*workers=*/{}, [&] {
+      return rpc.issue(name_, request, rpc.all_workers());
+    });
+    if (!pending) return false;
     const auto report = [&] { return world_.require_open_contexts(rpc.describe_wait(*pending)); };
     const auto failure = wait_.until([&] { return pending->all_answered(); }, report);
     if (failure) failure->raise();
     const std::exception_ptr error = loop_.locked([&] { return rpc.take_failure(); });
     if (error) std::rethrow_exception(error);
     raise_own_failure();
+    return true;
   }
 
  private:
@@ -118,15 +123,16 @@ class SyncCall {
 }  // namespace
 
 void Context::rank_sync(std::optional<Seconds> timeout) const {
-  SyncCall sync(GroupHandle::of(world_), "rank_sync", timeout);
+  const auto world = GroupHandle::hold(world_);
+  SyncCall sync(*world, "rank_sync", timeout);
   sync.await_own_work();
   sync.raise_own_failure();
 }
 
 void Context::cluster_sync(std::optional<Seconds> timeout) const {
-  const ContextCore& context = *GroupHandle::of(world_).context();
+  const ContextCore& context = *GroupHandle::original(world_).context();
   context.require_open();
-  const auto latest = context.latest_world().value_or(GroupHandle::of(world_).shared_from_this());
+  const auto latest = context.latest_world().value_or(GroupHandle::hold(world_));
   if (!latest) {
     throw PeerError("cluster_sync: the group to which the job last grew has ended", {});
   }
@@ -135,7 +141,10 @@ void Context::cluster_sync(std::optional<Seconds> timeout) const {
   if (role == ControllerRpc::Role::worker) {
     throw ArgumentError("cluster_sync is the controller's call alone; a worker has rank_sync");
   }
-  if (role == ControllerRpc::Role::controller) return sync.sync_workers();
+  if (role == ControllerRpc::Role::controller) {
+    if (!sync.sync_workers()) cluster_sync(timeout);
+    return;
+  }
   std::atomic<bool>& busy = latest->runtime()->stack().in_cluster_sync();
   if (busy.exchange(true)) throw ArgumentError("another thread of this rank is in cluster_sync");
   const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> clear_on_return(

@@ -163,7 +163,23 @@ TEMPLATES["engine.md", "python"] = {
         SNIPPET
         assert [layer.weight.tolist() for layer in layers] == [[-3] * 4, [-1.5] * 4]
     """),
-    "Controller.launch": Template(
+    "controller.replace": Template(
+        """
+        import os, signal, numpy, plait
+
+        def with_a_kill():
+            yield numpy.ones(3)
+            from plait.status._query import query_jobs
+            os.kill(query_jobs(os.getpid())[0].ranks[2].pid, signal.SIGKILL)
+            yield numpy.full(3, 2.0)
+
+        batches = with_a_kill()
+        SNIPPET
+        assert [total.tolist() for total in totals] == [[8] * 3] * 4
+        """,
+        ranks=1,
+    ),
+    "print(future.result())": Template(
         """
         import numpy, plait
         SNIPPET

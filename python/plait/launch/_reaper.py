@@ -29,6 +29,7 @@ class Reaper:
         plans: Sequence[RankPlan],
         outputs: Sequence[tuple[int, int]] = (),
         *,
+        folder: str | None = None,
         outlive_launcher: bool = False,
     ) -> None:
         """Starts the ranks, or raises OSError.
@@ -40,6 +41,7 @@ class Reaper:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", _reaper_main.__file__, str(theirs.fileno())],
+                cwd=folder,  # The ranks inherit it.
                 pass_fds=[theirs.fileno(), *(fd for pair in outputs for fd in pair)],
                 # So that a signal to our process group neither kills it nor reaches ranks twice.
                 start_new_session=True,

@@ -74,7 +74,7 @@ bool ControllerRpc::poll() {
 }
 
 void ControllerRpc::on_message(ProcessId sender, MessageKind kind, Reader& body) {
-  if (cancelled_) return;
+  if (cancelled_ || phase_ == Phase::moved) return;
   const bool is_response = messenger_.rank() == kController;
   const auto total = body.get<uint64_t>();
   Reader::require(kind == MessageKind::rpc && total > 0 &&
@@ -163,6 +163,43 @@ std::shared_ptr<PendingRpc> ControllerRpc::issue(std::string name, const RpcMess
   return pending;
 }
 
+std::shared_ptr<PendingRpc> ControllerRpc::refuse(std::string name, Failure loss) {
+  auto pending = std::make_shared<PendingRpc>();
+  pending->number = ++issued_;
+  pending->name = std::move(name);
+  pending->loss = std::move(loss);
+  pending->sent = false;
+  record_error(pending);
+  return pending;
+}
+
+void ControllerRpc::set_phase(Phase phase) {
+  phase_ = phase;
+  room_epoch_.fetch_add(1, std::memory_order_release);
+  messenger_.loop().wakeup().notify();
+}
+
+ControllerRpc::History ControllerRpc::history() const {
+  History history{issued_, failed_rpcs_};
+  std::erase_if(history.failed, [](const auto& pending) { return pending->loss.has_value(); });
+  return history;
+}
+
+void ControllerRpc::continue_from(History history) {
+  issued_ = history.issued;
+  failed_rpcs_ = std::move(history.failed);
+}
+
+void ControllerRpc::commit(const std::vector<Rank>& survivors) {
+  const RpcMessage message = RpcMessage::encode(RpcMessage::Kind::commit);
+  for (const ProcessId rank : survivors) send(rank, message);
+  while (!backlogs_.empty()) {
+    const ProcessId rank = backlogs_.begin()->first;
+    const Departure left{Departure::Kind::left_job};
+    fail_backlog(rank, {Failure::Kind::peer, messenger_.roster().describe(rank, left), {rank}});
+  }
+}
+
 std::vector<Rank> ControllerRpc::full(const std::vector<Rank>& ranks) const {
   std::vector<Rank> found;
   for (const ProcessId rank : ranks) {
@@ -208,13 +245,13 @@ void ControllerRpc::finish_oldest(ProcessId worker) {
 
 void ControllerRpc::record_error(const std::shared_ptr<PendingRpc>& pending) {
   if (pending->has_error.exchange(true, std::memory_order_release)) return;
-  std::erase_if(failed_rpcs_, [](const auto& earlier) { return earlier->reported; });
+  std::erase_if(failed_rpcs_, [](const auto& earlier) { return earlier->reported.load(); });
   if (failed_rpcs_.size() < kKeptFailures) failed_rpcs_.push_back(pending);
 }
 
 std::exception_ptr ControllerRpc::take_failure() {
   std::vector<std::shared_ptr<PendingRpc>> failed = std::exchange(failed_rpcs_, {});
-  std::erase_if(failed, [](const auto& pending) { return pending->reported; });
+  std::erase_if(failed, [](const auto& pending) { return pending->reported.load(); });
   return failed.empty() ? nullptr : std::ranges::min(failed, {}, &PendingRpc::number)->error();
 }
 
@@ -230,7 +267,10 @@ WaitReport ControllerRpc::describe_wait(const PendingRpc& pending) const {
 
 WaitReport ControllerRpc::describe_wait(const std::string& name, std::vector<Rank> late) const {
   WaitReport report{.subject = name, .missing = std::move(late), .who = "the controller"};
-  if (report.missing.empty()) return report;
+  if (report.missing.empty()) {
+    if (phase_ == Phase::paused) report.detail = " for replace() on another thread";
+    return report;
+  }
   std::ranges::sort(report.missing);
   const Rank first = report.missing[0];
   report.detail = str_format("; rank {} has not finished {}", first,

@@ -28,7 +28,8 @@ struct PendingRpc {
   std::vector<Rank> failed;        // Those on which the instruction failed. Ascending.
   std::string failed_instruction;  // These two are from the first error to arrive.
   std::string failure_text;
-  bool reported = false;  // The next cluster_sync() need not throw its error.
+  bool sent = true;  // False if no worker got it. It never changes once the request is returned.
+  std::atomic<bool> reported{false};  // The next cluster_sync() need not throw its error.
 
   // Changed with release order, so that waiting threads read them without the lock.
   std::atomic<size_t> unanswered{0};
@@ -47,6 +48,18 @@ struct PendingRpc {
 class ControllerRpc final : private GroupMailbox, private Loop::Pollable {
  public:
   enum class Role : uint8_t { none, controller, worker };
+  // How far the controller is in replacing workers.
+  enum class Phase : uint8_t {
+    open,
+    replacing,  // A thread is in Controller::replace().
+    paused,     // That thread alone may issue requests.
+    moved,      // The controller has gone on in another world, and ignores responses here.
+  };
+  // What the controller takes along to that world.
+  struct History {
+    uint64_t issued;
+    std::vector<std::shared_ptr<PendingRpc>> failed;
+  };
   static constexpr Rank kController = 0;
 
   explicit ControllerRpc(Messenger& messenger);
@@ -65,9 +78,11 @@ class ControllerRpc final : private GroupMailbox, private Loop::Pollable {
   // Queues `message` for the workers `ranks`. Never blocks, even if a backlog is full().
   std::shared_ptr<PendingRpc> issue(std::string name, const RpcMessage& message,
                                     std::vector<Rank> ranks);
+  // A request that has failed with `loss`, and that no worker gets.
+  std::shared_ptr<PendingRpc> refuse(std::string name, Failure loss);
   // Those of `ranks` whose backlog of unanswered requests is full.
   std::vector<Rank> full(const std::vector<Rank>& ranks) const;
-  // Changes whenever a full backlog gets room. Needs no lock.
+  // Changes whenever a full backlog gets room, and with the phase. Needs no lock.
   uint64_t room_epoch() const { return room_epoch_.load(std::memory_order_acquire); }
   // The error of the oldest failed request that has not been reported. Forgets the others.
   std::exception_ptr take_failure();
@@ -76,8 +91,18 @@ class ControllerRpc final : private GroupMailbox, private Loop::Pollable {
   WaitReport describe_wait(const PendingRpc& pending) const;
   WaitReport describe_wait(const std::string& name, std::vector<Rank> late) const;
 
+  Phase phase() const { return phase_; }
+  void set_phase(Phase phase);
+  // Leaves out the requests that failed because a worker was lost: its replacement settles those.
+  History history() const;
+  void continue_from(History history);
+  // Sends `commit` to the `survivors`, who must have answered everything, and fails what the other
+  // workers have not answered.
+  void commit(const std::vector<Rank>& survivors);
+
   // A worker's side.
 
+  bool has_request() const { return !requests_.empty(); }
   // Whether take_request() or ending() has something. Needs no lock.
   bool has_request_or_end() const { return has_request_or_end_.load(std::memory_order_acquire); }
   // Why no further request will come. Requests that are still queued are dropped, unless the
@@ -127,6 +152,7 @@ class ControllerRpc final : private GroupMailbox, private Loop::Pollable {
   std::atomic<bool> flushed_{true};
 
   // The controller's side.
+  Phase phase_ = Phase::open;
   uint64_t issued_ = 0;
   std::map<Rank, Backlog> backlogs_;  // Has no empty entries.
   std::atomic<uint64_t> room_epoch_{0};

@@ -27,6 +27,10 @@ bool RpcMessage::Contents::is_response() const {
     case Kind::run_on_all:
     case Kind::sync:
     case Kind::stop:
+    case Kind::ping:
+    case Kind::prepare:
+    case Kind::commit:
+    case Kind::cancel:
       return false;
     case Kind::result:
     case Kind::error:

@@ -22,6 +22,11 @@ class RpcMessage {
     // Responses:
     result,
     error,  // The text is the error's message, and the one value names the instruction.
+    // The requests that replace a worker; see controller/replacement.h.
+    ping,     // Only asks for a response.
+    prepare,  // Form the next world. The text is a JoinOffer.
+    commit,   // Go on in that world. This request alone gets no response.
+    cancel,   // Close that world.
   };
   struct Contents {
     Kind kind;

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <utility>
 
+#include "base/random.h"
 #include "plait/controller.h"
 #include "runtime/ranks.h"
 
@@ -188,6 +189,65 @@ TEST(SingleController, ATimeoutNamesTheLateWorkerAndChangesNothing) {
     timed_out.wait();
     return Values{};
   });
+}
+
+// Serves "sum", on a copy of the workers' group, and "leave", which ends it.
+void serve_sums(const Context& context) {
+  struct Leave {};
+  Worker worker(context);
+  worker.define("sum", [group = worker.group(), rank = context.world().rank()](const Values&) {
+    std::array<int64_t, 1> sum = {rank};
+    group.all_reduce(sum);
+    return Values{sum[0]};
+  });
+  worker.define("leave", [](const Values&) -> Values { throw Leave(); });
+  try {
+    worker.serve();
+  } catch (const Leave&) {
+    context.close();
+  }
+}
+
+TEST(SingleController, ReplacesWorkersWhileAnotherThreadSyncs) {
+  const std::string job = random_hex();
+  const auto drive = [&](const Context& context) {
+    std::vector<std::jthread> replacements;
+    Controller controller(context);
+    const Future first = controller.submit("sum");
+    for (const Rank rank : {2, 1, 2}) {
+      controller.submit("leave", {}, {{rank}});
+      while (controller.dead_workers().empty()) std::this_thread::yield();
+      const Future refused = controller.submit("sum");
+      EXPECT_FALSE(refused.sent());
+      EXPECT_THAT([&] { refused.result(); }, blames<PeerError>(rank, "sent to no worker"));
+
+      std::jthread syncing([&](const std::stop_token& stop) {
+        while (!stop.stop_requested()) {
+          try {
+            context.cluster_sync();
+          } catch (const PeerError&) {         // NOLINT(bugprone-empty-catch): not yet replaced.
+          } catch (const InstructionError&) {  // NOLINT(bugprone-empty-catch): from "leave".
+          }
+        }
+      });
+      const size_t started = replacements.size();
+      const auto supply = [&](const std::vector<Rank>& dead) {
+        EXPECT_THAT(dead, ElementsAre(rank));
+        if (replacements.size() > started) return;
+        replacements.emplace_back([&] { serve_sums(Context({.join = job, .join_only = true})); });
+      };
+      EXPECT_THAT(controller.replace({.supply = supply}), ElementsAre(rank));
+      const Future sum = controller.submit("sum");
+      EXPECT_THAT(sum.result(), testing::Each(ElementsAre(VariantWith<int64_t>(3))));
+    }
+    EXPECT_EQ(first.result().size(), 2);
+    controller.close();
+  };
+  run_ranks(3,
+            [&](const Context& context) {
+              context.world().rank() == 0 ? drive(context) : serve_sums(context);
+            },
+            {.join = job});
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ import pytest
 import plait
 from blocking_calls import BlockingCall, check_blocking_call
 from hosts.cluster import FORCED_TCP
+from ranks import eventually
 
 
 def x(count=2):
@@ -54,6 +55,15 @@ def finding_rank_0(rank, timeout):
 def serving(rank, _timeout):
     plait.init()
     return plait.Worker().serve if rank == 1 else None
+
+
+def replacing(rank, timeout):
+    context = plait.init()
+    if rank == 1:
+        return context.close()
+    controller = plait.Controller()
+    eventually(lambda: controller.dead_workers, "rank 1 to leave")
+    return lambda: controller.replace(timeout)
 
 
 def syncing_with_a_call_pending(context, world):
@@ -127,6 +137,9 @@ CALLS = {
     "Worker.serve": BlockingCall(serving, waiter=1, peer=0, has_deadline=False),
     "Future.result": on_controller(lambda c: c.submit("anything").result()),
     "Controller.cluster_sync": on_controller(lambda c: c.cluster_sync()),
+    "Controller.replace": BlockingCall(
+        replacing, ends_with_peer=False, variables={"PLAIT_JOIN": uuid.uuid4().hex}
+    ),
 }
 # The death of a worker fails its futures, and makes neither submit() nor close() raise.
 for name, action in (("submit", filling_the_backlog), ("close", lambda c: c.close())):

@@ -181,6 +181,33 @@ def test_a_dead_worker_does_not_affect_the_others():
     assert worker_results == ["left", None]
 
 
+def test_an_instruction_for_a_dead_worker_runs_nowhere():
+    @as_controller(3, die)
+    def worker_results(controller):
+        assert controller.dead_workers == controller.replace() == []
+        dying = controller.submit("die", ranks=2)
+        with pytest.raises(plait.PeerError):
+            dying.result()
+        assert dying.sent()
+        assert controller.dead_workers == [2]
+        for ranks in (None, [1, 2], [2, 3]):
+            refused = controller.submit("note", "refused", ranks=ranks)
+            assert refused.done()
+            assert not refused.sent()
+            with pytest.raises(plait.PeerError, match=r"rank 2 .* died; .* to no worker") as raised:
+                refused.result()
+            assert raised.value.ranks == [2]
+        with pytest.raises(plait.ArgumentError, match=r"rank 2 .* died, but .* takes no newcomers"):
+            controller.replace()
+        controller.submit("note", "kept", ranks=[1, 3])
+        with pytest.raises(plait.PeerError, match=r"cluster_sync: rank 2 .* died"):
+            controller.cluster_sync()
+        assert controller.submit("log", ranks=[1, 3]).result() == [["kept"]] * 2
+        controller.close()
+
+    assert worker_results == ["left", None, "left"]
+
+
 def test_workers_leave_when_the_controller_dies():
     def control():
         controller = plait.Controller()
