@@ -87,6 +87,7 @@ class Controller:
         self._context = _checked_context(context)
         self._native = _core.Controller(self._context._native)
         self._processes: WorkerProcesses | None = None
+        self._replaced: list[int] = []  # Until replace() returns them, which Ctrl-C may delay.
         self._closed = False
         _open.add(self)
 
@@ -124,7 +125,7 @@ class Controller:
 
         After launch() it starts the processes. Otherwise it takes those that wait at PLAIT_JOIN,
         such as the ones that `plait run --restart` starts. It first waits for the survivors to run
-        what they were given. If it raises, nobody is replaced and the survivors go on serving.
+        what they were given. After an error or Ctrl-C they go on serving, and it may be repeated.
 
         Args:
             timeout: Seconds; by default the world's timeout.
@@ -138,10 +139,12 @@ class Controller:
             >>> for rank in controller.replace():
             ...     controller.submit("load", state, ranks=rank)
         """
-        if self._processes is None:
-            return self._native.replace(timeout, None)
-        replaced = self._native.replace(timeout, self._processes.supplier())
-        self._processes.mark_as_joined(replaced)
+        processes = self._processes
+        self._native.replace(timeout, processes.supplier() if processes else None, self._replaced)
+        replaced = sorted(set(self._replaced))
+        if processes:
+            processes.mark_as_joined(replaced)
+        self._replaced = []
         return replaced
 
     def submit(

@@ -85,15 +85,16 @@ void close(const PyController& self, nb::handle timeout) {
   without_gil([&] { self->close(limit); });
 }
 
-// `supply` is None, or takes the list of dead workers.
-std::vector<Rank> replace(const PyController& self, nb::handle timeout, nb::handle supply) {
+// `supply` is None, or takes the list of dead workers. The ranks are appended to `replaced`, since
+// a Ctrl-C that came too late to end the call would discard a return value.
+void replace(const PyController& self, nb::handle timeout, nb::handle supply, nb::list replaced) {
   ReplaceOptions options{.timeout = checked_timeout(timeout)};
   if (!supply.is_none()) {
     options.supply = [=](const std::vector<Rank>& dead) {
       with_gil([&] { call_python(supply, nb::cast(dead)); });
     };
   }
-  return without_gil([&] { return self->replace(options); });
+  for (const Rank rank : without_gil([&] { return self->replace(options); })) replaced.append(rank);
 }
 
 }  // namespace
@@ -110,7 +111,7 @@ void bind_controller(nb::module_& module) {
       .def(
           "dead_workers", [](const PyController& self) { return self->dead_workers(); },
           ReleaseGil())
-      .def("replace", replace, any("timeout"), any("supply"))
+      .def("replace", replace, any("timeout"), any("supply"), nb::arg("replaced"))
       .def("close", close, any("timeout"));
 
   nb::class_<PyWorker>(module, "Worker", "The native half of plait.Worker.")

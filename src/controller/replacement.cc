@@ -200,6 +200,7 @@ class Replacement {
       });
       return false;
     }
+    loop_.pending().check_interrupt();
     commit(*next);
     return true;
   }

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import plait
-from blocking_calls import waits_of
 from hosts.cluster import virtual_hosts
 from joining.jobs import grow_to, open_job
 from plait.status._query import query_jobs
@@ -314,7 +313,7 @@ def test_a_frozen_survivor_is_named_and_the_others_go_on():
 
 @pytest.mark.parametrize("fault", ["newcomer", "survivor", "interrupt", "controller"])
 def test_a_fault_while_the_new_world_forms(fault):
-    died, applied, frozen, struck = Latch(), Latch(), Latch(), Latch()
+    died, applied, frozen, struck, interrupted = (Latch() for _ in range(5))
 
     def control():
         with plait.init(), plait.Controller() as controller:
@@ -327,7 +326,9 @@ def test_a_fault_while_the_new_world_forms(fault):
             if fault == "interrupt":
                 with pytest.raises(KeyboardInterrupt):
                     controller.replace()
+                assert controller.dead_workers == [3]
                 assert controller.submit("log", ranks=[1, 2]).result() == [["kept"]] * 2
+                interrupted.arrive()
             assert controller.replace() == ([2, 3] if fault == "survivor" else [3])
             assert controller.submit("log", ranks=1).result() == ["kept"]
             assert_whole(controller)
@@ -347,8 +348,8 @@ def test_a_fault_while_the_new_world_forms(fault):
         frozen.arrive()
         eventually(lambda: len(query_jobs(second.pid)) == 2, "the new world to begin forming")
         if fault == "interrupt":
-            eventually(lambda: waits_of(controller), "the controller to wait")
             controller.send(signal.SIGINT)
+            interrupted.wait()
         else:
             {"newcomer": newcomer, "survivor": second, "controller": controller}[fault].kill()
         if fault == "controller":
