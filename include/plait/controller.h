@@ -93,8 +93,13 @@ class PLAIT_API Controller {
   // Lets the workers return from serve() once they have run everything, and waits for that.
   // Throws TimeoutError after `timeout`, by default the world's. May be called again.
   void close(std::optional<Seconds> timeout = std::nullopt);
+  // As close(), but serve() then throws a PeerError that gives `reason`. For a controller that has
+  // failed, under a launcher that takes the clean exit of any rank for the end of the job.
+  void fail(const std::string& reason, std::optional<Seconds> timeout = std::nullopt);
 
  private:
+  void stop(const std::string& failure, std::optional<Seconds> timeout);
+
   Context context_;
   std::shared_ptr<PendingRpc> stop_;  // Set by close(), under the current world's loop's lock.
 };
@@ -117,7 +122,7 @@ class PLAIT_API Worker {
   void define(std::string name, Body body);
 
   // Runs instructions on this thread, in the controller's order, until the controller closes.
-  // Throws PeerError if it dies.
+  // Throws PeerError if it dies or fails.
   void serve();
 
  private:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import operator
+import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -196,21 +197,28 @@ class Controller:
         if self._processes is not None:
             self._processes.end(timeout)
 
-    def _close_with_grace(self) -> None:
+    def _close_with_grace(self, error: BaseException | None) -> None:
+        # A launcher that restarts ranks would take a worker's clean exit for the job's success.
+        may_restart = self._processes is None and self._context.world.takes_newcomers
+        is_clean = isinstance(error, SystemExit) and not error.code
         with contextlib.suppress(TimeoutError):
-            self.close(_GRACE_SECONDS)
+            if may_restart and error is not None and not is_clean:
+                self._closed = True
+                self._native.fail(_summary(error), _GRACE_SECONDS)
+            else:
+                self.close(_GRACE_SECONDS)
 
     def __enter__(self) -> Controller:
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, *_: object) -> None:
         if error_type is not None:
-            return self._close_with_grace()
+            return self._close_with_grace(error)
         try:
             if not self._closed:
                 self.cluster_sync()
-        except BaseException:
-            self._close_with_grace()
+        except BaseException as failure:
+            self._close_with_grace(failure)
             raise
         return self.close()
 
@@ -267,15 +275,19 @@ class Worker:
         """Runs instructions on this thread, in the controller's order, until that closes.
 
         Raises:
-            PeerError: The controller died.
+            PeerError: The controller died, or failed in a job that takes newcomers.
         """
         self._native.serve()
+
+
+def _summary(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
 
 
 def _format_failure(error: Exception) -> str:
     """The error's own line, then its traceback from the body down."""
     frames = error.__traceback__ and error.__traceback__.tb_next
-    summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
+    summary = _summary(error)
     return f"{summary}\n{''.join(traceback.format_exception(type(error), error, frames))}".rstrip()
 
 
@@ -286,4 +298,4 @@ _open: weakref.WeakSet[Controller] = weakref.WeakSet()
 def _close_at_exit() -> None:
     for controller in list(_open):
         with contextlib.suppress(Error):
-            controller._close_with_grace()
+            controller._close_with_grace(getattr(sys, "last_value", None))

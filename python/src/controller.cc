@@ -85,6 +85,12 @@ void close(const PyController& self, nb::handle timeout) {
   without_gil([&] { self->close(limit); });
 }
 
+void fail(const PyController& self, nb::handle reason, nb::handle timeout) {
+  const std::optional<Seconds> limit = checked_timeout(timeout);
+  const std::string text = text_of("reason", reason);
+  without_gil([&] { self->fail(text, limit); });
+}
+
 // `supply` is None, or takes the list of dead workers. The ranks are appended to `replaced`, since
 // a Ctrl-C that came too late to end the call would discard a return value.
 void replace(const PyController& self, nb::handle timeout, nb::handle supply, nb::list replaced) {
@@ -112,6 +118,7 @@ void bind_controller(nb::module_& module) {
           "dead_workers", [](const PyController& self) { return self->dead_workers(); },
           ReleaseGil())
       .def("replace", replace, any("timeout"), any("supply"), nb::arg("replaced"))
+      .def("fail", fail, any("reason"), any("timeout"))
       .def("close", close, any("timeout"));
 
   nb::class_<PyWorker>(module, "Worker", "The native half of plait.Worker.")

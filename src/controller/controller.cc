@@ -16,6 +16,7 @@ namespace plait {
 namespace {
 
 constexpr Seconds kDestructorGrace{2};
+constexpr size_t kMaxReasonBytes = 2048;
 
 // Blocks until `ready` holds for the request. Throws TimeoutError at the deadline, and PeerError or
 // CancelledError if an awaited worker or this rank has closed its context. A request from before a
@@ -132,24 +133,31 @@ std::vector<Rank> Controller::replace(const ReplaceOptions& options) {
   return replace_workers(context_.world(), options, [this] { return stop_ != nullptr; });
 }
 
-void Controller::close(std::optional<Seconds> timeout) {
+void Controller::close(std::optional<Seconds> timeout) { stop(/*failure=*/{}, timeout); }
+
+void Controller::fail(const std::string& reason, std::optional<Seconds> timeout) {
+  stop(str_format("failed: {}", shorten(reason, kMaxReasonBytes)), timeout);
+}
+
+void Controller::stop(const std::string& failure, std::optional<Seconds> timeout) {
   if (timeout) require_timeout(*timeout);
   if (GroupHandle::original(context_.world()).runtime()->in_forked_child()) return;
-  std::shared_ptr<PendingRpc> stop;
-  while (!stop) {
+  std::shared_ptr<PendingRpc> request;
+  while (!request) {
     const auto world = GroupHandle::hold(context_.world());
     ControllerRpc& rpc = world->runtime()->stack().controller_rpc();
     BlockingWait wait(world->own_loop(), world->timeout_or_default(timeout));
-    stop = issue_when_possible(*world, wait, "close", /*workers=*/{}, [&] {
+    request = issue_when_possible(*world, wait, "close", /*workers=*/{}, [&] {
       if (stop_) return stop_;
-      stop_ = rpc.issue("close", RpcMessage::encode(RpcMessage::Kind::stop), rpc.all_workers());
+      stop_ = rpc.issue("close", RpcMessage::encode(RpcMessage::Kind::stop, failure),
+                        rpc.all_workers());
       stop_->reported = true;
       rpc.set_role(ControllerRpc::Role::none);
       return stop_;
     });
   }
   try {
-    await(context_, *stop, &PendingRpc::all_answered, timeout);
+    await(context_, *request, &PendingRpc::all_answered, timeout);
   } catch (const PeerError&) {       // NOLINT(bugprone-empty-catch): a worker's context is closed.
   } catch (const CancelledError&) {  // NOLINT(bugprone-empty-catch): this context is closed.
   }

@@ -87,7 +87,11 @@ class Worker::Session {
       if (request->kind == RpcMessage::Kind::run_on_all) check_collectives_match();
       if (request->kind == RpcMessage::Kind::stop) {
         flush();
-        break;
+        if (request->text.empty()) break;
+        const Process& controller =
+            world_->channel().messenger().roster()[ControllerRpc::kController];
+        throw PeerError(str_format("the controller, {} {}", controller.describe(), request->text),
+                        {controller.rank});
       }
     }
     listen_again();

@@ -18,7 +18,7 @@ class RpcMessage {
     run,         // The text is the instruction's name.
     run_on_all,  // Like `run`, but every worker gets it.
     sync,        // The controller is in cluster_sync().
-    stop,        // Ends the worker's serve().
+    stop,        // Ends the worker's serve(), with an error if there is a text.
     // Responses:
     result,
     error,  // The text is the error's message, and the one value names the instruction.

@@ -394,6 +394,26 @@ def test_the_job_starts_anew_once_its_controller_has_been_restarted():
         assert [process.result() for process in new] == [False, (1, False), (2, False)]
 
 
+@pytest.mark.parametrize("error", [KeyError("batch"), SystemExit(0)], ids=repr)
+def test_workers_do_not_end_cleanly_after_their_controller_has_failed(error):
+    def control():
+        with plait.init(), pytest.raises(type(error)), plait.Controller():
+            raise error
+
+    def serve():
+        if isinstance(error, SystemExit):
+            return work()
+        with pytest.raises(
+            plait.PeerError, match=r"controller, rank 0 .* failed: KeyError: 'batch'"
+        ):
+            work()
+
+    with open_job(2) as job:
+        job.fork(0, control)
+        job.fork(1, serve)
+        job.wait()
+
+
 def test_a_replacement_comes_from_another_host():
     turns = [Latch(), Latch()]
 
