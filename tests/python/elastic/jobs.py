@@ -13,7 +13,7 @@ from torch import nn
 import plait
 from plait.torch import Elastic
 from plait.torch._elastic import pace
-from ranks import HANG_TIMEOUT, Job, eventually
+from ranks import HANG_TIMEOUT, Job, Latch, eventually
 
 STEPS = 12
 
@@ -33,12 +33,17 @@ class Outcome:
 def bits_of(*tensors):
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(b"none" if tensor is None else bytes(tensor.clone().untyped_storage()))
+        if tensor is None:
+            digest.update(b"none")
+        elif tensor.numel():
+            digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy())
     return digest.hexdigest()
 
 
 class Training:
     """Dropout, batch normalisation, AdamW, a schedule, and all three global generators."""
+
+    newcomers_wanted = None  # A latch for each job that takes newcomers.
 
     def __init__(self, shards=8, width=16, first_seed=0, **options):
         torch.manual_seed(first_seed)
@@ -78,7 +83,8 @@ class Training:
         return Outcome(bits, self.losses, self.events, self.trainer.size)
 
     def await_newcomers(self, count=1):
-        """Holds this rank until they wait at any member. All members call it."""
+        """Lets them start, and holds this rank until they wait. All members call it."""
+        Training.newcomers_wanted.arrive()
 
         def have_come():
             waiting = np.array([self.trainer.group.waiting])
@@ -110,6 +116,7 @@ def set_floor(seconds):
 
 def open_job(size, **variables):
     """A job that takes newcomers."""
+    Training.newcomers_wanted = Latch()
     return Job(size, PLAIT_JOIN=f"test-{uuid.uuid4().hex}", **variables)
 
 
