@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import operator
+import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -49,7 +50,7 @@ class Future:
 
         Raises:
             InstructionError: As soon as it has failed on one rank, with that rank's traceback.
-            PeerError: One of its ranks is gone.
+            PeerError: One of its ranks is gone. sent() tells whether the others run it.
             TimeoutError: It names the late ranks. The instruction keeps running.
         """
         results = [_values.decode(*each) for each in self._native.result(timeout)]
@@ -58,6 +59,13 @@ class Future:
     def done(self) -> bool:
         """Says whether result() would not wait."""
         return self._native.done()
+
+    def sent(self) -> bool:
+        """False if one of its ranks was known to be dead at submit(). Then it has run nowhere.
+
+        Otherwise every living rank runs it, even if another dies and result() raises PeerError.
+        """
+        return self._native.sent()
 
 
 class Controller:
@@ -80,6 +88,7 @@ class Controller:
         self._context = _checked_context(context)
         self._native = _core.Controller(self._context._native)
         self._processes: WorkerProcesses | None = None
+        self._replaced: list[int] = []  # Until replace() returns them, which Ctrl-C may delay.
         self._closed = False
         _open.add(self)
 
@@ -107,6 +116,38 @@ class Controller:
         """The workers' ranks."""
         return list(range(1, self._context.world.size))
 
+    @property
+    def dead_workers(self) -> list[int]:
+        """The workers that have died, left or become unreachable, until they are replaced."""
+        return self._native.dead_workers()
+
+    def replace(self, timeout: float | None = None) -> list[int]:
+        """Gives the ranks of all dead workers to new processes, and returns those ranks.
+
+        After launch() it starts the processes. Otherwise it takes those that wait at PLAIT_JOIN,
+        such as the ones that `plait run --restart` starts. It first waits for the survivors to run
+        what they were given. After an error or Ctrl-C they go on serving, and it may be repeated.
+
+        Args:
+            timeout: Seconds; by default the world's timeout.
+
+        Raises:
+            ArgumentError: The job takes no newcomers.
+            PeerError: A process that it started has ended before it joined, three times.
+            TimeoutError: Too few new processes have come, or it names the late survivors.
+
+        Example:
+            >>> for rank in controller.replace():
+            ...     controller.submit("load", state, ranks=rank)
+        """
+        processes = self._processes
+        self._native.replace(timeout, processes.supplier() if processes else None, self._replaced)
+        replaced = sorted(set(self._replaced))
+        if processes:
+            processes.mark_as_joined(replaced)
+        self._replaced = []
+        return replaced
+
     def submit(
         self,
         name: str,
@@ -120,6 +161,8 @@ class Controller:
         Arguments may be None, numbers, strings, bytes, NumPy arrays, CPU tensors, and lists, tuples
         and dicts of them. They are copied before this returns, which is at once unless a worker is
         1,024 instructions or 256 MiB behind.
+
+        If one of those workers is dead, none gets the instruction and the future has failed.
         """
         single = False
         chosen: object = ranks
@@ -154,27 +197,36 @@ class Controller:
         if self._processes is not None:
             self._processes.end(timeout)
 
-    def _close_with_grace(self) -> None:
+    def _close_with_grace(self, error: BaseException | None) -> None:
+        # A launcher that restarts ranks would take a worker's clean exit for the job's success.
+        may_restart = self._processes is None and self._context.world.takes_newcomers
+        is_clean = isinstance(error, SystemExit) and not error.code
         with contextlib.suppress(TimeoutError):
-            self.close(_GRACE_SECONDS)
+            if may_restart and error is not None and not is_clean:
+                self._closed = True
+                self._native.fail(_summary(error), _GRACE_SECONDS)
+            else:
+                self.close(_GRACE_SECONDS)
 
     def __enter__(self) -> Controller:
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, *_: object) -> None:
         if error_type is not None:
-            return self._close_with_grace()
+            return self._close_with_grace(error)
         try:
             if not self._closed:
                 self.cluster_sync()
-        except BaseException:
-            self._close_with_grace()
+        except BaseException as failure:
+            self._close_with_grace(failure)
             raise
         return self.close()
 
 
 class Worker:
-    """A rank other than 0, which runs a Controller's instructions. Waits for the other workers.
+    """A rank other than 0, which runs a Controller's instructions.
+
+    It waits for the other workers, unless this process replaces one.
 
     Args:
         context: By default plait.init().
@@ -196,7 +248,10 @@ class Worker:
 
     @property
     def group(self) -> _core.Group:
-        """All workers, for their collectives. The world's rank 1 is its rank 0."""
+        """All workers, for their collectives. The world's rank 1 is its rank 0.
+
+        The same object works again once Controller.replace() has replaced a dead member.
+        """
         return self._group
 
     def define(self, body: _Body, *, name: str | None = None) -> _Body:
@@ -220,15 +275,19 @@ class Worker:
         """Runs instructions on this thread, in the controller's order, until that closes.
 
         Raises:
-            PeerError: The controller died.
+            PeerError: The controller died, or failed in a job that takes newcomers.
         """
         self._native.serve()
+
+
+def _summary(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
 
 
 def _format_failure(error: Exception) -> str:
     """The error's own line, then its traceback from the body down."""
     frames = error.__traceback__ and error.__traceback__.tb_next
-    summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
+    summary = _summary(error)
     return f"{summary}\n{''.join(traceback.format_exception(type(error), error, frames))}".rstrip()
 
 
@@ -239,4 +298,4 @@ _open: weakref.WeakSet[Controller] = weakref.WeakSet()
 def _close_at_exit() -> None:
     for controller in list(_open):
         with contextlib.suppress(Error):
-            controller._close_with_grace()
+            controller._close_with_grace(getattr(sys, "last_value", None))

@@ -3,6 +3,8 @@
 
 #include "plait/controller.h"
 
+#include <nanobind/stl/vector.h>
+
 #include "arguments.h"
 #include "arrays.h"
 #include "bindings.h"
@@ -83,16 +85,40 @@ void close(const PyController& self, nb::handle timeout) {
   without_gil([&] { self->close(limit); });
 }
 
+void fail(const PyController& self, nb::handle reason, nb::handle timeout) {
+  const std::optional<Seconds> limit = checked_timeout(timeout);
+  const std::string text = text_of("reason", reason);
+  without_gil([&] { self->fail(text, limit); });
+}
+
+// `supply` is None, or takes the list of dead workers. The ranks are appended to `replaced`, since
+// a Ctrl-C that came too late to end the call would discard a return value.
+void replace(const PyController& self, nb::handle timeout, nb::handle supply, nb::list replaced) {
+  ReplaceOptions options{.timeout = checked_timeout(timeout)};
+  if (!supply.is_none()) {
+    options.supply = [=](const std::vector<Rank>& dead) {
+      with_gil([&] { call_python(supply, nb::cast(dead)); });
+    };
+  }
+  for (const Rank rank : without_gil([&] { return self->replace(options); })) replaced.append(rank);
+}
+
 }  // namespace
 
 void bind_controller(nb::module_& module) {
   nb::class_<PyFuture>(module, "Future", "The native half of plait.Future.")
       .def("result", result, any("timeout"))
-      .def("done", [](const PyFuture& self) { return self->done(); });
+      .def("done", [](const PyFuture& self) { return self->done(); })
+      .def("sent", [](const PyFuture& self) { return self->sent(); });
 
   nb::class_<PyController>(module, "Controller", "The native half of plait.Controller.")
       .def("__init__", open_role<Controller>)
       .def("submit", submit, any("name"), nb::arg("note"), nb::arg("arrays"), any("ranks"))
+      .def(
+          "dead_workers", [](const PyController& self) { return self->dead_workers(); },
+          ReleaseGil())
+      .def("replace", replace, any("timeout"), any("supply"), nb::arg("replaced"))
+      .def("fail", fail, any("reason"), any("timeout"))
       .def("close", close, any("timeout"));
 
   nb::class_<PyWorker>(module, "Worker", "The native half of plait.Worker.")

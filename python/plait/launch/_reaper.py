@@ -40,6 +40,7 @@ class Reaper:
         plans: Sequence[RankPlan],
         outputs: Sequence[tuple[int, int]] = (),
         *,
+        folder: str | None = None,
         outlive_launcher: bool = False,
         may_restart: bool = False,
     ) -> None:
@@ -53,6 +54,7 @@ class Reaper:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", _reaper_main.__file__, str(theirs.fileno())],
+                cwd=folder,  # The ranks inherit it.
                 pass_fds=[theirs.fileno(), *(fd for pair in outputs for fd in pair)],
                 # So that a signal to our process group neither kills it nor reaches ranks twice.
                 start_new_session=True,

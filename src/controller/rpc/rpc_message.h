@@ -18,10 +18,15 @@ class RpcMessage {
     run,         // The text is the instruction's name.
     run_on_all,  // Like `run`, but every worker gets it.
     sync,        // The controller is in cluster_sync().
-    stop,        // Ends the worker's serve().
+    stop,        // Ends the worker's serve(), with an error if there is a text.
     // Responses:
     result,
     error,  // The text is the error's message, and the one value names the instruction.
+    // The requests that replace a worker; see controller/replacement.h.
+    ping,     // Only asks for a response.
+    prepare,  // Form the next world. The text is a JoinOffer.
+    commit,   // Go on in that world. This request alone gets no response.
+    cancel,   // Close that world.
   };
   struct Contents {
     Kind kind;
