@@ -128,7 +128,7 @@ class PLAIT_API Group {
   // Ends this group and forms a new one: the members in their old order, then the newcomers that
   // wait at any of them. All members call it. If anybody dies or is late meanwhile, or the group
   // has failed, it is a shrink() instead, and pairs with the others' shrink(). The newcomers then
-  // wait for the next call.
+  // wait for the next call. After a fault in its last moments, the result has failed already.
   //
   // A group with newcomers is a new world, in which members() counts from 0 again. It belongs to
   // this group's context, and keeps this group's timeout.

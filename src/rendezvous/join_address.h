@@ -15,6 +15,7 @@ namespace plait {
 // there is a port, every member listens on that too, and the members of a host share it.
 struct JoinAddress {
   static constexpr int kSlots = 256;
+  static constexpr int kStartLockSlot = kSlots;  // Held by a rank 0 while it starts the job.
 
   std::string text;
   std::vector<std::string> hosts = {};  // Where newcomers look, besides their own host.

@@ -154,6 +154,13 @@ JoinDialler::Presence JoinDialler::presence() const {
   return strongest;
 }
 
+void JoinDialler::forget_refusals() {
+  for (Host& host : hosts_) {
+    host.refusals = 0;
+    host.next_dial = {};
+  }
+}
+
 std::string JoinDialler::describe() const {
   constexpr size_t kMaxBytes = 1000;
   std::string text;

@@ -44,6 +44,8 @@ class JoinDialler {
   void wait(Duration longest) const;
 
   Presence presence() const;
+  // Every address must refuse anew for the job to count as absent.
+  void forget_refusals();
   // What each address has answered, for messages.
   std::string describe() const;
 

@@ -63,12 +63,14 @@ class Growth {
         name_(options.name.empty() ? group.name() : options.name),
         call_{.timeout = options.timeout} {}
 
-  // Returns whether any newcomer waits.
+  // Returns whether any newcomer waits. A newcomer keeps closing its older connections, so those
+  // are taken only once all members are here.
   bool gather() {
-    applicants_ = handle_.runtime()->take_applicants();
-    std::array<int64_t, 1> most = {std::ssize(applicants_)};
+    std::array<int64_t, 1> most = {handle_.runtime()->waiting_newcomers()};
     group_.all_reduce(most, ReduceOp::max, call_);
     if (most[0] == 0) return false;
+    applicants_ = handle_.runtime()->take_applicants();
+    while (std::ssize(applicants_) > most[0]) applicants_.pop_back();
     std::vector<Application> own(most[0]);
     std::ranges::transform(applicants_, own.begin(), [](JoinConnection& applicant) {
       return Application{applicant.handshake().peer_id(),
@@ -163,13 +165,18 @@ Group replace(const Group& group, const std::vector<Rank>& exclude, const GroupO
   }));
   if (group.takes_newcomers()) record_survivors(group, survivors);
   group.close();
-  if (!grown || !Shrink::grows(GroupHandle::of(survivors).channel().id())) return survivors;
+  if (!grown || !Shrink::grows(GroupHandle::of(survivors).channel().id())) {
+    if (ContextCore::origin_of(handle.context())->latest_world() == current) {
+      GroupHandle::of(survivors).mark_as_latest();
+    }
+    return survivors;
+  }
   survivors.close();
   runtime->retire();
   GroupHandle::of(*grown).mark_as_latest();
   record_members(*grown);
   try {
-    grown->barrier({.timeout = timeout});
+    grown->barrier({.timeout = std::min(timeout, kLongestForming)});
   } catch (const PeerError&) {     // NOLINT(bugprone-empty-catch): the next call throws it.
   } catch (const TimeoutError&) {  // NOLINT(bugprone-empty-catch): so does this one.
   }
@@ -203,14 +210,16 @@ Group Group::grow(const GroupOptions& options) const {
     Growth growth(*this, options);
     is_forming = growth.gather();
     if (is_forming) GroupHandle::of(*this).set_grown_world(growth.form());
-  } catch (const MismatchError&) {
-    if (!is_forming) throw;  // The members are in different calls, and the group is intact.
   } catch (const Error& error) {
-    if (is_forming) {
-      shrink_options.timeout = options.timeout.value_or(timeout()) + kClosingTime;
-      if (rank() == 0)
-        warn("grow: no newcomer is admitted this time: " + Failure::from(error).text);
-    }
+    const Failure failure = Failure::from(error);
+    using Kind = Failure::Kind;
+    // After a mismatch in the first collective the group is intact.
+    if (failure.kind == Kind::mismatch && !is_forming) throw;
+    if (is_forming) shrink_options.timeout = options.timeout.value_or(timeout()) + kClosingTime;
+    const bool is_shared = failure.kind == Kind::peer || failure.kind == Kind::timeout ||
+                           failure.kind == Kind::cancelled;
+    if (!is_shared || (is_forming && rank() == 0))
+      warn("grow: no newcomer is admitted this time: " + failure.text);
   }
   return replace(*this, /*exclude=*/{}, shrink_options);
 }

@@ -14,6 +14,7 @@
 #include "rendezvous/join_dialler.h"
 #include "runtime/controller_world.h"
 #include "runtime/members_file.h"
+#include "transport/shm/unix_socket.h"
 
 namespace plait {
 namespace {
@@ -61,7 +62,7 @@ class Newcomer {
     std::optional<StatusServer> status;
     const ScopeExit close_status([&] { loop_.locked_noexcept([&] { status.reset(); }); });
     loop_.locked([&] { status.emplace(poller_, responder_, /*rank=*/0, /*size=*/1); });
-    while (loop_.now() < apply_at_) waiter_->pause(last_failure_);
+    for (; loop_.now() < apply_at_; waiter_->pause(last_failure_)) require_open();
 
     JoinDialler dialler(settings_.address, kProtocolVersion, /*applies=*/true,
                         request_.launch_rank);
@@ -71,18 +72,34 @@ class Newcomer {
         dialler.set_ips(look_up());
         next_lookup = loop_.now() + kLookupPeriod;
       }
+      require_open();
       if (auto admitted = dialler.advance(loop_.now())) return admitted;
       const Presence presence = dialler.presence();
       has_seen_job_ |= presence == Presence::present;
       if (presence != Presence::absent) last_seen = loop_.now();
-      if (presence == Presence::absent && request_.start_job) return std::nullopt;
-      if (has_seen_job_ && loop_.now() >= last_seen + kEndedAfter) {
+      if (presence == Presence::present) start_lock_ = {};
+      if (presence == Presence::absent && request_.start_job) {
+        if (may_start(dialler)) return std::nullopt;
+      } else if (has_seen_job_ && loop_.now() >= last_seen + kEndedAfter) {
         throw PeerError(str_format("cannot join the job at {}: the job has ended ({})",
                                    quote(settings_.address.text), dialler.describe()),
                         {});
       }
       waiter_->check(describe(dialler));
     }
+  }
+
+  void require_open() const {
+    if (request_.origin) request_.origin->require_open();
+  }
+
+  // Several processes of a host may be a rank 0, as when no launcher has started them. Only the one
+  // that holds the lock, and has found no job since it took that, starts one.
+  bool may_start(JoinDialler& dialler) {
+    if (start_lock_ || request_.launch_rank.value_or(0) != 0) return true;
+    start_lock_ = listen_unix(settings_.address.socket_name(JoinAddress::kStartLockSlot));
+    if (start_lock_) dialler.forget_refusals();
+    return false;
   }
 
   const std::vector<Ip>& look_up() {
@@ -93,6 +110,7 @@ class Newcomer {
       if (found.empty()) unknown_hosts_ += str_format("; {}: no such host", quote(host));
       ips.insert(ips.end(), found.begin(), found.end());
     }
+    if (settings_.address.port != 0) allow_descriptors_for(static_cast<int>(ips.size()));
     return ips_ = std::move(ips);
   }
 
@@ -103,7 +121,7 @@ class Newcomer {
     if (dialler.presence() == Presence::present)
       return text + "; it admits nobody until it calls grow(), or its controller calls replace()";
     if (!request_.start_job) return text;
-    return text + "; no new job starts while one may run where there is no answer";
+    return text + "; no new job starts while one may run where there is no answer, or is starting";
   }
 
   // Nothing if the members have not confirmed the grown job.
@@ -178,6 +196,7 @@ class Newcomer {
   StatusResponder responder_{loop_};
   std::optional<BootstrapWaiter> waiter_;
 
+  Fd start_lock_;
   bool has_seen_job_;
   std::vector<Ip> ips_;
   std::string unknown_hosts_;
@@ -189,6 +208,13 @@ class Newcomer {
 }  // namespace
 
 Group enter_job(const JoinRequest& request) {
+  // A port that another program has would show only once the job counts on this process.
+  if (const uint16_t port = request.settings->address.port; port != 0) {
+    TcpListener::open({.interface = request.settings->settings.interface,
+                       .port = port,
+                       .deferred = true,
+                       .shared = true});
+  }
   Group world = Newcomer(request).enter();
   record_members(world);
   return world;

@@ -29,7 +29,9 @@ constexpr Seconds kLongestFlush{30};
 // port if the job has not formed after this long.
 constexpr Duration kListenDelay = std::chrono::seconds(1);
 
-// Raises RLIMIT_NOFILE, which also caps a user's SCM_RIGHTS descriptors in flight. At the start
+}  // namespace
+
+// RLIMIT_NOFILE also caps a user's SCM_RIGHTS descriptors in flight. At the start
 // there are up to 5 of those for each pair of ranks on a host, so the usual soft limit of 1,024
 // would stop a job at about 20 ranks a host.
 void allow_descriptors_for(int ranks) {
@@ -42,8 +44,6 @@ void allow_descriptors_for(int ranks) {
   limit.rlim_cur = std::min(wanted, limit.rlim_max);
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
-
-}  // namespace
 
 Runtime::Runtime(CallerHooks hooks, const Inheritance& inherited)
     : engine_owner_(inherited.owner),

@@ -259,6 +259,8 @@ bool Shrink::poll() {
 }
 
 void Shrink::tick(Time now) {
+  if (const auto final = excludes_late_ && !forced_ ? cut_off() : std::nullopt)
+    return cancel(*final);
   std::vector<Rank> silent = counted(/*agreeing=*/false);
   std::erase_if(silent, [&](MemberIndex member) { return view_hashes_[member] != 0; });
   resolver_.shrink_alerts().alert(channel_.id(), channel_.ranks_of(silent));
@@ -271,7 +273,6 @@ void Shrink::check_deadline(Time now) {
   if (is_quorum(counted(/*agreeing=*/true))) {
     for (const MemberIndex member : counted(false)) demote(member, MemberState::left_out);
   } else if (!excludes_late_ || !exclude_for_quorum()) {
-    if (const auto final = excludes_late_ ? cut_off() : std::nullopt) return cancel(*final);
     Failure failure = wait_.timeout_failure();
     failure.text +=
         "; they may still run, and only a majority of the living may shrink, or the half with the "

@@ -46,7 +46,7 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
   // Call it after start(): that shrink then needs no quorum.
   void force() { forced_ = true; }
   // Call it after start(): at the deadline, that shrink excludes the members that it misses, if
-  // that makes a quorum. It ends with a PeerError if there can never be one.
+  // that makes a quorum. It ends with a PeerError once there can never be one.
   void exclude_late() { excludes_late_ = true; }
   // Call it after the group's first start(), or never. The vote holds for later ones too.
   void vote_to_grow() { votes_[channel_.self()] = true; }

@@ -152,6 +152,14 @@ TEST(Shrink, AnExcludedMemberThatHasGoneOnCountsAlthoughItLeaves) {
   EXPECT_EQ(rank.result.failure.value().kind, Failure::Kind::timeout);
 }
 
+TEST(Shrink, AMemberThatIsCutOffDoesNotWaitForTheDeadline) {
+  ShrinkingRank rank(1, {0, 1});
+  rank.disconnect(0, DisconnectCause::unreachable);
+  rank.start_with(&Shrink::exclude_late);
+  rank.advance(200ms);
+  EXPECT_THAT(rank.result.failure.value().text, HasSubstr("cut off from the majority"));
+}
+
 TEST(Shrink, AMemberThatGaveUpBeforeTheAnnouncementCannotShrinkAgain) {
   ShrinkingRank rank(1, {0, 1});
   rank.start();

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -155,6 +156,46 @@ def test_a_newcomer_that_fails_meanwhile_costs_the_job_nothing(fault):
     assert (results[:2], results[-1]) == ([(2, 3)] * 2, (True, 2, 3))
 
 
+def test_members_may_call_it_seconds_apart():
+    def body(world):
+        await_newcomers(world)
+        time.sleep(2.5 * world.rank)  # The newcomer replaces all its connections meanwhile.
+        group = world.grow()
+        assert_usable(group)
+        return group.size
+
+    with open_job(2) as job:
+        job.start(body)
+        join(job, partial(member, 3))
+        assert job.results()[:2] == [3, 3]
+
+
+def test_of_processes_without_a_launcher_one_starts_the_job():
+    go = Latch()
+
+    def main():
+        go.wait()
+        return member(4)[0]
+
+    with open_job(1) as job:
+        for _ in range(4):
+            job.fork(0, main, RANK=None, WORLD_SIZE=None, PLAIT_JOB=None)
+        go.arrive()
+        assert sorted(job.results()) == [False, True, True, True]
+
+
+def test_closing_the_context_ends_a_rejoin():
+    def main():
+        context = plait.init()
+        threading.Timer(0.1, context.close).start()
+        with pytest.raises(plait.CancelledError):
+            context.world.rejoin()
+
+    with open_job(1) as job:
+        job.fork(0, main)
+        job.wait()
+
+
 def test_it_pairs_with_a_shrink_and_the_newcomer_waits_for_the_next():
     def body(world):
         await_newcomers(world)
@@ -199,9 +240,12 @@ def test_the_context_covers_the_grown_group():
         group.all_reduce(shared)
         assert (shared == 3).all()
         context.cluster_sync()
+        del work
+        group = group.grow()  # Nobody waits, so this only replaces the group.
+        context.cluster_sync()
         subgroup = group.split(0)
         assert_usable(subgroup)
-        del shared, work
+        del shared
         context.close()
         for each in (group, subgroup):
             with pytest.raises(plait.CancelledError):
