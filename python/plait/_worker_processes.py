@@ -21,6 +21,7 @@ from plait.launch._plan import RankPlan
 from plait.launch._reaper import Reaper
 
 _POLL_SECONDS = 0.02
+_OTHER_JOBS_VARIABLES = ("PLAIT_JOIN", "PLAIT_JOIN_ONLY", "PLAIT_MEMBERS_FILE")
 _STARTS_PER_CALL = 3  # Of one rank, in one call of Controller.replace().
 
 
@@ -140,7 +141,7 @@ def _environment(job: str, rank: int, workers: int) -> dict[str, str]:
     return {
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": str(threads),
-        **{k: v for k, v in os.environ.items() if k not in ("PLAIT_JOIN", "PLAIT_JOIN_ONLY")},
+        **{k: v for k, v in os.environ.items() if k not in _OTHER_JOBS_VARIABLES},
         "PLAIT_JOB": job,
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(workers + 1)),

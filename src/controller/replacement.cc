@@ -12,6 +12,7 @@
 #include "base/scope_exit.h"
 #include "base/text.h"
 #include "runtime/controller_world.h"
+#include "runtime/members_file.h"
 #include "runtime/newcomer.h"
 
 namespace plait {
@@ -263,6 +264,7 @@ class Replacement {
     GroupHandle::redirect(world_, next);
     has_moved_ = true;
     runtime_.retire();
+    record_members(next);
   }
 
   const Group& world_;

@@ -11,6 +11,7 @@
 #include "engine/scheduler.h"
 #include "plait/controller.h"
 #include "runtime/controller_world.h"
+#include "runtime/members_file.h"
 #include "runtime/newcomer.h"
 
 namespace plait {
@@ -32,9 +33,11 @@ WaitReport awaiting_controller(const char* detail) {
   return {.subject = "serve", .missing = {ControllerRpc::kController}, .detail = detail};
 }
 
-RpcMessage error_response(std::string_view instruction, std::string_view text) {
-  return RpcMessage::encode(RpcMessage::Kind::error, shorten(text, kMaxErrorBytes),
-                            {std::string(instruction)});
+RpcMessage error_response(std::string_view instruction, std::string_view text,
+                          const std::vector<Rank>& lost = {}) {
+  Values values = {std::string(instruction)};
+  for (const Rank rank : lost) values.emplace_back(int64_t{rank});
+  return RpcMessage::encode(RpcMessage::Kind::error, shorten(text, kMaxErrorBytes), values);
 }
 
 }  // namespace
@@ -140,9 +143,22 @@ class Worker::Session {
     try {
       return RpcMessage::encode(RpcMessage::Kind::result, {}, (*body)(request.values));
     } catch (const std::exception&) {
-      return error_response(name, str_format("instruction {} failed: {}", quote(name),
-                                             describe_cause(std::current_exception())));
+      return error_response(name,
+                            str_format("instruction {} failed: {}", quote(name),
+                                       describe_cause(std::current_exception())),
+                            lost_workers());
     }
+  }
+
+  // The workers that this rank has seen depart, or for whose loss the workers' group has failed.
+  std::vector<Rank> lost_workers() const {
+    const Channel& channel = GroupHandle::of(worker_.group_).channel();
+    const Loop::Lock access(runtime_.loop());
+    std::vector<Rank> lost = channel.ranks_of(channel.gone());
+    if (const auto& failure = channel.failure(); failure && failure->kind == Failure::Kind::peer) {
+      lost.insert(lost.end(), failure->ranks.begin(), failure->ranks.end());
+    }
+    return lost;
   }
 
   std::string describe_unknown(const std::string& name) const {
@@ -203,6 +219,7 @@ class Worker::Session {
     GroupHandle::redirect(worker_.group_, workers.value());
     GroupHandle::redirect(worker_.context_.world(), *next_world_);
     runtime_.retire();
+    record_members(*next_world_);
   }
 
   // The program may go on without a controller, and let the job grow.

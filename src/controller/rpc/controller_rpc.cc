@@ -22,6 +22,9 @@ constexpr size_t kHighWaterBytes = 256 << 20;
 // How many failed requests are kept for the next sync, which throws only the oldest.
 constexpr size_t kKeptFailures = 1024;
 
+// How long the controller may take to learn of a loss that a worker has already seen.
+constexpr Duration kLossDelay = std::chrono::seconds(1);
+
 }  // namespace
 
 std::exception_ptr PendingRpc::error() const {
@@ -216,7 +219,7 @@ void ControllerRpc::on_response(ProcessId worker, RpcMessage::Contents response)
     pending.results[entry.index] = std::move(response.values);
     return finish_oldest(worker);
   }
-  Reader::require(response.values.size() == 1 &&
+  Reader::require(!response.values.empty() &&
                   std::holds_alternative<std::string>(response.values[0]));
   if (pending.failed.empty()) {
     pending.failed_instruction = std::get<std::string>(response.values[0]);
@@ -224,8 +227,31 @@ void ControllerRpc::on_response(ProcessId worker, RpcMessage::Contents response)
         str_format("on {}, {}", messenger_.roster()[worker].describe(), response.text);
   }
   pending.failed.insert(std::ranges::lower_bound(pending.failed, worker), worker);
-  record_error(entry.pending);
+  // A worker's collective can fail of a death before the controller has learnt of that. The future
+  // must then throw PeerError all the same, so it waits a moment for the loss or for that answer.
+  const auto may_be_lost = [&](const Value& value) {
+    const auto* const rank = std::get_if<int64_t>(&value);
+    return rank != nullptr && *rank != worker && awaits(pending, static_cast<Rank>(*rank));
+  };
+  if (std::ranges::any_of(response.values, may_be_lost)) {
+    held_errors_.emplace_back(messenger_.loop().now() + kLossDelay, entry.pending);
+  } else {
+    record_error(entry.pending);
+  }
   finish_oldest(worker);
+}
+
+void ControllerRpc::tick(Time now) {
+  for (; !held_errors_.empty() && held_errors_.front().first <= now; held_errors_.pop_front()) {
+    if (const auto pending = held_errors_.front().second.lock()) record_error(pending);
+  }
+}
+
+// Whether the request went to that worker, which has not answered it.
+bool ControllerRpc::awaits(const PendingRpc& pending, ProcessId worker) const {
+  const auto backlog = backlogs_.find(worker);
+  return backlog != backlogs_.end() && has_rank(pending.ranks, worker) &&
+         backlog->second.entries[0].pending->number <= pending.number;
 }
 
 void ControllerRpc::finish_oldest(ProcessId worker) {
@@ -239,7 +265,9 @@ void ControllerRpc::finish_oldest(ProcessId worker) {
     room_epoch_.fetch_add(1, std::memory_order_release);
   }
   if (backlog.entries.empty()) backlogs_.erase(worker);
+  if (backlogs_.empty()) held_errors_.clear();
 
+  if (entry.pending->unanswered == 1 && !entry.pending->failed.empty()) record_error(entry.pending);
   entry.pending->unanswered.fetch_sub(1, std::memory_order_release);
 }
 

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/failure.h"
@@ -134,11 +135,13 @@ class ControllerRpc final : private GroupMailbox, private Loop::Pollable {
   void on_message(ProcessId sender, MessageKind kind, Reader& body) override;
   void on_departures(std::span<const Rank> ranks) override;
   bool poll() override;
+  void tick(Time now) override;
   Topics topics() const override;
 
   void send(ProcessId to, const RpcMessage& message);
   void on_complete(ProcessId sender, RpcMessage::Contents contents);
   void on_response(ProcessId worker, RpcMessage::Contents response);
+  bool awaits(const PendingRpc& pending, ProcessId worker) const;
   void finish_oldest(ProcessId worker);
   void fail_backlog(ProcessId worker, const Failure& failure);
   void record_error(const std::shared_ptr<PendingRpc>& pending);
@@ -157,6 +160,8 @@ class ControllerRpc final : private GroupMailbox, private Loop::Pollable {
   std::map<Rank, Backlog> backlogs_;  // Has no empty entries.
   std::atomic<uint64_t> room_epoch_{0};
   std::vector<std::shared_ptr<PendingRpc>> failed_rpcs_;
+  // Requests whose error is held back, and until when; see on_response(). The oldest first.
+  std::deque<std::pair<Time, std::weak_ptr<PendingRpc>>> held_errors_;
 
   // A worker's side.
   std::deque<RpcMessage::Contents> requests_;

@@ -21,7 +21,7 @@ class RpcMessage {
     stop,        // Ends the worker's serve(), with an error if there is a text.
     // Responses:
     result,
-    error,  // The text is the error's message, and the one value names the instruction.
+    error,  // The text is the message. The values: the instruction's name, then lost ranks.
     // The requests that replace a worker; see controller/replacement.h.
     ping,     // Only asks for a response.
     prepare,  // Form the next world. The text is a JoinOffer.

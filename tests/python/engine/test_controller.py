@@ -208,6 +208,40 @@ def test_an_instruction_for_a_dead_worker_runs_nowhere():
     assert worker_results == ["left", None, "left"]
 
 
+def test_an_error_that_blames_a_worker_waits_for_its_death_but_not_for_ever():
+    leave, release = Latch(), Latch()
+
+    def work():
+        worker = plait.Worker()
+
+        @worker.define
+        def step(dies):
+            if worker.group.rank == 0:
+                return worker.group.barrier()
+            worker.group.abort()  # Rank 1 fails as if rank 2 were lost, and the controller lags.
+            (leave if dies else release).wait()
+            return die() if dies else None
+
+        worker.define(leave.arrive)
+        worker.serve()
+
+    def control():
+        with plait.init(), plait.Controller() as controller:
+            with pytest.raises(plait.InstructionError, match=r"on rank 1 .* rank 2 .* gave up"):
+                controller.submit("step", dies=False).result()
+            release.arrive()
+            dying = controller.submit("step", dies=True)
+            controller.submit("arrive", ranks=1)
+            with pytest.raises(plait.PeerError, match=r"rank 2 .* died"):
+                dying.result()
+            controller.close()
+
+    with Job(3) as job:
+        for rank, main in enumerate([control, work, work]):
+            job.fork(rank, main)
+        job.wait(killed=[2])
+
+
 def test_workers_leave_when_the_controller_dies():
     def control():
         controller = plait.Controller()

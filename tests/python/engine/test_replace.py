@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import os
 import signal
+import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,7 +18,16 @@ import plait
 from hosts.cluster import virtual_hosts
 from joining.jobs import grow_to, open_job
 from plait.status._query import query_jobs
-from ranks import Job, Latch, assert_released, assert_usable, die, eventually, held_resources
+from ranks import (
+    Job,
+    Latch,
+    assert_released,
+    assert_usable,
+    die,
+    eventually,
+    held_resources,
+    run_command,
+)
 
 WORKER = """
 import os, signal, sys
@@ -412,6 +422,33 @@ def test_workers_do_not_end_cleanly_after_their_controller_has_failed(error):
         job.fork(0, control)
         job.fork(1, serve)
         job.wait()
+
+
+RESTARTED = """
+import os, time, plait
+context = plait.init()
+if context.world.rank == 0:
+    with plait.Controller() as controller:
+        try:
+            controller.submit("_exit", 1, ranks=2).result()
+        except plait.PeerError:
+            print("replaced", controller.replace())
+else:
+    worker = plait.Worker()
+    worker.define(os._exit)
+    worker.serve()
+    if context.joined:
+        time.sleep(0.5)  # The launcher must wait for it, as for any member of the finished job.
+        print("saved by", context.world.rank)
+"""
+
+
+def test_plait_run_restarts_a_worker_and_waits_for_it_at_the_end(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(RESTARTED)
+    _, output = run_command(sys.executable, "-m", "plait", "run", "--restart", "-n", 3, script)
+    assert "replaced [2]" in output
+    assert "saved by 2" in output
 
 
 def test_a_replacement_comes_from_another_host():
