@@ -151,7 +151,7 @@ ELASTIC_PRELUDE = """
 """
 
 TEMPLATES["elastic.md", "python"] = {
-    "schedule.step()": Template(f"""{ELASTIC_PRELUDE}
+    "steps(100)": Template(f"""{ELASTIC_PRELUDE}
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 80)
         batch, loss_fn = lambda *_: [torch.randn(8, 4)] * 2, torch.nn.functional.mse_loss
         SNIPPET
@@ -164,6 +164,15 @@ TEMPLATES["elastic.md", "python"] = {
         trainer = plait.torch.Elastic(model, optimizer, shards=2)
         for _ in trainer.steps(1):
             torch.testing.assert_close(trainer.backward(loss), cross_entropy(model(inputs), labels))
+    """),
+    "default_collate": Template(f"""{ELASTIC_PRELUDE}
+        import functools
+        dataset = torch.utils.data.TensorDataset(*[torch.ones(256, 4)] * 2)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        loss_fn = torch.nn.functional.mse_loss
+        trainer = plait.torch.Elastic(model, optimizer, state=dict(schedule=schedule))
+        SNIPPET
+        assert (trainer.step, schedule.last_epoch) == (6, 3)
     """),
     "on_change=": Template(
         f"""{ELASTIC_PRELUDE}

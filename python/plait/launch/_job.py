@@ -102,7 +102,10 @@ class _Supervisor:
         self._stopping = True
         if self.restarter:
             self.restarter.cancel()
-        self._reaper.signal_groups(number)
+        if self.restarter and number == signal.SIGTERM:
+            self.restarter.terminate()
+        else:
+            self._reaper.signal_groups(number)
         self._reaper.signal_groups(signal.SIGCONT)  # A stopped rank handles no signal.
         self._next = time.monotonic() + grace_s, signal.SIGKILL
 
@@ -189,9 +192,10 @@ def run_job(job: Job) -> int:
         message, status = supervisor.restarter.describe_failure()
         _report(message)
         return status
-    if supervisor.restarter and (member := supervisor.restarter.failed_member()):
-        _report(f"the job has finished, but {member} at its end")
-        return member.status
+    for member, status in supervisor.restarter.late_failures() if supervisor.restarter else []:
+        _report(f"the job has finished, but {member} before the end of its program")
+        if status != 0:
+            return status
     if failure := first_failure(supervisor.exits, output.stderr_tails()):
         _report(_describe(failure, job, supervisor))
         return failure.status

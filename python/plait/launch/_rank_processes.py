@@ -39,6 +39,10 @@ class ProcessTree:
             for child in self._children[self._reaper_pid]
             if child.group == group or mark in _environment(child.pid)
         ]
+        return [each for process in found for each in (process, *self.descendants(process.pid))]
+
+    def descendants(self, pid: int) -> list[Process]:
+        found = list(self._children[pid])
         for process in found:  # Visits what it appends too.
             found += self._children[process.pid]
         return found

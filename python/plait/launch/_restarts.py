@@ -57,8 +57,8 @@ class _Rank:
     restart: _Restart | None = None
     stopped_s: float = 0  # For how long it has been seen stopped, since the job finished.
     dismissed: bool = False  # Killed because the job has finished.
-    # Its latest run that failed by itself in the job, and the pid under which the job knew that.
-    last_error: tuple[Exit, int] | None = None
+    # Its latest run that failed in the job, and the pid under which the job knew that.
+    last_failure: tuple[Exit, int] | None = None
 
 
 class Restarter:
@@ -111,10 +111,23 @@ class Restarter:
         if self._phase is not _Phase.FAILED:
             self._end_restarts(_Phase.CANCELLED)
 
+    def terminate(self) -> None:
+        """Sends SIGTERM, but not to a member's children, which it needs to finish its step."""
+        tree = ProcessTree(self._reaper.pid)
+        for rank in self._ranks:
+            pids = {process.pid for process in tree.of_rank(rank.plan)}
+            member = pids.intersection(rank.members.read()[:1])
+            if not member:
+                self._reaper.signal_groups(signal.SIGTERM, only=rank.plan.rank)
+                continue
+            for pid in pids - {child.pid for child in tree.descendants(member.pop())}:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGTERM)
+
     def on_exit(self, ended: Exit) -> None:
         rank = self._ranks[ended.rank]
-        if ended.status not in (0, *_KILLED) and (members := rank.members.read()):
-            rank.last_error = ended, members[0]
+        if ended.status != 0 and not rank.dismissed and (members := rank.members.read()):
+            rank.last_failure = ended, members[0]
         if self._phase is _Phase.RUNNING and ended.returncode != 0:
             self._on_failure(rank, ended)
         elif self._phase is _Phase.RUNNING:
@@ -126,10 +139,14 @@ class Restarter:
             self._last_members = set(rank.members.read())
         rank.started_at = None
 
-    def failed_member(self) -> Exit | None:
-        """A rank that was in the job until its end and then failed, as in saving the model."""
-        errors = (rank.last_error for rank in self._ranks if rank.last_error)
-        return next((ended for ended, pid in errors if pid in self._last_members), None)
+    def late_failures(self) -> list[tuple[Exit, int]]:
+        """The ranks that were in the job until its end and then failed, as in saving the model.
+
+        Each comes with the launcher's status for that: 0 if it was killed, else the rank's own.
+        """
+        failures = (rank.last_failure for rank in self._ranks if rank.last_failure)
+        exits = [ended for ended, pid in failures if pid in self._last_members]
+        return [(ended, 0 if ended.status in _KILLED else ended.status) for ended in exits]
 
     def describe_failure(self) -> tuple[str, int]:
         """The last line and the exit status of a job that `has_failed`."""

@@ -117,6 +117,22 @@ def test_a_member_that_fails_after_its_last_call_fails_the_launcher(script, capf
     assert "the job has finished, but rank 0" in capfd.readouterr().err
 
 
+def test_sigterm_spares_the_children_of_a_member_until_it_has_ended(script, capfd):
+    program = script(f"""{GROWING}
+    import subprocess
+    plait.init()
+    child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    signals = []
+    signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
+    os.kill({os.getpid()}, signal.SIGTERM)  # The launcher.
+    until(lambda: signals)
+    print(child.communicate(b"still here")[0].decode(), child.returncode)
+    sys.exit(143)
+    """)
+    assert run_ranks([program], 1, restart=True) == 143
+    assert capfd.readouterr().out == "[0] still here 0\n"
+
+
 def test_the_library_writes_only_to_the_launchers_file(tmp_path):
     other = tmp_path / "other"
     other.write_text("precious")

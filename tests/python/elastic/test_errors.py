@@ -42,7 +42,6 @@ def test_wrong_arguments(tmp_path):
                 {"state": {"a": Holder(torch.eye(2).to_sparse())}},
                 "state.a.value, which is a sparse",
             ),
-            ({"checkpoint_every": 5}, "needs checkpoint=FOLDER"),
             ({"checkpoint": tmp_path, "checkpoint_every": 0}, "checkpoint_every must be"),
             ({"checkpoint": tmp_path / "file"}, "cannot use .*file as the folder"),
             ({"checkpoint": True}, "must be the path of a folder"),

@@ -28,6 +28,7 @@ def record_type(most_shards: int, parameters: int, buffers: int) -> np.dtype[Any
             ("seconds", "<f8"),
             ("losses", "<f8", (most_shards, 2)),
             ("checksum", "<u4"),
+            ("in_eval_mode", "<u4"),  # How many modules are.
             ("stage", "u1"),
             ("failed", "?"),
             ("leaves", "?"),

@@ -97,6 +97,11 @@ class ShardRunner:
                     if torch.is_autocast_enabled(device):
                         stack.enter_context(torch.autocast(device, enabled=False))
                 scaled.backward()  # type: ignore[no-untyped-call]
+        elif any(parameter.grad is not None for parameter in self.parameters):
+            raise ArgumentError(
+                "plait: the loss has called backward() itself; return the loss with its graph, and "
+                "leave that call to Elastic"
+            )
         return value.item(), count
 
 

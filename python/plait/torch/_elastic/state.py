@@ -52,6 +52,7 @@ class TrainingState:
                     self._loose.append(parameter)
         self.names, self.parameters = list(named.values()), list(named)
         self.buffers = buffer_slots(model)
+        self._modules = list(model.modules())
         self._check_tensors()
         self.description = self._describe(named)
         self.layouts = {
@@ -70,6 +71,9 @@ class TrainingState:
     def size_estimate(self) -> int:
         """In bytes, with room for the two moments that an optimiser may add."""
         return self._size + 2 * sum(parameter.nbytes for parameter in self.parameters)
+
+    def count_in_eval_mode(self) -> int:
+        return sum(not module.training for module in self._modules)
 
     def capture(self) -> codec.Snapshot:
         """The result shares memory with the live tensors."""

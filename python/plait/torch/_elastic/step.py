@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _core
-from plait._errors import ArgumentError, Error, MismatchError
+from plait._errors import ArgumentError, Error, MismatchError, summarize
 from plait.torch._elastic import drift, report, roll
+from plait.torch._elastic.advice import Advice
 from plait.torch._elastic.buffers import StepBuffers
 from plait.torch._elastic.checkpoints import Checkpoints
-from plait.torch._elastic.events import name_ranks
+from plait.torch._elastic.events import name_ranks, warn
 from plait.torch._elastic.gradients import GradientSum
 from plait.torch._elastic.membership import FAILURES, Membership
 from plait.torch._elastic.messages import gather_json, gather_records
@@ -50,11 +51,13 @@ class StepProtocol:
         membership: Membership,
         checkpoints: Checkpoints | None,
         termination: Termination,
+        advice: Advice,
     ) -> None:
         self.leavers: list[int] = []
         self._state, self._membership, self._pace = state, membership, membership.pace
         self._checkpoints, self._termination = checkpoints, termination
         self._sum = GradientSum(state.parameters)
+        self._advice = advice
 
     def backward(self, loss: Loss) -> float:
         state = self._state
@@ -118,6 +121,12 @@ class StepProtocol:
         results = runner.run(plan.subtrees[rank], self._membership.is_broken)
         if results.interrupted:
             raise _KnownFailureError
+        if results.error is not None and self._termination.requested:
+            # A scheduler's SIGTERM also ends the workers that load data. The others must go on.
+            cause = summarize(results.error)
+            warn(f"leaving within a step, since the loss raised after SIGTERM: {cause}")
+            self._membership.group.close()
+            self._termination.exit()
         try:
             records = self._exchange_reports(Stage.BACKWARD, checksum, results)
             if records["failed"].any():
@@ -140,6 +149,8 @@ class StepProtocol:
         if changed and team is not None:
             team.broadcast(data, 0, timeout=timeout)
         used = report.flagged(records, "used")
+        if rank == 0:
+            self._advice.check_step(records[: self._state.shards], bool(used))
         pairs = self._pairs(plan, timeout)
         sums = self._sum.reduce(team, pairs, plan, results.partials, used, timeout)
         self._pace.sum_time = time.monotonic() - started
@@ -172,13 +183,15 @@ class StepProtocol:
                 self._checkpoints.save_and_wait()
             else:
                 saving_time = self._pace.generous() + transfer_time(state.size_estimate)
-        checksums = drift.whole_checksums(state.parameters)
+        tensors = dict(zip(state.names, state.parameters, strict=True))
+        tensors |= {slot.name: slot.tensor for slot in state.buffers if slot.is_persistent}
+        checksums = drift.whole_checksums(list(tensors.values()))
         checksum = roll.digest(checksums) % 2**32
         records = self._exchange_reports(Stage.END, checksum, extra_time=saving_time)
         self._pace.start_work()
         if (records["stage"] == Stage.END).all() and (records["checksum"] != checksum).any():
             by_rank = gather_json(membership.team, checksums, self._pace.allowance())
-            for name, values in zip(state.names, zip(*by_rank, strict=True), strict=True):
+            for name, values in zip(tensors, zip(*by_rank, strict=True), strict=True):
                 drift.require_equal(values, name, state.step)
 
     def _exchange_reports(
@@ -198,6 +211,7 @@ class StepProtocol:
         own["newcomers_wait"] = team is group and group.waiting > 0
         if results is not None:
             report.enter_results(own, results)
+            own["in_eval_mode"] = state.count_in_eval_mode()
         # A rank that has computed nothing cannot tell how long a first step takes.
         can_judge = pace.has_history or (plan.held[rank] and not own["failed"][0])
         timeout = min(pace.limit, pace.allowance(seconds) + extra_time) if can_judge else pace.limit

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from plait import _context, _core
 from plait._errors import ArgumentError
+from plait.torch._elastic.advice import Advice
 from plait.torch._elastic.checkpoints import Checkpoints
 from plait.torch._elastic.events import ElasticEvent
 from plait.torch._elastic.membership import Membership
@@ -30,6 +31,19 @@ class _Phase(Enum):
     BEFORE_BACKWARD = auto()
     IN_BACKWARD = auto()
     AFTER_BACKWARD = auto()
+
+
+class _Steps(Iterator[int]):
+    """The loop, with its length for progress bars."""
+
+    def __init__(self, loop: Iterator[int], length: int) -> None:
+        self._loop, self._length = loop, length
+
+    def __next__(self) -> int:
+        return next(self._loop)
+
+    def __len__(self) -> int:
+        return self._length
 
 
 class Elastic:
@@ -80,6 +94,7 @@ class Elastic:
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         others = {} if state is None else state
         _check_objects(model, optimizers, others, group, on_change)
+        model = getattr(model, "_orig_mod", model)  # Names must not depend on torch.compile.
         shards = _integer("shards", shards, 1)
         seed = torch.initial_seed() if seed is None else _integer("seed", seed, 0)
         self._state = TrainingState(model, optimizers, others, shards, seed % 2**64)
@@ -99,8 +114,9 @@ class Elastic:
             self._membership.begin_step()
             if self._termination.requested:
                 self._termination.exit()
+        self._advice = Advice(self._state)
         self._protocol = StepProtocol(
-            self._state, self._membership, self._checkpoints, self._termination
+            self._state, self._membership, self._checkpoints, self._termination, self._advice
         )
 
     @property
@@ -140,9 +156,11 @@ class Elastic:
             raise ArgumentError("plait: steps() cannot be called from the loss")
         if (earlier := self._loop()) is not None:
             earlier.close()  # After a `break`, a progress bar may still hold it.
+        if self.rank == 0:
+            self._advice.check_start(count)
         loop = self._run(count)
         self._loop = weakref.ref(loop)
-        return loop
+        return _Steps(loop, max(0, count - self.step))
 
     def backward(self, loss: Loss) -> torch.Tensor:
         """Sets each `.grad` to the mean over all shards, and returns the mean loss.
@@ -194,6 +212,8 @@ class Elastic:
                 if self.step == count:
                     self._protocol.end()
                 self._seed(BEFORE_BACKWARD)
+                if self.rank == 0:
+                    self._advice.note_end(count)
             finally:
                 if self._checkpoints is not None:
                     self._checkpoints.wait()
@@ -271,8 +291,6 @@ def _is_stateful(value: object) -> bool:
 
 def _open_checkpoints(folder: Any, every: Any, state: TrainingState) -> Checkpoints | None:
     if folder is None:
-        if every is not None:
-            raise ArgumentError("plait: checkpoint_every needs checkpoint=FOLDER")
         return None
     if not isinstance(folder, str | os.PathLike) or folder == "":
         raise ArgumentError(f"plait: checkpoint must be the path of a folder, not {folder!r}")
