@@ -38,6 +38,7 @@ def test_a_replacement_of_rank_0_joins_and_is_waited_for(script, capfd, tcp):
     ctx = plait.init()
     group = ctx.world
     if not ctx.joined:
+        group = group.shrink()  # Connects every pair, so that rank 1 has proof of each death.
         write_pid(f"rank{{RANK}}")
         for rank in range(4):
             read_pid(f"rank{{rank}}")
