@@ -56,11 +56,13 @@ def test_ranks_die_until_one_is_left():
     assert len(outcomes[3].losses) == STEPS
 
 
-def test_a_survivor_skips_the_rest_of_its_shards():
+def test_a_survivor_shrinks_between_two_shards_and_keeps_its_sum():
     def main(rank):
-        training = Training(on_change=None)
+        training, sizes = Training(on_change=None), []
 
         def in_loss(*place):
+            if place[0] == 3:
+                sizes.append(training.trainer.size)
             if place == (3, 0) and training.trainer.size == 2:
                 started.arrive()
                 eventually(training.trainer.group.failed_ranks, "the death")
@@ -70,7 +72,8 @@ def test_a_survivor_skips_the_rest_of_its_shards():
 
         training.in_loss = in_loss
         outcome = training.run()
-        assert [shard for step, shard in training.calls if step == 3] == [0, *range(8)]
+        assert [shard for step, shard in training.calls if step == 3] == list(range(8))
+        assert sizes == [2] + [1] * 7
         return outcome
 
     started = Latch()

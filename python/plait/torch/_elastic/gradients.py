@@ -6,7 +6,7 @@ in an all_reduce. Plait's all_reduce adds in rank order, which is the tree's onl
 where the ranks hold one level of the tree, pairs of them can all_reduce in place, level by level.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -197,7 +197,3 @@ class GradientSum:
             for dtype, parameters in by_type.items()
         }
         self._used = used
-
-
-def sum_subtree(node: range, gradients_of: Callable[[int], Partial]) -> Partial:
-    return fold(node, lambda leaf: gradients_of(leaf.start), add_partials, ())

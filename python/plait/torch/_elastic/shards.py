@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from plait._errors import ArgumentError
 from plait.torch._elastic.buffers import StepBuffers
-from plait.torch._elastic.gradients import Partial, sum_subtree, take_gradients
+from plait.torch._elastic.gradients import Partial, add_partials, take_gradients
+from plait.torch._elastic.plan import halves
 from plait.torch._elastic.seeds import seed_generators
 from plait.torch._elastic.tensors import Bytes
 
@@ -46,40 +48,72 @@ class _InterruptedError(Exception):
 
 @dataclass
 class ShardRunner:
+    """Serves all attempts at one step, and keeps its sums from one to the next."""
+
     loss: Loss
     parameters: Sequence[Tensor]
     buffers: StepBuffers
     seed: int
     step: int
     shards: int
+    _sums: dict[range, Partial] = field(default_factory=dict)
+    _losses: dict[int, tuple[float, float]] = field(default_factory=dict)
+    _changed_buffers: dict[int, Bytes] = field(default_factory=dict)
 
     def run(self, subtrees: list[range], is_broken: Callable[[], bool]) -> ShardResults:
         """Leaves the buffers as they were, and every `.grad` None."""
+        held = [shard for node in subtrees for shard in node]
+        self._sums = {
+            node: partial
+            for node, partial in self._sums.items()
+            if held and held[0] <= node.start and node[-1] <= held[-1]
+        }
+        self._losses = {shard: self._losses[shard] for node in self._sums for shard in node}
         results = ShardResults()
-
-        def gradients_of(shard: int) -> Partial:
-            if is_broken():
-                raise _InterruptedError
-            try:
-                results.losses.append(self._run_shard(shard))
-                self.buffers.check_shapes()
-                if shard == 0:
-                    results.buffers = self.buffers.changes()
-            finally:
-                self.buffers.restore()
-            return take_gradients(self.parameters)
-
         self._clear_gradients()
         try:
-            results.partials = [sum_subtree(node, gradients_of) for node in subtrees]
+            for node in subtrees:
+                self._add_sum(node, is_broken)
+            results.partials = [self._sums[node] for node in subtrees]
         except _InterruptedError:
             results.interrupted = True
         except Exception as error:
             results.error = error
             self._clear_gradients()
+            self.forget_sums()
         finally:
             torch.clear_autocast_cache()
+        results.losses = [self._losses[each] for each in takewhile(self._losses.__contains__, held)]
+        results.buffers = self._changed_buffers if 0 in held else {}
         return results
+
+    def forget_sums(self) -> None:
+        """Call it before the partials of a result are consumed."""
+        self._sums = {}
+
+    def _add_sum(self, node: range, is_broken: Callable[[], bool]) -> None:
+        """It adds at most one sum for each level of the tree, also if it is interrupted."""
+        if node in self._sums:
+            return
+        if len(node) > 1:
+            left, right = halves(node)
+            self._add_sum(left, is_broken)
+            self._add_sum(right, is_broken)
+            self._sums[node] = add_partials(self._sums.pop(left), self._sums.pop(right))
+        elif is_broken():
+            raise _InterruptedError
+        else:
+            self._sums[node] = self._gradients_of(node.start)
+
+    def _gradients_of(self, shard: int) -> Partial:
+        try:
+            self._losses[shard] = self._run_shard(shard)
+            self.buffers.check_shapes()
+            if shard == 0:
+                self._changed_buffers = self.buffers.changes()
+        finally:
+            self.buffers.restore()
+        return take_gradients(self.parameters)
 
     def _clear_gradients(self) -> None:
         for parameter in self.parameters:

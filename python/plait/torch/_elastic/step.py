@@ -84,14 +84,12 @@ class StepProtocol:
             try:
                 return attempt()
             except (*FAILURES, _KnownFailureError) as error:
-                self._sum.release()
                 self._membership.note_failure(error)
             except _RaisedByLossError as carrier:
                 raised.append(carrier.args[0])
             except (MismatchError, ArgumentError):  # All ranks raise these at the same point.
                 raise
             except BaseException:
-                self._sum.release()
                 self._membership.abandon()
                 raise
         raise raised.pop()
@@ -152,7 +150,12 @@ class StepProtocol:
         if rank == 0:
             self._advice.check_step(records[: self._state.shards], bool(used))
         pairs = self._pairs(plan, timeout)
-        sums = self._sum.reduce(team, pairs, plan, results.partials, used, timeout)
+        runner.forget_sums()
+        try:
+            sums = self._sum.reduce(team, pairs, plan, results.partials, used, timeout)
+        except BaseException:
+            self._sum.release()
+            raise
         self._pace.sum_time = time.monotonic() - started
 
         runner.buffers.apply(changed, data)
