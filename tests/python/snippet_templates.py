@@ -150,6 +150,14 @@ ELASTIC_PRELUDE = """
         optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
 """
 
+TEMPLATES["README.md", "python"] = {
+    "Elastic(": Template(f"""{ELASTIC_PRELUDE}
+        batch = lambda *_: torch.randn(8, 4)
+        SNIPPET
+        assert model.weight.abs().max() < 1e-3
+    """),
+}
+
 TEMPLATES["elastic.md", "python"] = {
     "steps(100)": Template(f"""{ELASTIC_PRELUDE}
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 80)
