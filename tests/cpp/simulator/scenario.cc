@@ -113,7 +113,19 @@ class Scenario final : private Oracle {
 
   // A receive from any source does not fail when a rank leaves on purpose, so it may time out.
   bool timeouts_allowed() const {
-    return faults_.timeouts_allowed() || (faults_.exited_early() && any_source_);
+    return faults_.timeouts_allowed() || (faults_.exited_early() && any_source_) ||
+           victim_is_alone_;
+  }
+
+  // A rank that dies after the rest of its host has left may count as unreachable, and so keep the
+  // others from a majority.
+  void note_exit(Rank rank) {
+    const Fault* const fault = faults_.sole_fault();
+    if (fault == nullptr || fault->victim == rank || job_[fault->victim].process().ended()) return;
+    const std::vector<Rank> host = faults_.ranks_on_host_of(fault->victim);
+    victim_is_alone_ |= has_rank(host, rank) && std::ranges::all_of(host, [&](Rank each) {
+                          return each == fault->victim || job_[each].exits();
+                        });
   }
 
   void check_error(SimRank& rank, std::string_view what, const Failure& failure) override {
@@ -321,6 +333,7 @@ class Scenario final : private Oracle {
     job_.timeline().note(rank.rank(), "exits");
     states_[rank.rank()].doing.clear();
     rank.exit();
+    note_exit(rank.rank());
     co_return true;
   }
 
@@ -391,6 +404,7 @@ class Scenario final : private Oracle {
   std::map<GroupId, GroupId> parents_;                     // Of the groups that shrink() made.
   std::set<GroupId> groups_with_success_;                  // Where a collective has succeeded.
   Outcome outcome_;
+  bool victim_is_alone_ = false;
 };
 
 }  // namespace

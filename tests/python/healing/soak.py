@@ -40,6 +40,7 @@ class Soak:
         self._processes = {}
         self._planned = []  # Times and actions.
         self._stepping = set()  # The processes that have lately made a step with all others.
+        self._leaving = set()  # Those that have got SIGTERM.
         self._phases = {}  # Who has lately begun each.
         self._may_end = False  # The present faults may leave the job without a majority.
         self._story = []
@@ -73,7 +74,11 @@ class Soak:
                 self.counts["ranks left out"] += 1
         for slot, process in list(self._processes.items()):
             if process.ended():
-                assert self._may_end or not process.failed(), self._report("a rank failed")
+                # A rank that is still starting has no handler for SIGTERM.
+                is_expected = process.pid in self._leaving and process.exit_code == -signal.SIGTERM
+                has_failed = process.failed() and not is_expected
+                assert self._may_end or not has_failed, self._report("a rank failed")
+                self._leaving.discard(process.pid)
                 del self._processes[slot]
                 self._job.processes.remove(process)
                 process.close()
@@ -94,7 +99,7 @@ class Soak:
 
     def await_whole(self):
         def is_whole():
-            if self._planned:
+            if self._planned or self._leaving:
                 self._stepping.clear()
             return len(self._stepping & {each.pid for each in self._processes.values()}) == len(
                 self._slots
@@ -108,6 +113,8 @@ class Soak:
         if slot in self._processes:
             process = self._processes[slot]
             process.kill() if number == signal.SIGKILL else process.send(number)
+            if number == signal.SIGTERM:
+                self._leaving.add(process.pid)
 
     def _inject(self, kind, slot):
         self.counts[kind] += 1
@@ -154,7 +161,7 @@ class Soak:
                 kind, actor if actor in slots and rng.random() < 0.5 else rng.choice(slots)
             )
             time.sleep(rng.choice([0, 0.002, 0.02]))
-        self._plan(0.03, lambda: None)  # A signal takes a moment to have its effect.
+        self._poll()  # Steps that were logged before the faults must not count.
         self.await_whole()
         return len(faults)
 
