@@ -118,8 +118,8 @@ class Soak:
 
     def _inject(self, kind, slot):
         self.counts[kind] += 1
-        self._story.append(f"{kind} of slot {slot}")
         seconds = self._rng.choice([0.05, 0.5, 2, 4.5])
+        self._story.append(f"{kind} of slot {slot} for {seconds} s at {time.monotonic():.2f}")
         if kind == "stop":
             self._signal(slot, signal.SIGSTOP)
             self._plan(seconds, partial(self._signal, slot, signal.SIGCONT))

@@ -82,6 +82,10 @@ def train(log, steps, folder=None, pause=0.0):
         inputs = torch.randn(5, 6)
         return nn.functional.mse_loss(model(inputs), inputs[:, :3].sin())
 
+    def on_change(event):
+        log.write("event", event.kind, event.step)
+        print(f"{time.monotonic():.2f} {event}")  # For the report of a failure.
+
     if folder is not None:
         _shorten_waits()
         _announce(log, membership.Membership, "_regroup", "join")
@@ -96,7 +100,7 @@ def train(log, steps, folder=None, pause=0.0):
             state={"schedule": schedule, "history": history},
             checkpoint=folder,
             checkpoint_every=folder and 8,
-            on_change=lambda event: log.write("event", event.kind, event.step),
+            on_change=on_change,
         )
         for step in trainer.steps(steps):
             history.losses[step * 7919 % len(history.losses)] = trainer.backward(loss)

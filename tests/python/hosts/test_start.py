@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import socket
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -189,6 +190,12 @@ def test_master_addr_admits_only_ranks_with_the_secret():
         assert leader.result() == "127.0.0.1"
 
 
+def all_threads_sleep(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # A thread may end meanwhile.
+        return all(process_state(task.name) == "S" for task in Path(f"/proc/{pid}/task").iterdir())
+    return False
+
+
 @pytest.mark.parametrize("busy", [0, 1], ids=["rank 0", "another rank"])
 def test_a_full_listen_queue_is_tried_again(busy, tmp_path):
     def main():
@@ -217,7 +224,9 @@ def test_a_full_listen_queue_is_tried_again(busy, tmp_path):
         first = [job.fork(rank, main) for rank in range(busy + 1)]
         eventually(file.exists, "rank 0 to listen")
         await_connections(first[0], busy)
-        eventually(lambda: process_state(first[busy].pid) == "S", "the application to be sent")
+        # Rank 0 answers the hello, and only then does the applicant's thread point to its message.
+        for process in first:
+            eventually(partial(all_threads_sleep, process.pid), "the application to be sent")
         first[busy].stop()
         for rank in range(busy + 1, 4):
             job.fork(rank, main)
