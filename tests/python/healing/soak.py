@@ -26,6 +26,7 @@ from ranks import Job
 
 PATIENCE = 120  # Seconds within which the job must be whole again.
 SHARD_SECONDS = 0.01
+HOST_TIMEOUT = 3
 
 
 class Soak:
@@ -43,6 +44,7 @@ class Soak:
         self._leaving = set()  # Those that have got SIGTERM.
         self._phases = {}  # Who has lately begun each.
         self._may_end = False  # The present faults may leave the job without a majority.
+        self._has_resumed = False
         self._story = []
         for slot in self._slots:
             self._start(slot)
@@ -70,6 +72,7 @@ class Soak:
                 self._phases[words[0]] = pid
             elif words[0] == "resumed":
                 assert self._may_end, self._report("the job lost its state")
+                self._has_resumed = True
             elif words[0] == "left_out":
                 self.counts["ranks left out"] += 1
         for slot, process in list(self._processes.items()):
@@ -107,7 +110,8 @@ class Soak:
 
         self._stepping.clear()
         self._await(is_whole, "all ranks to train together")
-        self._may_end, self._story = False, []
+        self.counts["resumed from a checkpoint"] += self._has_resumed
+        self._may_end, self._has_resumed, self._story = False, False, []
 
     def _signal(self, slot, number):
         if slot in self._processes:
@@ -124,10 +128,16 @@ class Soak:
             self._signal(slot, signal.SIGSTOP)
             self._plan(seconds, partial(self._signal, slot, signal.SIGCONT))
         elif kind == "partition":
+            heal = partial(self._heal, time.monotonic())
             self._hosts.cut(self._hosts[slot // 2])
-            self._plan(seconds, self._hosts.heal)
+            self._plan(seconds, heal)
         else:
             self._signal(slot, signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+
+    def _heal(self, cut_at):
+        self._hosts.heal()
+        # Some links have then timed out and others have not, which can split the majority too.
+        self._may_end |= HOST_TIMEOUT / 2 < time.monotonic() - cut_at < 1.5 * HOST_TIMEOUT
 
     def _await_phase(self, phase):
         """Returns the slot that has just begun it, if that still runs."""
@@ -184,7 +194,7 @@ def run(faults, host_count, seed):
         variables = {"PLAIT_JOIN": uuid.uuid4().hex, "PLAIT_SECRET": uuid.uuid4().hex}
         if hosts:
             variables["PLAIT_JOIN"] = ",".join(host.name for host in hosts) + ":29400"
-        with Job(1 if hosts else 5, PLAIT_HOST_TIMEOUT=3, **variables) as job:
+        with Job(1 if hosts else 5, PLAIT_HOST_TIMEOUT=HOST_TIMEOUT, **variables) as job:
             soak = Soak(job, hosts, folder / "checkpoints", log, seed)
             soak.await_whole()
             done = 0
