@@ -20,9 +20,8 @@ namespace {
 
 using Phase = ControllerRpc::Phase;
 
-// The time that the new world gets to form. A stopped newcomer holds the survivors up for as long.
+// The least time that the new world gets to form, however near the deadline is.
 constexpr Seconds kMinFormingTime{1};
-constexpr Seconds kMaxFormingTime{10};
 
 // Issues a request whose failure is no business of cluster_sync(). Needs the loop's lock.
 std::shared_ptr<PendingRpc> ask(ControllerRpc& rpc, const std::vector<Rank>& workers,
@@ -211,7 +210,7 @@ class Replacement {
     const Roster& roster = old_->channel().messenger().roster();
     const Seconds left = wait_.deadline() - loop_.now();
     const JoinOffer own{
-        .forming_seconds = std::clamp(left, kMinFormingTime, kMaxFormingTime).count(),
+        .forming_seconds = std::clamp(left, kMinFormingTime, kLongestForming).count(),
         .timeout_seconds = world_.timeout().count(),
         .size = static_cast<int16_t>(world_.size()),
         .spans_hosts = settings_->address.port != 0 || roster.topology().host_count() > 1,

@@ -197,9 +197,7 @@ class Worker::Session {
           settings, ContextCore::origin_of(world_->context()), offer, world_->channel().name(),
           {.give_up = [this] { return rpc_.has_request_or_end(); },
            .preferred = preferred_ips(world_->channel().messenger().roster(), /*reached=*/{})},
-          [&](const std::string&) {
-            return std::string(offer.ticket.begin(), std::ranges::find(offer.ticket, '\0'));
-          });
+          [&](const std::string&) { return offer.ticket_text(); });
       prepare_workers(world, offer);
       next_world_ = world;
       return RpcMessage::encode(RpcMessage::Kind::result);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "base/fd.h"
@@ -43,6 +45,8 @@ struct JoinOffer {
   uint8_t spans_hosts = 0;
   uint8_t replaces_worker = 0;  // The offer is a controller's; see controller/replacement.h.
   std::array<char, BootstrapInfo::kMaxBytes> ticket{};  // Rank 0's, padded with zeros.
+
+  std::string ticket_text() const { return {ticket.begin(), std::ranges::find(ticket, '\0')}; }
 };
 
 // One end of such a connection. It never blocks, and its owner serialises the calls.

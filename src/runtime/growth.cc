@@ -23,8 +23,6 @@
 namespace plait {
 namespace {
 
-// A stopped newcomer holds the job up for at most this long.
-constexpr Seconds kLongestForming{10};
 // A member that gives up forming may need this long to close the new runtime.
 constexpr Seconds kClosingTime{2};
 
@@ -132,7 +130,7 @@ class Growth {
       offer.rank = rank;
       connection.write(bytes_of(offer));
     }
-    return {offer.ticket.begin(), std::ranges::find(offer.ticket, '\0')};
+    return offer.ticket_text();
   }
 
   const Group& group_;

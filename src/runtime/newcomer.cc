@@ -5,7 +5,6 @@
 #include "runtime/newcomer.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "base/limits.h"
@@ -26,7 +25,7 @@ constexpr Duration kLookupPeriod = std::chrono::seconds(2);
 constexpr Duration kEndedAfter = std::chrono::seconds(5);
 // Between their forming and their confirmation the members shrink, which can take several timeouts.
 constexpr int kFormingTimesToConfirm = 4;
-constexpr int kMaxStarts = 6;
+constexpr int kMaxStartRetries = 6;
 
 // One call of enter_job(). It has an event loop of its own, so that its wait has a deadline, gives
 // warnings and shows in `plait status` before there is a Runtime.
@@ -128,12 +127,10 @@ class Newcomer {
   std::optional<Group> accept(const JoinDialler::Admitted& admitted) {
     const JoinOffer& offer = admitted.offer;
     Reader::require(offer.rank > 0 && offer.rank < offer.size && offer.size <= kMaxRanks);
-    const std::string ticket(offer.ticket.data(),
-                             ::strnlen(offer.ticket.data(), offer.ticket.size()));
     try {
       Group world = form_grown_world(request_.settings, request_.origin, offer, "world",
                                      {.give_up = [&] { return admitted.connection.has_ended(); }},
-                                     [&](const std::string&) { return std::string(ticket); });
+                                     [&](const std::string&) { return offer.ticket_text(); });
       const Seconds confirming_time(kFormingTimesToConfirm * offer.forming_seconds);
       if (offer.replaces_worker != 0) {
         prepare_workers(world, offer);
@@ -174,7 +171,7 @@ class Newcomer {
       return request_.start_job(job_is_running);
     } catch (const PeerError& error) {
       // A process manager serves one start only.
-      if (find_process_manager() != ProcessManager::none || failures_ >= kMaxStarts) throw;
+      if (find_process_manager() != ProcessManager::none || failures_ >= kMaxStartRetries) throw;
       warn(Failure::from(error).text + "; trying again");
       back_off(error);
     } catch (const Error&) {

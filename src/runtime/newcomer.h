@@ -11,6 +11,9 @@
 
 namespace plait {
 
+// The most time that a new world gets to form. A stopped newcomer holds the job up for as long.
+inline constexpr Seconds kLongestForming{10};
+
 // Starts the job with the launcher's ranks. It must give up, with an Error, if its argument returns
 // true, which means that the job is running after all.
 using StartJob = std::function<Group(const std::function<bool()>& job_is_running)>;
