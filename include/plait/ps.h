@@ -72,6 +72,9 @@ struct Uniform {
 struct Zeros {};
 using Initializer = std::variant<Normal, Uniform, Zeros>;
 
+// How a table stores its weights. Pulls, pushes and the optimiser's state are always float32.
+enum class WeightType : uint8_t { float32, bfloat16 };
+
 struct TableOptions {
   int64_t dim = 0;
   Optimizer optimizer = {};

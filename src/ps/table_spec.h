@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 
@@ -29,12 +30,17 @@ struct TableShape {
   uint32_t dim = 0;
   OptimizerKind optimizer = OptimizerKind::sgd;
   uint64_t dense_rows = 0;  // 0 for a sparse table.
+  WeightType weight_type = WeightType::float32;
+  std::array<uint8_t, 7> unused = {};
 
   bool operator==(const TableShape&) const = default;
   bool valid() const;
   bool dense() const { return dense_rows != 0; }
   size_t state_floats() const;
-  size_t row_floats() const { return dim + state_floats(); }
+  // The room that a row's weights take, in floats. An odd number of bfloat16s is followed by a
+  // zero.
+  size_t weight_floats() const { return weight_type == WeightType::float32 ? dim : (dim + 1) / 2; }
+  size_t row_floats() const { return weight_floats() + state_floats(); }
   bool holds(Key key) const { return !dense() || static_cast<uint64_t>(key) < dense_rows; }
 
   // Maps each key to a point in [0, 1), of which each server owns an equal interval, and returns
@@ -64,6 +70,7 @@ struct TableSpec {
   TableShape shape;
   double lr = 0, lr_decay = 0, initial_accumulator = 0, eps = 0, beta1 = 0, beta2 = 0;
   double l1 = 0, l2 = 0;  // FTRL's. Its beta is in `beta1`.
+  double weight_decay = 0;
   Distribution distribution = Distribution::zeros;
   uint32_t admit_after = 1;                // A key gets a row at this many pulls.
   double init_first = 0, init_second = 0;  // Mean and deviation, or low and high.

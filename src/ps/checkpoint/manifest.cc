@@ -20,7 +20,9 @@ constexpr size_t kMaxManifestBytes = 1 << 30;
 
 // Also checks the counts, from which file sizes and allocations are computed.
 SavedTable read_table(Reader& reader) {
-  SavedTable table{reader.get_text(), reader.get<TableShape>(), reader.get<uint64_t>()};
+  SavedTable table{reader.get_text(),
+                   {reader.get<uint32_t>(), reader.get<OptimizerKind>(), reader.get<uint64_t>()},
+                   reader.get<uint64_t>()};
   Reader::require(table.shape.valid());
   for (auto count = reader.get<uint32_t>(); count > 0; --count) {
     const Layer& layer =
@@ -65,7 +67,8 @@ std::vector<std::byte> Manifest::encode() const {
   Writer writer;
   writer.put(kMagic).put(kVersion).put(id).put(steps).put(static_cast<uint32_t>(tables.size()));
   for (const SavedTable& table : tables) {
-    writer.put_text(table.name).put(table.shape).put(table.updates);
+    writer.put_text(table.name).put(table.shape.dim).put(table.shape.optimizer);
+    writer.put(table.shape.dense_rows).put(table.updates);
     writer.put(static_cast<uint32_t>(table.layers.size()));
     for (const Layer& layer : table.layers) writer.put(layer.id).put_list(layer.files);
   }
