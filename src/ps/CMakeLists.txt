@@ -1,6 +1,7 @@
 plait_layer(ps USES runtime SOURCES
   job.cc job_channel.cc job_core.cc roles.cc row_kernels.cc shared_batches.cc table_spec.cc
-  checkpoint/checkpoint.cc checkpoint/checkpoint_task.cc checkpoint/file.cc checkpoint/manifest.cc
+  checkpoint/checkpoint.cc checkpoint/checkpoint_task.cc checkpoint/file.cc
+  checkpoint/file_system.cc checkpoint/manifest.cc
   checkpoint/safetensors.cc checkpoint/safetensors_header.cc
   client/client.cc client/client_rows.cc client/sharded_batch.cc
   server/gradient_sum.cc server/server.cc server/server_steps.cc server/server_waits.cc

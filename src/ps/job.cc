@@ -164,7 +164,7 @@ void Job::step() const {
 void Job::save(const Path& path, const SaveOptions& options) const {
   run_jointly(*core_, "save", path, options.delta ? ", delta" : "",
               [&](Client& client, const Path& folder) {
-                save_checkpoint(client, folder, options);
+                save_checkpoint(client, FileSystem::real(), folder, options);
                 return 0;
               });
 }
@@ -172,7 +172,7 @@ void Job::save(const Path& path, const SaveOptions& options) const {
 void Job::load(const Path& path, const Progress& progress) const {
   const uint64_t steps =
       run_jointly(*core_, "load", path, "", [&](Client& client, const Path& folder) {
-        return load_checkpoint(client, folder, progress);
+        return load_checkpoint(client, FileSystem::real(), folder, progress);
       });
   // Every worker does this, not only the one that led the load. The call lock was released in
   // between, so another thread's call may still see the old step count and prefetched rows.

@@ -47,11 +47,12 @@ enum class Command : uint32_t {
   find_changed,  // Replies with a byte for each key: whether it changed since step `value`.
   evict,         // `value` is max_age and `count` is min_count. Replies with the rows removed.
   read,          // Replies with a RowChunk of `count` rows, from row number `value` on.
-  list,          // Replies with a Manifest that has all tables and no files.
-  begin_save,    // The arguments are a folder and a Manifest. Starts a CheckpointTask.
-  begin_load,    // Like begin_save.
-  proceed,       // CheckpointTask::proceed().
-  commit,        // CheckpointTask::commit().
+  list,  // Replies with the last checkpoint's id, and a Manifest of all tables, without files.
+  begin_save,   // The arguments are a folder and a Manifest. Starts a CheckpointTask.
+  begin_load,   // Like begin_save.
+  proceed,      // CheckpointTask::proceed().
+  commit,       // CheckpointTask::commit(), which ends a load.
+  commit_save,  // TableSet::mark_saved(), with the checkpoint's id in `value`. It needs no task.
 };
 
 // The joint operation at whose end a server's own barrier() returns.

@@ -10,8 +10,10 @@
 
 namespace plait::ps {
 
-void save_checkpoint(Client& client, const Path& folder, const SaveOptions& options);
+void save_checkpoint(Client& client, FileSystem& files, const Path& folder,
+                     const SaveOptions& options);
 // Returns the number of steps that were complete when the checkpoint was saved.
-uint64_t load_checkpoint(Client& client, const Path& folder, const Progress& progress);
+uint64_t load_checkpoint(Client& client, FileSystem& files, const Path& folder,
+                         const Progress& progress);
 
 }  // namespace plait::ps

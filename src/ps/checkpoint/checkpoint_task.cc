@@ -23,6 +23,8 @@ enum Section : uint8_t { kDeleted, kCandidates, kRows, kSections };
 // What saving and loading share: a pass over a list of row files, one buffer at a time.
 class RowFileTask : public CheckpointTask {
  public:
+  explicit RowFileTask(FileSystem& disk) : disk_(disk) {}
+
   uint64_t total_bytes() const final { return total_bytes_; }
 
   Reply proceed() final {
@@ -77,6 +79,7 @@ class RowFileTask : public CheckpointTask {
     return std::exchange(cursor_, {}).checksum;
   }
 
+  FileSystem& disk_;
   std::vector<Entry> files_;
   Cursor cursor_;
   std::vector<std::byte> buffer_;
@@ -89,8 +92,10 @@ class RowFileTask : public CheckpointTask {
 
 class SaveTask final : public RowFileTask {
  public:
-  SaveTask(TableSet& tables, size_t server, const Path& folder, const Manifest& manifest)
-      : tables_(tables), folder_(folder), id_(manifest.id) {
+  SaveTask(TableSet& tables, const ShardContext& context, const Path& folder,
+           const Manifest& manifest)
+      : RowFileTask(context.files), folder_(folder) {
+    const size_t server = context.partition.server;
     for (const SavedTable& table : manifest.tables) {
       const auto found = tables.shards.find(hash_text(table.name));
       if (found == tables.shards.end()) {
@@ -100,14 +105,8 @@ class SaveTask final : public RowFileTask {
       const bool delta = !table.layers.empty();
       const RowFile contents{delta ? shard.deleted.size() : 0, count(shard.candidates, delta),
                              count(shard.rows, delta)};
-      add_file({&shard, folder / table.file_name({id_}, server), contents, delta});
+      add_file({&shard, folder / table.file_name({manifest.id}, server), contents, delta});
     }
-  }
-
-  bool commit() override {
-    for (const Entry& entry : files_) entry.shard->mark_saved();
-    tables_.checkpoint_id = id_;
-    return false;
   }
 
  private:
@@ -125,7 +124,7 @@ class SaveTask final : public RowFileTask {
   }
 
   void transfer_some(Entry& entry) override {
-    if (!cursor_.file) cursor_.file = File::create(entry.path);
+    if (!cursor_.file) cursor_.file = File::create(disk_, entry.path);
     const Shard& shard = *entry.shard;
     const size_t size = record_bytes(shard);
     const RowMap& map = cursor_.section == kRows ? shard.rows : shard.candidates;
@@ -148,23 +147,24 @@ class SaveTask final : public RowFileTask {
 
   // The body is a list of RowFiles, as Writer::put_list() would write it.
   std::vector<std::byte> finish() override {
-    sync_folder(folder_);
+    disk_.sync_folder(folder_);
     Writer writer;
     writer.put(static_cast<uint32_t>(files_.size()));
     for (const Entry& entry : files_) writer.put(entry.contents);
     return {writer.bytes().begin(), writer.bytes().end()};
   }
 
-  TableSet& tables_;
   const Path folder_;
-  const uint64_t id_;
 };
 
 class LoadTask final : public RowFileTask {
  public:
   LoadTask(TableSet& tables, const ShardContext& context, const Path& folder,
            const Manifest& manifest)
-      : tables_(tables), partition_(context.partition), loaded_{{}, manifest.steps, manifest.id} {
+      : RowFileTask(context.files),
+        tables_(tables),
+        partition_(context.partition),
+        loaded_{{}, manifest.steps, manifest.id} {
     for (const auto& [id, live] : tables.shards) {
       if (!live->declared) continue;
       const SavedTable* const saved = manifest.find(live->name());
@@ -217,7 +217,7 @@ class LoadTask final : public RowFileTask {
   }
 
   void transfer_some(Entry& entry) override {
-    if (!cursor_.file) cursor_.file = File::open(entry.path);
+    if (!cursor_.file) cursor_.file = File::open(disk_, entry.path);
     const size_t size = record_bytes(*entry.shard);
     const std::array counts = {entry.contents.deleted, entry.contents.candidates,
                                entry.contents.rows};
@@ -256,7 +256,7 @@ class LoadTask final : public RowFileTask {
 
 std::unique_ptr<CheckpointTask> make_save_task(TableSet& tables, const ShardContext& context,
                                                const Path& folder, const Manifest& manifest) {
-  return std::make_unique<SaveTask>(tables, context.partition.server, folder, manifest);
+  return std::make_unique<SaveTask>(tables, context, folder, manifest);
 }
 
 std::unique_ptr<CheckpointTask> make_load_task(TableSet& tables, const ShardContext& context,

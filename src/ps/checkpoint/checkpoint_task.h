@@ -21,13 +21,14 @@ class CheckpointTask {
   // Writes or reads one portion, and returns the reply for the worker. Reply::value is the bytes
   // done so far. Reply::body is empty until the task has finished, and not empty from then on.
   virtual Reply proceed() = 0;
-  // Called once all servers have finished; until then the live tables are untouched. It never
-  // throws. A save marks the rows as saved, and returns false. A load replaces the live tables, and
-  // returns true.
-  virtual bool commit() = 0;
+  // Called once all servers have finished a load; until then the live tables are untouched. It
+  // replaces them and returns true, and never throws. A save has nothing to do here, and returns
+  // false: TableSet::mark_saved() commits it, also on a server that ran no task.
+  virtual bool commit() { return false; }
 };
 
-// `tables` must outlive these tasks. `context` says which of the servers this is (see shard.h).
+// `tables` must outlive these tasks. `context` says which of the servers this is, and has the
+// file system (see shard.h).
 
 // Writes this server's row file of each table in `manifest`, with `manifest.id` in the file's name.
 // If the manifest lists files of earlier saves ("layers") for a table, the new file has only the

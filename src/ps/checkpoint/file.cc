@@ -1,14 +1,8 @@
-// The system calls behind checkpoints and exports, and the CRC-32C of their contents. Reads, writes
-// and syncs block the calling thread. There is no shared state.
+// The atomic replacement of a file, and the CRC-32C of files' contents. There is no shared state.
 
 #include "ps/checkpoint/file.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <array>
-#include <cerrno>
 #include <cstring>
 
 #include "base/text.h"
@@ -74,77 +68,23 @@ uint32_t crc32c(uint32_t crc, Bytes bytes) {
   return ~crc;
 }
 
-File::File(Path path, int flags, const char* verb) : path_(std::move(path)) {
-  const int fd = ::open(path_.c_str(), flags | O_CLOEXEC, 0666);
-  if (fd < 0) fail(verb);
-  fd_ = Fd(fd);
-}
+AtomicFile::AtomicFile(Path path, Path draft, FileSystem& files)
+    : files_(files),
+      path_(std::move(path)),
+      draft_(std::move(draft)),
+      file_(File::create(files, draft_)) {}
 
-void File::fail(const char* verb) const {
-  const std::error_code code(errno, std::generic_category());
-  throw Error(str_format("cannot {} {}: {}", verb, quote(path_.native()), code.message()));
-}
-
-File File::open(const Path& path) {
-  File file(path, O_RDONLY | O_NONBLOCK, "read");  // Without O_NONBLOCK, opening a FIFO blocks.
-  struct stat status{};
-  if (::fstat(file.fd_.get(), &status) != 0) file.fail("read");
-  if (!S_ISREG(status.st_mode)) {
-    throw Error(str_format("cannot read {}: it is not a regular file", quote(path.native())));
-  }
-  return file;
-}
-
-File File::create(const Path& path) { return {path, O_WRONLY | O_CREAT | O_EXCL, "create"}; }
-
-uint64_t File::size_bytes() const {
-  struct stat status{};
-  if (::fstat(fd_.get(), &status) != 0) fail("read");
-  return status.st_size;
-}
-
-void File::read(uint64_t offset, std::span<std::byte> bytes) const {
-  for (size_t done = 0; done < bytes.size();) {
-    const ssize_t count = ::pread(fd_.get(), bytes.data() + done, bytes.size() - done,
-                                  static_cast<off_t>(offset + done));
-    if (count == 0) throw Error(quote(path_.native()) + " is damaged: it ends too soon");
-    if (count < 0 && errno != EINTR) fail("read");
-    if (count > 0) done += count;
+AtomicFile::~AtomicFile() {
+  try {
+    files_.remove(draft_);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a draft does no harm.
   }
 }
-
-void File::write(uint64_t offset, Bytes bytes) const {
-  for (size_t done = 0; done < bytes.size();) {
-    const ssize_t count = ::pwrite(fd_.get(), bytes.data() + done, bytes.size() - done,
-                                   static_cast<off_t>(offset + done));
-    if (count < 0 && errno != EINTR) fail("write");
-    if (count > 0) done += count;
-  }
-  ::sync_file_range(fd_.get(), static_cast<off_t>(offset), std::ssize(bytes),
-                    SYNC_FILE_RANGE_WRITE);
-}
-
-void File::sync() const {
-  if (::fsync(fd_.get()) != 0) fail("write");
-}
-
-AtomicFile::AtomicFile(Path path, Path draft)
-    : path_(std::move(path)), draft_(std::move(draft)), file_(File::create(draft_)) {}
-
-AtomicFile::~AtomicFile() { ::unlink(draft_.c_str()); }
 
 void AtomicFile::commit() const {
   file_.sync();
-  const std::string what = "cannot write " + quote(path_.native());
-  if (::rename(draft_.c_str(), path_.c_str()) != 0) throw_system_error(what);
-  sync_folder(path_.parent_path());
-}
-
-void sync_folder(const Path& folder) {
-  const std::string what = "cannot sync " + quote(folder.native());
-  const Fd fd = Fd::checked(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), what);
-  // Some network file systems cannot sync a folder, and report EINVAL.
-  if (::fsync(fd.get()) != 0 && errno != EINVAL) throw_system_error(what);
+  files_.rename(draft_, path_);
+  files_.sync_folder(path_.parent_path());
 }
 
 Path resolve(const Path& path) {

@@ -1,52 +1,43 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
+#include <memory>
 #include <span>
 
-#include "base/fd.h"
-#include "base/random.h"
 #include "base/wire.h"
+#include "ps/checkpoint/file_system.h"
 
 // Blocking file access for checkpoints and exports. There is no shared state, and each object is
 // used by one thread.
 
 namespace plait::ps {
 
-using Path = std::filesystem::path;
-
 // Extends the CRC-32C `crc` of earlier data by `bytes`. Start with 0.
 uint32_t crc32c(uint32_t crc, Bytes bytes);
 
-// An open file, read and written at explicit offsets. Every failure is an Error that names the
-// file.
+// An open file of a FileSystem, which describes these calls.
 class File {
  public:
-  // For reading. `path` must be a regular file.
-  static File open(const Path& path);
-  // For writing. `path` must not exist yet.
-  static File create(const Path& path);
+  static File open(FileSystem& files, const Path& path) { return File(files.open(path)); }
+  static File open(const Path& path) { return open(FileSystem::real(), path); }
+  static File create(FileSystem& files, const Path& path) { return File(files.create(path)); }
 
-  uint64_t size_bytes() const;
-  // Fills all of `bytes`, or throws.
-  void read(uint64_t offset, std::span<std::byte> bytes) const;
-  // Starts the write-back too, so that sync() has little left to do.
-  void write(uint64_t offset, Bytes bytes) const;
-  void sync() const;
+  uint64_t size_bytes() const { return handle_->size_bytes(); }
+  void read(uint64_t offset, std::span<std::byte> bytes) const { handle_->read(offset, bytes); }
+  void write(uint64_t offset, Bytes bytes) const { handle_->write(offset, bytes); }
+  void sync() const { handle_->sync(); }
 
  private:
-  File(Path path, int flags, const char* verb);
-  [[noreturn]] void fail(const char* verb) const;
+  explicit File(std::unique_ptr<FileSystem::Handle> handle) : handle_(std::move(handle)) {}
 
-  Path path_;
-  Fd fd_;
+  std::unique_ptr<FileSystem::Handle> handle_;
 };
 
 // Replaces `path` atomically: the file is written as `draft`, and commit() renames it. Without a
 // commit the draft is removed.
 class AtomicFile {
  public:
-  AtomicFile(Path path, Path draft);
+  AtomicFile(Path path, Path draft, FileSystem& files = FileSystem::real());
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
@@ -57,17 +48,16 @@ class AtomicFile {
   void commit() const;
 
  private:
+  FileSystem& files_;
   Path path_;
   Path draft_;
   File file_;
 };
 
-// Makes the folder's entries durable.
-void sync_folder(const Path& folder);
 // Makes a path absolute and resolves its links, so that it means the same on ranks with other
 // working folders. Throws ArgumentError.
 Path resolve(const Path& path);
-// For the names of files. Never 0.
-inline uint64_t random_id() { return random_value<uint64_t>() | 1; }
+// For the name of an export's draft.
+inline uint64_t random_id() { return FileSystem::real().random_id(); }
 
 }  // namespace plait::ps

@@ -105,8 +105,8 @@ Manifest Manifest::decode(Bytes bytes, const Path& folder) {
   }
 }
 
-Manifest Manifest::read(const Path& folder) {
-  const File file = File::open(folder / kManifestName);
+Manifest Manifest::read(FileSystem& files, const Path& folder) {
+  const File file = File::open(files, folder / kManifestName);
   std::vector<std::byte> bytes(std::min<uint64_t>(file.size_bytes(), kMaxManifestBytes));
   file.read(/*offset=*/0, bytes);
   return decode(bytes, folder);

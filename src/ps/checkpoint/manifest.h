@@ -44,7 +44,7 @@ struct SavedTable {
 
 struct Manifest {
   // Both throw an Error that names the file. decode() uses `folder` only for that.
-  static Manifest read(const Path& folder);
+  static Manifest read(FileSystem& files, const Path& folder);
   static Manifest decode(Bytes bytes, const Path& folder);
   std::vector<std::byte> encode() const;
 

@@ -9,6 +9,7 @@
 
 #include "base/failure.h"
 #include "plait/pool.h"
+#include "ps/checkpoint/file_system.h"
 #include "ps/row_kernels.h"
 #include "ps/store/deferred_update.h"
 #include "ps/store/recent_pulls.h"
@@ -20,7 +21,8 @@ namespace plait::ps {
 struct ShardContext {
   Pool& pool;  // The threads that work on rows. It must outlive the shards.
   const RowKernels& kernels;
-  Partition partition = {};  // Which server this is, and of how many.
+  Partition partition = {};                // Which server this is, and of how many.
+  FileSystem& files = FileSystem::real();  // For checkpoints.
 };
 
 // One server's rows of one table: it looks them up, creates, trains and evicts them. Only the
@@ -117,6 +119,12 @@ struct TableSet {
   std::map<uint64_t, std::unique_ptr<Shard>> shards;  // By table id, the hash of the name.
   uint64_t steps = 0;          // Completed steps, counted on from those of a loaded checkpoint.
   uint64_t checkpoint_id = 0;  // Of the checkpoint that was saved or loaded last.
+
+  // Commits a save: records that checkpoint `id` holds the current rows of all tables.
+  void mark_saved(uint64_t id) {
+    for (const auto& [table, shard] : shards) shard->mark_saved();
+    checkpoint_id = id;
+  }
 };
 
 }  // namespace plait::ps

@@ -32,7 +32,7 @@ Reply list(const TableSet& tables) {
   for (const auto& [table, shard] : tables.shards) {
     manifest.tables.push_back({shard->name(), shard->spec().shape, shard->updates});
   }
-  return {.body = manifest.encode()};
+  return {tables.checkpoint_id, manifest.encode()};
 }
 
 }  // namespace
@@ -100,6 +100,9 @@ Reply Store::execute(const Request& request, Bytes arguments) try {
     case Command::commit:
       Reader::require(task_ != nullptr);
       tables_replaced_ = task_->commit();
+      return {};
+    case Command::commit_save:
+      mark_saved(request.value);
       return {};
     default:
       throw Error("malformed message");
