@@ -6,12 +6,12 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "base/memory_limit.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "plait/error.h"
@@ -22,9 +22,7 @@ namespace {
 
 // Shared memory is charged only when touched, so an absurd size would end in the OOM killer.
 void refuse_more_than_the_host_has(size_t size_bytes) {
-  struct sysinfo host{};
-  if (::sysinfo(&host) != 0) return;
-  const uint64_t host_bytes = (uint64_t{host.totalram} + host.totalswap) * host.mem_unit;
+  const uint64_t host_bytes = host_memory_bytes();
   if (size_bytes > host_bytes) {
     throw ArgumentError(
         str_format("empty: the shape needs {} bytes, but this host has {} bytes of memory",

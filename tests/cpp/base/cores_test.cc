@@ -8,6 +8,8 @@
 #include <fstream>
 #include <thread>
 
+#include "base/memory_limit.h"
+
 namespace plait {
 namespace {
 
@@ -34,6 +36,35 @@ TEST_F(CpuQuota, IsTheTightestAlongAVersion2Path) {
   write("/sys/fs/cgroup/pods/a:b/cpu.max", "75000 50000");
   write("/sys/fs/cgroup/other/cpu.max", "1000 100000");
   EXPECT_EQ(cpu_quota(root), 1.5);
+}
+
+using MemoryLimits = CpuQuota;
+
+TEST_F(MemoryLimits, AreSharedOnlyWithTheProcessesInEachCgroup) {
+  EXPECT_EQ(tightest_memory_limit(std::vector{7, 0}, root).share_bytes(), host_memory_bytes() / 3);
+  write("/proc/self/mountinfo", "30 23 0:26 / /cg rw - cgroup2 cgroup2 rw");
+  write("/proc/self/cgroup", "0::/job/a");
+  write("/proc/7/cgroup", "0::/job/b");
+  write("/proc/8/cgroup", "0::/other");
+  write("/cg/job/memory.max", "9000");
+  write("/cg/job/memory.swap.max", "0");
+  write("/cg/job/a/memory.max", "max");
+  EXPECT_EQ(tightest_memory_limit({}, root).cgroup, root + "/cg/job");
+  write("/cg/job/a/memory.max", "4000");
+  write("/cg/job/a/memory.swap.max", "0");
+  EXPECT_EQ(tightest_memory_limit(std::vector{7, 8, 0}, root).share_bytes(), 4000);
+  EXPECT_EQ(tightest_memory_limit(std::vector{7, 7, 8}, root).share_bytes(), 3000);
+}
+
+TEST_F(MemoryLimits, AreReadFromTheVersion1Controller) {
+  write("/proc/self/mountinfo", "37 36 0:33 / /cg rw - cgroup cgroup rw,memory");
+  write("/proc/self/cgroup", "2:memory:/\n1:cpu:/y");
+  write("/proc/7/cgroup", "2:memory:/");
+  write("/cg/memory.limit_in_bytes", "9223372036854771712");
+  EXPECT_EQ(tightest_memory_limit({}, root).cgroup, "");
+  write("/cg/memory.limit_in_bytes", "5000");
+  write("/cg/memory.memsw.limit_in_bytes", "5000");
+  EXPECT_EQ(tightest_memory_limit(std::vector{7}, root).share_bytes(), 2500);
 }
 
 TEST_F(CpuQuota, FindsTheVersion1ControllerOfAContainer) {
