@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cmath>
+#include <filesystem>
 
 #include "base/text.h"
 #include "kernels/partials.h"
@@ -45,8 +47,10 @@ struct ElementType {
   std::vector<Value> (*read)(const File& file, uint64_t offset, size_t count);
 };
 
-constexpr std::array<ElementType<Key>, 2> kKeyTypes = {
-    {{"I64", 8, read_as<Key, int64_t>}, {"I32", 4, read_as<Key, int32_t>}}};
+constexpr std::array<ElementType<Key>, 4> kKeyTypes = {{{"I64", 8, read_as<Key, int64_t>},
+                                                        {"I32", 4, read_as<Key, int32_t>},
+                                                        {"U64", 8, read_as<Key, uint64_t>},
+                                                        {"U32", 4, read_as<Key, uint32_t>}}};
 constexpr std::array<ElementType<float>, 4> kWeightTypes = {
     {{"F32", 4, read_as<float, float>},
      {"F64", 8, read_as<float, double>},
@@ -129,6 +133,25 @@ std::pair<StoredTensor<Key>, StoredTensor<float>> check_file(const File& file, c
                          Failure::from(error).text));
 }
 
+// An export is written to its path with this ending, and then renamed.
+std::string draft_suffix(uint64_t id) { return '.' + to_hex(id) + ".draft"; }
+
+// Removes what killed exports to `path` have left. A draft that cannot be removed stays.
+void remove_export_drafts(const Path& path) {
+  namespace fs = std::filesystem;
+  const std::string target = path.filename();
+  std::error_code code;
+  for (fs::directory_iterator entry(path.parent_path(), code);
+       !code && entry != fs::directory_iterator(); entry.increment(code)) {
+    const std::string name = entry->path().filename();
+    if (name.size() != target.size() + draft_suffix(0).size()) continue;
+    uint64_t id = 0;
+    std::from_chars(&name[target.size() + 1], name.data() + name.size(), id, /*base=*/16);
+    if (std::error_code ignored; name == target + draft_suffix(id))
+      fs::remove(entry->path(), ignored);
+  }
+}
+
 }  // namespace
 
 void export_table(Client& client, const TableState& table, const Path& path,
@@ -139,7 +162,8 @@ void export_table(Client& client, const TableState& table, const Path& path,
   const size_t dim = table.spec.shape.dim;
   const uint64_t total_bytes = RowChunk::size_bytes(rows, dim);
 
-  const AtomicFile output(path, path.native() + '.' + to_hex(random_id()) + ".draft");
+  remove_export_drafts(path);
+  const AtomicFile output(path, path.native() + draft_suffix(random_id()));
   const File& file = output.file();
   const uint64_t keys_offset = SafetensorsHeader::write(file, table.name, rows, dim);
   const uint64_t weights_offset = keys_offset + rows * sizeof(Key);

@@ -9,7 +9,7 @@
 
 namespace plait::ps {
 
-// Replaces `path` atomically.
+// Replaces `path` atomically, and removes the drafts of earlier exports to it.
 void export_table(Client& client, const TableState& table, const Path& path,
                   const Progress& progress);
 // Checks the whole file before it changes a row.

@@ -18,8 +18,9 @@ struct SafetensorsHeader {
     std::vector<uint64_t> offsets;  // Its first byte and its end, counted from `data_offset`.
   };
 
-  // Throws Error unless the header is well formed, each tensor has two offsets, and the greatest
-  // offset is the end of the file. The error does not name the file.
+  // Throws Error unless the header is well formed, each tensor has two offsets, no two overlap,
+  // and the greatest offset is the end of the file. The error does not name the file. Memory and
+  // the error's length are bounded, whatever the file holds.
   static SafetensorsHeader read(const File& file);
   // Writes the header for `rows` keys followed by their weights, and returns the offset in the file
   // at which the keys belong. `table` is the table's name.
