@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
 from plait._errors import ArgumentError
+from plait._text import printable
 
 Report: TypeAlias = Callable[[int, int], object]
 ProgressOption: TypeAlias = bool | Report | None
@@ -45,5 +46,5 @@ def _bar(title: str, total_bytes: int) -> Iterator[Report]:
         progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
     with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task(title, total=total_bytes)
+        task = bar.add_task(printable(title), total=total_bytes)
         yield lambda done_bytes, _: bar.update(task, completed=done_bytes)

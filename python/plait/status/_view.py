@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from plait._text import printable
 from plait.status._model import Edge, Job, Rank
 from plait.status._stacks import Stack
 
@@ -17,7 +18,7 @@ _MAX_CYCLES = 4
 
 def _plain(text: object, style: str = "") -> Text:
     """Keeps names that users chose from acting as markup or as terminal control codes."""
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text)), style)
+    return Text(printable(str(text)), style)
 
 
 def _numbers(ranks: Sequence[int]) -> str:
