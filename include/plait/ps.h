@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -21,6 +22,9 @@
 namespace plait::ps {
 
 using Key = int64_t;
+
+// The key of a text: XXH64 of its bytes. It is the same on every machine and in every release.
+PLAIT_API Key hash_to_key(std::string_view text, int64_t seed = 0);
 
 enum class Layout : uint8_t {
   block,        // The first ranks serve, the next ones work.
@@ -43,19 +47,22 @@ struct JobOptions {
   std::optional<int> staleness = std::nullopt;  // For Mode::stale only; by default 1.
 };
 
+// `weight_decay` times a pushed row's weights is added to that row's gradient.
 struct SGD {
-  double lr = 1e-3;
+  double lr = 1e-3, weight_decay = 0;
 };
 struct Adagrad {
-  double lr = 1e-2, lr_decay = 0, initial_accumulator_value = 0, eps = 1e-10;
+  double lr = 1e-2, lr_decay = 0, initial_accumulator_value = 0, eps = 1e-10, weight_decay = 0;
 };
 // Adagrad with one accumulator a row, which sums the mean of the squared gradient.
 struct RowwiseAdagrad {
-  double lr = 1e-2, lr_decay = 0, initial_accumulator_value = 0, eps = 1e-10;
+  double lr = 1e-2, lr_decay = 0, initial_accumulator_value = 0, eps = 1e-10, weight_decay = 0;
 };
 // PyTorch's SparseAdam, with one step count for the table.
 struct Adam {
-  double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
+  double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, weight_decay = 0;
+  // As AdamW: the weights are multiplied by 1 - lr * weight_decay, and the gradient stays as it is.
+  bool decoupled_weight_decay = false;
 };
 // FTRL-Proximal.
 struct Ftrl {
@@ -87,6 +94,8 @@ struct TableOptions {
   int64_t admit_after = 1;
   // For the whole table. Each server may use an equal share.
   std::optional<int64_t> max_bytes = std::nullopt;
+  // With bfloat16, updates are rounded stochastically, by a function of the seed.
+  WeightType weight_type = WeightType::float32;
 };
 
 // A row is evicted if it is older than `max_age` or was pulled fewer than `min_count` times.

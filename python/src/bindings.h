@@ -65,6 +65,7 @@ void bind_work(nb::module_& module);
 void bind_pipeline(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_ps(nb::module_& module);
+void bind_ps_keys(nb::module_& module);
 void bind_collectives(nb::class_<PyGroup>& group);
 
 }  // namespace plait::python

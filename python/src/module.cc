@@ -168,6 +168,7 @@ NB_MODULE(_core, module) {
   bind_work(module);
   bind_group(module);
   bind_ps(module);
+  bind_ps_keys(module);
   bind_pipeline(module);
   bind_context(module);
   bind_pool(module);

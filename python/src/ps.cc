@@ -33,13 +33,13 @@ ps::Optimizer optimizer_of(const Choice& choice) {
   const std::vector<double>& v = choice.second;
   switch (choice.first) {
     case 0:
-      return ps::SGD{v.at(0)};
+      return ps::SGD{v.at(0), v.at(1)};
     case 1:
-      return ps::Adagrad{v.at(0), v.at(1), v.at(2), v.at(3)};
+      return ps::Adagrad{v.at(0), v.at(1), v.at(2), v.at(3), v.at(4)};
     case 2:
-      return ps::RowwiseAdagrad{v.at(0), v.at(1), v.at(2), v.at(3)};
+      return ps::RowwiseAdagrad{v.at(0), v.at(1), v.at(2), v.at(3), v.at(4)};
     case 3:
-      return ps::Adam{v.at(0), v.at(1), v.at(2), v.at(3)};
+      return ps::Adam{v.at(0), v.at(1), v.at(2), v.at(3), v.at(4), v.at(5) != 0};
     default:
       return ps::Ftrl{v.at(0), v.at(1), v.at(2), v.at(3)};
   }
@@ -82,9 +82,10 @@ PyJob open_job(const PyGroup& group, std::optional<int> servers, std::optional<i
 
 PyTable open_table(const PyJob& self, const std::string& name, int64_t dim, const Choice& optimizer,
                    const Choice& init, int64_t seed, std::optional<int64_t> rows,
-                   int64_t admit_after, std::optional<int64_t> max_bytes) {
+                   int64_t admit_after, std::optional<int64_t> max_bytes, uint8_t dtype) {
   const ps::TableOptions options{
-      dim, optimizer_of(optimizer), initializer_of(init), seed, rows, admit_after, max_bytes};
+      dim,       optimizer_of(optimizer), initializer_of(init), seed, rows, admit_after,
+      max_bytes, ps::WeightType{dtype}};
   return PyTable(without_gil([&] { return self->table(name, options); }));
 }
 
@@ -152,7 +153,8 @@ void bind_ps(nb::module_& module) {
       .def_static("open", open_job, nb::arg("group"), any("servers"), any("workers"),
                   nb::arg("layout"), nb::arg("mode"), any("staleness"))
       .def("table", open_table, nb::arg("name"), nb::arg("dim"), nb::arg("optimizer"),
-           nb::arg("init"), nb::arg("seed"), any("rows"), nb::arg("admit_after"), any("max_bytes"))
+           nb::arg("init"), nb::arg("seed"), any("rows"), nb::arg("admit_after"), any("max_bytes"),
+           nb::arg("dtype"))
       .def("roles", roles)
       .def("groups", groups)
       .def("save", save, path, nb::arg("delta"), progress)

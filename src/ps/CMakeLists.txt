@@ -4,6 +4,7 @@ plait_layer(ps USES runtime SOURCES
   checkpoint/safetensors.cc checkpoint/safetensors_header.cc
   client/client.cc client/client_rows.cc client/sharded_batch.cc
   server/gradient_sum.cc server/server.cc server/server_steps.cc server/server_waits.cc
+  text_keys.cc
   store/deferred_update.cc store/row_map.cc store/shard.cc store/store.cc)
 # These loops are vectorised by the compiler. A fused multiply-add would change the bits.
 set_source_files_properties(row_kernels.cc PROPERTIES COMPILE_OPTIONS

@@ -155,8 +155,18 @@ void JobCore::start(const Group& group, const JobOptions& options) {
   if (is_worker) client_.emplace(*channel_, kernels, options.mode, window);
   if (!is_server) return;
   const Partition partition{static_cast<size_t>(index), roles.servers.size()};
-  server_.emplace(*channel_, ShardContext{runtime_->stack().pool(), kernels, partition},
-                  options.mode, staleness);
+  ShardContext context{runtime_->stack().pool(), kernels, partition};
+  const Process& own = process_of(group, rank_);
+  for (const Rank server : roles.servers) {
+    const Process& other = process_of(group, server);
+    if (server == rank_) continue;
+    if (other.host_id == own.host_id) {
+      context.neighbours.push_back(other.pid);
+    } else if (other.machine == own.machine && own.machine != 0) {
+      context.neighbours.push_back(0);  // In another container, whose pids mean nothing here.
+    }
+  }
+  server_.emplace(*channel_, context, options.mode, staleness);
   if (options.layout == Layout::colocated) start_server_thread();
 }
 

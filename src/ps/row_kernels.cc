@@ -1,14 +1,16 @@
-// The arithmetic on one row of a table: optimiser updates, random initial weights and checked
-// copies. No state. The results must be the same bits on every instruction set, so CMakeLists.txt
-// compiles this file without fused multiply-adds.
+// The arithmetic on one row of a table: optimiser updates, random initial weights, conversions to
+// and from bfloat16, and checked copies. No state. The results must be the same bits on every
+// instruction set, so CMakeLists.txt compiles this file without fused multiply-adds.
 
 #include "ps/row_kernels.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
 #include <numbers>
+#include <span>
 
 namespace plait::ps {
 namespace {
@@ -75,6 +77,12 @@ PLAIT_LOOP void ftrl(UpdateParams u, float* __restrict weights, float* __restric
   }
 }
 
+// Row-wise Adagrad: adds a gradient's `squares` to the row's `sum`, and returns its rate for sgd().
+PLAIT_LOOP float rowwise_rate(const UpdateParams& u, float& sum, float squares, size_t dim) {
+  sum += squares * (u.scale * u.scale / static_cast<float>(dim));
+  return u.rate * u.scale / (std::sqrt(sum) + u.eps);
+}
+
 PLAIT_LOOP void update_row(const UpdateParams& u, float* row, const float* gradient, size_t dim) {
   switch (u.optimizer) {
     case OptimizerKind::sgd:
@@ -82,14 +90,15 @@ PLAIT_LOOP void update_row(const UpdateParams& u, float* row, const float* gradi
     case OptimizerKind::adagrad:
       return adagrad(u, row, row + dim, gradient, dim);
     case OptimizerKind::rowwise_adagrad:
-      row[dim] += sum_of_squares(gradient, dim) * (u.scale * u.scale / static_cast<float>(dim));
-      return sgd(row, gradient, dim, u.rate * u.scale / (std::sqrt(row[dim]) + u.eps));
+      return sgd(row, gradient, dim, rowwise_rate(u, row[dim], sum_of_squares(gradient, dim), dim));
     case OptimizerKind::adam:
       return adam(u, row, row + dim, row + 2 * dim, gradient, dim);
     case OptimizerKind::ftrl:
       return ftrl(u, row, row + dim, row + 2 * dim, gradient, dim);
   }
 }
+
+constexpr uint32_t kGoldenRatio = 0x9e3779b9U;
 
 // The finaliser of MurmurHash3.
 PLAIT_LOOP uint32_t mix(uint32_t bits) {
@@ -98,9 +107,120 @@ PLAIT_LOOP uint32_t mix(uint32_t bits) {
   return bits ^ (bits >> 16);
 }
 
+// The upper half of a float32. Rows are arrays of floats, hence may_alias.
+using BFloat16Bits [[gnu::may_alias]] = uint16_t;
+
+// Adds `increment`, which is below 2^16, to the lower half of a float32, and drops that half. From
+// the largest bfloat16 on it only drops, so that nothing becomes infinite and NaNs stay NaNs.
+PLAIT_LOOP uint32_t round_to_upper_half(float value, uint32_t increment) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const bool has_room = static_cast<int32_t>(bits & 0x7fffffffU) < 0x7f7f0000;
+  return (bits + (has_room ? increment : 0)) >> 16;
+}
+
+// Ties go to the even neighbour.
+PLAIT_LOOP uint32_t nearest_bfloat16(float value) {
+  return round_to_upper_half(value, 0x7fffU + (std::bit_cast<uint32_t>(value) >> 16 & 1));
+}
+
+PLAIT_LOOP void widen(const BFloat16Bits* __restrict from, float* __restrict to, size_t count) {
+  for (size_t i = 0; i < count; ++i) to[i] = std::bit_cast<float>(uint32_t{from[i]} << 16);
+}
+
+PLAIT_LOOP void narrow(const float* __restrict from, BFloat16Bits* __restrict to, size_t count) {
+  for (size_t i = 0; i < count; ++i) to[i] = nearest_bfloat16(from[i]);
+}
+
+// A uniform increment carries into the upper half with a probability in proportion to the lower
+// half, so the expected result is the float32. `first` is the column of `from[0]`.
+PLAIT_LOOP void narrow_stochastically(const float* __restrict from, BFloat16Bits* __restrict to,
+                                      size_t count, uint64_t seed, size_t first) {
+  uint32_t counter = static_cast<uint32_t>(seed) + static_cast<uint32_t>(first) * kGoldenRatio;
+  for (size_t i = 0; i < count; ++i, counter += kGoldenRatio) {
+    to[i] = round_to_upper_half(from[i], mix(counter) >> 16);
+  }
+}
+
+// bfloat16 weights and decayed gradients pass through the stack in blocks of this many columns. It
+// fixes the order of a sum, so changing it changes results.
+constexpr size_t kBlockColumns = 256;
+
+// Some consecutive columns of a row, in the form that the optimisers' loops take.
+template <bool kBFloat16>
+struct ColumnBlock {
+  // Widens the weights, and adds their decay to the gradient.
+  PLAIT_LOOP void load(const UpdateParams& u, float* row, const float* row_gradient, size_t first,
+                       size_t count) {
+    weights = kBFloat16 ? widened.data() : row + first;
+    gradient = row_gradient + first;
+    if (kBFloat16) widen(reinterpret_cast<BFloat16Bits*>(row) + first, widened.data(), count);
+    if (u.decay != 0) {
+      add_decay(u, weights, gradient, decayed.data(), count);
+      gradient = decayed.data();
+    }
+  }
+  PLAIT_LOOP static void add_decay(UpdateParams u, const float* __restrict from_weights,
+                                   const float* __restrict from, float* __restrict to,
+                                   size_t count) {
+    for (size_t i = 0; i < count; ++i) to[i] = from[i] * u.scale + u.decay * from_weights[i];
+  }
+
+  float* weights;
+  const float* gradient;
+  alignas(64) std::array<float, kBlockColumns> widened, decayed;
+};
+
+// update_row() with weight decay, or for bfloat16 weights.
+template <bool kBFloat16>
+PLAIT_LOOP void update_in_blocks(const UpdateParams& given, float* row, const float* gradient,
+                                 size_t dim, uint64_t rounding_seed) {
+  UpdateParams u = given;
+  if (u.decay != 0) u.scale = 1;  // A decayed gradient is scaled already.
+  float* const state = row + (kBFloat16 ? (dim + 1) / 2 : dim);
+  ColumnBlock<kBFloat16> block;
+  float rate = u.rate * u.scale;
+  if (u.optimizer == OptimizerKind::rowwise_adagrad) {
+    float sum = u.decay == 0 ? sum_of_squares(gradient, dim) : 0;
+    for (size_t first = 0; u.decay != 0 && first < dim; first += kBlockColumns) {
+      const size_t count = std::min(kBlockColumns, dim - first);
+      block.load(given, row, gradient, first, count);
+      sum += sum_of_squares(block.gradient, count);
+    }
+    rate = rowwise_rate(u, *state, sum, dim);
+  }
+  for (size_t first = 0; first < dim; first += kBlockColumns) {
+    const size_t count = std::min(kBlockColumns, dim - first);
+    block.load(given, row, gradient, first, count);
+    if (u.shrink != 1) {
+      for (float& weight : std::span(block.weights, count)) weight *= u.shrink;
+    }
+    if (u.optimizer == OptimizerKind::adagrad) {
+      adagrad(u, block.weights, state + first, block.gradient, count);
+    } else if (u.optimizer == OptimizerKind::adam) {
+      adam(u, block.weights, state + first, state + dim + first, block.gradient, count);
+    } else if (u.optimizer == OptimizerKind::ftrl) {
+      ftrl(u, block.weights, state + first, state + dim + first, block.gradient, count);
+    } else {
+      sgd(block.weights, block.gradient, count, rate);
+    }
+    if (kBFloat16) {
+      narrow_stochastically(block.weights, reinterpret_cast<BFloat16Bits*>(row) + first, count,
+                            rounding_seed, first);
+    }
+  }
+}
+
+PLAIT_LOOP void update_any_row(const UpdateParams& u, float* row, const float* gradient, size_t dim,
+                               uint64_t rounding_seed) {
+  if (u.weight_type == WeightType::bfloat16) {
+    return update_in_blocks<true>(u, row, gradient, dim, rounding_seed);
+  }
+  update_in_blocks<false>(u, row, gradient, dim, rounding_seed);
+}
+
 // Uniform in (-1, 1), and a pure function of the arguments.
 PLAIT_LOOP float random_uniform(uint64_t row_seed, uint32_t column) {
-  const uint32_t bits = mix(mix(static_cast<uint32_t>(row_seed) + column * 0x9e3779b9U) ^
+  const uint32_t bits = mix(mix(static_cast<uint32_t>(row_seed) + column * kGoldenRatio) ^
                             static_cast<uint32_t>(row_seed >> 32));
   return static_cast<float>((static_cast<int32_t>(bits) >> 7) | 1) * 0x1p-24F;
 }
@@ -130,20 +250,62 @@ PLAIT_LOOP float inverse_erf(float x) {
   return (w < 5 ? centre : tail) * x;
 }
 
-PLAIT_LOOP void initialize_row(const TableSpec& spec, uint64_t row_seed,
-                               float* __restrict weights) {
-  const uint32_t dim = spec.shape.dim;
+// Draws the initial weights of `count` columns from `first` on.
+PLAIT_LOOP void draw_weights(const TableSpec& spec, uint64_t row_seed, uint32_t first,
+                             uint32_t count, float* __restrict weights) {
   if (spec.distribution == Distribution::normal) {
     const auto mean = static_cast<float>(spec.init_first);
     const auto width = static_cast<float>(spec.init_second * std::numbers::sqrt2);
-    for (uint32_t i = 0; i < dim; ++i)
-      weights[i] = mean + width * inverse_erf(random_uniform(row_seed, i));
+    for (uint32_t i = 0; i < count; ++i)
+      weights[i] = mean + width * inverse_erf(random_uniform(row_seed, first + i));
   } else if (spec.distribution == Distribution::uniform) {
     const auto middle = static_cast<float>((spec.init_first + spec.init_second) / 2);
     const auto reach = static_cast<float>((spec.init_second - spec.init_first) / 2);
-    for (uint32_t i = 0; i < dim; ++i) weights[i] = middle + reach * random_uniform(row_seed, i);
+    for (uint32_t i = 0; i < count; ++i)
+      weights[i] = middle + reach * random_uniform(row_seed, first + i);
   } else {
-    std::fill_n(weights, dim, 0.0F);
+    std::fill_n(weights, count, 0.0F);
+  }
+}
+
+PLAIT_LOOP void initialize_weights(const TableSpec& spec, uint64_t row_seed, float* weights) {
+  draw_weights(spec, row_seed, 0, spec.shape.dim, weights);
+  if (spec.shape.weight_type == WeightType::float32) return;
+  for (float& weight : std::span(weights, spec.shape.dim)) {
+    weight = std::bit_cast<float>(nearest_bfloat16(weight) << 16);
+  }
+}
+
+// Zeroes what follows an odd number of bfloat16s, since checkpoints hold those bytes too.
+PLAIT_LOOP void clear_padding(BFloat16Bits* weights, size_t dim) {
+  if (dim % 2 != 0) weights[dim] = 0;
+}
+
+PLAIT_LOOP void initialize_bfloat16(const TableSpec& spec, uint64_t row_seed, float* row) {
+  auto* const stored = reinterpret_cast<BFloat16Bits*>(row);
+  alignas(64) std::array<float, kBlockColumns> block;
+  for (size_t first = 0; first < spec.shape.dim; first += kBlockColumns) {
+    const size_t count = std::min(kBlockColumns, spec.shape.dim - first);
+    draw_weights(spec, row_seed, first, count, block.data());
+    narrow(block.data(), stored + first, count);
+  }
+  clear_padding(stored, spec.shape.dim);
+}
+
+PLAIT_LOOP void read_row(const TableShape& shape, const float* row, float* weights) {
+  if (shape.weight_type == WeightType::float32) {
+    std::memcpy(weights, row, shape.dim * sizeof(float));
+  } else {
+    widen(reinterpret_cast<const BFloat16Bits*>(row), weights, shape.dim);
+  }
+}
+
+PLAIT_LOOP void write_row(const TableShape& shape, const float* weights, float* row) {
+  if (shape.weight_type == WeightType::float32) {
+    std::memcpy(row, weights, shape.dim * sizeof(float));
+  } else {
+    narrow(weights, reinterpret_cast<BFloat16Bits*>(row), shape.dim);
+    clear_padding(reinterpret_cast<BFloat16Bits*>(row), shape.dim);
   }
 }
 
@@ -161,21 +323,36 @@ PLAIT_LOOP bool write_checked(float* __restrict to, const float* __restrict from
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a name and an attribute.
-#define PLAIT_ROW_KERNELS(Name, attribute)                                                       \
-  struct Name {                                                                                  \
-    attribute static void update(const UpdateParams& u, float* row, const float* from,           \
-                                 size_t dim) {                                                   \
-      update_row(u, row, from, dim);                                                             \
-    }                                                                                            \
-    attribute static void initialize(const TableSpec& spec, uint64_t row_seed, float* weights) { \
-      initialize_row(spec, row_seed, weights);                                                   \
-    }                                                                                            \
-    attribute static bool copy(float* to, const float* from, size_t dim) {                       \
-      return write_checked<false>(to, from, dim);                                                \
-    }                                                                                            \
-    attribute static bool add(float* to, const float* from, size_t dim) {                        \
-      return write_checked<true>(to, from, dim);                                                 \
-    }                                                                                            \
+#define PLAIT_ROW_KERNELS(Name, attribute)                                                        \
+  struct Name {                                                                                   \
+    attribute static void update(const UpdateParams& u, float* row, const float* from,            \
+                                 size_t dim) {                                                    \
+      update_row(u, row, from, dim);                                                              \
+    }                                                                                             \
+    attribute static void update_any(const UpdateParams& u, float* row, const float* from,        \
+                                     size_t dim, uint64_t seed) {                                 \
+      update_any_row(u, row, from, dim, seed);                                                    \
+    }                                                                                             \
+    attribute static void initialize(const TableSpec& spec, uint64_t row_seed, float* weights) {  \
+      initialize_weights(spec, row_seed, weights);                                                \
+    }                                                                                             \
+    attribute static void initialize_stored(const TableSpec& spec, uint64_t row_seed,             \
+                                            float* row) {                                         \
+      if (spec.shape.weight_type == WeightType::float32) return initialize(spec, row_seed, row);  \
+      initialize_bfloat16(spec, row_seed, row);                                                   \
+    }                                                                                             \
+    attribute static void read_weights(const TableShape& shape, const float* row, float* to) {    \
+      read_row(shape, row, to);                                                                   \
+    }                                                                                             \
+    attribute static void write_weights(const TableShape& shape, const float* from, float* row) { \
+      write_row(shape, from, row);                                                                \
+    }                                                                                             \
+    attribute static bool copy(float* to, const float* from, size_t dim) {                        \
+      return write_checked<false>(to, from, dim);                                                 \
+    }                                                                                             \
+    attribute static bool add(float* to, const float* from, size_t dim) {                         \
+      return write_checked<true>(to, from, dim);                                                  \
+    }                                                                                             \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -186,7 +363,9 @@ PLAIT_ROW_KERNELS(Avx512, [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]])
 #endif
 
 template <typename Set>
-constexpr RowKernels kKernels{Set::update, Set::initialize, Set::copy, Set::add};
+constexpr RowKernels kKernels{
+    Set::update,       Set::update_any,    Set::initialize, Set::initialize_stored,
+    Set::read_weights, Set::write_weights, Set::copy,       Set::add};
 
 }  // namespace
 
@@ -195,7 +374,16 @@ UpdateParams UpdateParams::of(const TableSpec& spec, double lr, uint64_t number,
   const auto count = static_cast<double>(number);
   const auto make = [&](float rate, float eps, float first, float second) {
     const auto scale = static_cast<float>(gradient_scale);
-    return UpdateParams{spec.shape.optimizer, scale, rate, eps, first, second};
+    UpdateParams u{spec.shape.optimizer, scale, rate, eps, first, second};
+    if (spec.decoupled_weight_decay) {
+      u.shrink = static_cast<float>(1 - lr * spec.weight_decay);
+    } else {
+      u.decay = static_cast<float>(spec.weight_decay);
+    }
+    u.weight_type = spec.shape.weight_type;
+    u.plain = u.weight_type == WeightType::float32 && spec.weight_decay == 0;
+    u.number = number;
+    return u;
   };
   if (spec.shape.optimizer == OptimizerKind::ftrl)
     return make(1 / lr, spec.beta1, spec.l1, spec.l2);

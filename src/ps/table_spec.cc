@@ -55,7 +55,11 @@ void read_optimizer(const Checker& check, const Optimizer& optimizer, TableSpec&
   spec.shape.optimizer = static_cast<OptimizerKind>(optimizer.index());
   const auto read = [&]<typename Kind>(const Kind& given) {
     spec.lr = given.lr;
+    if constexpr (!std::is_same_v<Kind, Ftrl>) {
+      spec.weight_decay = check.not_negative("weight_decay", given.weight_decay);
+    }
     if constexpr (std::is_same_v<Kind, Adam>) {
+      spec.decoupled_weight_decay = given.decoupled_weight_decay && given.weight_decay != 0;
       spec.beta1 = check.fraction("the first beta", given.beta1);
       spec.beta2 = check.fraction("the second beta", given.beta2);
       spec.eps = check.positive("eps", given.eps);
@@ -100,7 +104,16 @@ std::string describe_optimizer(const TableSpec& spec) {
     text += ", initial_accumulator_value=" + exact(spec.initial_accumulator);
   }
   if (spec.eps != 0) text += ", eps=" + exact(spec.eps);
+  if (spec.weight_decay != 0) text += ", weight_decay=" + exact(spec.weight_decay);
+  if (spec.decoupled_weight_decay) text += ", decoupled_weight_decay=True";
   return text + ')';
+}
+
+// The options that fix a table's size.
+std::string describe_size(const TableShape& shape) {
+  return str_format("dim={}{}{}", shape.dim,
+                    shape.dense() ? str_format(", rows={}", shape.dense_rows) : "",
+                    shape.weight_type == WeightType::bfloat16 ? ", dtype=bfloat16" : "");
 }
 
 std::string describe_initializer(const TableSpec& spec) {
@@ -117,7 +130,7 @@ std::string title_of(const std::string& name) { return "table " + quote(name); }
 
 bool TableShape::valid() const {
   return dim >= 1 && dim <= kMaxDim && optimizer <= OptimizerKind::ftrl &&
-         dense_rows <= kMaxDenseRows;
+         dense_rows <= kMaxDenseRows && weight_type <= WeightType::bfloat16;
 }
 
 size_t TableShape::state_floats() const {
@@ -127,8 +140,7 @@ size_t TableShape::state_floats() const {
 }
 
 std::string TableShape::describe() const {
-  return str_format("dim={}{}, optimizer={}", dim,
-                    dense() ? str_format(", rows={}", dense_rows) : "",
+  return str_format("{}, optimizer={}", describe_size(*this),
                     kOptimizerNames[static_cast<size_t>(optimizer)]);
 }
 
@@ -140,6 +152,9 @@ TableSpec TableSpec::from(const std::string& name, const TableOptions& options) 
   const Checker check{name};
   TableSpec spec;
   spec.shape.dim = check.up_to("dim", options.dim, kMaxDim);
+  spec.shape.weight_type = options.weight_type;
+  check.require(options.weight_type <= WeightType::bfloat16, "weight_type",
+                static_cast<int>(options.weight_type), "be float32 or bfloat16");
   spec.seed = options.seed;
   spec.admit_after = check.up_to("admit_after", options.admit_after, kMaxCount);
   if (options.max_bytes) spec.max_bytes = check.up_to("max_bytes", *options.max_bytes, INT64_MAX);
@@ -159,8 +174,7 @@ void TableSpec::check_lr(const std::string& name, double rate) const {
 }
 
 std::string TableSpec::describe() const {
-  return str_format("dim={}{}, optimizer={}, init={}, seed={}{}{}", shape.dim,
-                    shape.dense() ? str_format(", rows={}", shape.dense_rows) : "",
+  return str_format("{}, optimizer={}, init={}, seed={}{}{}", describe_size(shape),
                     describe_optimizer(*this), describe_initializer(*this), seed,
                     admit_after != 1 ? str_format(", admit_after={}", admit_after) : "",
                     max_bytes != 0 ? str_format(", max_bytes={}", max_bytes) : "");

@@ -76,6 +76,8 @@ struct TableSpec {
   double init_first = 0, init_second = 0;  // Mean and deviation, or low and high.
   int64_t seed = 0;
   uint64_t max_bytes = 0;  // 0 is no limit.
+  bool decoupled_weight_decay = false;
+  std::array<uint8_t, 7> unused = {};
 
   // Both throw ArgumentError.
   static TableSpec from(const std::string& name, const TableOptions& options);

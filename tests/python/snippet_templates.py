@@ -262,6 +262,11 @@ TEMPLATES["parameter-server.md", "python"] = {
         SNIPPET
         assert job.is_server or (rows[0].mean() < -0.04 and os.listdir("checkpoint"))
     """),
+    "hash_keys(": Template("""
+        import plait
+        SNIPPET
+        assert keys.shape == (2, 2) and keys[0, 0] == keys[1, 1] != keys[0, 1]
+    """),
     "delta=True": Template("""
         import plait
         with plait.ps.init(layout="colocated") as job:

@@ -13,6 +13,7 @@ Example:
 """
 
 from plait.ps._job import Job, init
+from plait.ps._keys import hash_keys
 from plait.ps._options import SGD, Adagrad, Adam, Ftrl, Normal, RowwiseAdagrad, Uniform, Zeros
 from plait.ps._table import Prefetch, Table
 
@@ -28,5 +29,6 @@ __all__ = [
     "Table",
     "Uniform",
     "Zeros",
+    "hash_keys",
     "init",
 ]

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import reprlib
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -52,15 +53,47 @@ def is_tensor(value: Any) -> bool:
 
 
 def array(what: str, value: Any, dtype: type[np.generic]) -> NDArray[Any]:
-    """`value` as a contiguous array, copied only if needed. Only Python sequences change type."""
+    """`value` as a contiguous array, copied only if needed.
+
+    Any integers become int64, and those from 2**63 on keep their bits. Otherwise only Python
+    sequences change type.
+    """
     wanted = np.dtype(dtype)
     try:
         found = value if isinstance(value, np.ndarray) else _to_numpy(value, wanted)
     except (TypeError, ValueError, RuntimeError, BufferError, OverflowError) as error:
         raise ArgumentError(f"plait: {what} must be a CPU array of {wanted} ({error})") from None
     if found.dtype != wanted:
-        raise ArgumentError(f"plait: {what} must be {wanted}, not {found.dtype}")
+        if wanted != np.int64:
+            raise ArgumentError(f"plait: {what} must be {wanted}, not {found.dtype}")
+        found = _to_int64(what, found)
     return found if found.flags.c_contiguous and found.flags.aligned else found.copy(order="C")
+
+
+def _to_int64(what: str, found: NDArray[Any]) -> NDArray[np.int64]:
+    if found.dtype == np.uint64:
+        return found.view(np.int64)
+    if found.dtype.kind in "iu":
+        return found.astype(np.int64, order="C")
+    culprit = str(found.dtype)
+    if found.dtype.kind == "O":
+        items = found.ravel().tolist()
+        wrong = [item for item in items if not _fits_64_bits(item)]
+        if not wrong:
+            bits = np.array([int(item) % 2**64 for item in items], np.uint64)
+            return bits.view(np.int64).reshape(found.shape)
+        culprit = reprlib.repr(wrong[0])
+    is_text = found.size > 0 and isinstance(found.item(0), str | bytes)
+    advice = "; plait.ps.hash_keys() turns strings into keys" if is_text else ""
+    raise ArgumentError(
+        f"plait: {what} must be int64 or other integers of up to 64 bits, not {culprit}{advice}"
+    )
+
+
+def _fits_64_bits(item: object) -> bool:
+    if isinstance(item, bool) or not isinstance(item, int | np.integer):
+        return False
+    return -(2**63) <= int(item) < 2**64
 
 
 def _to_numpy(value: Any, wanted: np.dtype[Any]) -> NDArray[Any]:
@@ -75,4 +108,7 @@ def _to_numpy(value: Any, wanted: np.dtype[Any]) -> NDArray[Any]:
         if isinstance(value, list | tuple | range) and (floats or found.size == 0):
             with np.errstate(over="ignore"):
                 found = found.astype(wanted)
+        elif isinstance(value, list | tuple | range) and found.dtype.kind == "f":
+            # NumPy makes floats of signed and unsigned integers together, which loses bits.
+            found = np.asarray(value, dtype=object)
     return found

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from plait import _context, _core
 from plait._errors import ArgumentError, CancelledError, Error
 from plait.ps._arguments import PathLike, choice, integer, number, optional_integer, path_bytes
-from plait.ps._options import SGD, Initializer, Normal, Optimizer, flatten
+from plait.ps._options import DTYPES, SGD, Initializer, Normal, Optimizer, dtype_name, flatten
 from plait.ps._progress import ProgressOption, reporter
 from plait.ps._table import Table
 
@@ -71,6 +71,7 @@ class Job:
         rows: int | None = None,
         admit_after: int = 1,
         max_bytes: int | None = None,
+        dtype: object = "float32",
     ) -> Table:
         """Creates a table, or joins the one of this name.
 
@@ -83,6 +84,8 @@ class Job:
             rows: Makes the table dense: it has exactly the keys from 0 to rows - 1.
             admit_after: A key gets a row once this many pulls have held it.
             max_bytes: The memory that the table may use, shared equally by the servers.
+            dtype: How weights are stored: "float32" or "bfloat16", or such a type of torch or
+                NumPy. Pulls, pushes and the optimiser's state are float32 with both.
 
         Raises:
             MismatchError: The table exists with other options.
@@ -90,6 +93,7 @@ class Job:
         if not isinstance(name, str) or name.encode(errors="replace").decode() != name:
             raise ArgumentError(f"plait: a table's name must be text, not {name!r}")
         dim, rows = integer("dim", dim), optional_integer("rows", rows)
+        dtype = dtype_name(dtype)
         native = self._native.table(
             name,
             dim,
@@ -99,9 +103,10 @@ class Job:
             rows,
             integer("admit_after", admit_after),
             optional_integer("max_bytes", max_bytes),
+            DTYPES.index(dtype),
         )
         averaged_over = self.num_workers if self._mode == "sync" else None
-        return self._tables.setdefault(name, Table(native, name, dim, rows, averaged_over))
+        return self._tables.setdefault(name, Table(native, name, dim, rows, averaged_over, dtype))
 
     def step(self) -> None:
         """Ends this worker's step. Its later pulls see its earlier pushes.

@@ -3,15 +3,21 @@
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from plait._errors import ArgumentError
 from plait.ps._arguments import number
+
+DTYPES = ("float32", "bfloat16")  # In the order of WeightType.
 
 
 @dataclass(frozen=True)
 class SGD:
-    """torch.optim.SGD without momentum."""
+    """torch.optim.SGD without momentum. As in the other optimisers, only pushed rows decay."""
 
     lr: float = 1e-3
+    _: KW_ONLY
+    weight_decay: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Adagrad:
     lr_decay: float = 0.0
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
+    weight_decay: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,22 @@ class RowwiseAdagrad:
     lr_decay: float = 0.0
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
+    weight_decay: float = 0.0
 
 
 @dataclass(frozen=True)
 class Adam:
-    """torch.optim.SparseAdam, with one step count for the table."""
+    """torch.optim.SparseAdam, with one step count for the table.
+
+    Weight decay is torch.optim.Adam's, or with `decoupled_weight_decay` AdamW's.
+    """
 
     lr: float = 1e-3
     _: KW_ONLY
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
+    weight_decay: float = 0.0
+    decoupled_weight_decay: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,10 +104,22 @@ def flatten(name: str, option: Any, kinds: tuple[type, ...]) -> tuple[int, list[
     numbers = []
     for field in fields(kinds[index]):
         value = getattr(option, field.name)
-        if field.name != "betas":
+        if field.type is bool:
+            if not isinstance(value, bool | np.bool_):
+                raise ArgumentError(f"plait: {field.name} must be True or False, not {value!r}")
+            numbers.append(float(value))
+        elif field.name != "betas":
             numbers.append(number(field.name, value))
         elif isinstance(value, tuple | list) and len(value) == 2:
             numbers += [number("a beta", beta) for beta in value]
         else:
             raise ArgumentError(f"plait: betas must be two numbers, not {value!r}")
     return index, numbers
+
+
+def dtype_name(dtype: Any) -> str:
+    """The one of DTYPES that a name, or a type of torch or NumPy, stands for."""
+    name = (dtype.__name__ if isinstance(dtype, type) else str(dtype)).removeprefix("torch.")
+    if name not in DTYPES:
+        raise ArgumentError(f"plait: a table's dtype must be float32 or bfloat16, not {dtype!r}")
+    return name

@@ -44,6 +44,7 @@ class Table:
         name: Its name in the job.
         dim: The floats of a row.
         rows: Their number if the table is dense, else None.
+        dtype: How the servers store weights: "float32" or "bfloat16".
     """
 
     __module__ = "plait.ps"
@@ -55,11 +56,13 @@ class Table:
         dim: int,
         rows: int | None,
         averaged_over: int | None,
+        dtype: str,
     ) -> None:
         self._native = native
         self.name = name
         self.dim = dim
         self.rows = rows
+        self.dtype = dtype
         self._averaged_over = averaged_over  # The number of workers in sync mode, else None.
         self._accumulated: deque[_Batch] = deque()  # Pushed together by the next Job.step().
         self._unscaled: list[_Batch] | None = None  # A list inside _deferring_pushes().
@@ -68,8 +71,8 @@ class Table:
         """Returns the rows of `keys`, in the shape `keys.shape + (dim,)`.
 
         Args:
-            keys: int64, in any shape and with repeats. For a torch tensor the rows are one too, and
-                else a NumPy array. None means all rows of a dense table.
+            keys: Integers, in any shape and with repeats. For a torch tensor the rows are one too,
+                and else a NumPy array. None means all rows of a dense table.
             create: If false, nothing is stored or counted. Unknown keys give their initial rows.
         """
         checked = self._keys(keys)

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/memory_limit.h"
 #include "base/text.h"
 
 namespace plait::ps {
@@ -39,6 +40,21 @@ std::optional<Key> first_dense_key(const TableShape& shape, size_t server, size_
 // What one entry counts against the memory limit.
 size_t cost_bytes(const RowMap& map) { return map.stride_bytes() + RowMap::kIndexBytes; }
 
+// Memory is charged only when touched, so a dense shard that is too large would end in the OOM
+// killer. All shards of a dense table have the same size, to within a row.
+void require_memory(const std::string& name, size_t size_bytes, const ShardContext& context) {
+  if (size_bytes < (1 << 20)) return;  // Not worth reading the limits.
+  const MemoryLimit limit = tightest_memory_limit(context.neighbours);
+  if (size_bytes <= limit.share_bytes()) return;
+  throw ArgumentError(str_format(
+      "{} needs {} bytes {}, which has {} bytes of memory; use fewer rows or more hosts",
+      title_of(name), size_bytes * limit.shares,
+      limit.cgroup.empty() ? str_format("on the host of server {}", context.partition.server)
+                           : str_format("in the cgroup {} of server {}", quote(limit.cgroup),
+                                        context.partition.server),
+      limit.size_bytes));
+}
+
 }  // namespace
 
 Shard::Shard(std::string name, const TableSpec& spec, const ShardContext& context)
@@ -57,12 +73,10 @@ Shard::Shard(std::string name, const TableSpec& spec, const ShardContext& contex
                                    title_of(name_), RowMap::kMaxRows, count));
   }
   if (!fits(count * cost_bytes(rows))) throw ArgumentError(describe_limit());
+  require_memory(name_, count * rows.stride_bytes(), context);
   for (size_t i = 0; i < count; ++i) rows.insert(first + static_cast<Key>(i));
   context_.pool.parallel_for(count, rows_per_task(), [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) {
-      initial_weights(rows.at(i).key, rows.at(i).values());
-      reset_state(rows.at(i));
-    }
+    for (size_t i = begin; i < end; ++i) initialize(rows.at(i));
   });
 }
 
@@ -78,8 +92,18 @@ void Shard::initial_weights(Key key, float* weights) const {
   context_.kernels.initialize(spec_, hash_mix(seed_, static_cast<uint64_t>(key)), weights);
 }
 
+void Shard::initialize(Row& row) const {
+  const uint64_t row_seed = hash_mix(seed_, static_cast<uint64_t>(row.key));
+  context_.kernels.initialize_stored(spec_, row_seed, row.values());
+  reset_state(row);
+}
+
+void Shard::read_weights(Row& row, float* weights) const {
+  context_.kernels.read_weights(spec_.shape, row.values(), weights);
+}
+
 void Shard::reset_state(Row& row) const {
-  std::fill_n(row.values() + spec_.shape.dim, spec_.shape.state_floats(),
+  std::fill_n(row.values() + spec_.shape.weight_floats(), spec_.shape.state_floats(),
               static_cast<float>(spec_.initial_accumulator));
 }
 
@@ -158,10 +182,7 @@ void Shard::for_each_row(std::span<const Key> keys, size_t floats, Admit admit, 
   }
   context_.pool.parallel_for(new_rows_.size(), rows_per_task(), [&](size_t begin, size_t end) {
     for (const auto& [i, row] : std::span(new_rows_).subspan(begin, end - begin)) {
-      if (row != nullptr) {
-        initial_weights(row->key, row->values());
-        reset_state(*row);
-      }
+      if (row != nullptr) initialize(*row);
       body(i, row);
     }
   });
@@ -169,15 +190,18 @@ void Shard::for_each_row(std::span<const Key> keys, size_t floats, Admit admit, 
 
 size_t Shard::pull(std::span<const Key> keys, float* weights, bool create, uint64_t step) {
   const size_t dim = spec_.shape.dim;
+  const bool is_float32 = spec_.shape.weight_type == WeightType::float32;
   const uint32_t stamp = read_stamp(step);
   size_t refused = 0;
   hints_.assign(keys.size(), RowMap::kNoHint);
   for_each_row(
-      keys, dim, [&](Key key) { return create ? count_missing_key(key, stamp, refused) : nullptr; },
+      keys, spec_.shape.weight_floats(),
+      [&](Key key) { return create ? count_missing_key(key, stamp, refused) : nullptr; },
       [=, this](size_t i, Row* row) {
         if (row == nullptr) return initial_weights(keys[i], weights + i * dim);
         if (create) count_pull(*row, stamp);
-        std::memcpy(weights + i * dim, row->values(), dim * sizeof(float));
+        if (!is_float32) return read_weights(*row, weights + i * dim);
+        std::memcpy(weights + i * dim, row->values(), dim * sizeof(float));  // Saves a call.
       });
   if (create) recent_pulls_.remember(keys, hints_);
   return refused;
@@ -203,16 +227,29 @@ template <typename GradientOf>
 size_t Shard::apply(std::span<const Key> keys, GradientOf gradient_of, const UpdateParams& update,
                     uint64_t step) {
   const size_t dim = spec_.shape.dim;
-  const auto update_row = context_.kernels.update;
   size_t refused = 0;
-  for_each_row(
-      keys, spec_.shape.row_floats(),
-      [&](Key key) { return spec_.admit_after == 1 ? promote(key, refused) : nullptr; },
-      [=](size_t i, Row* row) {
-        if (row == nullptr) return;
-        mark_written(*row, step);
-        update_row(update, row->values(), gradient_of(i), dim);
-      });
+  // The kernel is chosen outside the loop, where a branch would cost plain updates 3%.
+  const auto update_rows = [&](auto update_row) {
+    for_each_row(
+        keys, spec_.shape.row_floats(),
+        [&](Key key) { return spec_.admit_after == 1 ? promote(key, refused) : nullptr; },
+        [=](size_t i, Row* row) {
+          if (row == nullptr) return;
+          mark_written(*row, step);
+          update_row(*row, gradient_of(i));
+        });
+  };
+  if (update.plain) {
+    update_rows([=, kernel = context_.kernels.update](Row& row, const float* gradient) {
+      kernel(update, row.values(), gradient, dim);
+    });
+  } else {
+    // Inverting the seed keeps these random numbers apart from those of initial weights.
+    const uint64_t seed = hash_mix(~seed_, update.number);
+    update_rows([=, kernel = context_.kernels.update_any](Row& row, const float* gradient) {
+      kernel(update, row.values(), gradient, dim, hash_mix(seed, static_cast<uint64_t>(row.key)));
+    });
+  }
   return refused;
 }
 
@@ -253,7 +290,7 @@ size_t Shard::assign(std::span<const Key> keys, const float* weights, uint64_t s
       [&](size_t i, Row* row) {
         if (row == nullptr) return;
         mark_written(*row, step);
-        std::memcpy(row->values(), weights + i * dim, dim * sizeof(float));
+        context_.kernels.write_weights(spec_.shape, weights + i * dim, row->values());
         reset_state(*row);
       });
   return refused;

@@ -21,6 +21,9 @@ struct ShardContext {
   Pool& pool;  // The threads that work on rows. It must outlive the shards.
   const RowKernels& kernels;
   Partition partition = {};  // Which server this is, and of how many.
+  // The pid of the server of each other shard that this machine holds of a table, or 0 where that
+  // is unknown. A server with several shards is listed for each. They compete for memory.
+  std::vector<int> neighbours = {};
 };
 
 // One server's rows of one table: it looks them up, creates, trains and evicts them. Only the
@@ -32,7 +35,8 @@ struct ShardContext {
 // limit.
 class Shard {
  public:
-  // Creates all rows of a dense table. Throws ArgumentError if they exceed the memory limit.
+  // Creates all rows of a dense table. Throws ArgumentError if they exceed the table's memory
+  // limit, or the memory of the host or a cgroup.
   Shard(std::string name, const TableSpec& spec, const ShardContext& context);
 
   const std::string& name() const { return name_; }
@@ -45,6 +49,8 @@ class Shard {
   // Writes `dim` weights for each key; a key without a row gives its initial weights. With
   // `create`, the pull is counted, and a key gets a row at its `admit_after`th pull.
   [[nodiscard]] size_t pull(std::span<const Key> keys, float* weights, bool create, uint64_t step);
+  // Writes the `dim` weights of one of `rows` as float32, however they are stored.
+  void read_weights(Row& row, float* weights) const;
   // A byte for each key, which is 1 if its weights may have changed since a pull in `step`.
   std::vector<std::byte> find_changed(std::span<const Key> keys, uint64_t step) const;
 
@@ -52,7 +58,8 @@ class Shard {
   UpdateParams begin_update(double gradient_scale);
   [[nodiscard]] size_t push(std::span<const Key> keys, const float* gradients,
                             const UpdateParams& update, uint64_t step);
-  // Overwrites weights, and resets their optimiser state.
+  // Overwrites weights, rounded to the nearest that can be stored, and resets their optimiser
+  // state.
   [[nodiscard]] size_t assign(std::span<const Key> keys, const float* weights, uint64_t step);
 
   // A push that is applied later, for a table without a memory limit. Until apply_deferred() has
@@ -95,6 +102,7 @@ class Shard {
   Row* count_missing_key(Key key, uint32_t stamp, size_t& refused);
   Row* promote(Key key, size_t& refused);
   void initial_weights(Key key, float* weights) const;
+  void initialize(Row& row) const;
   void reset_state(Row& row) const;
   size_t rows_per_task() const;
 

@@ -21,7 +21,7 @@ Reply read_rows(const Shard& shard, size_t first, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     Row& row = shard.rows.at(first + i);
     chunk.keys[i] = row.key;
-    std::copy_n(row.values(), dim, chunk.values + i * dim);
+    shard.read_weights(row, chunk.values + i * dim);
   }
   return reply;
 }

@@ -1,1 +1,1 @@
-plait_test(ps ps_test.cc)
+plait_test(ps ps_test.cc rows_test.cc)

@@ -1,7 +1,10 @@
 """Exporting and importing tables as safetensors files, checked against that library."""
 
+import contextlib
+import io
 import json
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import pytest
 import plait
 from plait import ps
 
-from .jobs import counter, on_workers, ones, spread
+from .jobs import counter, on_workers, ones, spread, status_bytes
 
 safetensors = pytest.importorskip("safetensors.numpy")
 ml_dtypes = pytest.importorskip("ml_dtypes")
@@ -48,9 +51,9 @@ def test_the_library_reads_an_export_and_another_table_imports_it(job, tmp_path)
 @on_workers(servers=2)
 def test_other_number_types_are_converted(job, tmp_path):
     table = counter(job, rows=3)
-    for dtype in (np.float16, ml_dtypes.bfloat16, np.float64):
+    for dtype, key_type in ((np.float16, "i4"), (ml_dtypes.bfloat16, "u4"), (np.float64, "u8")):
         weights = np.array([[0.1, -2], [6e-7, 65000], [0, -1e-5]]).astype(dtype)
-        tensors = {"weights": weights, "keys": np.array([2, 0, 1], np.int32), "more": np.ones(3)}
+        tensors = {"weights": weights, "keys": np.array([2, 0, 1], key_type), "more": np.ones(3)}
         safetensors.save_file(tensors, tmp_path / "t", metadata={"a": '"}\\'})
         table.import_safetensors(tmp_path / "t")
         np.testing.assert_array_equal(table.pull([2, 0, 1]), weights.astype(np.float32))
@@ -67,7 +70,16 @@ def test_a_wrong_file_is_refused_by_name_and_changes_no_row(job, tmp_path):
         return struct.pack("<Q", len(text)) + text
 
     huge = {"dtype": "I64", "shape": [2**61], "data_offsets": [0, 0]}
+
+    def at(**offsets):
+        return with_header({name: {"data_offsets": pair} for name, pair in offsets.items()})
+
     cases = [
+        (at(keys=[0, 8], weights=[0, 8]) + bytes(8), '"keys" and "weights" overlap'),
+        (at(a=[15, 24], empty=[9, 9], b=[8, 16], c=[0, 8]) + bytes(24), '"b" and "a" overlap'),
+        (at(keys=[8, 0]) + bytes(8), '"keys" ends before it starts'),
+        (at(keys=[0, 0, 0]), "has more than 2 numbers"),
+        (with_header({"keys": {"shape": [1] * 65}}), "has more than 64 numbers"),
         ({"weights": weights}, 'no tensor "keys"'),
         ({"keys": keys, "weights": weights[:3]}, r"shape \[3, 2\], not \[4, 2\]"),
         ({"keys": keys, "weights": weights.ravel()}, "1 dimensions, not 2"),
@@ -124,6 +136,50 @@ def test_a_header_beyond_the_formats_limit_is_refused_unread(job, tmp_path):
         file.truncate(8 + length)  # Sparse. Parsing these zeros would give another error.
     with pytest.raises(plait.Error, match="not a safetensors file"):
         counter(job).import_safetensors(path)
+
+
+@on_workers()
+def test_a_huge_header_gets_a_short_refusal_in_bounded_memory(job, tmp_path):
+    table, path = counter(job), tmp_path / "t"
+    many = b"".join(b'"%d":{},' % i for i in range(70_000))
+    for start, filler, message in [
+        (b'{"', b"a", "more than 4 MiB"),
+        (b'{"keys":{"dtype":"', b"a", "more than 4 MiB"),
+        (b'{"__metadata__":[', b"[],null,", "more than 4 MiB"),
+        (b'{"' + b"a" * 5000 + b'":', b" ", r'"a{80}"\.\.\. has more than 1024 bytes'),
+        (b"{" + many, b" ", "more than 65536 tensors"),
+    ]:
+        with path.open("wb") as file:
+            file.write(struct.pack("<Q", 90_000_000) + start + filler * (5_000_000 // len(filler)))
+            file.truncate(8 + 90_000_000)
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before = status_bytes("self", "VmRSS")
+        with pytest.raises(plait.Error, match=message) as raised:
+            table.import_safetensors(path)
+        assert status_bytes("self", "VmHWM") - before < 60 << 20
+        assert len(str(raised.value)) < len(str(path)) + 200
+
+
+@on_workers(layout="colocated")
+def test_an_export_removes_the_drafts_of_killed_ones_and_nothing_else(job, tmp_path):
+    table, drafts = counter(job, rows=3), set()
+    for name in "ttu":
+        table.export_safetensors(
+            tmp_path / name, progress=lambda *_: drafts.update(tmp_path.glob("*.draft"))
+        )
+    assert len(drafts) == 3
+    others = {tmp_path / name for name in ("t.draft", "t.notes-0123456789.draft", "t.1.draft")}
+    for path in drafts | others:
+        path.touch()  # As if each export had been killed.
+    table.export_safetensors(tmp_path / "t")
+    assert set(tmp_path.glob("*.draft")) == others | {d for d in drafts if d.name[0] == "u"}
+
+
+@on_workers(layout="colocated")
+def test_a_tables_name_stays_text_in_a_progress_bar(job, tmp_path):
+    with contextlib.redirect_stderr(io.StringIO()) as output:
+        counter(job, "\x1b[2J\x9b[b]", rows=1).export_safetensors(tmp_path / "t", progress=True)
+    assert r"Exporting \x1b[2J\x9b[b]" in output.getvalue()
 
 
 @on_workers()

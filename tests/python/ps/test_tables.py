@@ -1,6 +1,7 @@
 """A table's rows: keys, initial values, optimizers, admission, eviction and memory use."""
 
 import math
+import resource
 import threading
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import plait
 import ranks
 from plait import ps
 
-from .jobs import batch, counter, keys_of, on_workers, ones, run, spread
+from .jobs import batch, counter, keys_of, on_workers, ones, run, spread, status_bytes
 
 EXTREMES = keys_of(0, 1, -1, 2**63 - 1, -(2**63), 2**32, 2**32 + 1, -(2**32))
 OPTIMIZERS = [
@@ -19,6 +20,11 @@ OPTIMIZERS = [
     ps.Adagrad(0.1, lr_decay=0.1, initial_accumulator_value=0.5),
     ps.RowwiseAdagrad(0.1),
     ps.Adam(0.1),
+    ps.SGD(0.1, weight_decay=0.3),
+    ps.Adagrad(0.1, weight_decay=0.3),
+    ps.RowwiseAdagrad(0.1, weight_decay=0.3),
+    ps.Adam(0.1, weight_decay=0.3),
+    ps.Adam(0.1, weight_decay=0.3, decoupled_weight_decay=True),
     ps.Ftrl(0.5, l1=0.8, l2=0.1),
 ]
 
@@ -71,6 +77,10 @@ def test_initial_rows_have_their_distributions(job):
 
 def reference_update(optimizer, state, w, g, count):
     """One row's update in float64, as the papers give it."""
+    if getattr(optimizer, "decoupled_weight_decay", False):
+        w = w * (1 - optimizer.lr * optimizer.weight_decay)
+    else:
+        g = g + getattr(optimizer, "weight_decay", 0) * w
     if isinstance(optimizer, ps.SGD):
         return w - optimizer.lr * g
     if isinstance(optimizer, ps.Adagrad | ps.RowwiseAdagrad):
@@ -94,7 +104,7 @@ def reference_update(optimizer, state, w, g, count):
 def train_every_optimizer(job):
     results = []
     for number, optimizer in enumerate(OPTIMIZERS):
-        for dim in (1, 16, 53):
+        for dim in (1, 16, 309):
             table = job.table(f"{number}/{dim}", dim=dim, optimizer=optimizer, init=ps.Normal(0, 1))
             known = spread(range(60))
             weights = dict(zip(known, table.pull(known, create=False).astype(float), strict=True))
@@ -187,7 +197,7 @@ def test_a_wrong_call_is_refused_and_changes_no_row(job):
         (keys, good.T, "shape"),
         (keys, good.astype(np.float64), "must be float32, not float64"),
         (keys, good.astype(">f4"), "must be float32"),
-        (keys.astype(np.float32), good, "keys of table 'items' must be int64, not float32"),
+        (keys.astype(np.float32), good, "keys of table 'items' must be int64 .*, not float32"),
         ([2**64], good[:1], "must be int64"),
         (["a"], good[:1], "must be int64"),
         (None, good, "sparse, so it needs keys"),
@@ -215,6 +225,8 @@ def test_a_wrong_call_is_refused_and_changes_no_row(job):
         ({"optimizer": ps.Ftrl(0)}, "lr is 0, but must be more than 0"),
         ({"optimizer": ps.Adam(betas=(0.9, 1))}, "second beta is 1"),
         ({"optimizer": ps.Adagrad(eps=0)}, "eps is 0"),
+        ({"optimizer": ps.SGD(weight_decay=-1)}, "weight_decay is -1, but must be 0 or more"),
+        ({"optimizer": ps.Adam(decoupled_weight_decay=0.1)}, "must be True or False"),
         ({"init": ps.Uniform(1, 0)}, "at least low"),
         ({"init": ps.Normal(std="1")}, "std must be a number"),
         ({"rows": 5, "admit_after": 2}, "be 1 in a dense table"),
@@ -257,6 +269,19 @@ def test_dense_tables_share_the_interface(job):
                 table.pull([0, key])
         with pytest.raises(plait.ArgumentError, match="dense table keeps its rows"):
             table.evict(max_age=1)
+
+
+@on_workers(servers=3)
+def test_a_dense_table_beyond_the_memory_that_its_servers_share_is_refused_at_once(job):
+    for pid in job.pids[:3]:  # So that a server that tried would fail, and spare the machine.
+        most = status_bytes(pid, "VmSize") + (512 << 20)
+        resource.prlimit(pid, resource.RLIMIT_AS, (most, most))
+    sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    host_bytes = 1024 * (int(sizes["MemTotal:"]) + int(sizes["SwapTotal:"]))
+    for rows in (10**10, host_bytes * 3 // 2 // 4096):  # A third of the second would fit the host.
+        with pytest.raises(plait.ArgumentError, match=r'"huge" needs \d+ bytes .* bytes of memory'):
+            job.table("huge", dim=1024, rows=rows)
+    assert len(job.table("huge", dim=1024, rows=1000)) == 1000
 
 
 @on_workers(servers=2, workers=2)
@@ -325,11 +350,6 @@ def test_a_push_that_was_lost_is_reported_by_the_close_at_the_latest():
             job.close()
 
     run(work, mode="async")
-
-
-def status_bytes(pid, field):
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
 
 
 @on_workers()
