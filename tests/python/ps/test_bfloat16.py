@@ -89,3 +89,23 @@ def test_an_import_rounds_to_nearest_and_an_export_is_exact(job, tmp_path):
         table.export_safetensors(tmp_path / "out")
         found = safetensors.load_file(tmp_path / "out")
         np.testing.assert_array_equal(found["weights"], expected[found["keys"]], strict=True)
+
+
+def test_a_run_that_resumes_from_a_checkpoint_has_an_unbroken_runs_bits(tmp_path):
+    def first(job):
+        table = declare(job)
+        train(job, table, range(2))
+        job.save(tmp_path)
+        train(job, table, range(2, 4))
+        job.save(tmp_path, delta=True)
+        return train(job, table, range(4, 6))
+
+    def resumed(job):
+        job.load(tmp_path)
+        with pytest.raises(plait.MismatchError, match="dtype=bfloat16"):
+            job.table("items", dim=37, optimizer=ps.Adam(0.01))
+        return train(job, declare(job), range(4, 6))
+
+    (unbroken,) = run(first, servers=2)
+    (rows,) = run(resumed, layout="colocated")
+    assert rows.tobytes() == unbroken.tobytes()
