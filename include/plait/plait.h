@@ -1,6 +1,6 @@
 #pragma once
 
-// The public API, except for plait/pipeline.h and plait/ps.h.
+// The public API, except for plait/pipeline.h and the parameter server's plait/ps*.h.
 
 #include "plait/array.h"
 #include "plait/context.h"

@@ -45,6 +45,10 @@ struct JobOptions {
   Layout layout = Layout::block;
   Mode mode = Mode::sync;
   std::optional<int> staleness = std::nullopt;  // For Mode::stale only; by default 1.
+  // Each row is on this many servers, and the job goes on while one of them lives.
+  int replicas = 1;
+  // The job goes on without dead workers while this many are left. By default it needs all.
+  std::optional<int> min_workers = std::nullopt;
 };
 
 // `weight_decay` times a pushed row's weights is added to that row's gradient.
@@ -115,7 +119,7 @@ struct SaveOptions {
 };
 
 class JobCore;
-struct Pull;
+struct Transfer;
 struct TableState;
 
 // Rows that have been requested from the servers.
@@ -126,10 +130,26 @@ class PLAIT_API Prefetch {
 
  private:
   friend class Table;
-  Prefetch(std::shared_ptr<JobCore> core, std::shared_ptr<Pull> pull);
+  Prefetch(std::shared_ptr<JobCore> core, std::shared_ptr<Transfer> pull);
 
   std::shared_ptr<JobCore> core_;
-  std::shared_ptr<Pull> pull_;
+  std::shared_ptr<Transfer> pull_;
+};
+
+// Gradients that have been checked and copied, but not sent. Dropping them changes nothing.
+class PLAIT_API Gradients {
+ public:
+  // Multiplies them by `scale`, and sends them, once. In every mode they wait for this worker's
+  // next step, and all that wait for a step make one update of their table.
+  void send(float scale = 1) const;
+
+ private:
+  friend class Lookup;
+  friend class Table;
+  Gradients(std::shared_ptr<JobCore> core, std::shared_ptr<Transfer> push);
+
+  std::shared_ptr<JobCore> core_;
+  std::shared_ptr<Transfer> push_;
 };
 
 // A worker's handle to a table. Safe to use from any thread; a job's calls run one at a time.
@@ -146,6 +166,12 @@ class PLAIT_API Table {
   // Copies the gradients, `dim` for each key, and returns without waiting for the servers unless
   // they are far behind. Throws ArgumentError, having sent nothing, if one is not finite.
   void push(std::span<const Key> keys, std::span<const float> gradients) const;
+  // Checks and copies like push(), and sends nothing yet.
+  Gradients prepare(std::span<const Key> keys, std::span<const float> gradients) const;
+  // These two act on this worker's gradients that wait for its next step: all of them in sync mode,
+  // and else those from Gradients::send().
+  void discard() const;
+  void scale_gradients(double factor) const;
 
   // The rate that this worker declared or set last.
   double lr() const;
@@ -160,6 +186,7 @@ class PLAIT_API Table {
   void import_safetensors(const std::filesystem::path& path, const Progress& progress = {}) const;
 
  private:
+  friend class Collection;
   friend class Job;
   Table(std::shared_ptr<JobCore> core, std::shared_ptr<TableState> state);
 
@@ -171,13 +198,16 @@ class PLAIT_API Table {
 // its tables are gone it closes, or aborts if an exception is unwinding the stack.
 class PLAIT_API Job {
  public:
-  // Every member of `group` calls it, with equal options. Ranks below are those of `group`.
+  // Every member of `group` calls it, with equal options. Ranks below are those of `group`. A
+  // process that has joined to replace a server calls it too, on its context's world.
   explicit Job(const Group& group, const JobOptions& options = {});
 
   bool is_server() const;
   bool is_worker() const;
   bool is_idle() const { return !is_server() && !is_worker(); }
   bool is_first_worker() const { return is_worker() && index() == 0; }
+  // Whether this server has joined in the place of a lost one.
+  bool is_replacement() const;
   // Among the ranks of this role.
   int index() const;
   int num_servers() const { return static_cast<int>(server_ranks().size()); }
@@ -200,6 +230,14 @@ class PLAIT_API Job {
   Table table(const std::string& name, const TableOptions& options) const;
   // Ends this worker's step. Its later pulls see its earlier pushes.
   void step() const;
+  // Table::discard() for all tables, as for a batch that is skipped.
+  void discard() const;
+  // For each table, the 2-norm of the gradient that the next step would apply. In sync mode that is
+  // the mean over the workers, and all that have not closed call this. Else it is this worker's
+  // own.
+  std::vector<double> gradient_norms(std::span<const Table> tables) const;
+  // For a worker: the fewest complete copies that any row has now.
+  int copies() const;
   // This worker's steps, counted on from those of the checkpoint that it loaded last.
   uint64_t steps() const;
 

@@ -3,28 +3,18 @@
 
 #include "plait/ps.h"
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings.h"
+#include "ps_bindings.h"
 
 namespace plait::python {
 namespace {
 
 using PyJob = GilFreeHandle<ps::Job>;
-using PyTable = GilFreeHandle<ps::Table>;
 using PyPrefetch = GilFreeHandle<ps::Prefetch>;
-
-template <typename Element>
-using Flat = nb::ndarray<const Element, nb::c_contig, nb::device::cpu>;
-
-template <typename Element>
-std::span<const Element> span_of(const Flat<Element>& array) {
-  return {array.data(), array.size()};
-}
 
 // An alternative's index, and its fields in order.
 using Choice = std::pair<int, std::vector<double>>;
@@ -52,12 +42,6 @@ ps::Initializer initializer_of(const Choice& choice) {
   return ps::Zeros{};
 }
 
-nb::object export_rows(const Array& rows) {
-  const nb::capsule owner(new Array(rows),
-                          [](void* copy) noexcept { delete static_cast<Array*>(copy); });
-  return nb::cast(nb::ndarray<nb::numpy, float>(rows.data(), {rows.count()}, owner));
-}
-
 // Borrows `callback`.
 ps::Progress progress_of(nb::handle callback) {
   if (callback.is_none()) return nullptr;
@@ -75,8 +59,10 @@ void with_file(const nb::bytes& path, nb::handle callback, Function call) {
 }
 
 PyJob open_job(const PyGroup& group, std::optional<int> servers, std::optional<int> workers,
-               uint8_t layout, uint8_t mode, std::optional<int> staleness) {
-  const ps::JobOptions options{servers, workers, ps::Layout{layout}, ps::Mode{mode}, staleness};
+               uint8_t layout, uint8_t mode, std::optional<int> staleness, int replicas,
+               std::optional<int> min_workers) {
+  const ps::JobOptions options{servers,   workers,  ps::Layout{layout}, ps::Mode{mode},
+                               staleness, replicas, min_workers};
   return PyJob(without_gil([&] { return ps::Job(*group, options); }));
 }
 
@@ -125,6 +111,17 @@ void push(const PyTable& self, const Flat<int64_t>& keys, const Flat<float>& gra
   without_gil([&] { self->push(span_of(keys), span_of(gradients)); });
 }
 
+PyGradients prepare(const PyTable& self, const Flat<int64_t>& keys, const Flat<float>& gradients) {
+  return PyGradients(without_gil([&] { return self->prepare(span_of(keys), span_of(gradients)); }));
+}
+
+std::vector<double> gradient_norms(const PyJob& self, const std::vector<const PyTable*>& handles) {
+  std::vector<ps::Table> tables;
+  tables.reserve(handles.size());
+  for (const PyTable* const handle : handles) tables.push_back(**handle);
+  return without_gil([&] { return self->gradient_norms(tables); });
+}
+
 size_t evict(const PyTable& self, std::optional<int64_t> max_age,
              std::optional<int64_t> min_count) {
   return without_gil([&] { return self->evict({max_age, min_count}); });
@@ -138,10 +135,20 @@ void bind_ps(nb::module_& module) {
   nb::class_<PyPrefetch>(module, "PsPrefetch").def("wait", [](const PyPrefetch& self) {
     return export_rows(without_gil([&] { return self->wait(); }));
   });
+  nb::class_<PyGradients>(module, "PsGradients")
+      .def(
+          "send", [](const PyGradients& self, float scale) { self->send(scale); },
+          nb::arg("scale") = 1.0F, ReleaseGil());
   nb::class_<PyTable>(module, "PsTable")
       .def("pull", pull)
       .def("prefetch", prefetch)
       .def("push", push)
+      .def("prepare", prepare)
+      .def(
+          "discard", [](const PyTable& self) { self->discard(); }, ReleaseGil())
+      .def(
+          "scale_gradients",
+          [](const PyTable& self, double factor) { self->scale_gradients(factor); }, ReleaseGil())
       .def("evict", evict, any("max_age"), any("min_count"))
       .def("export_safetensors", on_file<&ps::Table::export_safetensors, PyTable>, path, progress)
       .def("import_safetensors", on_file<&ps::Table::import_safetensors, PyTable>, path, progress)
@@ -151,11 +158,18 @@ void bind_ps(nb::module_& module) {
       .def("size", [](const PyTable& self) { return self->size(); }, ReleaseGil());
   nb::class_<PyJob>(module, "PsJob")
       .def_static("open", open_job, nb::arg("group"), any("servers"), any("workers"),
-                  nb::arg("layout"), nb::arg("mode"), any("staleness"))
+                  nb::arg("layout"), nb::arg("mode"), any("staleness"), nb::arg("replicas"),
+                  any("min_workers"))
       .def("table", open_table, nb::arg("name"), nb::arg("dim"), nb::arg("optimizer"),
            nb::arg("init"), nb::arg("seed"), any("rows"), nb::arg("admit_after"), any("max_bytes"),
            nb::arg("dtype"))
       .def("roles", roles)
+      .def("is_replacement", [](const PyJob& self) { return self->is_replacement(); })
+      .def("gradient_norms", gradient_norms)
+      .def(
+          "copies", [](const PyJob& self) { return self->copies(); }, ReleaseGil())
+      .def(
+          "discard", [](const PyJob& self) { self->discard(); }, ReleaseGil())
       .def("groups", groups)
       .def("save", save, path, nb::arg("delta"), progress)
       .def("load", on_file<&ps::Job::load, PyJob>, path, progress)
@@ -172,6 +186,7 @@ void bind_ps(nb::module_& module) {
       .def(
           "close", [](const PyJob& self) { self->close(); }, ReleaseGil())
       .def("abort", [](const PyJob& self) { self->abort(); }, ReleaseGil());
+  bind_ps_collection(module);
 }
 
 }  // namespace plait::python

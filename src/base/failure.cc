@@ -39,6 +39,20 @@ Failure Failure::from(const std::exception& error) {
   return {kind_of(*own), std::string(text), own->ranks()};
 }
 
+Failure Failure::ending(const std::exception_ptr& cause, const std::string& call) {
+  try {
+    if (cause) std::rethrow_exception(cause);
+  } catch (const Error& error) {
+    return from(error);
+  } catch (const std::bad_alloc& error) {
+    return from(error);
+  } catch (const std::logic_error& error) {
+    return from(error);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt, whose what() may need the GIL.
+  }
+  return {Kind::cancelled, call + " was interrupted"};
+}
+
 Failure Failure::read(Reader& reader) {
   // The elements of a braced list are evaluated from left to right.
   return {reader.get<Kind>(), reader.get_text(), reader.get_list<Rank>()};

@@ -24,6 +24,8 @@ struct Failure {
 
   // For an exception that was caught inside Plait.
   static Failure from(const std::exception& error);
+  // For an exception that has ended `call`. It may be an interrupt, or null.
+  static Failure ending(const std::exception_ptr& cause, const std::string& call);
   // The wire format leaves out `prepared`, and cuts `text` to 32 KiB.
   static Failure read(Reader& reader);
   void write(Writer& writer) const;

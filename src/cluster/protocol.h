@@ -14,7 +14,7 @@ namespace plait {
 
 // Raise it with any change to a message, to the layout of a Workspace (a group's shared memory) or
 // to an algorithm. All ranks of a job must have the same version.
-inline constexpr uint32_t kProtocolVersion = 6;
+inline constexpr uint32_t kProtocolVersion = 7;
 
 inline constexpr size_t kMaxNameBytes = 1024;
 
@@ -30,7 +30,9 @@ inline constexpr GroupId kProbeGroup{3};
 // For `plait status` across hosts, and for the guard.
 inline constexpr GroupId kStatusGroup{4};
 inline constexpr GroupId kGuardGroup{5};
-inline constexpr GroupId kLastReservedGroup = kGuardGroup;
+// For the parameter server.
+inline constexpr GroupId kTableGroup{6};
+inline constexpr GroupId kLastReservedGroup = kTableGroup;
 
 // A kind's position is its number on the wire, and means nothing else: add new ones before
 // `kind_count`. `apply` and `refuse` keep their numbers and their first fields in every version, so
@@ -87,9 +89,10 @@ enum class MessageKind : uint32_t {
   packet,
   // Within a group, like `offer`.
   ready,
-  // To kStatusGroup and kGuardGroup.
+  // To kStatusGroup, kGuardGroup and kTableGroup.
   status,
   guard,
+  ps,
   kind_count,  // Not a kind.
 };
 
@@ -113,6 +116,7 @@ enum class MessageHandler : uint8_t {
   controller,
   status,
   guard,
+  ps,
 };
 
 // The dispatch table, indexed by kind.
@@ -139,6 +143,7 @@ inline constexpr auto kMessageHandlers = [] {
   route(MessageHandler::controller, rpc);
   route(MessageHandler::status, status);
   route(MessageHandler::guard, guard);
+  route(MessageHandler::ps, MessageKind::ps);
   return table;
 }();
 static_assert(std::count(kMessageHandlers.begin(), kMessageHandlers.end(), MessageHandler::none) ==

@@ -214,7 +214,7 @@ class Replacement {
         .timeout_seconds = world_.timeout().count(),
         .size = static_cast<int16_t>(world_.size()),
         .spans_hosts = settings_->address.port != 0 || roster.topology().host_count() > 1,
-        .replaces_worker = 1};
+        .purpose = JoinPurpose::worker};
     std::vector<Ip> reached;
     for (const auto& [rank, connection] : invited) {
       reached.push_back(Ip::local_end(connection.socket()).value_or(Ip()));

@@ -122,19 +122,8 @@ void GroupCore::on_error() {
 // Fails the group for all members, with the exception that is being handled.
 void GroupCore::give_up() noexcept {
   const std::exception_ptr cause = std::current_exception();  // Null if pthread_exit() unwinds.
-  services_.loop().locked_noexcept([&] {
-    try {
-      if (cause) std::rethrow_exception(cause);
-    } catch (const Error& error) {
-      return channel_.fail(Failure::from(error));
-    } catch (const std::bad_alloc& error) {
-      return channel_.fail(Failure::from(error));
-    } catch (const std::logic_error& error) {
-      return channel_.fail(Failure::from(error));
-    } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt, whose what() may need the GIL.
-    }
-    channel_.fail({Failure::Kind::cancelled, "a call on " + channel_.title() + " was interrupted"});
-  });
+  services_.loop().locked_noexcept(
+      [&] { channel_.fail(Failure::ending(cause, "a call on " + channel_.title())); });
 }
 
 // For an event loop that has failed: ends all calls here, tells no other member, and allocates

@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kMaxStaleness = 1000;
 // Back-pressure in async mode: how many of a worker's steps may be unacknowledged.
-constexpr uint64_t kAsyncWindow = 64;
+constexpr uint32_t kAsyncWindow = 64;
 
 std::string describe(const JobOptions& options) {
   constexpr std::array kLayouts = {"block", "interleaved", "colocated"};
@@ -26,17 +26,19 @@ std::string describe(const JobOptions& options) {
   const auto given = [](const char* name, std::optional<int> value) {
     return value ? str_format(", {}={}", name, *value) : "";
   };
-  return str_format("layout={}, mode={}{}{}{}", kLayouts.at(static_cast<size_t>(options.layout)),
+  const auto replicas = options.replicas != 1 ? std::optional(options.replicas) : std::nullopt;
+  return str_format("layout={}, mode={}{}{}{}{}{}",
+                    kLayouts.at(static_cast<size_t>(options.layout)),
                     kModes.at(static_cast<size_t>(options.mode)), given("servers", options.servers),
-                    given("workers", options.workers), given("staleness", options.staleness));
+                    given("workers", options.workers), given("staleness", options.staleness),
+                    given("replicas", replicas), given("min_workers", options.min_workers));
 }
 
-// How many steps a worker may be ahead of the slowest one. Nothing in async mode, which has no
-// limit.
-std::optional<uint64_t> staleness_of(const JobOptions& options) {
+// How many of a worker's steps may be unacknowledged.
+uint32_t window_of(const JobOptions& options) {
   if (options.mode != Mode::stale) {
     if (options.staleness) throw ArgumentError("ps.init: staleness is for the stale mode only");
-    return options.mode == Mode::sync ? std::optional<uint64_t>(0) : std::nullopt;
+    return options.mode == Mode::sync ? 0 : kAsyncWindow;
   }
   const int staleness = options.staleness.value_or(1);
   if (staleness >= 0 && staleness <= kMaxStaleness) return staleness;
@@ -44,9 +46,49 @@ std::optional<uint64_t> staleness_of(const JobOptions& options) {
       str_format("ps.init: staleness is {}, but must be from 0 to {}", staleness, kMaxStaleness));
 }
 
+Policy policy_of(const JobOptions& options, const Roles& roles) {
+  const auto servers = static_cast<int>(roles.servers.size());
+  if (options.replicas < 1 || options.replicas > std::min(servers, kMaxReplicas)) {
+    throw ArgumentError(str_format(
+        "ps.init: replicas is {}, but must be from 1 to {}, and at most the servers, which are {}",
+        options.replicas, kMaxReplicas, servers));
+  }
+  const auto workers = static_cast<int>(roles.workers.size());
+  const int min_workers = options.min_workers.value_or(workers);
+  if (min_workers < 1 || min_workers > workers) {
+    throw ArgumentError(
+        str_format("ps.init: min_workers is {}, but must be from 1 to the workers, which are {}",
+                   min_workers, workers));
+  }
+  return {options.mode, window_of(options), static_cast<uint32_t>(options.replicas),
+          static_cast<uint32_t>(min_workers)};
+}
+
 std::string ip_of(const Process& process) {
   const std::vector<Ip> ips = Endpoint::parse(process.network_address).ips;
   return ips.empty() ? process.host_name : ips.front().text();
+}
+
+// See ShardContext::neighbours.
+std::vector<int> neighbours_of(const Node& node) {
+  const std::shared_ptr<const ShardMap> map = node.map();
+  const std::shared_ptr<Link> link = node.link();
+  const Process& own = link->roster().self();
+  std::vector<int> pids;
+  for (size_t partition = 0; partition < map->partitions(); ++partition) {
+    for (const NodeId holder : map->chain(partition)) {
+      const std::optional<ProcessId> rank = link->rank_of(holder);
+      if (!rank) continue;
+      const Process& other = link->roster()[*rank];
+      if (other.host_id == own.host_id) {
+        pids.push_back(other.pid);
+      } else if (other.machine == own.machine && own.machine != 0) {
+        pids.push_back(0);  // In another container, whose pids mean nothing here.
+      }
+    }
+  }
+  pids.erase(std::ranges::find(pids, own.pid));  // The shard that asks.
+  return pids;
 }
 
 // How many of the sorted `ranks` are below `rank`.
@@ -55,6 +97,12 @@ int count_below(const std::vector<Rank>& ranks, Rank rank) {
 }
 
 }  // namespace
+
+Array to_array(const Buffer& floats, std::span<const int64_t> shape) {
+  Array array(floats.bytes().data(), DataType::float32, shape);
+  array.set_owner(floats.owner());
+  return array;
+}
 
 // The thread-safety analysis cannot tell that `core` and `core_` are the same object.
 JobCore::CallLock::CallLock(JobCore& core, const char* call) PLAIT_NO_THREAD_SAFETY_ANALYSIS
@@ -104,20 +152,32 @@ void JobCore::unlock() {
 }
 
 std::shared_ptr<JobCore> JobCore::join(const Group& group, const JobOptions& options) {
+  if (ps::is_replacement(group)) {
+    Group world = group;
+    const Welcome welcome = await_welcome(world);
+    if (welcome.options != describe(options)) {
+      GroupHandle::of(world).context()->close();  // So the job sees that the place is free again.
+      throw MismatchError(
+          str_format("ps.init: this replacement's options are not the job's\n  job: {}\n  here: {}",
+                     welcome.options, describe(options)));
+    }
+    std::shared_ptr<JobCore> core(new JobCore(world), destroy);
+    core->start_as_replacement(world, welcome);
+    return core;
+  }
   // Compare before validating, so that a wrong option on one rank leaves no other rank waiting.
   detail::require_agreement(group, "ps.init", describe(options));
-  std::shared_ptr<JobCore> core(new JobCore(group, options), destroy);
+  std::shared_ptr<JobCore> core(new JobCore(group), destroy);
   core->start(group, options);
   return core;
 }
 
-JobCore::JobCore(const Group& group, const JobOptions& options)
-    : roles(options, GroupHandle::of(group).channel().topology()),
+JobCore::JobCore(const Group& group)
+    : isa(Settings::from_environment().isa),
       runtime_(GroupHandle::of(group).runtime()),
       rank_(group.rank()),
       timeout_(group.timeout()) {
-  is_server = std::ranges::binary_search(roles.servers, rank_);
-  is_worker = std::ranges::binary_search(roles.workers, rank_);
+  roles.hosts = GroupHandle::of(group).channel().topology().host_count();
   for (Rank rank = 0; rank < group.size(); ++rank) {
     addresses.push_back(roles.hosts == 1 ? "127.0.0.1" : ip_of(process_of(group, rank)));
     pids.push_back(process_of(group, rank).pid);
@@ -125,55 +185,90 @@ JobCore::JobCore(const Group& group, const JobOptions& options)
 }
 
 void JobCore::start(const Group& group, const JobOptions& options) {
-  const std::optional<uint64_t> staleness = staleness_of(options);
-  const RowKernels& kernels = RowKernels::for_isa(Settings::from_environment().isa);
-  std::vector<Rank> active;  // The members of the job's own group: all servers and workers.
+  roles = Roles(options, GroupHandle::of(group).channel().topology());
+  const Policy policy = policy_of(options, roles);
+  is_server = std::ranges::binary_search(roles.servers, rank_);
+  is_worker = std::ranges::binary_search(roles.workers, rank_);
+  std::vector<Rank> active;  // The job's nodes: all servers and workers.
   std::ranges::set_union(roles.servers, roles.workers, std::back_inserter(active));
   if (!is_server && !is_worker) {
     index = rank_ - count_below(active, rank_);
     return;
   }
   index = count_below(is_server ? roles.servers : roles.workers, rank_);
-  {
-    const Loop::Lock access(runtime_->loop());
-    if (is_server) runtime_->stack().add_role(str_format("server {}", index));
-    if (is_worker) runtime_->stack().add_role(str_format("worker {}", index));
-  }
-  const auto to_members = [&](std::vector<Rank> ranks) {
-    for (Rank& rank : ranks) rank = count_below(active, rank);
-    return ranks;
+  const auto nodes_of = [&](const std::vector<Rank>& ranks) {
+    std::vector<NodeId> nodes;
+    nodes.reserve(ranks.size());
+    for (const Rank rank : ranks) nodes.emplace_back(count_below(active, rank));
+    return nodes;
   };
+  std::vector<uint64_t> hosts;
+  hosts.reserve(active.size());
+  for (const Rank rank : active) hosts.push_back(process_of(group, rank).host_id);
+  const auto map = std::make_shared<const ShardMap>(
+      policy, nodes_of(roles.servers), nodes_of(roles.workers),
+      GroupHandle::of(group).channel().ranks_of(roles.workers), hosts);
+
   if (is_server) server_group = group.subgroup(roles.servers, {"ps servers"});
   if (is_worker) worker_group = group.subgroup(roles.workers, {"ps workers"});
-  channel_.emplace(group.subgroup(active, {"ps"}), to_members(roles.servers),
-                   to_members(roles.workers));
-  if (options.layout == Layout::colocated) {
-    const Loop::Lock access(runtime_->loop());
-    channel_->core().channel().set_served_in_background();
+  std::optional<Group> members;
+  if (policy.replicas > 1 && group.takes_newcomers()) {
+    members = group.subgroup(active, {"ps members"});
   }
-  const uint64_t window = staleness.value_or(kAsyncWindow);
-  if (is_worker) client_.emplace(*channel_, kernels, options.mode, window);
-  if (!is_server) return;
-  const Partition partition{static_cast<size_t>(index), roles.servers.size()};
-  ShardContext context{runtime_->stack().pool(), kernels, partition};
-  const Process& own = process_of(group, rank_);
-  for (const Rank server : roles.servers) {
-    const Process& other = process_of(group, server);
-    if (server == rank_) continue;
-    if (other.host_id == own.host_id) {
-      context.neighbours.push_back(other.pid);
-    } else if (other.machine == own.machine && own.machine != 0) {
-      context.neighbours.push_back(0);  // In another container, whose pids mean nothing here.
+  const Group nodes = group.subgroup(active, {"ps"});
+  const auto key = static_cast<uint64_t>(GroupHandle::of(nodes).channel().id());
+  const std::shared_ptr<Link> link = make_link(nodes, key, /*generation=*/0, nodes_of(active));
+  start_roles(channel_.emplace(nodes, NodeId(count_below(active, rank_)), map, link));
+  if (members) {
+    const ScopedLock held(mutex_);
+    replacements_.emplace(*channel_, *members, Welcome{describe(options), *map});
+  }
+  if (is_server && options.layout == Layout::colocated) start_server_thread();
+}
+
+// Its ranks are those of the world that it has joined, with -1 for a role that nobody has there.
+void JobCore::start_as_replacement(const Group& world, const Welcome& welcome) {
+  const auto ranks_of = [&](const std::vector<NodeId>& nodes) {
+    std::vector<Rank> ranks;
+    for (const NodeId node : nodes) {
+      const auto found = std::ranges::find(welcome.nodes, node);
+      ranks.push_back(
+          found == welcome.nodes.end() ? -1 : static_cast<Rank>(found - welcome.nodes.begin()));
     }
-  }
-  server_.emplace(*channel_, context, options.mode, staleness);
-  if (options.layout == Layout::colocated) start_server_thread();
+    return ranks;
+  };
+  roles.servers = ranks_of(welcome.map.servers);
+  roles.workers = ranks_of(welcome.map.workers);
+  const NodeId self = welcome.nodes[rank_];
+  is_server = is_replacement = true;
+  index = static_cast<int>(welcome.map.server_index(self).value_or(0));
+  start_roles(channel_.emplace(std::nullopt, self, std::make_shared<const ShardMap>(welcome.map),
+                               make_link(world, welcome)));
+  const ScopedLock held(mutex_);
+  replacements_.emplace(*channel_, world, welcome);
+}
+
+void JobCore::start_roles(JobChannel& channel) {
+  runtime_->loop().locked(
+      [&] { add_roles(*runtime_, *channel.node().map(), channel.node().self()); });
+  const RowKernels& kernels = RowKernels::for_isa(isa);
+  if (is_worker) client_.emplace(channel, kernels, timeout_);
+  if (!is_server) return;
+  ShardContext shards{runtime_->stack().pool(), kernels};
+  shards.neighbours = neighbours_of(channel.node());
+  server_.emplace(channel, shards, timeout_);
+}
+
+BlockingClient& JobCore::require_client(const char* call) {
+  if (!client_ || !channel_) throw_wrong_role(call, "workers");
+  channel_->throw_if_failed();
+  return *client_;
 }
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): start() has made the channel and the server.
 void JobCore::start_server_thread() {
   const ScopedLock held(mutex_);
-  server_->set_caller_state(Server::CallerState::working);
+  server_->set_caller_state(BlockingServer::CallerState::working);
   server_thread_ = start_thread("plait-server", [this] {
     try {
       server_->run(/*until_barrier=*/false);
@@ -181,17 +276,13 @@ void JobCore::start_server_thread() {
       server_error_ = std::current_exception();  // For close(), if the job's failure lacks it.
     }
     server_ended_ = true;
-    channel_->loop().wakeup().notify(kLocalTopic);  // Wakes close_gracefully().
+    runtime_->loop().wakeup().notify(kLocalTopic);  // Wakes close_gracefully().
   });
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
 
-// The server's thread is still running here only if close() ran out of memory.
-JobCore::~JobCore() {
-  if (!server_ || !server_thread_.joinable()) return;
-  server_->set_caller_state(Server::CallerState::destroyed);
-  server_thread_.join();
-}
+// Threads are still running here only if close() ran out of memory.
+JobCore::~JobCore() PLAIT_NO_THREAD_SAFETY_ANALYSIS { stop_threads(); }
 
 // The deleter. It closes the job, after aborting it if an exception is unwinding the stack.
 void JobCore::destroy(JobCore* core) {
@@ -216,7 +307,6 @@ void JobCore::throw_wrong_role(const char* call, const char* role) const {
 void JobCore::set_timeout(Seconds timeout) {
   require_timeout(timeout);
   timeout_ = timeout;
-  if (channel_) channel_->group().set_timeout(timeout);
 }
 
 void JobCore::serve() {
@@ -228,10 +318,11 @@ void JobCore::serve() {
 void JobCore::barrier() {
   const CallLock call_lock(*this, "barrier()");
   if (client_) {
-    client_->as_call("barrier()", [](Client& client) {
-      client.run_jointly(std::string(kBarrierOperation), [] { return 0; });
+    require_client("barrier()").run("barrier()", [](Client& client) {
+      return client.run_jointly(std::string(kBarrierOperation), nullptr);
     });
-  } else if (server_ && !server_thread_.joinable() && !server_->run(/*until_barrier=*/true)) {
+  } else if (server_ && !server_thread_.joinable() && !server_->run(/*until_barrier=*/true) &&
+             server_group) {
     server_group->barrier();  // All workers have closed, so the servers synchronise by themselves.
   }
 }
@@ -261,19 +352,17 @@ void JobCore::close_gracefully() {
   channel_->throw_if_failed();
   std::exception_ptr lost_push;  // An error of an earlier push. It must not cut the serving short.
   try {
-    if (client_) client_->as_call("close()", [](Client& client) { client.close(); });
+    if (client_) client_->run("close()", [](Client& client) { return client.close(); });
   } catch (const Error&) {
-    if (channel_->group().error()) throw;
+    if (channel_->has_failed()) throw;
     lost_push = std::current_exception();
   }
   // Close the workers' group now, so that other workers' collectives fail rather than wait while
   // this rank only serves.
   if (worker_group) worker_group->close();
   if (server_ && server_thread_.joinable()) {
-    server_->set_caller_state(Server::CallerState::closing);
-    Loop::Waiter waiter(channel_->loop());
-    channel_->wait(waiter, [this] { return server_ended_.load(); }, kNever);
-    channel_->throw_if_failed();
+    server_->set_caller_state(BlockingServer::CallerState::closing);
+    await_server_thread();
     if (server_error_) std::rethrow_exception(server_error_);
   } else if (server_) {
     server_->run(/*until_barrier=*/false);
@@ -281,9 +370,29 @@ void JobCore::close_gracefully() {
   if (lost_push) std::rethrow_exception(lost_push);
 }
 
+// That thread reports whom it waits for. Ctrl-C fails the job.
+void JobCore::await_server_thread() {
+  Loop& loop = runtime_->loop();
+  try {
+    Loop::Waiter(loop).wait([this] { return server_ended_.load(); }, kNever,
+                            [&] { loop.pending().check_interrupt(); });
+  } catch (...) {
+    channel_->give_up();
+    throw;
+  }
+}
+
+void JobCore::stop_threads() {
+  if (server_thread_.joinable()) {
+    server_->set_caller_state(BlockingServer::CallerState::destroyed);
+    server_thread_.join();
+  }
+  replacements_.reset();
+}
+
 void JobCore::tear_down() {
-  channel_->group().close();  // This also ends the server's thread, if it still runs.
-  if (server_thread_.joinable()) server_thread_.join();
+  stop_threads();
+  channel_->close();
   server_.reset();
   if (server_group) server_group->close();
   if (worker_group) worker_group->close();

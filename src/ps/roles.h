@@ -12,6 +12,7 @@ namespace plait::ps {
 struct Roles {
   // Throws ArgumentError if the options do not fit the group of `topology`.
   Roles(const JobOptions& options, const Topology& topology);
+  Roles() = default;
 
   std::vector<Rank> servers;
   std::vector<Rank> workers;

@@ -1,15 +1,14 @@
 #pragma once
 
-#include <algorithm>
 #include <span>
 
 #include "base/arithmetic.h"
 #include "base/buffer_pool.h"
 #include "plait/ps.h"
 
-// How a batch of rows is cut up and laid out between a worker and a server. Chunks are small enough
-// to stay in the cache, and one side computes on a chunk while the other copies the next. Both
-// types are plain values without locks.
+// How the rows of a request are cut up and laid out between a worker and a server. Parts are small
+// enough to stay in the cache, and one side computes on a part while the other fills the next.
+// These are plain values without locks.
 
 namespace plait::ps {
 
@@ -27,47 +26,29 @@ struct RowChunk {
   Buffer buffer;
   std::span<Key> keys;
   float* values;
+  bool read_only = false;  // Another replica reads the memory, or the worker may send it again.
 };
 
-// The chunks of one request. Worker and server each compute them from the number of rows.
-class Chunking {
- public:
-  Chunking() = default;
-  Chunking(size_t rows, size_t dim)
-      : rows_(rows),
-        dim_(dim),
-        chunk_rows_(std::max(divide_up(kChunkBytes, RowChunk::size_bytes(1, dim)),
-                             divide_up(rows, kMaxChunks))) {}
-
-  size_t chunks() const { return divide_up(rows_, chunk_rows_); }
-  // A chunk's first row, and its number of rows.
-  size_t first(size_t chunk) const { return chunk * chunk_rows_; }
-  size_t count(size_t chunk) const { return std::min(chunk_rows_, rows_ - first(chunk)); }
-
-  // The buffer of a pull holds only weights, without gaps. of_pull() and of_push() return one
-  // chunk's slice of the whole buffer, `all`.
-  size_t pull_bytes() const { return rows_ * dim_ * sizeof(float); }
-  Buffer of_pull(const Buffer& all, size_t chunk) const {
-    return all.slice(first(chunk) * dim_ * sizeof(float), count(chunk) * dim_ * sizeof(float));
-  }
-  // The buffer of a push holds RowChunks at equal distances, each starting on a cache line.
-  size_t push_bytes() const {
-    return rows_ == 0 ? 0 : offset(chunks() - 1) + chunk_bytes(chunks() - 1);
-  }
-  size_t chunk_bytes(size_t chunk) const { return RowChunk::size_bytes(count(chunk), dim_); }
-  Buffer of_push(const Buffer& all, size_t chunk) const {
-    return all.slice(offset(chunk), chunk_bytes(chunk));
+// Some rows of one table. The body of a pull or a push starts with a list of these. That list, each
+// part's RowChunk and each part's pulled weights start on a cache line.
+struct Part {
+  static size_t padded(size_t size_bytes) { return round_up(size_bytes, kCacheLineBytes); }
+  static size_t list_bytes(size_t count) { return padded(count * sizeof(Part)); }
+  // The first `count` parts of `body`. Throws Error if it is too short.
+  static std::span<const Part> list_in(const Buffer& body, size_t count) {
+    Reader::require(count <= body.size_bytes() && list_bytes(count) <= body.size_bytes());
+    return {body.as<const Part>(), count};
   }
 
- private:
-  static constexpr size_t kChunkBytes = 240 << 10;
-  static constexpr size_t kMaxChunks = 256;
+  size_t weights_bytes(size_t dim) const { return padded(count * dim * sizeof(float)); }
+  size_t chunk_bytes(size_t dim) const { return padded(RowChunk::size_bytes(count, dim)); }
 
-  size_t offset(size_t chunk) const { return chunk * round_up(chunk_bytes(0), kCacheLineBytes); }
-
-  size_t rows_ = 0;
-  size_t dim_ = 0;
-  size_t chunk_rows_ = 1;
+  uint64_t table = 0;
+  uint32_t count = 0;
+  uint8_t is_first = 0;      // Of this table's parts in the worker's call.
+  uint8_t create = 0;        // Whether a pull may add rows.
+  uint8_t ends_message = 0;  // A pull's rows up to here are sent, or announced, together.
+  uint8_t unused = 0;
 };
 
 }  // namespace plait::ps

@@ -3,11 +3,11 @@
 #include <list>
 #include <optional>
 
-#include "ps/job_channel.h"
+#include "ps/net/peers.h"
 
 // A server on a worker's host writes a pull's rows into the worker's shared memory, and reads a
 // push's gradients from there. That saves the server two copies of each row. A push's memory is
-// "lent" for as long as the server may still read it.
+// "lent" for as long as a server may still read it.
 
 namespace plait::ps {
 
@@ -17,36 +17,48 @@ struct BatchBuffer {
   SharedBuffer shared = {};
 };
 
-// Allocates a worker's batch buffers, and tracks the lent ones. Callers hold the job's call lock
-// (in JobCore), which guards it and the Client that owns it. Servers return memory through an
-// atomic flag in that memory.
+// Allocates a worker's batch buffers, and tracks the lent ones. It belongs to the Client's thread.
+// Servers return memory through atomic flags in that memory.
 class SharedBatches {
  public:
-  // Borrows both arguments, which must outlive it.
-  SharedBatches(const JobChannel& channel, const BufferPool& private_buffers);
+  // Borrows its arguments. Batches of up to `max_private_bytes` always travel as messages.
+  SharedBatches(SharedMemory& memory, const Peers& peers, const BufferPool& private_buffers,
+                size_t max_private_bytes);
 
-  // The memory is shared if the batch is large and the server is on this host. The server has
-  // finished with it on announcing the last chunk.
-  BatchBuffer for_pull(size_t server, size_t size_bytes) const;
-  // Like for_pull(). But a server may keep gradients until the step is applied, so waiting for lent
-  // memory could deadlock. When too much is lent, this returns private memory instead.
-  BatchBuffer for_push(size_t server, size_t size_bytes);
-  // Keeps the shared memory of a push from being reused until the server returns it.
-  void lend(const BatchBuffer& push);
-  // Frees the buffers that servers have returned, and returns the size of those still lent.
-  size_t lent_bytes();
+  // Shared memory for a pull, if it is large and a replica is on this host. The server has finished
+  // with it on announcing the last part.
+  std::optional<BatchBuffer> for_pull(size_t partition, size_t size_bytes) const;
+  // Whether a push of `total_bytes` over all partitions should use shared memory for this one. A
+  // server may keep gradients until the step is applied, so waiting for lent memory could deadlock.
+  // When too much is lent, pushes use private memory instead.
+  bool shares_push(size_t partition, size_t total_bytes);
+  BatchBuffer for_push(size_t size_bytes, bool share) const;
+  // Call it once every replica has had the push. Keeps its memory until they have returned it.
+  void keep_while_lent(const Buffer& rows);
+  // Never reuses the memory that is in use now, since a server may still act on a request that has
+  // been sent again.
+  void retire_buffers();
+  // Frees the buffers that servers have returned.
+  void reclaim();
+  // The bytes of pushes that have been sent from shared memory, and not reclaimed.
+  size_t lent_bytes = 0;
 
  private:
-  const JobChannel& channel_;
+  BufferPool make_pool() const;
+  Buffer take_shared(size_t size_bytes) const;
+
+  SharedMemory& memory_;
+  const Peers& peers_;
   const BufferPool& private_buffers_;
-  const BufferPool shared_buffers_;
+  const size_t max_private_bytes_;
+  BufferPool shared_buffers_ = make_pool();
   std::list<Buffer> lent_;
-  size_t lent_bytes_ = 0;
 };
 
-// For a server: maps the lent memory of a push. It is returned to the worker when the last copy of
-// the Buffer is destroyed. Gives nothing if the worker's process has ended.
-std::optional<Buffer> borrow_push(const JobChannel& channel, MemberIndex worker,
-                                  SharedBuffer shared, size_t size_bytes);
+// For a server: maps the memory of a push, and marks it as held by `self`, which is holder number
+// `place` of the partition. It is returned when the last copy of the Buffer is destroyed. Gives
+// nothing if the worker's process has ended.
+std::optional<Buffer> borrow_push(SharedMemory& memory, NodeId worker, const Header& push,
+                                  NodeId self, size_t place);
 
 }  // namespace plait::ps

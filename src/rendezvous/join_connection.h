@@ -36,6 +36,13 @@ inline std::optional<Rank> launch_rank_of(uint64_t application) {
   return field == 0 ? std::nullopt : std::optional<Rank>(field - 1);
 }
 
+// What a newcomer is admitted as.
+enum class JoinPurpose : uint8_t {
+  member,
+  worker,  // Of a controller; see controller/replacement.h.
+  server,  // Of a parameter-server job; see ps/replacements.h.
+};
+
 // A newcomer's place in the grown job.
 struct JoinOffer {
   double forming_seconds = 0;  // How long the members wait for the grown job to form.
@@ -43,7 +50,7 @@ struct JoinOffer {
   Rank rank = 0;
   int16_t size = 0;
   uint8_t spans_hosts = 0;
-  uint8_t replaces_worker = 0;  // The offer is a controller's; see controller/replacement.h.
+  JoinPurpose purpose = JoinPurpose::member;
   std::array<char, BootstrapInfo::kMaxBytes> ticket{};  // Rank 0's, padded with zeros.
 
   std::string ticket_text() const { return {ticket.begin(), std::ranges::find(ticket, '\0')}; }

@@ -54,11 +54,13 @@ class ContextCore {
   // process's first context. Throws Error if the port for newcomers is taken.
   void take_newcomers(std::shared_ptr<const JoinSettings> settings,
                       std::shared_ptr<ContextCore> origin);
-  void mark_as_joined() { joined_ = true; }
+  void mark_as_joined(JoinPurpose purpose) { joined_as_ = purpose; }
 
   // Null if the job takes no newcomers.
   const std::shared_ptr<const JoinSettings>& join_settings() const { return join_settings_; }
-  bool joined() const { return joined_; }
+  // Nothing unless the process came to this runtime as a newcomer.
+  std::optional<JoinPurpose> joined_as() const { return joined_as_; }
+  bool joined() const { return joined_as_.has_value(); }
   static std::shared_ptr<ContextCore> origin_of(const std::shared_ptr<ContextCore>& context) {
     return context->origin_ ? context->origin_ : context;
   }
@@ -80,7 +82,7 @@ class ContextCore {
   std::atomic<bool> closed_;
   std::vector<std::weak_ptr<GroupCore>> groups_;
   std::shared_ptr<const JoinSettings> join_settings_;
-  bool joined_ = false;
+  std::optional<JoinPurpose> joined_as_;
   std::vector<std::weak_ptr<ContextCore>> grown_;
   std::optional<std::weak_ptr<GroupHandle>> latest_world_;
 };

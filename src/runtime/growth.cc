@@ -80,14 +80,15 @@ class Growth {
     return size_ > group_.size();
   }
 
-  Group form() {
+  Group form(JoinPurpose purpose) {
     const Roster& roster = handle_.channel().messenger().roster();
     const bool spans_hosts = settings_->address.port != 0 || roster.topology().host_count() > 1;
     const JoinOffer own{.forming_seconds = forming_time().count(),
                         .timeout_seconds = group_.timeout().count(),
                         .rank = group_.rank(),
                         .size = static_cast<int16_t>(size_),
-                        .spans_hosts = spans_hosts};
+                        .spans_hosts = spans_hosts,
+                        .purpose = purpose};
     const auto give_up = [&] {
       return group_.error() || std::ranges::any_of(invited_, [](const auto& invited) {
                return invited.second.has_ended();
@@ -200,26 +201,31 @@ Group Group::shrink(const std::vector<Rank>& exclude, const GroupOptions& option
 }
 
 Group Group::grow(const GroupOptions& options) const {
+  return plait::grow(*this, options, JoinPurpose::member);
+}
+
+Group grow(const Group& group, const GroupOptions& options, JoinPurpose purpose) {
   check_group_options(options);
-  require_join_settings(GroupHandle::of(*this), "grow");
+  require_join_settings(GroupHandle::of(group), "grow");
   GroupOptions shrink_options = options;
   bool is_forming = false;
   try {
-    Growth growth(*this, options);
+    Growth growth(group, options);
     is_forming = growth.gather();
-    if (is_forming) GroupHandle::of(*this).set_grown_world(growth.form());
+    if (is_forming) GroupHandle::of(group).set_grown_world(growth.form(purpose));
   } catch (const Error& error) {
     const Failure failure = Failure::from(error);
     using Kind = Failure::Kind;
     // After a mismatch in the first collective the group is intact.
     if (failure.kind == Kind::mismatch && !is_forming) throw;
-    if (is_forming) shrink_options.timeout = options.timeout.value_or(timeout()) + kClosingTime;
+    if (is_forming)
+      shrink_options.timeout = options.timeout.value_or(group.timeout()) + kClosingTime;
     const bool is_shared = failure.kind == Kind::peer || failure.kind == Kind::timeout ||
                            failure.kind == Kind::cancelled;
-    if (!is_shared || (is_forming && rank() == 0))
+    if (!is_shared || (is_forming && group.rank() == 0))
       warn("grow: no newcomer is admitted this time: " + failure.text);
   }
-  return replace(*this, /*exclude=*/{}, shrink_options);
+  return replace(group, /*exclude=*/{}, shrink_options);
 }
 
 Group Group::rejoin(std::optional<Seconds> timeout) const {

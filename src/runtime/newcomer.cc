@@ -132,13 +132,13 @@ class Newcomer {
                                      {.give_up = [&] { return admitted.connection.has_ended(); }},
                                      [&](const std::string&) { return offer.ticket_text(); });
       const Seconds confirming_time(kFormingTimesToConfirm * offer.forming_seconds);
-      if (offer.replaces_worker != 0) {
+      if (offer.purpose == JoinPurpose::worker) {
         prepare_workers(world, offer);
         await_controller(world, confirming_time);
       } else {
         world.barrier({.timeout = confirming_time});
       }
-      GroupHandle::of(world).context()->mark_as_joined();
+      GroupHandle::of(world).context()->mark_as_joined(offer.purpose);
       return world;
     } catch (const ArgumentError&) {
       throw;

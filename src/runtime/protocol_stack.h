@@ -9,6 +9,7 @@
 
 #include "base/trace.h"
 #include "cluster/admission/admission.h"
+#include "cluster/keyed_mailbox.h"
 #include "cluster/liveness/wait_probe.h"
 #include "controller/rpc/controller_rpc.h"
 #include "group/group_core.h"
@@ -93,6 +94,7 @@ class ProtocolStack {
   Trace& trace() { return trace_; }
   ClusterSync& cluster_sync() { return cluster_sync_; }
   ControllerRpc& controller_rpc() { return controller_rpc_; }
+  KeyedMailbox& table_mailbox() { return table_mailbox_; }
   std::atomic<bool>& in_cluster_sync() { return in_cluster_sync_; }
   // Needs no lock, but a world that has formed.
   Pool& pool() { return *pool_; }
@@ -123,6 +125,7 @@ class ProtocolStack {
   WaitProbe wait_probe_{messenger_};
   ClusterSync cluster_sync_{messenger_};
   ControllerRpc controller_rpc_{messenger_};
+  KeyedMailbox table_mailbox_{messenger_, kTableGroup, MessageKind::ps};
   std::atomic<bool> in_cluster_sync_{false};  // A thread is in Context::cluster_sync().
   std::optional<Admission> admission_;
   // Made once the roster tells how many ranks share this host.

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+from collections.abc import Iterable
 from typing import Literal, get_args
 
 from plait import _context, _core
@@ -26,6 +27,7 @@ class Job:
         is_server: With the colocated layout, `is_worker` is true as well.
         is_worker: Whether this rank may use tables.
         is_idle: Whether it has neither role.
+        is_replacement: Whether it is a server that has joined in the place of a lost one.
         is_first_worker: Whether it is the worker with index 0.
         index: Its place among the ranks of its role, from 0.
         num_servers, num_workers, num_hosts: The job's totals.
@@ -50,6 +52,7 @@ class Job:
             self.addresses,
             self.pids,
         ) = native.roles()
+        self.is_replacement = native.is_replacement()
         self.is_idle = not self.is_server and not self.is_worker
         self.is_first_worker = self.is_worker and self.index == 0
         self.num_servers = len(self.server_ranks)
@@ -116,6 +119,30 @@ class Job:
         for table in list(self._tables.values()):
             table._push_accumulated()
         self._native.step()
+
+    def discard(self) -> None:
+        """Drops this worker's gradients that wait for its next step, as for a skipped batch.
+
+        Those are all in sync mode. In the other modes they are the layers', since push() is applied
+        at once.
+        """
+        self._native.discard()
+
+    def gradient_norms(self, tables: Iterable[Table]) -> list[float]:
+        """For each table, the 2-norm of the gradient that the next step would apply.
+
+        In sync mode that is the mean over the workers, and every open worker calls this. In the
+        other modes it is this worker's own.
+        """
+        tables = list(tables)
+        for table in tables:
+            if not isinstance(table, Table):
+                raise ArgumentError(f"plait: gradient_norms takes tables, not {table!r}")
+        return self._native.gradient_norms([table._native for table in tables])
+
+    def copies(self) -> int:
+        """Asks the servers for the fewest complete copies that any row has now. For workers."""
+        return self._native.copies()
 
     @property
     def steps(self) -> int:
@@ -193,6 +220,8 @@ def init(
     layout: _Layout = "block",
     mode: _Mode = "sync",
     staleness: int | None = None,
+    replicas: int = 1,
+    min_workers: int | None = None,
     group: _core.Group | None = None,
 ) -> Job:
     """Gives each rank its role. All ranks call it, with equal arguments.
@@ -205,6 +234,9 @@ def init(
         mode: "sync": a step's gradients are averaged over the workers and applied once. "stale":
             each push is applied as it comes. "async": the same, with no bound on staleness.
         staleness: For "stale", the steps that a worker may be ahead of the slowest. By default 1.
+        replicas: How many servers hold each row. The job goes on while one of them lives.
+        min_workers: The job goes on without dead workers while this many are left. By default it
+            needs all.
         group: The job's ranks. By default the world of plait.init().
     """
     options = (
@@ -213,6 +245,8 @@ def init(
         choice("layout", layout, get_args(_Layout)),
         choice("mode", mode, get_args(_Mode)),
         optional_integer("staleness", staleness, 32),
+        integer("replicas", replicas, 32),
+        optional_integer("min_workers", min_workers, 32),
     )
     if group is None:
         group = _context.default_world()

@@ -101,6 +101,14 @@ class Table:
         """
         self._native.push(*self._batch(keys, gradients))
 
+    def discard(self) -> None:
+        """Job.discard() for this table alone."""
+        self._native.discard()
+
+    def scale_gradients(self, factor: float) -> None:
+        """Multiplies this worker's gradients that wait for its next step."""
+        self._native.scale_gradients(number("factor", factor))
+
     @property
     def lr(self) -> float:
         """The learning rate. Setting it changes it for all workers, from the open step on."""

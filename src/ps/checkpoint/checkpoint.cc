@@ -18,19 +18,19 @@ namespace {
 
 // Starts a CheckpointTask on every server, and drives them all to their end. Returns the servers'
 // last replies. A reply's value is the bytes done, and it has a body once that task has finished.
-std::vector<Reply> run_tasks(Client& client, Command begin, const Path& folder,
-                             const Manifest& manifest, const Progress& progress) {
+Coroutine<std::vector<Reply>> run_tasks(Client& client, Command begin, const Path& folder,
+                                        const Manifest& manifest, const Progress& progress) {
   Writer arguments;
   arguments.put_text(folder.native()).put_list(manifest.encode());
-  const uint64_t total_bytes = client.request_sum({begin}, arguments.bytes());
+  const uint64_t total_bytes = co_await client.request_sum({begin}, arguments.bytes());
   if (progress) progress(0, total_bytes);
   while (true) {
-    std::vector<Reply> replies = client.request_all({Command::proceed});
+    std::vector<Reply> replies = co_await client.request_all({Command::proceed});
     uint64_t done_bytes = 0;
     for (const Reply& reply : replies) done_bytes += reply.value;
     if (progress) progress(done_bytes, total_bytes);
     const auto is_done = [](const Reply& reply) { return !reply.body.empty(); };
-    if (std::ranges::all_of(replies, is_done)) return replies;
+    if (std::ranges::all_of(replies, is_done)) co_return replies;
   }
 }
 
@@ -105,10 +105,10 @@ void inherit_layers(FileSystem& files, const Path& folder, const std::vector<Rep
 }
 
 // Has the servers write the row files, and then commits the save by replacing the manifest.
-void write_checkpoint(Client& client, FileSystem& files, const Path& folder, Manifest& manifest,
+Task write_checkpoint(Client& client, FileSystem& files, const Path& folder, Manifest& manifest,
                       const Progress& progress) {
   const std::vector<Reply> replies =
-      run_tasks(client, Command::begin_save, folder, manifest, progress);
+      co_await run_tasks(client, Command::begin_save, folder, manifest, progress);
   for (SavedTable& table : manifest.tables) table.layers.push_back({manifest.id});
   for (const Reply& reply : replies) {
     const std::vector<RowFile> written = Reader(reply.body).get_list<RowFile>();
@@ -120,35 +120,37 @@ void write_checkpoint(Client& client, FileSystem& files, const Path& folder, Man
   const AtomicFile output(folder / kManifestName, folder / draft_name(manifest.id), files);
   output.file().write(/*offset=*/0, manifest.encode());
   output.commit();
+  co_return {};
 }
 
 }  // namespace
 
-void save_checkpoint(Client& client, FileSystem& files, const Path& folder,
-                     const SaveOptions& options) {
-  const std::vector<Reply> lists = client.request_all({Command::list});
+Coroutine<Reply> save_checkpoint(Client& client, FileSystem& files, Path folder,
+                                 const SaveOptions& options) {
+  const std::vector<Reply> lists = co_await client.request_all({Command::list});
   Manifest manifest = Manifest::decode(lists.front().body, folder);
   if (options.delta) inherit_layers(files, folder, lists, manifest);
   manifest.id = files.random_id();
   if (!files.exists(folder / kManifestName)) make_folder(files, folder);
   remove_unlisted_files(files, folder);  // Frees the disk space of a save that was killed.
   try {
-    write_checkpoint(client, files, folder, manifest, options.progress);
+    co_await write_checkpoint(client, files, folder, manifest, options.progress);
   } catch (...) {
     remove_unlisted_files(files, folder);
     throw;
   }
   remove_unlisted_files(files, folder);
-  client.request_all({.command = Command::commit_save, .value = manifest.id});
+  co_await client.request_all({.command = Command::commit_save, .value = manifest.id});
+  co_return {};
 }
 
-uint64_t load_checkpoint(Client& client, FileSystem& files, const Path& folder,
-                         const Progress& progress) {
+Coroutine<Reply> load_checkpoint(Client& client, FileSystem& files, Path folder,
+                                 const Progress& progress) {
   const Manifest manifest = Manifest::read(files, folder);
   check_files(files, folder, manifest, /*advice=*/"");
-  run_tasks(client, Command::begin_load, folder, manifest, progress);
-  client.request_all({Command::commit});
-  return manifest.steps;
+  co_await run_tasks(client, Command::begin_load, folder, manifest, progress);
+  co_await client.request_all({Command::commit});
+  co_return Reply{manifest.steps};
 }
 
 }  // namespace plait::ps

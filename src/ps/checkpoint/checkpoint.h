@@ -10,10 +10,10 @@
 
 namespace plait::ps {
 
-void save_checkpoint(Client& client, FileSystem& files, const Path& folder,
-                     const SaveOptions& options);
-// Returns the number of steps that were complete when the checkpoint was saved.
-uint64_t load_checkpoint(Client& client, FileSystem& files, const Path& folder,
-                         const Progress& progress);
+Coroutine<Reply> save_checkpoint(Client& client, FileSystem& files, Path folder,
+                                 const SaveOptions& options);
+// The reply's value is the number of steps that were complete when the checkpoint was saved.
+Coroutine<Reply> load_checkpoint(Client& client, FileSystem& files, Path folder,
+                                 const Progress& progress);
 
 }  // namespace plait::ps

@@ -154,9 +154,11 @@ void remove_export_drafts(const Path& path) {
 
 }  // namespace
 
-void export_table(Client& client, const TableState& table, const Path& path,
-                  const Progress& progress) {
-  const std::vector<Reply> sizes = client.request_all({Command::size, /*create=*/0, table.id});
+Coroutine<Reply> export_table(Client& client, const TableState& table, Path path,
+                              const Progress& progress) {
+  const uint64_t failovers = client.requests().failovers();
+  const std::vector<Reply> sizes =
+      co_await client.request_all({Command::size, /*held=*/0, table.id});
   uint64_t rows = 0;
   for (const Reply& size : sizes) rows += size.value;
   const size_t dim = table.spec.shape.dim;
@@ -173,7 +175,10 @@ void export_table(Client& client, const TableState& table, const Path& path,
     for (uint64_t first = 0; first < sizes[server].value; first += batch_rows(dim)) {
       const uint64_t count = std::min<uint64_t>(batch_rows(dim), sizes[server].value - first);
       const Reply reply =
-          client.request_one(server, {Command::read, /*create=*/0, table.id, count, first});
+          co_await client.request_one(server, {Command::read, /*held=*/0, table.id, count, first});
+      // Another replica has its rows in another order.
+      if (client.requests().failovers() != failovers)
+        throw Error("a server was lost in the export");
       const Bytes chunk = reply.body;  // The keys, and then their weights.
       Reader::require(chunk.size() == RowChunk::size_bytes(count, dim));
       file.write(keys_offset + done * sizeof(Key), chunk.first(count * sizeof(Key)));
@@ -183,21 +188,25 @@ void export_table(Client& client, const TableState& table, const Path& path,
     }
   }
   output.commit();
+  co_return {};
 }
 
-void import_table(Client& client, TableState& table, const Path& path, const Progress& progress) {
+Coroutine<Reply> import_table(Client& client, std::shared_ptr<TableState> table, Path path,
+                              const Progress& progress) {
   const File file = File::open(path);
-  const auto [keys, weights] = check_file(file, path, table);
+  const auto [keys, weights] = check_file(file, path, *table);
   const size_t rows = keys.shape[0];
-  const size_t dim = table.spec.shape.dim;
+  const size_t dim = table->spec.shape.dim;
   const uint64_t total_bytes = RowChunk::size_bytes(rows, dim);
   if (progress) progress(0, total_bytes);
   for (size_t first = 0; first < rows; first += batch_rows(dim)) {
     const size_t count = std::min(batch_rows(dim), rows - first);
-    client.assign(table, keys.read(file, first, count),
-                  weights.read(file, first * dim, count * dim).data());
+    const std::vector<Key> some_keys = keys.read(file, first, count);
+    const std::vector<float> values = weights.read(file, first * dim, count * dim);
+    co_await client.assign(table, some_keys, values.data());
     if (progress) progress(RowChunk::size_bytes(first + count, dim), total_bytes);
   }
+  co_return {};
 }
 
 }  // namespace plait::ps

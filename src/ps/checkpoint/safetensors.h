@@ -9,10 +9,11 @@
 
 namespace plait::ps {
 
-// Replaces `path` atomically, and removes the drafts of earlier exports to it.
-void export_table(Client& client, const TableState& table, const Path& path,
-                  const Progress& progress);
+// Replaces `path` atomically, and removes the drafts of earlier exports to it. Throws if a server is lost meanwhile.
+Coroutine<Reply> export_table(Client& client, const TableState& table, Path path,
+                              const Progress& progress);
 // Checks the whole file before it changes a row.
-void import_table(Client& client, TableState& table, const Path& path, const Progress& progress);
+Coroutine<Reply> import_table(Client& client, std::shared_ptr<TableState> table, Path path,
+                              const Progress& progress);
 
 }  // namespace plait::ps

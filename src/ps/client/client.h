@@ -5,14 +5,20 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "base/coroutine.h"
+#include "base/trace.h"
+#include "ps/client/requests.h"
 #include "ps/client/sharded_batch.h"
-#include "ps/job_channel.h"
 #include "ps/row_kernels.h"
-#include "ps/shared_batches.h"
 
 namespace plait::ps {
+
+// A coroutine without a result.
+using Done = std::monostate;
+using Task = Coroutine<Done>;
 
 // A table as one worker knows it. The first three fields are immutable.
 struct TableState {
@@ -24,92 +30,51 @@ struct TableState {
   std::shared_ptr<const ShardedBatch> last_batch = nullptr;
 };
 
-// A posted receive for a server's ReplyHeader.
-struct PendingReply {
-  size_t server;
-  Buffer buffer;
-  Transfer transfer;
-};
-
-// A pull whose requests have been sent, and whose rows have not been collected yet.
-struct Pull {
-  // A posted receive for the rows of `count` distinct keys, from batch->distinct[first] on.
-  struct PendingChunk {
-    size_t server;
-    size_t first;
-    size_t count;
-    Buffer rows;
-    Transfer transfer;
-  };
-
+// One table's keys in a pull or a push.
+struct TableBatch {
   std::shared_ptr<TableState> table;
-  std::shared_ptr<const ShardedBatch> batch;
-  // The Client's steps() and its count of invalidate_prefetches() when the pull began.
-  uint64_t step;
-  uint64_t epoch;
-  std::vector<PendingChunk> chunks = {};
-  std::vector<PendingReply> replies = {};
-  bool taken = false;  // finish_pull() has been called.
+  std::shared_ptr<const ShardedBatch> keys;
+  bool create = false;  // Whether a pull may add rows.
 };
 
-// A worker's side of the parameter server's protocol: it sends requests, and blocks the calling
-// thread until the replies come. Callers hold the job's call lock (in JobCore), which guards its
-// state. Only steps() may be called without that lock.
+// Where the rows of `count` distinct keys of a TableBatch travel, from keys->distinct[first] on.
+struct Piece {
+  size_t batch;
+  size_t first;
+  size_t count;
+  size_t exchange;
+  size_t part;
+  float* values = nullptr;  // Valid while the exchange is.
+};
+
+// The requests of one pull or push of any number of tables. `pieces` are ordered by their batch.
+struct Transfer {
+  std::vector<TableBatch> batches;
+  std::vector<std::shared_ptr<Exchange>> exchanges = {};
+  std::vector<Piece> pieces = {};
+  // For a pull: the Client's steps() and its count of invalidate_prefetches() when it began.
+  uint64_t step = 0;
+  uint64_t epoch = 0;
+  bool used = false;  // finish_pull() or send() has been called.
+};
+
+// A worker's side of the parameter server's protocol. It never blocks: a call that waits is a
+// coroutine, which its owner polls, with poll() in between. One coroutine may run at a time, and
+// borrows the arguments that it takes by reference. All of it belongs to one thread at a time; only
+// steps() may be called from another.
 class Client {
  public:
-  // step() blocks while more than `window` steps are unacknowledged. `channel` and `kernels` must
-  // outlive the Client.
-  Client(const JobChannel& channel, const RowKernels& kernels, Mode mode, uint64_t window)
-      : channel_(channel), kernels_(kernels), mode_(mode), window_(window) {}
+  // Borrows `network`, `memory`, `kernels` and `trace`, which may be null.
+  Client(Network& network, SharedMemory& memory, std::shared_ptr<const ShardMap> map,
+         const RowKernels& kernels, Trace* trace = nullptr, const ClientTuning& tuning = {});
 
-  const JobChannel& channel() const { return channel_; }
-  size_t servers() const { return channel_.servers.size(); }
+  Requests& requests() { return requests_; }
+  const BufferPool& buffers() const { return buffers_; }
+  Trace* trace() const { return trace_; }
+  size_t partitions() const { return requests_.peers().map().partitions(); }
   uint64_t steps() const { return steps_.load(); }
   void set_steps(uint64_t steps) { steps_ = steps; }
-
-  // Returns `body(*this)`. `call` names the user's call in errors and warnings. If memory runs out
-  // in the middle of an exchange, this worker and the servers disagree on what comes next, so the
-  // job fails.
-  template <typename Body>
-  auto as_call(const char* call, Body&& body) {
-    call_ = call;
-    exchanging_ = false;
-    try {
-      return body(*this);
-    } catch (const std::bad_alloc&) {
-      if (exchanging_) channel_.give_up();
-      throw;
-    }
-  }
-
-  // Creates the table on all servers, or joins it if it exists.
-  std::shared_ptr<TableState> declare(const std::string& name, const TableSpec& spec);
-  // Sends the requests, without waiting for the rows. With `create`, new keys may get rows.
-  Pull begin_pull(const std::shared_ptr<TableState>& table, std::span<const Key> keys, bool create);
-  // Waits, and returns a row of weights for each key of the batch. Throws if called twice.
-  Buffer finish_pull(Pull& pull);
-  void push(TableState& table, std::span<const Key> keys, const float* gradients);
-  // Overwrites rows. The keys must be distinct.
-  void assign(TableState& table, std::span<const Key> keys, const float* weights);
-  void set_lr(TableState& table, double lr);
-  void step();
-  void close();
-
-  // These ask one server or all, wait for every reply, and then throw the first failure.
-  Reply request_one(size_t server, const Request& request, Bytes arguments = {});
-  std::vector<Reply> request_all(const Request& request, Bytes arguments = {});
-  // The sum of all replies' values.
-  uint64_t request_sum(const Request& request, Bytes arguments = {});
-
-  // Waits until all workers that have not closed have called this with an equal `description`. The
-  // first of them runs `lead`, and all return its value or throw its error.
-  uint64_t run_jointly(const std::string& description, const std::function<uint64_t()>& lead);
-  // Call this when something other than a step changes rows. finish_pull() then repeats any pull
-  // that began earlier.
-  void invalidate_prefetches() { ++epoch_; }
-
- private:
-  static constexpr size_t kMaxPooledBytes = 128 << 20;
+  void poll() { requests_.poll(); }
 
   // How long a reply may take.
   enum class Limit : uint8_t {
@@ -119,44 +84,90 @@ class Client {
     after_servers,
     none,
   };
-  struct Sent {
-    size_t server;
-    size_t size_bytes;
-    Transfer transfer;
+  // What the running coroutine waits for.
+  struct Awaited {
+    size_t partition = 0;
+    Limit limit = Limit::usual;
   };
+  const Awaited& awaited() const { return awaited_; }
+
+  // Creates the table on all servers, or joins it if it exists.
+  Coroutine<std::shared_ptr<TableState>> declare(std::string name, TableSpec spec);
+  Task set_lr(TableState& table, double lr);
+  Task step();
+  Task close();
 
   // Pulls and pushes, in client_rows.cc.
+
+  // Throws ArgumentError for keys that the table cannot have.
   std::shared_ptr<const ShardedBatch> split_batch(TableState& table,
                                                   std::span<const Key> keys) const;
-  std::vector<BatchBuffer> pack(const TableState& table, const ShardedBatch& batch,
-                                const float* values);
-  void send_rows(Command command, const TableState& table, const ShardedBatch& batch,
-                 const float* values);
-  Buffer collect(Pull& pull);
-  void refresh(const Pull& pull, float* rows);
+  // Sends the requests, without waiting for the rows.
+  Coroutine<Transfer> begin_pull(std::vector<TableBatch> batches);
+  // Calls `take` for each piece, in order, as soon as its rows are there. Throws if called twice.
+  Task finish_pull(Transfer& pull, std::function<void(const Piece&)> take);
+  // For a pull of one batch: a row of weights for each of its keys.
+  Coroutine<Buffer> finish_pull(Transfer& pull);
+  // Makes the requests and writes their keys. The caller writes each piece's values.
+  Transfer prepare_push(std::vector<TableBatch> batches);
+  // Has a row of `values` for each key, and sums those of a repeated key in their order. Throws
+  // ArgumentError unless all results are finite.
+  Transfer prepare_push(const std::shared_ptr<TableState>& table, std::span<const Key> keys,
+                        const float* values);
+  // Outside sync mode, gradients that are `held` wait for this worker's step. Throws if called
+  // twice.
+  Task send(Transfer& push, bool held, float scale = 1);
+  // Overwrites rows. The keys must be distinct.
+  Task assign(std::shared_ptr<TableState> table, std::span<const Key> keys, const float* weights);
+  // Call this when something other than a step changes rows. finish_pull() then repeats any pull
+  // that began earlier.
+  void invalidate_prefetches() { ++epoch_; }
 
-  void send(size_t server, const Buffer& buffer, Tag tag);
-  void send_request(size_t server, Request request, Bytes arguments = {});
-  PendingReply expect_reply(size_t server, Tag tag = kReplyTag);
-  PendingReply begin_request(size_t server, const Request& request, Bytes arguments = {});
-  std::vector<Reply> await_replies(const std::vector<PendingReply>& all,
-                                   Limit limit = Limit::usual);
-  void await(const Transfer& transfer, size_t server, Limit limit = Limit::usual);
-  void make_room(size_t size_bytes);
+  // Sends a request that has no reply to all partitions.
+  Task tell_all(Request request);
+  // These ask one partition or all, wait for every reply, and then throw the first failure.
+  Coroutine<Reply> request_one(size_t partition, Request request, Bytes arguments = {});
+  Coroutine<std::vector<Reply>> request_all(Request request, Bytes arguments = {});
+  // The sum of all replies' values.
+  Coroutine<uint64_t> request_sum(Request request, Bytes arguments = {});
 
-  const JobChannel& channel_;
+  // Waits until all open workers have called this with an equal `description`. The first of them
+  // runs `lead`, if any, and all return its reply or throw its error.
+  using Lead = std::function<Coroutine<Reply>()>;
+  Coroutine<Reply> run_jointly(std::string description, Lead lead);
+  // Runs `lead` again if it throws an Error after a server was lost meanwhile. For work that relies
+  // on one replica throughout.
+  Coroutine<Reply> repeat_after_failover(Lead lead);
+
+ private:
+  using Exchanges = std::vector<std::shared_ptr<Exchange>>;
+
+  std::shared_ptr<Exchange> submit(size_t partition, const Request& request,
+                                   const Buffer& body = {});
+  template <typename Condition>
+  auto wait(size_t partition, Limit limit, Condition condition) {
+    awaited_ = {partition, limit};
+    return Until(condition);
+  }
+  Coroutine<std::vector<Reply>> await_replies(Exchanges all, Limit limit = Limit::usual);
+  Task make_room(size_t size_bytes);
+  Task end_joint_operation(Reply outcome, bool is_barrier);
+
+  Transfer plan(std::vector<TableBatch> batches, Command command);
+  Task collect(Transfer& pull, std::function<void(const Piece&)> take);
+  Coroutine<std::vector<std::vector<std::byte>>> find_changed(const Transfer& pull);
+  Task refresh(Transfer& pull);
+
   const RowKernels& kernels_;
-  const Mode mode_;
-  const uint64_t window_;
-  const BufferPool buffers_{kMaxPooledBytes};
-  SharedBatches shared_batches_{channel_, buffers_};
-  std::deque<Sent> sent_;  // Messages that the servers may not have received yet, oldest first.
-  size_t sent_bytes_ = 0;
-  std::deque<std::vector<PendingReply>> open_steps_;  // The replies to each unacknowledged step.
+  Trace* const trace_;
+  const ClientTuning tuning_;
+  const BufferPool buffers_;
+  Requests requests_;
+  Awaited awaited_;
+  std::deque<Exchanges> open_steps_;  // The requests of each unacknowledged step.
   std::atomic<uint64_t> steps_{0};
-  uint64_t epoch_ = 0;       // Counts the calls of invalidate_prefetches().
-  const char* call_ = "";    // The user's current call.
-  bool exchanging_ = false;  // The current call has begun to talk to the servers.
+  uint64_t epoch_ = 0;  // Counts the calls of invalidate_prefetches().
+  uint64_t joint_ = 0;  // The number of the joint operation that this worker leads, or 0.
 };
 
 }  // namespace plait::ps

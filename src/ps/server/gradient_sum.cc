@@ -8,6 +8,37 @@
 
 namespace plait::ps {
 
+// A chunk of its own with the first `count` rows.
+RowChunk GradientSum::copy(const RowChunk& chunk, size_t count) const {
+  RowChunk result(buffers_.take(RowChunk::size_bytes(count, dim_)), count);
+  std::copy_n(chunk.keys.begin(), count, result.keys.begin());
+  std::copy_n(chunk.values, count * dim_, result.values);
+  return result;
+}
+
+// Chunks that are indexed have been copied before.
+void GradientSum::own_chunks() {
+  for (RowChunk& chunk : std::span(chunks_).subspan(indexed_)) {
+    if (chunk.read_only) chunk = copy(chunk, chunk.keys.size());
+  }
+}
+
+void GradientSum::scale(float factor) {
+  own_chunks();
+  for (const RowChunk& chunk : chunks_) {
+    for (float& value : std::span(chunk.values, chunk.keys.size() * dim_)) value *= factor;
+  }
+}
+
+GradientSum GradientSum::view() const {
+  GradientSum result(dim_, kernels_, buffers_);
+  for (RowChunk chunk : chunks_) {
+    chunk.read_only = true;
+    result.add(std::move(chunk));
+  }
+  return result;
+}
+
 // The key's entry, or the free one where it belongs.
 GradientSum::Entry& GradientSum::entry_of(Key key) {
   const size_t mask = index_.size() - 1;
@@ -18,6 +49,7 @@ GradientSum::Entry& GradientSum::entry_of(Key key) {
 
 // Brings the index up to date with chunks_, and grows it so that it is at most half full.
 void GradientSum::index_chunks() {
+  own_chunks();
   if (2 * key_count_ > index_.size()) {
     index_.assign(std::bit_ceil(4 * key_count_), {});
     indexed_ = 0;
@@ -33,6 +65,7 @@ void GradientSum::index_chunks() {
 // Adds the rows of known keys to their sums, and returns a chunk with the rows of the new keys.
 RowChunk GradientSum::merge(RowChunk chunk) {
   index_chunks();
+  if (chunk.read_only) chunk = copy(chunk, chunk.keys.size());
   size_t count = chunk.keys.size();
   // A known key's row is overwritten with the last row. Go backwards, so that the last row has been
   // checked already.
@@ -47,14 +80,11 @@ RowChunk GradientSum::merge(RowChunk chunk) {
   chunk.keys = chunk.keys.first(count);
   // Copy a chunk that is now less than half full, so that its large buffer can be freed.
   if (2 * RowChunk::size_bytes(count, dim_) >= chunk.buffer.size_bytes()) return chunk;
-  RowChunk smaller(buffers_.take(RowChunk::size_bytes(count, dim_)), count);
-  std::ranges::copy(chunk.keys, smaller.keys.begin());
-  std::copy_n(chunk.values, count * dim_, smaller.values);
-  return smaller;
+  return copy(chunk, count);
 }
 
 void GradientSum::add(RowChunk chunk) {
-  if (may_repeat_) chunk = merge(std::move(chunk));
+  if (may_repeat_ && !chunk.keys.empty()) chunk = merge(std::move(chunk));
   if (chunk.keys.empty()) return;
   key_count_ += chunk.keys.size();
   chunks_.push_back(std::move(chunk));

@@ -18,10 +18,16 @@ class GradientSum {
 
   // Call this before the chunks of each push. The chunks of one push must have no key in common.
   void begin_push() { may_repeat_ = !chunks_.empty(); }
-  // Both take over the memory of their argument, and may overwrite it.
+  bool may_repeat() const { return may_repeat_; }
+  // Both take over the memory of their argument, and may overwrite it unless it is read-only.
   void add(RowChunk chunk);
   void add(GradientSum other);
 
+  void scale(float factor);
+  // The same sum, with read-only views of this one's memory.
+  GradientSum view() const;
+
+  const std::vector<RowChunk>& chunks() const { return chunks_; }
   std::vector<RowChunk> take_chunks() && { return std::move(chunks_); }
 
  private:
@@ -30,6 +36,8 @@ class GradientSum {
     float* sum;  // Null in a free entry.
   };
 
+  RowChunk copy(const RowChunk& chunk, size_t count) const;
+  void own_chunks();
   void index_chunks();
   Entry& entry_of(Key key);
   RowChunk merge(RowChunk chunk);

@@ -1,308 +1,163 @@
-// A parameter server's main loop, and the state machine that takes each worker through its current
-// request. All state belongs to the one thread that is in Server::run(), so there is no lock.
-//
-// In sync mode, a training step is complete once all workers have ended it. A "deferred update" is
-// the part of its gradients that has not been applied to the rows yet. "Lent" memory is a worker's
-// shared memory, which the server uses in place. protocol.h explains the commands and joint
-// operations.
+// Hands a server's messages to its replicas, gives them turns, and decides whether the job outlives
+// a lost worker. It belongs to one thread at a time, so there is no lock.
 
 #include "ps/server/server.h"
 
 #include <algorithm>
-#include <bit>
-#include <memory>
 #include <utility>
 
-#include "ps/shared_batches.h"
+#include "base/text.h"
 
 namespace plait::ps {
 namespace {
 
-// How many chunks may be in flight to or from one worker.
-constexpr size_t kChunkWindow = 3;
-// An idle server applies deferred updates in portions of this size. A request that arrives
-// meanwhile waits for at most one portion.
-constexpr size_t kIdlePortionBytes = 512 << 10;
-
-// Takes in the messages that have arrived: releasing the event loop's lock runs one pass, or
-// "turn", of the loop.
-void turn_once(Loop& loop) { const Loop::Lock access(loop); }
+constexpr size_t kMaxPooledServerBytes = 32 << 20;
 
 }  // namespace
 
-Server::Server(const JobChannel& channel, const ShardContext& context, Mode mode,
-               std::optional<uint64_t> staleness)
-    : channel_(channel), mode_(mode), staleness_(staleness), store_(context) {
-  workers_.reserve(channel.workers.size());
-  for (const MemberIndex member : channel.workers) {
-    WorkerState& worker = workers_.emplace_back();
-    worker.member = member;
-    worker.rank = channel.group().members()[member];
-    end_request(worker);
-  }
-}
-
-bool Server::run(bool until_barrier) {
-  barrier_ended_ = false;
-  const auto end_waits = [](Server* server) {
-    server->workers_wait_.reset();
-    server->idle_wait_.reset();
-  };
-  try {
-    const std::unique_ptr<Server, decltype(end_waits)> on_exit(this, end_waits);
-    serve(until_barrier);
-  } catch (const Error&) {
-    // A worker that has failed frees its shared memory, which may have caused this error. So turn
-    // the loop once, and throw that worker's failure if it has arrived.
-    turn_once(channel_.loop());
-    channel_.throw_if_failed();
-    channel_.give_up();
-    throw;
-  } catch (...) {
-    channel_.give_up();
-    throw;
-  }
-  return until_barrier && barrier_ended_;
-}
-
-void Server::serve(bool until_barrier) {
-  const auto any_ready = [&] {
-    return std::ranges::any_of(workers_, [&](const auto& worker) { return can_advance(worker); });
-  };
-  const auto finished = [&] {
-    return (until_barrier && barrier_ended_) ||
-           std::ranges::all_of(workers_, [](const WorkerState& worker) {
-             return worker.phase == Phase::closed && worker.outgoing.empty();
-           });
-  };
-  // This thread turns the event loop for the whole run, so that the loop's own thread does not
-  // compete for the core.
-  Loop::Waiter waiter(channel_.loop());
-  Time next_tick = channel_.loop().now() + kTick;
-  while (!finished()) {
-    if (!deferred_shards_.empty() && !any_ready()) {
-      apply_deferred(kIdlePortionBytes);
-      turn_once(channel_.loop());
-    }
-    if (!deferred_shards_.empty() || channel_.wait(waiter, any_ready, next_tick)) {
-      idle_wait_.reset();
-      for (WorkerState& worker : workers_) advance(worker);
-    }
-    if (const Time now = channel_.loop().now(); now >= next_tick) {
-      if (caller_state_.load() == CallerState::destroyed) return;
-      next_tick = now + kTick;
-      if (!report_workers_wait()) report_idle_wait();
-      channel_.check_interrupt();
+Server::Server(Network& network, SharedMemory& memory, std::shared_ptr<const ShardMap> map,
+               const ShardContext& shards, Options options)
+    : network_(network),
+      options_(std::move(options)),
+      peers_(network, std::move(map)),
+      buffers_(kMaxPooledServerBytes),
+      context_{network, memory, peers_, buffers_, shards, options_.trace, options_.tuning},
+      has_ended_(peers_.map().workers.size()) {
+  const ShardMap& layout = peers_.map();
+  for (size_t partition = 0; partition < layout.partitions(); ++partition) {
+    const std::span<const uint32_t> holders = layout.holders(partition);
+    for (size_t place = 0; place < holders.size(); ++place) {
+      if (layout.servers[holders[place]] != network.self()) continue;
+      replicas_.try_emplace(partition, context_, partition, place);
     }
   }
-}
-
-bool Server::can_advance(const WorkerState& worker) const {
-  if (!worker.outgoing.empty() && worker.outgoing.front().ended()) return true;
-  if (worker.phase == Phase::pulling) return worker.outgoing.size() < kChunkWindow;
-  if (worker.phase == Phase::pushing_lent) return true;
-  if (worker.phase == Phase::closing) return worker.outgoing.empty();
-  return !worker.incoming.empty() && worker.incoming.front().transfer.ended();
-}
-
-// One worker's turn: at most one request or one chunk.
-void Server::advance(WorkerState& worker) {
-  while (!worker.outgoing.empty() && worker.outgoing.front().succeeded()) {
-    worker.outgoing.pop_front();
+  // A replacement never hears of the workers that ended before it came.
+  for (size_t worker = 0; worker < layout.workers.size(); ++worker) {
+    const NodeId node = layout.workers[worker];
+    if (!layout.has(node))
+      on_worker_lost(worker, {node, true, false, network.blame(node, " died")});
   }
-  if (worker.phase == Phase::pulling) {
-    if (worker.outgoing.size() < kChunkWindow) send_rows(worker);
-    return;
+}
+
+bool Server::poll() {
+  bool progressed = false;
+  do {
+    while (std::optional<Message> message = peers_.receive()) on_message(std::move(*message));
+  } while (on_changes());
+  for (auto& [partition, replica] : replicas_) progressed |= replica.advance();
+  const auto applies = [](auto& entry) { return entry.second.apply_deferred(); };
+  return progressed || std::ranges::any_of(replicas_, applies);
+}
+
+void Server::leave(const std::string& reason) {
+  const NodeId self = network_.self();
+  peers_.lose(
+      {self, /*proven=*/false, /*intended=*/false, network_.blame(self, " gave up: " + reason)});
+}
+
+void Server::on_message(Message message) {
+  const Header& header = message.header;
+  if (header.type == MessageType::ping) {
+    Header pong{MessageType::pong, Role::worker};
+    pong.request.value = is_complete() ? 1 : 0;
+    network_.send_now(message.from, pong);
+  } else if (header.type == MessageType::goodbye) {
+    const std::optional<size_t> worker = peers_.map().worker_index(message.from);
+    Reader::require(worker && !has_ended_[*worker]);
+    has_ended_[*worker] = true;
+    ++ended_workers_;
+  } else {
+    const auto found = replicas_.find(header.partition);
+    Reader::require(found != replicas_.end());
+    found->second.receive(std::move(message));
   }
-  if (worker.phase == Phase::pushing_lent) {
-    return on_chunk(worker, worker.chunking.of_push(*worker.lent, worker.chunks_done));
+}
+
+bool Server::on_changes() {
+  std::vector<Peers::Gone> gone;
+  if (!peers_.take_changes(gone)) return false;
+  for (const auto& [loss, server, worker] : gone) {
+    if (worker && !has_ended_[*worker]) on_worker_lost(*worker, loss);
+    if (!server || loss.intended || peers_.policy().replicas == 1) continue;
+    warn_once(str_format("server {}, {}; its rows have one copy fewer until it is replaced",
+                         *server, loss.cause.text));
   }
-  if (worker.phase == Phase::closing && worker.outgoing.empty()) return close_worker(worker);
-  if (worker.incoming.empty() || !worker.incoming.front().transfer.succeeded()) return;
-  worker.arguments = std::move(worker.incoming.front().buffer);
-  worker.incoming.pop_front();
-  if (worker.phase == Phase::awaiting_request) return on_request(worker);
-  if (worker.phase == Phase::awaiting_arguments) return execute(worker);
-  on_chunk(worker, std::move(worker.arguments));
+  return true;
 }
 
-void Server::post_receive(WorkerState& worker, size_t size_bytes, Tag tag) {
-  const Buffer buffer = buffers_.take(size_bytes);
-  worker.incoming.push_back({buffer, channel_.recv(buffer, worker.member, tag)});
-}
-
-// Gets ready for the worker's next request.
-void Server::end_request(WorkerState& worker) {
-  worker.phase = Phase::awaiting_request;
-  worker.arguments = {};
-  worker.lent.reset();
-  worker.chunks_done = 0;
-  worker.refused = 0;
-  post_receive(worker, sizeof(Request), kRequestTag);
-}
-
-// Replies to `close`. The worker may exit once it has this reply. So this runs only when all
-// earlier sends have ended, including the chunks of a prefetch that the worker never collected.
-void Server::close_worker(WorkerState& worker) {
-  acknowledge_steps(worker, worker.steps);
-  reply(worker, ReplyHeader::of(/*value=*/0, worker.unreported));
-  worker.phase = Phase::closed;
-  worker.gradients.clear();
-  worker.rates.clear();
-  advance_steps();
-}
-
-void Server::reply(WorkerState& worker, const ReplyHeader& header, Tag tag) {
-  worker.outgoing.push_back(channel_.send(buffers_.copy(bytes_of(header)), worker.member, tag));
-}
-
-void Server::on_request(WorkerState& worker) {
-  worker.request = *std::exchange(worker.arguments, {}).as<Request>();
-  if (worker.request.argument_bytes == 0) return execute(worker);
-  worker.phase = Phase::awaiting_arguments;
-  post_receive(worker, worker.request.argument_bytes, kArgumentTag);
-}
-
-// Starts a request whose arguments have arrived.
-void Server::execute(WorkerState& worker) {
-  const Request& request = worker.request;
-  const Bytes arguments = worker.arguments.bytes();
-  // A request from the leader of a joint operation is progress, so the others' timeout restarts.
-  if (&worker == leader_) workers_wait_.reset();
-  // Apply deferred updates first: the other commands need current rows. `close` must apply them
-  // too, since the deferred gradients may lie in the memory of the worker that leaves.
-  if (request.command != Command::pull && request.command != Command::push &&
-      request.command != Command::step && request.command != Command::set_lr) {
-    apply_all_deferred();
+// A worker that has closed has done its part, even if it dies before its goodbye.
+void Server::on_worker_lost(size_t worker, const Loss& loss) {
+  has_ended_[worker] = true;
+  ++ended_workers_;
+  size_t left_out = 0;
+  for (auto& [partition, replica] : replicas_) {
+    replica.on_worker_lost(worker, loss.cause);
+    const StateMachine* const state = replica.state();
+    if (state == nullptr || !state->is_open(worker)) continue;
+    size_t count = 0;
+    for (size_t other = 0; other < has_ended_.size(); ++other) {
+      if (state->is_left_out(other) || (has_ended_[other] && state->is_open(other))) ++count;
+    }
+    left_out = std::max(left_out, count);
   }
-  switch (request.command) {
-    case Command::pull:
-      return begin_pull(worker);
-    case Command::push:
-    case Command::assign:
-      return begin_push(worker);
-    case Command::set_lr:
-      if (mode_ == Mode::sync) {
-        worker.rates[request.table] = std::bit_cast<double>(request.value);
-      } else {
-        store_.shard(request.table).set_lr(std::bit_cast<double>(request.value));
-      }
-      break;
-    case Command::step:
-      ++worker.steps;
-      advance_steps();
-      break;
-    case Command::close:
-      worker.phase = Phase::closing;
-      return;
-    case Command::begin_joint:
-      worker.joint_operation = Reader(arguments).get_text();
-      advance_steps();
-      break;
-    case Command::end_joint:
-      Reader::require(&worker == leader_);
-      end_joint_operation(Reader(arguments).get<ReplyHeader>());
-      break;
-    default: {
-      const Reply result = store_.execute(request, arguments);
-      ReplyHeader header = ReplyHeader::of(result.value, result.failure);
-      header.body_bytes = result.body.size();
-      reply(worker, header);
-      if (result.body.empty()) break;
-      const Buffer body = buffers_.copy(result.body);
-      worker.outgoing.push_back(channel_.send(body, worker.member, kResultTag));
+  if (left_out == 0) return;
+  const size_t remaining = has_ended_.size() - left_out;
+  const size_t needed = peers_.policy().min_workers;
+  if (remaining >= needed) {
+    return warn_once(
+        str_format("worker {}, {}; the job goes on without it", worker, loss.cause.text));
+  }
+  Failure failure = loss.cause;
+  failure.text = str_format("parameter server: worker {}, {}", worker, loss.cause.text);
+  if (needed < has_ended_.size()) {
+    failure.text += str_format("; that leaves {}, and min_workers is {}", remaining, needed);
+  }
+  network_.fail(failure);
+  failure.raise();
+}
+
+bool Server::is_first() const {
+  const auto is_left = [&](NodeId node) { return !peers_.is_lost(node); };
+  return *std::ranges::find_if(peers_.map().servers, is_left) == network_.self();
+}
+
+void Server::warn_once(const std::string& text) const {
+  if (options_.warn && is_first()) options_.warn("parameter server: " + text);
+}
+
+bool Server::is_complete() const {
+  return std::ranges::all_of(replicas_, [](const auto& each) { return each.second.state(); });
+}
+
+std::vector<size_t> Server::open_workers() const {
+  std::vector<size_t> open;
+  for (size_t worker = 0; worker < has_ended_.size(); ++worker) {
+    if (!has_ended_[worker]) open.push_back(worker);
+  }
+  return open;
+}
+
+uint64_t Server::barriers() const {
+  std::optional<uint64_t> fewest;
+  for (const auto& [partition, replica] : replicas_) {
+    if (const StateMachine* const state = replica.state()) {
+      fewest = std::min(fewest.value_or(UINT64_MAX), state->barriers());
     }
   }
-  end_request(worker);
+  return fewest.value_or(0);
 }
 
-// Here and in begin_push(), a request is dropped if its memory is gone because the worker has died.
-// The receive for the next request then fails the job, with an error that names that worker.
-void Server::begin_pull(WorkerState& worker) {
-  const Request& request = worker.request;
-  Reader::require(request.count != 0 &&
-                  worker.arguments.size_bytes() == request.count * sizeof(Key));
-  worker.shard = &store_.shard(request.table);
-  worker.chunking = Chunking(request.count, worker.shard->spec().shape.dim);
-  worker.shard->apply_deferred_for({worker.arguments.as<const Key>(), request.count});
-  if (request.shared) {
-    worker.lent = channel_.map(worker.member, request.shared, worker.chunking.pull_bytes());
-    if (!worker.lent) return end_request(worker);
+std::optional<StateMachine::Wait> Server::wait() const {
+  for (const auto& [partition, replica] : replicas_) {
+    if (replica.state() == nullptr) continue;
+    if (std::optional<StateMachine::Wait> wait = replica.state()->wait()) return wait;
   }
-  worker.phase = Phase::pulling;
-  send_rows(worker);
+  return std::nullopt;
 }
 
-// Serves the next chunk of a pull.
-void Server::send_rows(WorkerState& worker) {
-  Shard& shard = *worker.shard;
-  const size_t chunk = worker.chunks_done++;
-  const std::span keys(worker.arguments.as<const Key>() + worker.chunking.first(chunk),
-                       worker.chunking.count(chunk));
-  const Buffer rows = worker.lent
-                          ? worker.chunking.of_pull(*worker.lent, chunk)
-                          : buffers_.take(keys.size() * shard.spec().shape.dim * sizeof(float));
-  {
-    const TraceSpan span(channel_.trace(), "ps", "serve pull");
-    worker.refused += shard.pull(keys, rows.as<float>(), worker.request.create != 0, store_.steps);
-  }
-  worker.outgoing.push_back(
-      channel_.send(worker.lent ? Buffer() : rows, worker.member, kResultTag));
-  if (worker.chunks_done < worker.chunking.chunks()) return;
-  reply(worker, ReplyHeader::of(/*value=*/0, shard.limit_failure(worker.refused, "stored")));
-  end_request(worker);
-}
-
-void Server::begin_push(WorkerState& worker) {
-  const Request& request = worker.request;
-  Shard& shard = *(worker.shard = &store_.shard(request.table));
-  const size_t dim = shard.spec().shape.dim;
-  if (request.command == Command::push && mode_ == Mode::sync) {
-    worker.gradients.try_emplace(request.table, dim, store_.context.kernels, buffers_)
-        .first->second.begin_push();
-  } else if (request.command == Command::push) {
-    worker.update = shard.begin_update(/*gradient_scale=*/1);
-  }
-  if (request.count == 0) return end_request(worker);
-  worker.chunking = Chunking(request.count, dim);
-  if (request.shared) {
-    worker.phase = Phase::pushing_lent;
-    worker.lent =
-        borrow_push(channel_, worker.member, request.shared, worker.chunking.push_bytes());
-    if (!worker.lent) end_request(worker);
-    return;
-  }
-  worker.phase = Phase::pushing;
-  for (size_t chunk = 0; chunk < std::min(kChunkWindow, worker.chunking.chunks()); ++chunk) {
-    post_receive(worker, worker.chunking.chunk_bytes(chunk), kArgumentTag);
-  }
-}
-
-// Handles the next chunk of a push or an assign. In sync mode gradients wait for the step.
-void Server::on_chunk(WorkerState& worker, Buffer memory) {
-  Shard& shard = *worker.shard;
-  const size_t number = worker.chunks_done++;
-  {
-    const TraceSpan span(channel_.trace(), "ps", "serve push");
-    RowChunk chunk(std::move(memory), worker.chunking.count(number));
-    if (worker.request.command == Command::assign) {
-      worker.refused += shard.assign(chunk.keys, chunk.values, store_.steps);
-    } else if (mode_ == Mode::sync) {
-      worker.gradients.at(worker.request.table).add(std::move(chunk));
-    } else {
-      worker.refused += shard.push(chunk.keys, chunk.values, worker.update, store_.steps);
-    }
-  }
-  if (!worker.lent && number + kChunkWindow < worker.chunking.chunks()) {
-    post_receive(worker, worker.chunking.chunk_bytes(number + kChunkWindow), kArgumentTag);
-  }
-  if (worker.chunks_done < worker.chunking.chunks()) return;
-  if (worker.request.command == Command::assign) {
-    reply(worker, ReplyHeader::of(/*value=*/0, shard.limit_failure(worker.refused, "imported")));
-  } else if (!worker.unreported) {
-    worker.unreported = shard.limit_failure(worker.refused, "trained");
-  }
-  end_request(worker);
+StateMachine* Server::state_of(size_t partition) {
+  const auto found = replicas_.find(partition);
+  return found == replicas_.end() ? nullptr : found->second.state();
 }
 
 }  // namespace plait::ps

@@ -108,7 +108,7 @@ void Shard::reset_state(Row& row) const {
 }
 
 bool Shard::fits(size_t more_bytes) const {
-  return spec_.max_bytes == 0 ||
+  return spec_.max_bytes == 0 || ignores_limit ||
          rows.size() * cost_bytes(rows) + candidates.size() * cost_bytes(candidates) + more_bytes <=
              spec_.max_bytes / context_.partition.servers;
 }
@@ -132,6 +132,7 @@ Row* Shard::add(RowMap& map, Key key, size_t& refused) {
   if (spec_.shape.dense()) throw Error(str_format("key {} is not in {}", key, title_of(name_)));
   if (fits(cost_bytes(map))) return &map.insert(key);
   ++refused;
+  if (refused_keys) refused_keys->push_back(key);
   return nullptr;
 }
 
@@ -204,6 +205,19 @@ size_t Shard::pull(std::span<const Key> keys, float* weights, bool create, uint6
         std::memcpy(weights + i * dim, row->values(), dim * sizeof(float));  // Saves a call.
       });
   if (create) recent_pulls_.remember(keys, hints_);
+  return refused;
+}
+
+size_t Shard::count_pulls(std::span<const Key> keys, uint64_t step) {
+  const uint32_t stamp = read_stamp(step);
+  size_t refused = 0;
+  hints_.assign(keys.size(), RowMap::kNoHint);
+  for_each_row(
+      keys, /*floats=*/0, [&](Key key) { return count_missing_key(key, stamp, refused); },
+      [=](size_t /*i*/, Row* row) {
+        if (row != nullptr) count_pull(*row, stamp);
+      });
+  recent_pulls_.remember(keys, hints_);
   return refused;
 }
 

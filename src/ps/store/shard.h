@@ -51,6 +51,8 @@ class Shard {
   // Writes `dim` weights for each key; a key without a row gives its initial weights. With
   // `create`, the pull is counted, and a key gets a row at its `admit_after`th pull.
   [[nodiscard]] size_t pull(std::span<const Key> keys, float* weights, bool create, uint64_t step);
+  // A pull with `create` that only counts, for a replica that does not reply.
+  [[nodiscard]] size_t count_pulls(std::span<const Key> keys, uint64_t step);
   // Writes the `dim` weights of one of `rows` as float32, however they are stored.
   void read_weights(Row& row, float* weights) const;
   // A byte for each key, which is 1 if its weights may have changed since a pull in `step`.
@@ -92,6 +94,10 @@ class Shard {
   std::vector<Key> deleted;         // Keys of the last checkpoint that have been evicted since.
   uint64_t updates = 0;             // The optimiser's step count.
   bool declared = false;  // By a worker. Otherwise the table was only loaded from a checkpoint.
+  // While a replica is being filled (see server/fill.h), it ignores the memory limit, and its
+  // source lists the keys that the limit refuses.
+  bool ignores_limit = false;
+  std::optional<std::vector<Key>> refused_keys;
 
  private:
   template <typename Admit, typename Body>

@@ -73,12 +73,6 @@ Reply Store::execute(const Request& request, Bytes arguments) try {
     }
     case Command::size:
       return {shard(request.table).rows.size()};
-    case Command::find_changed: {
-      const std::span keys(reinterpret_cast<const Key*>(arguments.data()),
-                           arguments.size() / sizeof(Key));
-      const uint64_t since_step = request.value;
-      return {.body = shard(request.table).find_changed(keys, since_step)};
-    }
     case Command::evict:
       return {shard(request.table).evict(request.value, request.count, steps)};
     case Command::read:

@@ -23,6 +23,7 @@ class Store : public TableSet {
   // Drops the checkpoint task, finished or not. Returns true if it was a load that committed, and
   // so replaced the tables.
   bool end_task();
+  bool has_task() const { return task_ != nullptr; }
 
   const ShardContext context;
 

@@ -1,0 +1,207 @@
+// Admits servers to a running parameter-server job: the members' thread, and the newcomer's wait.
+// The event loop's lock guards a WelcomeMailbox.
+
+#include "ps/replacements.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/blocking_wait.h"
+#include "base/scope_exit.h"
+#include "base/text.h"
+#include "base/thread.h"
+#include "runtime/newcomer.h"
+
+namespace plait::ps {
+namespace {
+
+// A grown runtime carries one job, so these keys of its table mailbox are free.
+constexpr uint64_t kWelcomeKey = 0;
+constexpr uint64_t kLinkKey = 1;
+
+// Collects the members' Welcomes.
+class WelcomeMailbox final : public GroupMailbox {
+ public:
+  explicit WelcomeMailbox(const Roster& roster) : roster_(roster) {}
+
+  void on_message(ProcessId sender, MessageKind /*kind*/, Reader& body) override {
+    if (!welcome) welcome = Welcome::read(body);
+    Reader::require(std::ssize(welcome->nodes) == roster_.size());
+    heard_.insert(sender);
+    is_settled = missing().empty();
+  }
+  void on_departures(std::span<const Rank> /*ranks*/) override { is_settled = missing().empty(); }
+
+  // The members are the first ranks. Until one has written, they are those before this rank.
+  std::vector<Rank> missing() const {
+    std::vector<Rank> ranks = roster_.ranks();
+    const size_t members =
+        welcome ? size_t{welcome->members} : static_cast<size_t>(roster_.self().rank);
+    ranks.resize(std::min(ranks.size(), members));
+    std::erase_if(ranks, [&](Rank r) { return heard_.contains(r) || roster_.has_departed(r); });
+    return ranks;
+  }
+
+  std::optional<Welcome> welcome;
+  std::atomic<bool> is_settled{false};
+
+ private:
+  const Roster& roster_;
+  std::set<Rank> heard_;
+};
+
+Welcome receive_welcome(const Group& world) {
+  Runtime& runtime = *GroupHandle::of(world).runtime();
+  KeyedMailbox& mailbox = runtime.stack().table_mailbox();
+  WelcomeMailbox welcomes(mailbox.messenger().roster());
+  const ScopeExit unsubscribe([&] {
+    const Loop::Lock access(runtime.loop());
+    mailbox.unsubscribe(kWelcomeKey);
+  });
+  runtime.loop().locked([&] { mailbox.subscribe(kWelcomeKey, welcomes); });
+  const auto report = [&] {
+    return WaitReport{
+        .subject = "parameter server", .call = "init()", .missing = welcomes.missing()};
+  };
+  BlockingWait wait(runtime.loop(), world.timeout());
+  if (const auto failure = wait.until([&] { return welcomes.is_settled.load(); }, report)) {
+    failure->raise();
+  }
+  return runtime.loop().locked([&] {
+    if (!welcomes.welcome) throw PeerError("ps.init: the job has ended", {});
+    return *welcomes.welcome;
+  });
+}
+
+}  // namespace
+
+Welcome Welcome::read(Reader& reader) {
+  return {reader.get_text(),      ShardMap::read(reader),    reader.get<uint32_t>(),
+          reader.get<uint64_t>(), reader.get_list<NodeId>(), reader.get<uint32_t>()};
+}
+
+void Welcome::write(Writer& writer) const {
+  map.write(writer.put_text(options));
+  writer.put(generation).put(round).put_list(nodes).put(members);
+}
+
+bool is_replacement(const Group& world) {
+  return GroupHandle::of(world).context()->joined_as() == JoinPurpose::server;
+}
+
+Welcome await_welcome(Group& world) {
+  while (true) {
+    Welcome welcome = receive_welcome(world);
+    if (welcome.nodes[world.rank()] != kNoNode) return welcome;
+    world = world.rejoin();
+  }
+}
+
+std::shared_ptr<Link> make_link(const Group& world, const Welcome& welcome) {
+  return make_link(world, kLinkKey, welcome.generation, welcome.nodes);
+}
+
+Replacements::Replacements(JobChannel& channel, Group group, Welcome welcome)
+    : channel_(channel),
+      welcome_(std::move(welcome)),
+      group_(std::move(group)),
+      thread_(start_thread("plait-members", [this] { run(); })) {}
+
+// Closing the group ends a round that is under way. The thread closes any later group.
+Replacements::~Replacements() {
+  stopping_ = true;
+  stopped_.notify();
+  GroupHandle::of(group()).close(/*with_context=*/false);
+  thread_.join();
+  GroupHandle::of(group()).close(/*with_context=*/false);
+}
+
+Group Replacements::group() const {
+  const ScopedLock lock(mutex_);
+  return group_;
+}
+
+// Without this thread the node could miss a newcomer, so the job ends here if the thread does.
+void Replacements::run() {
+  const auto is_over = [this] { return stopping_.load() || channel_.has_failed(); };
+  try {
+    while (!is_over()) {
+      channel_.node().release_old_links();
+      if (is_round_due()) {
+        run_round();
+      } else {
+        wait_until(stopped_, SpinPolicy::none(), is_over, SystemClock().now() + kTick);
+      }
+    }
+  } catch (const std::exception& error) {
+    try {
+      if (!is_over()) channel_.node().fail_here(Failure::from(error));
+    } catch (const std::exception&) {
+      channel_.give_up();
+    }
+  }
+  GroupHandle::of(group()).close(/*with_context=*/false);
+}
+
+bool Replacements::is_round_due() {
+  Node& node = channel_.node();
+  if (node.requested_round() > welcome_.round) return true;
+  const auto is_lost = [&](NodeId server) { return node.is_lost(server); };
+  if (group().waiting() == 0 || std::ranges::none_of(welcome_.map.servers, is_lost)) return false;
+  node.link()->send_round(welcome_.round + 1);
+  return true;
+}
+
+// A shrink on some members pairs with a grow on the others. A member that is late is waited for,
+// until the job has given it up.
+void Replacements::run_round() {
+  const Group old = group();
+  const std::shared_ptr<Link> link = channel_.node().link();
+  std::vector<NodeId> members;
+  for (const ProcessId rank : old.members()) members.push_back(link->node_of(rank));
+  std::optional<Group> next;
+  for (bool is_first = true; !next; is_first = false) {
+    std::vector<Rank> lost;
+    for (Rank member = 0; member < old.size(); ++member) {
+      if (channel_.node().is_lost(members[member])) lost.push_back(member);
+    }
+    const GroupOptions options{.timeout = kLongestForming};
+    try {
+      next = lost.empty() && is_first ? grow(old, options, JoinPurpose::server)
+                                      : old.shrink(lost, options);
+    } catch (const TimeoutError&) {
+      if (stopping_.load() || channel_.has_failed()) return;
+    }
+  }
+  ++welcome_.round;
+  {
+    const ScopedLock lock(mutex_);
+    group_ = *next;  // `old` keeps the earlier one alive.
+  }
+  if (GroupHandle::of(*next).runtime() != GroupHandle::of(old).runtime()) {
+    move_to(*next, std::move(members));
+  }
+}
+
+// A grown world has the old group's members in their order, and then the newcomers.
+void Replacements::move_to(const Group& world, std::vector<NodeId> members) {
+  std::vector<uint64_t> hosts;
+  for (Rank rank = 0; rank < world.size(); ++rank) hosts.push_back(process_of(world, rank).host_id);
+  welcome_.members = members.size();
+  welcome_.map = welcome_.map.grown(members, hosts);
+  welcome_.nodes = std::move(members);
+  ++welcome_.generation;
+  channel_.node().move_to(make_link(world, welcome_),
+                          std::make_shared<const ShardMap>(welcome_.map));
+  Runtime& runtime = *GroupHandle::of(world).runtime();
+  const Writer body = to_wire(welcome_);
+  runtime.loop().locked([&] {
+    add_roles(runtime, welcome_.map, channel_.node().self());
+    for (auto rank = static_cast<Rank>(welcome_.members); rank < world.size(); ++rank) {
+      runtime.stack().table_mailbox().send(rank, Urgency::urgent, bytes_of(kWelcomeKey),
+                                           body.bytes());
+    }
+  });
+}
+
+}  // namespace plait::ps
