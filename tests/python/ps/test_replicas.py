@@ -1,4 +1,4 @@
-"""Jobs that outlive servers and workers: failover, replacements, and the errors when they cannot."""
+"""Jobs that outlive servers and workers: failover, replacements, and their errors."""
 
 import os
 import signal
@@ -143,7 +143,7 @@ def test_the_copies_of_a_row_are_on_different_hosts():
 
 
 def test_a_replacement_is_filled_and_then_stands_alone_and_a_spare_waits():
-    lost, filled, replaced = ranks.Latch(), ranks.Latch(), ranks.Latch()
+    lost, second_dead = ranks.Latch(), ranks.Latch()
 
     def main(**options):
         with ps.init(servers=2, replicas=2, **options) as job:
@@ -151,13 +151,15 @@ def test_a_replacement_is_filled_and_then_stands_alone_and_a_spare_waits():
                 job.serve()
                 return job.is_replacement, job.index
             table = counter(job, dim=16)
-            for server, done in enumerate((filled, replaced)):
+            for server in range(2):
                 count_to(job, table, 1)
                 kill(job, server)
-                ranks.eventually(lambda: job.copies() == 1 or server == 1, "the loss")
-                lost.arrive()
+                if server == 0:
+                    ranks.eventually(lambda: job.copies() == 1, "the loss")
+                    lost.arrive()
+                else:
+                    second_dead.wait()
                 ranks.eventually(lambda: job.copies() == 2, "the fill")
-                done.arrive()
             return np.unique(table.pull(KEYS)).tolist()
 
     with open_job(3) as job:
@@ -170,6 +172,8 @@ def test_a_replacement_is_filled_and_then_stands_alone_and_a_spare_waits():
         wrong.close()
         for _ in range(2):
             job.fork(0, main, PLAIT_JOIN_ONLY=1)
+        ranks.eventually(job.processes[1].ended, "the second kill")
+        second_dead.arrive()
         _, _, rows, *newcomers = job.results(killed=[0, 1])
         assert rows == [-2]
         assert sorted(newcomers) == [(True, 0), (True, 1)]
