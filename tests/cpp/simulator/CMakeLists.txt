@@ -7,3 +7,6 @@ target_link_libraries(plait_simulator PUBLIC plait_controller PRIVATE plait_warn
 
 plait_test(simulator ONE_THREAD growing_job.cc growth_test.cc mismatch_test.cc scale_test.cc
            simulator_test.cc status_relay_test.cc)
+
+plait_test(tables ONE_THREAD tables_checks.cc tables_disk.cc tables_member.cc tables_reference.cc
+           tables_scenario.cc tables_script.cc tables_test.cc tables_worker.cc USES ps simulator)
