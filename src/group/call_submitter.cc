@@ -256,7 +256,7 @@ std::shared_ptr<Completion> CallSubmitter::submit_transfer(Call call, Rank peer,
   const bool sending = call.operation == Operation::send;
   Request request(std::move(call));
   request.completion->call_site = std::move(call_site);
-  request.completion->open_ended = waiting != Waiting::at_once;
+  request.completion->open_ended = waiting == Waiting::later;
   // Receives with one tag share a queue whatever their peer, since that may be kAnySource.
   const HeldCalls::QueueKey queue = hash_mix(sending ? peer + 2 : 1, tag);
   const auto post = [this, sending, peer, tag](Request& ready) {

@@ -19,8 +19,7 @@ class CallSubmitter {
   // How the caller of a send or receive waits for it.
   enum class Waiting : uint8_t {
     at_once,
-    later,      // The engine is told of it. The timeout starts with Completion::start_waiting().
-    unbounded,  // It has no timeout, and the engine's syncs do not wait for it.
+    later,  // The engine is told of it. The timeout starts with Completion::start_waiting().
   };
 
   explicit CallSubmitter(GroupCore& group);

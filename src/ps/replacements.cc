@@ -157,6 +157,7 @@ bool Replacements::is_round_due() {
 void Replacements::run_round() {
   const Group old = group();
   const std::shared_ptr<Link> link = channel_.node().link();
+  link->loop().locked([&] { GroupHandle::of(old).core().channel().set_shrinks_in_background(); });
   std::vector<NodeId> members;
   for (const ProcessId rank : old.members()) members.push_back(link->node_of(rank));
   std::optional<Group> next;

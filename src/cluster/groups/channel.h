@@ -115,10 +115,11 @@ class Channel final : private GroupMailbox {
   // groups, explain no failure of this one.
   FailureLog::Mark formed_at() const { return formed_at_; }
 
-  // Says that a background thread makes this rank's calls in the group. Those calls go on while the
-  // rank shrinks another group (see Shrink), so ShrinkAlerts leaves this one out.
-  void set_served_in_background() { served_in_background_ = true; }
-  bool served_in_background() const { return served_in_background_; }
+  // Says that a thread of Plait's shrinks this group while the program goes on. Such a shrink
+  // alerts no other group (see ShrinkAlerts), and times out rather than leave out a member that is
+  // late.
+  void set_shrinks_in_background() { shrinks_in_background_ = true; }
+  bool shrinks_in_background() const { return shrinks_in_background_; }
 
   const std::optional<Failure>& failure() const { return failure_; }
   bool has_failed() const { return failure_.has_value(); }
@@ -166,7 +167,7 @@ class Channel final : private GroupMailbox {
   std::optional<RemoteFailure> remote_failure_;  // The first that another member has sent.
   std::vector<Rank> closed_contexts_;
   bool left_ = false;
-  bool served_in_background_ = false;
+  bool shrinks_in_background_ = false;
 };
 
 }  // namespace plait

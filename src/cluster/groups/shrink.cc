@@ -263,13 +263,16 @@ void Shrink::tick(Time now) {
     return cancel(*final);
   std::vector<Rank> silent = counted(/*agreeing=*/false);
   std::erase_if(silent, [&](MemberIndex member) { return view_hashes_[member] != 0; });
-  resolver_.shrink_alerts().alert(channel_.id(), channel_.ranks_of(silent));
+  if (!channel_.shrinks_in_background()) {
+    resolver_.shrink_alerts().alert(channel_.id(), channel_.ranks_of(silent));
+  }
   check_deadline(now);
 }
 
 // At the deadline, a quorum leaves out the members that do not agree with it, and waits anew.
 void Shrink::check_deadline(Time now) {
   if (now < wait_.deadline() || now < view_changed_at_ + kMinAnswerTime) return;
+  if (channel_.shrinks_in_background()) return cancel(wait_.timeout_failure());
   if (is_quorum(counted(/*agreeing=*/true))) {
     for (const MemberIndex member : counted(false)) demote(member, MemberState::left_out);
   } else if (!excludes_late_ || !exclude_for_quorum()) {

@@ -28,7 +28,6 @@ void ShrinkAlerts::alert(GroupId shrunk, std::span<const Rank> absent) {
   if (!own.cause || absent.empty()) return;
   std::vector<GroupCalls> entries;
   for (const Channel* channel : Channel::healthy(messenger_)) {
-    if (channel->served_in_background()) continue;
     entries.push_back({channel->id(), channel->delegate().issued_calls()});
   }
   if (own.entries == entries) return;

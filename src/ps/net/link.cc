@@ -33,6 +33,7 @@ void Link::start(Receiver& receiver) {
 }
 
 void Link::stop() noexcept {
+  if (generation() > 0) loop().locked_noexcept([&] { broadcast(Frame::leave, {}); });
   const Loop::Lock access(loop());
   mailbox_.unsubscribe(options_.key);
   loop().remove(*this);
@@ -104,6 +105,7 @@ bool Link::send_now(NodeId to, Header header, Bytes body) {
 }
 
 void Link::broadcast(Frame frame, Bytes body) {
+  if (receiver_ == nullptr) return;
   for (const auto& [node, rank] : ranks_) {
     if (rank != mailbox_.messenger().rank() && !peer(rank).forgotten) {
       send_frame(rank, frame, Urgency::urgent, body);
@@ -216,17 +218,27 @@ void Link::on_departures(std::span<const Rank> ranks) {
   for (const ProcessId rank : ranks) lose(rank, *roster().departure(rank));
 }
 
-// Reads a message's header, and posts a buffer for its body.
-void Link::begin_message(ProcessId sender, Lane lane, Reader& body) {
+// Reads a message's header, and posts a buffer for its body. A lack of memory for that must end
+// only the job, and not the loop, so it returns false.
+bool Link::begin_message(ProcessId sender, Lane lane, Reader& body) {
   const auto header = body.get<Header>();
   Peer& state = peer(sender);
   Reader::require(state.receivers[lane].empty());
-  const Buffer buffer = buffers_.take(std::max<size_t>(header.body_bytes, kPlaceholder.size()));
+  Buffer buffer;
+  try {
+    buffer = buffers_.take(std::max<size_t>(header.body_bytes, kPlaceholder.size()));
+  } catch (const std::exception&) {
+    drop(sender);
+    receiver_->on_out_of_memory(header.to);
+    return false;
+  }
   state.receivers[lane].post(buffer.bytes(),
                              {node_of(sender), header, buffer.slice(0, header.body_bytes)});
-  if (lane != kRequests) return;
-  state.announced += buffer.size_bytes();
-  grant_if_due(sender);
+  if (lane == kRequests) {
+    state.announced += buffer.size_bytes();
+    grant_if_due(sender);
+  }
+  return true;
 }
 
 void Link::on_message(ProcessId sender, MessageKind /*kind*/, Reader& body) {
@@ -239,7 +251,7 @@ void Link::on_message(ProcessId sender, MessageKind /*kind*/, Reader& body) {
   if (state.forgotten) return;
   switch (frame) {
     case Frame::first:
-      begin_message(sender, lane, body);
+      if (!begin_message(sender, lane, body)) return;
       [[fallthrough]];
     case Frame::more:
       return state.receivers[lane].receive(body.rest(), [&](Message& message) {
@@ -255,6 +267,8 @@ void Link::on_message(ProcessId sender, MessageKind /*kind*/, Reader& body) {
       return receiver_->on_end(generation(), node);
     case Frame::failure:
       return receiver_->on_failure(node, Failure::read(body));
+    case Frame::leave:
+      return lose(sender, {Departure::Kind::left_group});
     case Frame::round:
       return receiver_->on_round(body.get<uint64_t>());
   }

@@ -33,6 +33,8 @@ class Link final : private GroupMailbox, private Loop::Pollable {
     // The queue to that node has become long, or short again.
     virtual void on_congestion(uint32_t generation, NodeId node, bool congested) = 0;
     virtual void on_failure(NodeId node, Failure failure) = 0;
+    // A message to that role has found no memory. Nothing more comes from its sender.
+    virtual void on_out_of_memory(Role role) = 0;
     virtual void on_round(uint64_t round) = 0;
   };
 
@@ -51,7 +53,8 @@ class Link final : private GroupMailbox, private Loop::Pollable {
 
   // Receives from now on. Borrows `receiver`.
   void start(Receiver& receiver);
-  // Receives and sends nothing more.
+  // Receives and sends nothing more. Once the job has grown, it tells the peers; before that, the
+  // job's group does.
   void stop() noexcept;
 
   // These need no lock.
@@ -94,7 +97,7 @@ class Link final : private GroupMailbox, private Loop::Pollable {
 
  private:
   enum Lane : uint8_t { kRequests, kOthers, kLanes };
-  enum class Frame : uint8_t { first, more, whole, grant, end, failure, round };
+  enum class Frame : uint8_t { first, more, whole, grant, end, failure, round, leave };
   struct FrameHead {
     uint64_t key;
     Frame frame;
@@ -127,7 +130,7 @@ class Link final : private GroupMailbox, private Loop::Pollable {
   void send_with_header(ProcessId to, Frame frame, Lane lane, const Header& header, Bytes body);
   void broadcast(Frame frame, Bytes body);
   bool pump(ProcessId to);
-  void begin_message(ProcessId sender, Lane lane, Reader& body);
+  bool begin_message(ProcessId sender, Lane lane, Reader& body);
   void grant_if_due(ProcessId to);
   void drop(ProcessId rank);
 

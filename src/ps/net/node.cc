@@ -178,6 +178,13 @@ void Node::on_failure(NodeId node, Failure failure) {
   if (!is_lost(node)) fail_here(failure);
 }
 
+void Node::on_out_of_memory(Role role) {
+  const ScopedLock lock(mutex_);
+  inbox(role).is_out_of_memory = true;
+  inbox(role).has_news = true;
+  wake();
+}
+
 void Node::on_round(uint64_t round) {
   const ScopedLock lock(mutex_);
   requested_round_ = std::max(requested_round_.load(), round);
@@ -216,6 +223,7 @@ void Node::send_to_self(const Header& header, const Buffer& body) {
 std::optional<Event> Node::Inbox::receive() {
   if (!has_news.load()) return std::nullopt;
   const ScopedLock lock(node_.mutex_);
+  if (is_out_of_memory) throw std::bad_alloc();
   has_news = events.size() > 1;
   if (events.empty()) return std::nullopt;
   std::optional<Event> event = std::move(events.front());

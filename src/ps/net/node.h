@@ -68,8 +68,9 @@ class Node final : private Link::Receiver {
     void fail(const Failure& failure) override { node_.fail(failure); }
     void fail_here(const Failure& failure) override { node_.fail_here(failure); }
 
-    bool is_open = false;      // Whether the node has this role. Immutable.
-    std::deque<Event> events;  // Guarded by the node's mutex.
+    bool is_open = false;           // Whether the node has this role. Immutable.
+    std::deque<Event> events;       // Guarded by the node's mutex.
+    bool is_out_of_memory = false;  // Likewise. receive() then throws.
     std::atomic<bool> has_news{false};
 
    private:
@@ -92,6 +93,7 @@ class Node final : private Link::Receiver {
   void on_end(uint32_t generation, NodeId node) override;
   void on_congestion(uint32_t generation, NodeId node, bool congested) override;
   void on_failure(NodeId node, Failure failure) override;
+  void on_out_of_memory(Role role) override;
   void on_round(uint64_t round) override;
 
   Inbox& inbox(Role role) { return role == Role::worker ? worker_ : server_; }
