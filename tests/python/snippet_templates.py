@@ -271,6 +271,33 @@ TEMPLATES["parameter-server.md", "python"] = {
             SNIPPET
             assert len(table) == 3
     """),
+}
+
+TEMPLATES["embeddings.md", "python"] = {
+    "out.values()": Template(
+        """
+        import plait.torch, torch
+        with plait.ps.init(layout="colocated") as job:
+            users, items = job.table("users", dim=4), job.table("items", dim=8)
+            SNIPPET
+            assert out.values().shape == (2, layer.embedding_dim) == (2, 20)
+            assert torch.equal(out["user"], users.pull(torch.tensor([7, 9])))
+        """,
+        ranks=1,
+    ),
+    "TableOptimizer(model)": Template(
+        """
+        import plait.torch, torch
+        loader = [(torch.arange(12).view(4, 3), torch.ones(4, 1))] * 3
+        loss_fn = torch.nn.functional.mse_loss
+        with plait.ps.init(layout="colocated") as job:
+            table = job.table("items", dim=4, optimizer=plait.ps.SGD(lr=1))
+            model = torch.nn.Sequential(plait.torch.EmbeddingBag(table), torch.nn.Linear(4, 1))
+            SNIPPET
+            assert (job.steps, round(table.lr, 4)) == (3, 0.81)
+        """,
+        ranks=1,
+    ),
     "EmbeddingBag(table": Template(
         """
         import plait.torch, torch

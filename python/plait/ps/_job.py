@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+from contextvars import ContextVar
 from typing import Literal, get_args
 
 from plait import _context, _core
@@ -11,9 +12,12 @@ from plait.ps._arguments import PathLike, choice, integer, number, optional_inte
 from plait.ps._options import SGD, Initializer, Normal, Optimizer, flatten
 from plait.ps._progress import ProgressOption, reporter
 from plait.ps._table import Table
+from plait.ps._waiting import Waiting
 
 _Layout = Literal["block", "interleaved", "colocated"]
 _Mode = Literal["sync", "stale", "async"]
+
+in_checkpoint: ContextVar[bool] = ContextVar("in_checkpoint", default=False)
 
 
 class Job:
@@ -40,6 +44,8 @@ class Job:
         self._native = native
         self._mode = mode
         self._tables: dict[str, Table] = {}
+        self._waiting = Waiting()
+        self._has_warned_of_state_dict = False
         (
             self.is_server,
             self.is_worker,
@@ -100,17 +106,20 @@ class Job:
             integer("admit_after", admit_after),
             optional_integer("max_bytes", max_bytes),
         )
-        averaged_over = self.num_workers if self._mode == "sync" else None
-        return self._tables.setdefault(name, Table(native, name, dim, rows, averaged_over))
+        return self._tables.setdefault(name, Table(native, name, dim, rows, self))
 
     def step(self) -> None:
         """Ends this worker's step. Its later pulls see its earlier pushes.
 
         In sync mode it waits for all open workers, and their gradients are averaged and applied.
         """
-        for table in list(self._tables.values()):
-            table._push_accumulated()
+        error = next(iter(self._waiting.errors.values()), None)
+        if error is not None:
+            self.discard()
+        self._waiting.clear()
         self._native.step()
+        if error is not None:
+            raise ArgumentError(f"{error}; the step was made without this worker's gradients")
 
     @property
     def steps(self) -> int:
@@ -146,8 +155,7 @@ class Job:
         """
         with reporter(progress, "Loading") as report:
             self._native.load(path_bytes(path), report)
-        for table in self._tables.values():
-            table._accumulated.clear()
+        self._waiting.clear()
 
     def barrier(self) -> None:
         """Waits for all servers and open workers. A server in serve() counts as having come."""

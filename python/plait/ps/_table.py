@@ -1,9 +1,6 @@
 """A worker's handle to a table."""
 
 import sys
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -54,15 +51,14 @@ class Table:
         name: str,
         dim: int,
         rows: int | None,
-        averaged_over: int | None,
+        job: Any,
     ) -> None:
         self._native = native
         self.name = name
         self.dim = dim
         self.rows = rows
-        self._averaged_over = averaged_over  # The number of workers in sync mode, else None.
-        self._accumulated: deque[_Batch] = deque()  # Pushed together by the next Job.step().
-        self._unscaled: list[_Batch] | None = None  # A list inside _deferring_pushes().
+        self._job = job
+        self._deferred: list[Any] | None = None  # Takes the layers' gradients in a pipeline's step.
 
     def pull(self, keys: Any = None, *, create: bool = True) -> Any:
         """Returns the rows of `keys`, in the shape `keys.shape + (dim,)`.
@@ -137,6 +133,18 @@ class Table:
     def __repr__(self) -> str:
         return f"<plait.ps.Table {self.name!r} of dim {self.dim}>"
 
+    def __copy__(self) -> "Table":
+        return self
+
+    def __deepcopy__(self, _: object) -> "Table":
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            f"plait: cannot pickle table {self.name!r} or a model that holds it, since its rows "
+            'are on the servers; use job.save(path, state={"model": model})'
+        )
+
     def _keys(self, keys: Any) -> NDArray[np.int64]:
         if keys is not None:
             return array(f"the keys of table {self.name!r}", keys, np.int64)
@@ -153,37 +161,3 @@ class Table:
                 f"need {(*checked.shape, self.dim)}"
             )
         return checked, values
-
-    def _accumulate(self, keys: Any, gradients: Any) -> None:
-        """Like push(), but all calls of a step make one update, even outside sync mode."""
-        checked, values = self._batch(keys, gradients)
-        if self._unscaled is not None:
-            self._unscaled.append((checked.copy(), values.copy()))
-        elif self._averaged_over or not np.isfinite(values).all():
-            self._native.push(checked, values)  # This raises for values that are not finite.
-        else:
-            self._accumulated.append((checked.flatten(), values.flatten()))
-
-    @contextmanager
-    def _deferring_pushes(self) -> Iterator[Callable[[float], None]]:
-        """Collects what _accumulate() gets meanwhile. Yields a function that scales and pushes it.
-
-        The scaled gradients are already this worker's part of a mean over all workers. So the
-        function multiplies them by the number that the servers will divide by.
-        """
-        batches: list[_Batch] = []
-
-        def push(scale: float) -> None:
-            for keys, values in batches:
-                self._accumulate(keys, values * np.float32(scale * (self._averaged_over or 1)))
-
-        self._unscaled = batches
-        try:
-            yield push
-        finally:
-            self._unscaled = None
-
-    def _push_accumulated(self) -> None:
-        if batches := [self._accumulated.popleft() for _ in range(len(self._accumulated))]:
-            keys, values = zip(*batches, strict=True)
-            self._native.push(np.concatenate(keys), np.concatenate(values))

@@ -15,13 +15,18 @@ if TYPE_CHECKING:
     from plait.torch._compression import CompressionState, compress_hook
     from plait.torch._elastic import Elastic, ElasticEvent
     from plait.torch._embedding import Embedding, EmbeddingBag
+    from plait.torch._embedding_collection import EmbeddingBagCollection
+    from plait.torch._embedding_outputs import PooledEmbeddings
     from plait.torch._pipeline import Pipeline, split_sequential
+    from plait.torch._table_optimizer import TableOptimizer
 else:
 
     def __getattr__(name: str) -> object:
         from importlib import import_module
 
         homes = {"Embedding": "_embedding", "EmbeddingBag": "_embedding"}
+        homes |= {"EmbeddingBagCollection": "_embedding_collection"}
+        homes |= {"PooledEmbeddings": "_embedding_outputs", "TableOptimizer": "_table_optimizer"}
         homes |= {"Pipeline": "_pipeline", "split_sequential": "_pipeline"}
         homes |= {"CompressionState": "_compression", "compress_hook": "_compression"}
         homes |= {"Elastic": "_elastic", "ElasticEvent": "_elastic"}
@@ -36,7 +41,10 @@ __all__ = [
     "ElasticEvent",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "Pipeline",
+    "PooledEmbeddings",
+    "TableOptimizer",
     "build_adapter",
     "compress_hook",
     "failed_ranks",

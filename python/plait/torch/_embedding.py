@@ -1,6 +1,5 @@
 """Embedding layers whose rows live in a table of the parameter server."""
 
-from collections import deque
 from typing import Any
 
 import torch
@@ -8,74 +7,78 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from plait._errors import ArgumentError
-from plait.ps import Prefetch, Table
+from plait.ps import Table
 from plait.ps._arguments import choice, optional_integer
+from plait.torch._table_backward import Lookup, recomputing_pass
+from plait.torch._table_layer import TableLayer, check_integers, check_table, unnest_bags
 
-_MAX_PREFETCHES = 64
+MODES = ("sum", "mean", "max")
 
 
-class _Lookup(torch.autograd.Function):
-    """Adds pulled rows to the autograd graph, and pushes their gradients in backward()."""
+class _Rows(torch.autograd.Function):
+    """Adds pulled rows to the autograd graph, and takes their gradients in backward()."""
 
     @staticmethod
-    def forward(
-        ctx: Any, _anchor: Tensor, table: Table, keys: Tensor, rows: list[Tensor]
-    ) -> Tensor:
-        ctx.table, ctx.keys = table, keys
-        return rows[0]  # A tensor passed directly, not in a list, would come back as a view.
+    def forward(ctx: Any, _placeholder: Tensor, call: tuple[Lookup, Table, Any, Tensor]) -> Tensor:
+        ctx.lookup, ctx.table, ctx.keys, rows = call
+        return rows  # A tensor passed directly, not in a tuple, would come back as a view.
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradients: Tensor) -> tuple[None, None, None, None]:
-        ctx.table._accumulate(ctx.keys, gradients.cpu())
-        return None, None, None, None
+    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, None]:
+        table, keys = ctx.table._native, ctx.keys
+        values = gradients.contiguous().numpy(force=True)
+        lookup: Lookup = ctx.lookup
+        return lookup.backward(
+            ctx, lambda: table.prepare(keys, values), lambda: table.pull(keys, True)
+        ), None
 
 
-class _TableLayer(nn.Module):
-    def __init__(self, table: Table, padding_idx: int | None) -> None:
-        super().__init__()
-        if not isinstance(table, Table):
-            raise ArgumentError(
-                f"plait: {type(self).__name__} takes a table from job.table(), not {table!r}"
-            )
+class _SingleTableLayer(TableLayer):
+    def __init__(self, table: Any, padding_idx: int | None) -> None:
+        check_table(type(self).__name__, table)
+        super().__init__([table])
         self.table = table
-        self.embedding_dim = table.dim
+        self.embedding_dim: int = table.dim
         self.padding_idx = optional_integer("padding_idx", padding_idx)
-        self._prefetches: deque[tuple[Tensor, Prefetch]] = deque(maxlen=_MAX_PREFETCHES)
 
     def prefetch(self, ids: Tensor) -> None:
         """Starts to pull the rows of a later call with equal ids."""
-        keys, _ = self._keys(ids)
-        self._prefetches.append((keys, self.table.prefetch(keys, create=self._learning())))
+        check_integers("ids", ids)
+        if self._trainable_tables:
+            keys, _ = self._keys(self._flat(ids) if ids.is_nested else ids)
+            pending = self.table.prefetch(keys, create=self._is_learning(self.rows))
+            self._prefetches.append((keys, pending))
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
 
-    def _learning(self) -> bool:
-        return self.training and torch.is_grad_enabled()
+    def _flat(self, nested: Tensor) -> Tensor:
+        """The ids that forward() looks up."""
+        return nested.values()
 
     def _keys(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
         """The ids, copied to the CPU. With `padding_idx`: the other ids, flat, and their mask."""
-        if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
-            found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
-            raise ArgumentError(f"plait: ids must be a tensor of int64 or int32, not {found}")
         keys = ids.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
         if self.padding_idx is None:
             return keys, None
         real = keys != self.padding_idx
         return keys[real], real.to(ids.device)
 
-    def _rows(self, keys: Tensor, device: torch.device) -> Tensor:
-        learning = self._learning()
-        pulled = self._take_prefetched(keys)
+    def _look_up(self, keys: Tensor, device: torch.device) -> Tensor:
+        """The rows, as float32."""
+        table, placeholder = self.table, self.rows
+        if not self._trainable_tables:
+            return torch.as_tensor(table.pull(keys), device=device)
+        learning, outer = self._is_learning(placeholder), recomputing_pass()
+        pulled = self._take_prefetched(keys) if outer is None else None
         if pulled is None:
-            pulled = self.table.pull(keys, create=learning)
+            pulled = table.pull(keys, create=learning and outer is None)
         rows: Tensor = pulled.to(device)
-        if not learning:
-            return rows
-        anchor = torch.empty(0, device=device, requires_grad=True)
-        tracked: Tensor = _Lookup.apply(anchor, self.table, keys, [rows])
-        return tracked
+        if learning:
+            lookup = Lookup(placeholder, (table,), outer)
+            rows = _Rows.apply(placeholder, (lookup, table, keys.numpy(), rows))
+        return rows
 
     def _take_prefetched(self, keys: Tensor) -> Any:
         for position, (fetched, prefetch) in enumerate(self._prefetches):
@@ -85,14 +88,15 @@ class _TableLayer(nn.Module):
         return None
 
 
-class Embedding(_TableLayer):
+class Embedding(_SingleTableLayer):
     """nn.Embedding for any int64 ids, with its rows and their optimiser on the servers.
 
-    backward() sends the gradients, and job.step() applies those of all calls since the last one. In
-    eval mode and under no_grad() nothing is stored or trained. Rows are on the device of the ids.
+    backward() sends the gradients, and job.step() applies those of all calls since the last one.
+    Nothing is stored or trained in eval mode, under no_grad() or after requires_grad_(False). Rows
+    are on the device of the ids.
 
     Args:
-        table: From job.table(). Layers may share one.
+        table: From job.table() or plait.ps.open(). Layers may share one.
         padding_idx: An id that gives zeros, and is neither stored nor trained.
 
     Example:
@@ -103,24 +107,38 @@ class Embedding(_TableLayer):
 
     __module__ = "plait.torch"
 
-    def __init__(self, table: Table, *, padding_idx: int | None = None) -> None:
+    def __init__(self, table: Any, *, padding_idx: int | None = None) -> None:
         super().__init__(table, padding_idx)
 
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002
-        keys, real = self._keys(input)
-        rows = self._rows(keys, input.device)
-        if real is None:
-            return rows
-        return rows.new_zeros(*input.shape, self.embedding_dim).masked_scatter(
-            real[..., None], rows
+        check_integers("ids", input)
+        if not input.is_nested:
+            return self._embed(input)
+        nested: Any = input
+        return torch.nested.nested_tensor_from_jagged(
+            self._embed(nested.values()),
+            nested.offsets(),
+            nested.lengths(),
+            jagged_dim=nested._ragged_idx,
+            min_seqlen=nested._maybe_min_seqlen,
+            max_seqlen=nested._maybe_max_seqlen,
         )
 
+    def _embed(self, ids: Tensor) -> Tensor:
+        keys, real = self._keys(ids)
+        rows = self._look_up(keys, ids.device)
+        if self._dtype is not torch.float32:
+            rows = rows.to(self._dtype)
+        if real is None:
+            return rows
+        return rows.new_zeros(*ids.shape, self.embedding_dim).masked_scatter(real[..., None], rows)
 
-class EmbeddingBag(_TableLayer):
+
+class EmbeddingBag(_SingleTableLayer):
     """nn.EmbeddingBag in the same way as Embedding.
 
     Args:
-        table: From job.table().
+        table: From job.table() or plait.ps.open().
         mode: "sum", "mean" or "max".
         include_last_offset: Whether `offsets` ends with the number of ids.
         padding_idx: An id that counts in no bag.
@@ -130,14 +148,14 @@ class EmbeddingBag(_TableLayer):
 
     def __init__(
         self,
-        table: Table,
+        table: Any,
         mode: str = "mean",
         *,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
     ) -> None:
         super().__init__(table, padding_idx)
-        choice("mode", mode, ("sum", "mean", "max"))
+        choice("mode", mode, MODES)
         self.mode = mode
         self.include_last_offset = include_last_offset
 
@@ -147,28 +165,33 @@ class EmbeddingBag(_TableLayer):
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        keys, real = self._keys(input)
-        rows = self._rows(keys, input.device).flatten(end_dim=-2)
+        check_integers("ids", input)
+        ids, weights, has_last_offset = input, per_sample_weights, self.include_last_offset
+        if ids.is_nested:
+            if offsets is not None:
+                raise ArgumentError("plait: nested ids have their own offsets, and take no others")
+            ids, offsets, weights = unnest_bags("ids", ids, weights)
+            has_last_offset = False
+        keys, real = self._keys(ids)
+        rows = self._look_up(keys, ids.device).flatten(end_dim=-2)
         if real is None:
-            places, padding = torch.arange(len(rows), device=input.device), None
+            places, padding = torch.arange(len(rows), device=ids.device), None
         else:
             places, padding = real.flatten().cumsum(0) * real.flatten(), 0
             rows = nn.functional.pad(rows, (0, 0, 1, 0))
-        return nn.functional.embedding_bag(
-            places.view(input.shape),
+        pooled = nn.functional.embedding_bag(
+            places.view(ids.shape),
             rows,
             offsets,
             mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
+            per_sample_weights=None if weights is None else weights.float(),
+            include_last_offset=has_last_offset,
             padding_idx=padding,
         )
+        return pooled if self._dtype is torch.float32 else pooled.to(self._dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
-
-def tables_in(module: nn.Module) -> list[Table]:
-    """The tables of the module's embedding layers, each once."""
-    layers = (layer for layer in module.modules() if isinstance(layer, _TableLayer))
-    return list(dict.fromkeys(layer.table for layer in layers))
+    def _flat(self, nested: Tensor) -> Tensor:
+        return unnest_bags("ids", nested, None)[0]

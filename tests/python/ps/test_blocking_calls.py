@@ -84,13 +84,25 @@ def looking_up(layer_name):
     return action
 
 
+def pooling(_, table):
+    import torch
+
+    plait.torch.EmbeddingBagCollection({"item": table})({"item": torch.ones(1, dtype=torch.int64)})
+
+
+def optimizing(call):
+    def action(_, table):
+        layer = plait.torch.Embedding(table)
+        call(layer, plait.torch.TableOptimizer(layer))
+
+    return action
+
+
 def train_until_blocked(_, table):
     import torch
 
-    from plait.torch._embedding import _Lookup
-
-    anchor, keys = torch.empty(0, requires_grad=True), torch.ones(1, dtype=torch.int64)
-    rows = _Lookup.apply(anchor, table, keys, [torch.ones(1, 4)])
+    table.pull = lambda *_, **__: torch.ones(1, 4)  # The frozen server would not answer.
+    rows = plait.torch.Embedding(table)(torch.ones(1, dtype=torch.int64))
     while True:
         rows.sum().backward(retain_graph=True)
 
@@ -132,6 +144,9 @@ CALLS = {
 LAYERS = {
     "Embedding": looking_up("Embedding"),
     "EmbeddingBag": looking_up("EmbeddingBag"),
+    "EmbeddingBagCollection": pooling,
+    "TableOptimizer.step": optimizing(lambda _, optimizer: optimizer.step()),
+    "norm of a gradient": optimizing(lambda layer, _: layer.rows.grad.norm()),
     "backward": train_until_blocked,
 }
 
@@ -144,7 +159,8 @@ def test_a_blocking_call_is_bounded_and_visible(name):
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_wait_of_a_layer_is_bounded_and_visible(name):
     pytest.importorskip("torch")
-    pytest.importorskip("plait.torch._embedding")
+    pytest.importorskip("plait.torch._embedding_collection")
+    pytest.importorskip("torch._dynamo")  # An optimiser would import it after the fork, slowly.
     check_blocking_call(with_the_server_frozen(LAYERS[name]))
 
 

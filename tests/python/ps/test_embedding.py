@@ -129,7 +129,6 @@ def test_eval_mode_and_no_grad_store_and_train_nothing(job):
     assert len(table) == 0
     assert torch.equal(layer(IDS), unstored)
     assert len(table) == len(IDS)
-    assert layer.state_dict() == {}
 
 
 @on_workers()

@@ -11,6 +11,7 @@ from plait.torch._elastic import codec
 from plait.torch._elastic.buffers import buffer_slots, overwrite
 from plait.torch._elastic.events import warn
 from plait.torch._elastic.tensors import memory_order
+from plait.torch._placeholder import Placeholder
 
 # What is compared, such as "parameter 'head.bias'", and its value, such as "float32[10]".
 Description = dict[str, str]
@@ -43,11 +44,15 @@ class TrainingState:
         self.seed = seed
         self.shards = shards
         self._model, self._optimizers, self._others = model, list(optimizers), dict(others)
-        named: dict[Tensor, str] = {tensor: name for name, tensor in model.named_parameters()}
+        named: dict[Tensor, str] = {
+            tensor: name
+            for name, tensor in model.named_parameters()
+            if not isinstance(tensor, Placeholder)
+        }
         self._loose: list[Tensor] = []
         for optimizer in optimizers:
             for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                if parameter not in named:
+                if parameter not in named and not isinstance(parameter, Placeholder):
                     named[parameter] = f"(number {len(self._loose)} outside the model)"
                     self._loose.append(parameter)
         self.names, self.parameters = list(named.values()), list(named)

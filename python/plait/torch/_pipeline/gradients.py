@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from plait import _core
 from plait.torch._pipeline.groups import PipelineGroups
+from plait.torch._placeholder import dense
 
 
 def copy_from_first(group: _core.Group, tensors: Iterable[Tensor]) -> None:
@@ -61,12 +62,12 @@ class Gradients:
             if name in tied and len(holders[name]) > 1
         ]
         if groups.replicas is not None:
-            copy_from_first(groups.replicas, [*modules.parameters(), *modules.buffers()])
+            copy_from_first(groups.replicas, [*dense(modules.parameters()), *modules.buffers()])
         for parameter, group in self._ties:
             copy_from_first(group, [parameter])
 
     def begin_step(self) -> None:
-        self._earlier = [(p, p.grad) for p in self._modules.parameters() if p.requires_grad]
+        self._earlier = [(p, p.grad) for p in dense(self._modules.parameters()) if p.requires_grad]
         for parameter, _ in self._earlier:
             parameter.grad = None
 
@@ -100,7 +101,7 @@ class Gradients:
 
     @torch.no_grad()
     def clip(self, max_norm: float, norm_type: float) -> Tensor:
-        parameters = [p for p in self._modules.parameters() if p.grad is not None]
+        parameters = [p for p in dense(self._modules.parameters()) if p.grad is not None]
         counted_elsewhere = {id(parameter) for parameter, group in self._ties if group.rank > 0}
         own = [p.grad for p in parameters if p.grad is not None and id(p) not in counted_elsewhere]
         values = [each.coalesce().values() if each.is_sparse else each for each in own]

@@ -138,14 +138,13 @@ class Pipeline:
         ):
             self._gradients.begin_step()
             try:
-                with tables.deferring_pushes(self._modules) as pushes:
+                with tables.deferring_pushes(self._modules) as push:
                     loss, factor = self._run(step, inputs, training=True)
                 self._gradients.commit(factor)
             finally:
                 self._gradients.discard()
         step.finish_deferred(factor)
-        for push in pushes:
-            push(factor)
+        push(factor)
         return loss
 
     def evaluate(self, inputs: Any = None, targets: Any = None) -> Tensor:

@@ -15,6 +15,7 @@ from plait.pipeline._graph import as_integer
 from plait.torch._pipeline.batches import map_tensors, tensors_in
 from plait.torch._pipeline.groups import require_agreement
 from plait.torch._pipeline.joining import AnyGroup, join
+from plait.torch._placeholder import dense
 
 # An attribute of a stage: for each weight that it shares with another stage, it maps the weight's
 # name in the model to its name in the stage. Unlike a mark on the weight, it survives copies and
@@ -44,7 +45,7 @@ def split_sequential(
     layers = list(model._modules.items())
     parts = [nn.Sequential(OrderedDict(layers[a:b])) for a, b in itertools.pairwise(cuts)]
 
-    uses = Counter(id(parameter) for part in parts for parameter in part.parameters())
+    uses = Counter(id(parameter) for part in parts for parameter in dense(part.parameters()))
     ties = {id(p): name for name, p in model.named_parameters() if uses[id(p)] > 1}
     for part in parts:
         shared = {ties[id(p)]: name for name, p in part.named_parameters() if id(p) in ties}

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from plait._errors import ArgumentError
 from plait.pipeline import Firing
 from plait.torch._pipeline.batches import map_tensors, split_targets, tensors_in
+from plait.torch._placeholder import Placeholder
 
 # The indices in a forward firing's result. The values that skip stages come last.
 SAVED, OUTPUT, FIRST_SKIP = range(3)
@@ -83,7 +84,8 @@ class Stage:
 
     def enter(self, step: Step) -> None:
         self._step = step
-        first = next(itertools.chain(self.module.parameters(), self.module.buffers()), None)
+        tensors = itertools.chain(self.module.parameters(), self.module.buffers())
+        first = next((each for each in tensors if not isinstance(each, Placeholder)), None)
         self._device = None if first is None else first.device
         layer = self.module
         while type(layer) is nn.Sequential and len(layer) > 0:

@@ -1,18 +1,33 @@
-"""Defers the pushes of a pipeline's embedding tables until the step's gradient scale is known."""
+"""Defers the gradients of a pipeline's embedding tables until the step's scale is known."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from torch import nn
 
-from plait.torch._embedding import tables_in
+from plait.ps._waiting import Gradients
+from plait.torch._table_layer import tables_in
 
 
 @contextmanager
-def deferring_pushes(modules: nn.Module) -> Iterator[list[Callable[[float], None]]]:
-    """Holds back what the embeddings' backward passes would push, since its scale is not final.
+def deferring_pushes(modules: nn.Module) -> Iterator[Callable[[float], None]]:
+    """Holds back what the embeddings' backward passes would send, since its scale is not final.
 
-    Yields a function for each table, which takes the scale and pushes.
+    Yields a function that takes the scale and sends. The scaled gradients are already this worker's
+    part of a mean over all workers, so it also multiplies by the number that the servers divide by.
     """
-    with ExitStack() as stack:
-        yield [stack.enter_context(table._deferring_pushes()) for table in tables_in(modules)]
+    tables = tables_in(modules)
+    held: list[Gradients] = []
+
+    def send(scale: float) -> None:
+        for gradients in held:
+            job = gradients.job
+            gradients.send(scale * job.num_workers if job._mode == "sync" else scale)
+
+    for table in tables:
+        table._deferred = held
+    try:
+        yield send
+    finally:
+        for table in tables:
+            table._deferred = None
