@@ -10,7 +10,13 @@ from plait._errors import ArgumentError
 from plait.ps import Table
 from plait.ps._arguments import choice, optional_integer
 from plait.torch._table_backward import Lookup, recomputing_pass
-from plait.torch._table_layer import TableLayer, check_integers, check_table, unnest_bags
+from plait.torch._table_layer import (
+    TableLayer,
+    check_integers,
+    check_table,
+    not_compiled,
+    unnest_bags,
+)
 
 MODES = ("sum", "mean", "max")
 
@@ -110,6 +116,7 @@ class Embedding(_SingleTableLayer):
     def __init__(self, table: Any, *, padding_idx: int | None = None) -> None:
         super().__init__(table, padding_idx)
 
+    @not_compiled
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002
         check_integers("ids", input)
         if not input.is_nested:
@@ -159,6 +166,7 @@ class EmbeddingBag(_SingleTableLayer):
         self.mode = mode
         self.include_last_offset = include_last_offset
 
+    @not_compiled
     def forward(
         self,
         input: Tensor,  # noqa: A002

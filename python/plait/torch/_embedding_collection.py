@@ -16,7 +16,7 @@ from plait.torch._embedding import MODES
 from plait.torch._embedding_inputs import Bags, read_bags, split_features
 from plait.torch._embedding_outputs import Columns, PooledEmbeddings
 from plait.torch._table_backward import Lookup, recomputing_pass
-from plait.torch._table_layer import TableLayer, check_table
+from plait.torch._table_layer import TableLayer, check_table, not_compiled
 
 
 class _Part:
@@ -147,6 +147,7 @@ class EmbeddingBagCollection(TableLayer):
         """Each feature's table."""
         return dict(self._tables)
 
+    @not_compiled
     def forward(self, features: Any) -> PooledEmbeddings:
         placeholder, outer = self.rows, recomputing_pass()
         learning = self._is_learning(placeholder)

@@ -1,10 +1,11 @@
 """The base of the layers whose rows live in tables: what makes them behave as PyTorch's own."""
 
 import copy
+import functools
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from plait.torch._placeholder import Placeholder, new_placeholder
 
 _MAX_PREFETCHES = 64
 _PLACEHOLDER = "rows"
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class TableLayer(nn.Module):
@@ -69,12 +71,12 @@ class TableLayer(nn.Module):
             self._parameters[_PLACEHOLDER] = placeholder
         converted = fn(placeholder.detach())
         self._dtype = converted.dtype
-        Tensor.grad.__set__(placeholder, None)
+        Tensor.grad.__set__(placeholder, None)  # type: ignore[union-attr]
         placeholder.data = new_placeholder(converted.device, converted.dtype).data
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[prefix + _PLACEHOLDER]
         self._warn_of_missing_rows()
 
@@ -96,6 +98,17 @@ class TableLayer(nn.Module):
                     "restore them with job.load()",
                     stacklevel=1,
                 )
+
+
+def not_compiled(method: _Method) -> _Method:
+    """Like torch.compiler.disable(), which takes a second to import the compiler."""
+    opaque = torch._disable_dynamo(method)
+
+    @functools.wraps(method)
+    def call(*arguments: Any, **options: Any) -> Any:
+        return (opaque if torch.compiler.is_compiling() else method)(*arguments, **options)
+
+    return cast(_Method, call)
 
 
 def check_table(what: str, table: Any) -> None:
