@@ -102,7 +102,7 @@ class TableLayer(nn.Module):
 
 def not_compiled(method: _Method) -> _Method:
     """Like torch.compiler.disable(), which takes a second to import the compiler."""
-    opaque = torch._disable_dynamo(method)
+    opaque = torch._disable_dynamo(method)  # type: ignore[attr-defined]
 
     @functools.wraps(method)
     def call(*arguments: Any, **options: Any) -> Any:
