@@ -41,6 +41,7 @@ class Table:
         name: Its name in the job.
         dim: The floats of a row.
         rows: Their number if the table is dense, else None.
+        dtype: How the servers store weights: "float32" or "bfloat16".
     """
 
     __module__ = "plait.ps"
@@ -52,11 +53,13 @@ class Table:
         dim: int,
         rows: int | None,
         job: Any,
+        dtype: str,
     ) -> None:
         self._native = native
         self.name = name
         self.dim = dim
         self.rows = rows
+        self.dtype = dtype
         self._job = job
         self._deferred: list[Any] | None = None  # Takes the layers' gradients in a pipeline's step.
 
@@ -64,8 +67,8 @@ class Table:
         """Returns the rows of `keys`, in the shape `keys.shape + (dim,)`.
 
         Args:
-            keys: int64, in any shape and with repeats. For a torch tensor the rows are one too, and
-                else a NumPy array. None means all rows of a dense table.
+            keys: Integers, in any shape and with repeats. For a torch tensor the rows are one too,
+                and else a NumPy array. None means all rows of a dense table.
             create: If false, nothing is stored or counted. Unknown keys give their initial rows.
         """
         checked = self._keys(keys)
@@ -93,6 +96,15 @@ class Table:
             ArgumentError: A type or shape is wrong, or a value is not finite. Nothing was sent.
         """
         self._native.push(*self._batch(keys, gradients))
+
+    def discard(self) -> None:
+        """Job.discard() for this table alone."""
+        self._native.discard()
+        self._job._waiting.forget(self)
+
+    def scale_gradients(self, factor: float) -> None:
+        """Multiplies this worker's gradients that wait for its next step."""
+        self._native.scale_gradients(number("factor", factor))
 
     @property
     def lr(self) -> float:

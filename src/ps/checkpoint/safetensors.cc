@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cmath>
+#include <filesystem>
 
 #include "base/text.h"
 #include "kernels/partials.h"
@@ -45,8 +47,10 @@ struct ElementType {
   std::vector<Value> (*read)(const File& file, uint64_t offset, size_t count);
 };
 
-constexpr std::array<ElementType<Key>, 2> kKeyTypes = {
-    {{"I64", 8, read_as<Key, int64_t>}, {"I32", 4, read_as<Key, int32_t>}}};
+constexpr std::array<ElementType<Key>, 4> kKeyTypes = {{{"I64", 8, read_as<Key, int64_t>},
+                                                        {"I32", 4, read_as<Key, int32_t>},
+                                                        {"U64", 8, read_as<Key, uint64_t>},
+                                                        {"U32", 4, read_as<Key, uint32_t>}}};
 constexpr std::array<ElementType<float>, 4> kWeightTypes = {
     {{"F32", 4, read_as<float, float>},
      {"F64", 8, read_as<float, double>},
@@ -129,17 +133,39 @@ std::pair<StoredTensor<Key>, StoredTensor<float>> check_file(const File& file, c
                          Failure::from(error).text));
 }
 
+// An export is written to its path with this ending, and then renamed.
+std::string draft_suffix(uint64_t id) { return '.' + to_hex(id) + ".draft"; }
+
+// Removes what killed exports to `path` have left. A draft that cannot be removed stays.
+void remove_export_drafts(const Path& path) {
+  namespace fs = std::filesystem;
+  const std::string target = path.filename();
+  std::error_code code;
+  for (fs::directory_iterator entry(path.parent_path(), code);
+       !code && entry != fs::directory_iterator(); entry.increment(code)) {
+    const std::string name = entry->path().filename();
+    if (name.size() != target.size() + draft_suffix(0).size()) continue;
+    uint64_t id = 0;
+    std::from_chars(&name[target.size() + 1], name.data() + name.size(), id, /*base=*/16);
+    if (std::error_code ignored; name == target + draft_suffix(id))
+      fs::remove(entry->path(), ignored);
+  }
+}
+
 }  // namespace
 
-void export_table(Client& client, const TableState& table, const Path& path,
-                  const Progress& progress) {
-  const std::vector<Reply> sizes = client.request_all({Command::size, /*create=*/0, table.id});
+Coroutine<Reply> export_table(Client& client, const TableState& table, Path path,
+                              const Progress& progress) {
+  const uint64_t failovers = client.requests().failovers();
+  const std::vector<Reply> sizes =
+      co_await client.request_all({Command::size, /*held=*/0, table.id});
   uint64_t rows = 0;
   for (const Reply& size : sizes) rows += size.value;
   const size_t dim = table.spec.shape.dim;
   const uint64_t total_bytes = RowChunk::size_bytes(rows, dim);
 
-  const AtomicFile output(path, path.native() + '.' + to_hex(random_id()) + ".draft");
+  remove_export_drafts(path);
+  const AtomicFile output(path, path.native() + draft_suffix(random_id()));
   const File& file = output.file();
   const uint64_t keys_offset = SafetensorsHeader::write(file, table.name, rows, dim);
   const uint64_t weights_offset = keys_offset + rows * sizeof(Key);
@@ -149,7 +175,10 @@ void export_table(Client& client, const TableState& table, const Path& path,
     for (uint64_t first = 0; first < sizes[server].value; first += batch_rows(dim)) {
       const uint64_t count = std::min<uint64_t>(batch_rows(dim), sizes[server].value - first);
       const Reply reply =
-          client.request_one(server, {Command::read, /*create=*/0, table.id, count, first});
+          co_await client.request_one(server, {Command::read, /*held=*/0, table.id, count, first});
+      // Another replica has its rows in another order.
+      if (client.requests().failovers() != failovers)
+        throw Error("a server was lost in the export");
       const Bytes chunk = reply.body;  // The keys, and then their weights.
       Reader::require(chunk.size() == RowChunk::size_bytes(count, dim));
       file.write(keys_offset + done * sizeof(Key), chunk.first(count * sizeof(Key)));
@@ -159,21 +188,25 @@ void export_table(Client& client, const TableState& table, const Path& path,
     }
   }
   output.commit();
+  co_return {};
 }
 
-void import_table(Client& client, TableState& table, const Path& path, const Progress& progress) {
+Coroutine<Reply> import_table(Client& client, std::shared_ptr<TableState> table, Path path,
+                              const Progress& progress) {
   const File file = File::open(path);
-  const auto [keys, weights] = check_file(file, path, table);
+  const auto [keys, weights] = check_file(file, path, *table);
   const size_t rows = keys.shape[0];
-  const size_t dim = table.spec.shape.dim;
+  const size_t dim = table->spec.shape.dim;
   const uint64_t total_bytes = RowChunk::size_bytes(rows, dim);
   if (progress) progress(0, total_bytes);
   for (size_t first = 0; first < rows; first += batch_rows(dim)) {
     const size_t count = std::min(batch_rows(dim), rows - first);
-    client.assign(table, keys.read(file, first, count),
-                  weights.read(file, first * dim, count * dim).data());
+    const std::vector<Key> some_keys = keys.read(file, first, count);
+    const std::vector<float> values = weights.read(file, first * dim, count * dim);
+    co_await client.assign(table, some_keys, values.data());
     if (progress) progress(RowChunk::size_bytes(first + count, dim), total_bytes);
   }
+  co_return {};
 }
 
 }  // namespace plait::ps

@@ -21,7 +21,7 @@ Reply read_rows(const Shard& shard, size_t first, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     Row& row = shard.rows.at(first + i);
     chunk.keys[i] = row.key;
-    std::copy_n(row.values(), dim, chunk.values + i * dim);
+    shard.read_weights(row, chunk.values + i * dim);
   }
   return reply;
 }
@@ -32,7 +32,7 @@ Reply list(const TableSet& tables) {
   for (const auto& [table, shard] : tables.shards) {
     manifest.tables.push_back({shard->name(), shard->spec().shape, shard->updates});
   }
-  return {.body = manifest.encode()};
+  return {tables.checkpoint_id, manifest.encode()};
 }
 
 }  // namespace
@@ -73,12 +73,6 @@ Reply Store::execute(const Request& request, Bytes arguments) try {
     }
     case Command::size:
       return {shard(request.table).rows.size()};
-    case Command::find_changed: {
-      const std::span keys(reinterpret_cast<const Key*>(arguments.data()),
-                           arguments.size() / sizeof(Key));
-      const uint64_t since_step = request.value;
-      return {.body = shard(request.table).find_changed(keys, since_step)};
-    }
     case Command::evict:
       return {shard(request.table).evict(request.value, request.count, steps)};
     case Command::read:
@@ -100,6 +94,9 @@ Reply Store::execute(const Request& request, Bytes arguments) try {
     case Command::commit:
       Reader::require(task_ != nullptr);
       tables_replaced_ = task_->commit();
+      return {};
+    case Command::commit_save:
+      mark_saved(request.value);
       return {};
     default:
       throw Error("malformed message");
