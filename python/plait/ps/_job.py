@@ -120,6 +120,10 @@ class Job:
         """Ends this worker's step. Its later pulls see its earlier pushes.
 
         In sync mode it waits for all open workers, and their gradients are averaged and applied.
+
+        Raises:
+            ArgumentError: Under a TableOptimizer, a layer's gradient was not finite. The step was
+                made without this worker's gradients.
         """
         error = next(iter(self._waiting.errors.values()), None)
         if error is not None:

@@ -1,8 +1,11 @@
 """Tracks the gradients that PyTorch's layers send ahead of the step that applies them."""
 
-import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
+
+import numpy as np
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Gradients:
@@ -34,8 +37,8 @@ class Waiting:
 
     Attributes:
         tables: Those that have gradients.
-        errors: For each table whose gradient is not finite, the message that says so. The servers
-            never get such values, so this is their only trace.
+        errors: For each table whose gradient is not finite, the message that says so. The next step
+            raises it, unless the table's gradients are discarded first.
     """
 
     def __init__(self) -> None:
@@ -53,13 +56,25 @@ class Waiting:
     def scale(self, table: Any, factor: float) -> None:
         if factor == 1 or table not in self.tables:
             return
-        if math.isfinite(factor):
+        if abs(factor) <= _LARGEST:
             table.scale_gradients(factor)
         else:
             message = f"plait: the gradients of table {table.name!r} were multiplied by {factor}"
             self.errors.setdefault(table, message)
 
-    def norms(self, job: Any, tables: Iterable[Any]) -> list[float]:
-        tables = list(tables)
-        norms = job.gradient_norms(tables) if tables else []
-        return [math.inf if t in self.errors else n for t, n in zip(tables, norms, strict=True)]
+    def norms(self, job: Any, tables: list[Any]) -> list[float]:
+        """Job.gradient_norms(), but not finite for a table that has an error on any worker."""
+        if not tables:
+            return []
+        # The servers refuse infinite values, so a product that overflows there tells the others.
+        failed = [table for table in tables if table in self.errors]
+        try:
+            for table in failed:
+                values = np.full(table.dim, _LARGEST, np.float32)
+                table._native.prepare(np.zeros(1, np.int64), values).send()
+                table._native.scale_gradients(_LARGEST)
+            norms: list[float] = job.gradient_norms(tables)
+        finally:
+            for table in failed:
+                table._native.discard()  # The error stays, so the step would drop them anyway.
+        return norms

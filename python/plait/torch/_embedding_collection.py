@@ -1,5 +1,6 @@
 """plait.torch.EmbeddingBagCollection: many features in one request each way to each server."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,43 +21,38 @@ from plait.torch._table_layer import TableLayer, check_table, not_compiled
 
 
 class _Part:
-    """Features that are looked up together. Most layers have one part; see _divide()."""
+    """The features of one job or of one checkpoint, which are looked up together."""
 
-    def __init__(self, tables: dict[str, Any], modes: Mapping[str, str], trains: bool) -> None:
+    def __init__(
+        self, tables: dict[str, Any], modes: Mapping[str, str], frozen: frozenset[str]
+    ) -> None:
         self.names, self.tables = list(tables), list(tables.values())
         self.modes = [modes[name] for name in tables]
-        self.only_sums = set(self.modes) == {"sum"}
         self.widths = [table.dim for table in self.tables]
-        self.trained = tuple(dict.fromkeys(self.tables)) if trains else ()
-        self.trained_flags = [trains] * len(tables)
+        self.width = sum(self.widths)
+        is_live = isinstance(self.tables[0], Table)
+        self.trains = [is_live and name not in frozen for name in tables]
+        self.trained_tables = frozenset(itertools.compress(self.tables, self.trains))
         self.native = None
-        if isinstance(self.tables[0], Table):
+        if is_live:
             natives = [table._native for table in self.tables]
             self.native = _core.PsCollection(natives, list(map(MODES.index, self.modes)))
 
-    def read(self, features: Any) -> Bags:
-        bags = read_bags(self.names, features)
-        if bags.weights is not None and not self.only_sums:
-            parts = split_features(self.names, bags)
-            for name, mode, (_, _, weights) in zip(self.names, self.modes, parts, strict=True):
-                # A KeyedJaggedTensor has weights for all features or none, so ones are taken.
-                if mode != "sum" and weights is not None and (weights != 1).any():
-                    raise ArgumentError(
-                        f'plait: feature {name!r} has weights, which need mode "sum", not "{mode}"'
-                    )
-        return bags
+    def batch_size(self, bags: Bags) -> int:
+        return len(bags.offsets) // len(self.names)
 
-    def start(self, bags: Bags, create: bool) -> Any:
+    def start(self, bags: Bags, create: bool) -> _core.PsLookup:
         assert self.native is not None
         try:
-            return self.native.start(*bags.arrays(), create)
-        except ArgumentError:
-            split_features(self.names, bags)  # For wrong offsets, this names the feature.
-            raise
+            return self.native.start(*bags.arrays(), create and self.trains)
+        except ArgumentError as error:
+            refusal = error
+        self._split(bags)  # Unlike the native code, its errors have the feature's name.
+        raise refusal
 
     def pool_read_only(self, bags: Bags) -> Tensor:
         """Pools the rows of a checkpoint, which all come from one version of it."""
-        features = split_features(self.names, bags)
+        features = self._split(bags)
         wanted: dict[str, list[Tensor]] = {}
         for table, (ids, _, _) in zip(self.tables, features, strict=True):
             wanted.setdefault(table.name, []).append(torch.from_numpy(ids))
@@ -79,6 +75,16 @@ class _Part:
         ]
         return torch.cat(pooled, 1)
 
+    def _split(self, bags: Bags) -> list[tuple[Any, Any, Tensor | None]]:
+        features = split_features(self.names, bags)
+        for name, mode, (_, _, weights) in zip(self.names, self.modes, features, strict=True):
+            # A KeyedJaggedTensor has weights for all features or none, so weights of 1 are taken.
+            if mode != "sum" and weights is not None and (weights != 1).any():
+                raise ArgumentError(
+                    f'plait: feature {name!r} has weights, which need mode "sum", not "{mode}"'
+                )
+        return features
+
 
 class _Pooled(torch.autograd.Function):
     """Adds pooled rows to the autograd graph, and takes their gradients in backward()."""
@@ -94,7 +100,7 @@ class _Pooled(torch.autograd.Function):
         part, native, values = ctx.part, ctx.native, gradients.contiguous().numpy(force=True)
         of_placeholder = ctx.lookup.backward(
             ctx,
-            lambda: native.gradients(values, part.trained_flags),
+            lambda: native.gradients(values, part.trains),
             lambda: part.start(ctx.uncounted, True).wait(False),
         )
         if not ctx.needs_input_grad[1]:
@@ -139,7 +145,7 @@ class EmbeddingBagCollection(TableLayer):
         self._tables, self._modes = dict(tables), modes
         self._columns = Columns(tuple(tables), tuple(table.dim for table in tables.values()))
         self._frozen: frozenset[str] = frozenset()
-        self._parts: dict[bool, list[_Part]] = {}  # By whether there are weights.
+        self._parts: list[_Part] = []  # Made by the first call.
         self.embedding_dim = sum(self._columns.widths)
 
     @property
@@ -156,8 +162,7 @@ class EmbeddingBagCollection(TableLayer):
             native = None
             if part.native is not None:
                 native = self._take_prefetched(part, bags) if outer is None else None
-                create = learning and outer is None and bool(part.trained)
-                native = part.start(bags, create) if native is None else native
+                native = native or part.start(bags, create=learning and outer is None)
             calls.append((part, bags, native))
 
         results = []
@@ -165,11 +170,10 @@ class EmbeddingBagCollection(TableLayer):
             if native is None:
                 results.append(part.pool_read_only(bags))
                 continue
-            weights, trained = bags.weights, part.trained if learning else ()
+            weights, trained = bags.weights, part.trained_tables if learning else ()
             tracks_weights = weights is not None and weights.requires_grad
             tracks_weights = tracks_weights and torch.is_grad_enabled()
-            pooled = native.wait(tracks_weights)
-            pooled = pooled.reshape(len(bags.offsets) // len(part.names), sum(part.widths))
+            pooled = native.wait(tracks_weights).reshape(part.batch_size(bags), part.width)
             if trained or tracks_weights:
                 lookup = Lookup(placeholder, trained, outer)
                 call = lookup, part, native, None if outer is None else bags, pooled
@@ -185,7 +189,7 @@ class EmbeddingBagCollection(TableLayer):
         learning = self._is_learning(self.rows)
         for part, bags in self._read(features):
             if part.native is not None:
-                self._prefetches.append((part, part.start(bags, learning and bool(part.trained))))
+                self._prefetches.append((part, part.start(bags, learning)))
 
     def freeze(self, *features: Any) -> Self:
         """Stops these features from training, storing or counting rows, until unfreeze().
@@ -206,7 +210,7 @@ class EmbeddingBagCollection(TableLayer):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_parts": {}}
+        return {**super().__getstate__(), "_parts": []}
 
     def _trained_tables(self) -> list[Table]:
         used = {table for name, table in self._tables.items() if name not in self._frozen}
@@ -223,38 +227,28 @@ class EmbeddingBagCollection(TableLayer):
 
     def _set_frozen(self, names: frozenset[str]) -> Self:
         if names != self._frozen:
-            self._frozen, self._parts = names, {}
+            self._frozen, self._parts = names, []
             self._prefetches.clear()
         return self
 
     def _read(self, features: Any) -> list[tuple[_Part, Bags]]:
-        """Reads all features before any is looked up, so that a wrong one stores no row."""
-        read = [(part, part.read(features)) for part in self._divide(weighted=False)]
-        if any(bags.weights is not None and not part.only_sums for part, bags in read):
-            read = [(part, part.read(features)) for part in self._divide(weighted=True)]
-            read = [(p, bags if p.only_sums else bags._replace(weights=None)) for p, bags in read]
+        self._parts = self._parts or self._divide()
+        read = [(part, read_bags(part.names, features)) for part in self._parts]
+        first, first_bags = read[0]
         for part, bags in read[1:]:
-            first, batch = read[0][0].names, len(bags.offsets) // len(part.names)
-            if batch != (expected := len(read[0][1].offsets) // len(first)):
+            if part.batch_size(bags) != first.batch_size(first_bags):
                 raise ArgumentError(
-                    f"plait: feature {part.names[0]!r} has {batch} bags, but {first[0]!r} has "
-                    f"{expected}"
+                    f"plait: feature {part.names[0]!r} has {part.batch_size(bags)} bags, but "
+                    f"{first.names[0]!r} has {first.batch_size(first_bags)}"
                 )
         return read
 
-    def _divide(self, weighted: bool) -> list[_Part]:
-        """A lookup asks one job or checkpoint, counts all keys or none, and weights all or none."""
-        if weighted not in self._parts:
-            groups: dict[tuple[Any, bool, bool], dict[str, Any]] = {}
-            for name, table in self._tables.items():
-                is_live = isinstance(table, Table)
-                source = table._job if is_live else table.checkpoint
-                trains = is_live and name not in self._frozen
-                takes_weights = weighted and self._modes[name] == "sum"
-                groups.setdefault((id(source), trains, takes_weights), {})[name] = table
-            parts = [_Part(own, self._modes, trains) for (_, trains, _), own in groups.items()]
-            self._parts[weighted] = parts
-        return self._parts[weighted]
+    def _divide(self) -> list[_Part]:
+        by_source: dict[int, dict[str, Any]] = {}
+        for name, table in self._tables.items():
+            source = table._job if isinstance(table, Table) else table.checkpoint
+            by_source.setdefault(id(source), {})[name] = table
+        return [_Part(tables, self._modes, self._frozen) for tables in by_source.values()]
 
     def _take_prefetched(self, part: _Part, bags: Bags) -> Any:
         for position, (owner, native) in enumerate(self._prefetches):

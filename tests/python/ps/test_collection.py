@@ -2,6 +2,8 @@
 
 # ruff: noqa: E402
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -257,3 +259,24 @@ def test_frozen_features_and_tables_neither_train_nor_store(job):
     layer.requires_grad_(False)
     assert train() == train() == ([-2, 0, 0, -1], 0, 2)
     assert weights.grad.item() == -2
+
+
+@pytest.mark.skipif(not hasattr(ps, "open"), reason="needs plait.ps.open()")
+def test_layers_serve_a_checkpoint(tmp_path):
+    @run
+    def _(job):
+        tables, random = make_tables(job), np.random.default_rng(0)
+        bags = {name: draw_bags(random) for name in FEATURES}
+        bags["seen"] += (torch.rand(len(bags["seen"][0])),)
+        live = collection_of(tables, MIXED)
+        live(bags).values().sum().backward()
+        job.step()
+        job.save(tmp_path)
+        served = ps.open(tmp_path)
+        for features in (bags, reordered(bags)):
+            output = copy.deepcopy(collection_of(served, MIXED))(features).values()
+            assert_close(output, live(bags).values())
+            assert not output.requires_grad
+        partly = collection_of({**tables, "items": served["items"]}, MIXED)
+        assert_close(partly(bags).values(), output)
+        assert_close(EmbeddingBag(served["tags"])(*bags["tag"]), live(bags)["tag"])
