@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from plait._errors import ArgumentError
-from plait.ps import Table
 from plait.ps._arguments import choice, optional_integer
 from plait.torch._table_backward import Lookup, recomputing_pass
 from plait.torch._table_layer import (
@@ -19,20 +20,21 @@ from plait.torch._table_layer import (
 )
 
 MODES = ("sum", "mean", "max")
+_Keys = NDArray[np.int64]
 
 
 class _Rows(torch.autograd.Function):
     """Adds pulled rows to the autograd graph, and takes their gradients in backward()."""
 
     @staticmethod
-    def forward(ctx: Any, _placeholder: Tensor, call: tuple[Lookup, Table, Any, Tensor]) -> Tensor:
+    def forward(ctx: Any, _placeholder: Tensor, call: tuple[Lookup, Any, _Keys, Tensor]) -> Tensor:
         ctx.lookup, ctx.table, ctx.keys, rows = call
         return rows  # A tensor passed directly, not in a tuple, would come back as a view.
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, None]:
-        table, keys = ctx.table._native, ctx.keys
+        table, keys = ctx.table, ctx.keys
         values = gradients.contiguous().numpy(force=True)
         lookup: Lookup = ctx.lookup
         return lookup.backward(
@@ -53,7 +55,7 @@ class _SingleTableLayer(TableLayer):
         check_integers("ids", ids)
         if self._trainable_tables:
             keys, _ = self._keys(self._flat(ids) if ids.is_nested else ids)
-            pending = self.table.prefetch(keys, create=self._is_learning(self.rows))
+            pending = self.table._native.prefetch(keys, self._is_learning(self.rows))
             self._prefetches.append((keys, pending))
 
     def extra_repr(self) -> str:
@@ -63,32 +65,35 @@ class _SingleTableLayer(TableLayer):
         """The ids that forward() looks up."""
         return nested.values()
 
-    def _keys(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _keys(self, ids: Tensor) -> tuple[_Keys, Tensor | None]:
         """The ids, copied to the CPU. With `padding_idx`: the other ids, flat, and their mask."""
-        keys = ids.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
+        keys = np.array(ids.numpy(force=True), np.int64, order="C")
         if self.padding_idx is None:
             return keys, None
         real = keys != self.padding_idx
-        return keys[real], real.to(ids.device)
+        return keys[real], torch.from_numpy(np.asarray(real)).to(ids.device)
 
-    def _look_up(self, keys: Tensor, device: torch.device) -> Tensor:
-        """The rows, as float32."""
+    def _look_up(self, keys: _Keys, shape: tuple[int, ...], ids: Tensor) -> Tensor:
+        """The rows as float32, in the shape `shape + (dim,)` and on the device of `ids`."""
+        shape = (*shape, self.embedding_dim)
         table, placeholder = self.table, self.rows
         if not self._trainable_tables:
-            return torch.as_tensor(table.pull(keys), device=device)
+            return torch.from_numpy(table.pull(keys).reshape(shape)).to(ids.device)
         learning, outer = self._is_learning(placeholder), recomputing_pass()
         pulled = self._take_prefetched(keys) if outer is None else None
         if pulled is None:
-            pulled = table.pull(keys, create=learning and outer is None)
-        rows: Tensor = pulled.to(device)
+            pulled = table._native.pull(keys, learning and outer is None)
+        rows = torch.from_numpy(pulled.reshape(shape))
+        if not ids.is_cpu:
+            rows = rows.to(ids.device)
         if learning:
             lookup = Lookup(placeholder, (table,), outer)
-            rows = _Rows.apply(placeholder, (lookup, table, keys.numpy(), rows))
+            rows = _Rows.apply(placeholder, (lookup, table._native, keys, rows))
         return rows
 
-    def _take_prefetched(self, keys: Tensor) -> Any:
+    def _take_prefetched(self, keys: _Keys) -> Any:
         for position, (fetched, prefetch) in enumerate(self._prefetches):
-            if torch.equal(fetched, keys):
+            if np.array_equal(fetched, keys):
                 del self._prefetches[position]
                 return prefetch.wait()
         return None
@@ -133,7 +138,7 @@ class Embedding(_SingleTableLayer):
 
     def _embed(self, ids: Tensor) -> Tensor:
         keys, real = self._keys(ids)
-        rows = self._look_up(keys, ids.device)
+        rows = self._look_up(keys, keys.shape, ids)
         if self._dtype is not torch.float32:
             rows = rows.to(self._dtype)
         if real is None:
@@ -181,14 +186,14 @@ class EmbeddingBag(_SingleTableLayer):
             ids, offsets, weights = unnest_bags("ids", ids, weights)
             has_last_offset = False
         keys, real = self._keys(ids)
-        rows = self._look_up(keys, ids.device).flatten(end_dim=-2)
+        rows = self._look_up(keys, (keys.size,), ids)
         if real is None:
-            places, padding = torch.arange(len(rows), device=ids.device), None
+            places, padding = torch.arange(keys.size, device=ids.device), None
         else:
             places, padding = real.flatten().cumsum(0) * real.flatten(), 0
             rows = nn.functional.pad(rows, (0, 0, 1, 0))
         pooled = nn.functional.embedding_bag(
-            places.view(ids.shape),
+            places if ids.dim() == 1 else places.view(ids.shape),
             rows,
             offsets,
             mode=self.mode,

@@ -26,7 +26,7 @@ class Bags(NamedTuple):
     weights: Tensor | None  # Of float32, on the CPU. It may require a gradient.
     device: torch.device  # Of the input.
 
-    def arrays(self) -> tuple[Any, ...]:
+    def arrays(self) -> tuple[_Integers, _Integers, list[int] | None, Any]:
         weights = None if self.weights is None else self.weights.numpy(force=True)
         return self.ids, self.offsets, self.counts, weights
 

@@ -81,6 +81,8 @@ class Lookup:
                     raise
                 gradients = Gradients(self._tables, error=str(error))  # GradScaler may expect it.
             (PassEnd() if outer is None or outer.has_ended else outer).gradients.append(gradients)
+            if not placeholder._backward_hooks:
+                return None  # Only a hook would see it.
         return torch.empty_like(placeholder)
 
 

@@ -27,8 +27,8 @@ class TableLayer(nn.Module):
 
     def __init__(self, tables: Sequence[Any]) -> None:
         super().__init__()
-        self._all_tables = list(dict.fromkeys(tables))
-        self._trainable_tables = [each for each in self._all_tables if isinstance(each, Table)]
+        self._all_tables = list(tables)
+        self._trainable_tables = [each for each in dict.fromkeys(tables) if isinstance(each, Table)]
         self._dtype = torch.float32
         self._prefetches: deque[Any] = deque(maxlen=_MAX_PREFETCHES)
         self.rows = new_placeholder()

@@ -101,8 +101,9 @@ def optimizing(call):
 def train_until_blocked(_, table):
     import torch
 
-    table.pull = lambda *_, **__: torch.ones(1, 4)  # The frozen server would not answer.
-    rows = plait.torch.Embedding(table)(torch.ones(1, dtype=torch.int64))
+    layer = plait.torch.Embedding(table)
+    layer._take_prefetched = lambda _: torch.ones(4).numpy()  # The frozen server would not answer.
+    rows = layer(torch.ones(1, dtype=torch.int64))
     while True:
         rows.sum().backward(retain_graph=True)
 

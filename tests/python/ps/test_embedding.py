@@ -152,7 +152,7 @@ def test_padding_prefetches_and_reused_tensors(job):
     job.step()
     assert table.pull(torch.tensor([1, 2])).tolist() == [[-3, -3], [0, 0]]
     assert layer(torch.empty(0, 3, dtype=torch.int64)).shape == (0, 3, 2)
-    assert Embedding(table)(torch.tensor(1)).shape == (2,)
+    assert Embedding(table)(torch.tensor(1)).shape == layer(torch.tensor(1)).shape == (2,)
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])

@@ -178,6 +178,8 @@ def test_code_that_knows_nothing_of_tables_leaves_their_gradients_alone(job, mak
         saved = torch.optim.AdamW(parameters(head)).state_dict()
         optimizer = torch.optim.AdamW(parameters(model))
         optimizer.load_state_dict(saved)
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-1, 1))
     (layer(ID).sum() + head(torch.ones(2))).backward()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "plait: gradient norms")
