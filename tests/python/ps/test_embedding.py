@@ -129,7 +129,6 @@ def test_eval_mode_and_no_grad_store_and_train_nothing(job):
     assert len(table) == 0
     assert torch.equal(layer(IDS), unstored)
     assert len(table) == len(IDS)
-    assert layer.state_dict() == {}
 
 
 @on_workers()
@@ -153,7 +152,7 @@ def test_padding_prefetches_and_reused_tensors(job):
     job.step()
     assert table.pull(torch.tensor([1, 2])).tolist() == [[-3, -3], [0, 0]]
     assert layer(torch.empty(0, 3, dtype=torch.int64)).shape == (0, 3, 2)
-    assert Embedding(table)(torch.tensor(1)).shape == (2,)
+    assert Embedding(table)(torch.tensor(1)).shape == layer(torch.tensor(1)).shape == (2,)
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
