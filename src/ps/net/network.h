@@ -34,8 +34,9 @@ class Network {
   // its earlier ones are waiting at the server.
   virtual void release(NodeId worker, size_t body_bytes) = 0;
 
-  // Drops what is queued for that node, and all that it sends from now on.
-  virtual void forget(NodeId node) = 0;
+  // Drops what is queued for that node, and all that it sends from now on. The other role of
+  // this node gets the Loss, if it has not had one.
+  virtual void forget(const Loss& loss) = 0;
   // A PeerError that blames the node: "rank 3 (host b, pid 912)", and then `what`.
   virtual Failure blame(NodeId node, std::string_view what) const = 0;
   // Ends the job, on all nodes or only on this one.

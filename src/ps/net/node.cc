@@ -244,6 +244,16 @@ void Node::Inbox::send_now(NodeId to, const Header& header, Bytes body) {
   }
 }
 
+// No Link reports a node that is forgotten. The role that calls this ignores the repeat.
+void Node::Inbox::forget(const Loss& loss) {
+  {
+    const ScopedLock lock(node_.mutex_);
+    if (node_.peers_.erase(loss.node) != 0) node_.post(loss);
+    node_.wake();
+  }
+  node_.forget(loss.node);
+}
+
 bool Node::Inbox::has_room(NodeId to) const {
   const ScopedLock lock(node_.mutex_);
   const auto found = node_.congested_.lower_bound({to, 0});

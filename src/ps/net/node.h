@@ -63,7 +63,7 @@ class Node final : private Link::Receiver {
     void send_now(NodeId to, const Header& header, Bytes body) override;
     bool has_room(NodeId to) const override;
     void release(NodeId worker, size_t body_bytes) override;
-    void forget(NodeId node) override { node_.forget(node); }
+    void forget(const Loss& loss) override;
     Failure blame(NodeId node, std::string_view what) const override;
     void fail(const Failure& failure) override { node_.fail(failure); }
     void fail_here(const Failure& failure) override { node_.fail_here(failure); }

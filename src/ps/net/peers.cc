@@ -71,7 +71,7 @@ void Peers::lose(const Loss& loss) {
   const std::optional<size_t> server = map_->server_index(loss.node);
   if (policy().replicas > 1 && (server || !loss.proven)) announce(loss);
   losses_.emplace(loss.node, loss);
-  network_.forget(loss.node);
+  network_.forget(loss);
   gone_.push_back({loss, server, map_->worker_index(loss.node)});
   changed_ = true;
   if (server) {

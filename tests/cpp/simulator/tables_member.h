@@ -94,7 +94,7 @@ class Member final : private ps::SharedMemory {
     void send_now(ps::NodeId to, const ps::Header& header, Bytes body) override;
     bool has_room(ps::NodeId to) const override;
     void release(ps::NodeId worker, size_t bytes) override { network_.release(worker, bytes); }
-    void forget(ps::NodeId node) override { network_.forget(node); }
+    void forget(const ps::Loss& loss) override { network_.forget(loss); }
     Failure blame(ps::NodeId node, std::string_view what) const override {
       return network_.blame(node, what);
     }
