@@ -200,10 +200,10 @@ void StateMachine::repeat(Worker& worker, const Entry& entry) {
   const Header& header = entry.header;
   const Command command = header.request.command;
   if (!output_.is_tail()) return;
-  if (const auto kept = worker.replies.find(header.id); kept != worker.replies.end()) {
-    send_reply(worker, header.id, kept->second);
-  } else if (command == Command::pull) {
+  if (command == Command::pull) {
     pull(worker, entry, /*is_repeat=*/true);
+  } else if (const auto kept = worker.replies.find(header.id); kept != worker.replies.end()) {
+    send_reply(worker, header.id, kept->second);
   } else if (only_reads(command)) {
     send_reply(worker, header.id, read(worker, entry));
   } else if (command == Command::begin_save || command == Command::proceed) {
@@ -235,11 +235,14 @@ Reply StateMachine::find_changed(const Entry& entry) {
   return result;
 }
 
-// The tail sends the rows. The other replicas only count the pull, and a repeat is not counted.
+// The tail sends the rows. The other replicas only count the pull, and a repeat is not counted. If
+// a memory limit refuses keys, a reply with the failure follows the rows, also those of a repeat.
 void StateMachine::pull(Worker& worker, const Entry& entry, bool is_repeat) {
   const TraceSpan span(trace_, "ps", "serve pull");
   const std::span<const Part> parts = Part::list_in(entry.body, entry.header.request.count);
   std::span<const Key> keys = keys_in(entry.body, parts);
+  const auto kept = worker.replies.find(entry.header.id);
+  const bool was_refused = kept != worker.replies.end();
   Refusals refusals;
   size_t offset = 0;  // Of the next message's rows, in the destination.
   for (size_t first = 0, end = 0; first < parts.size(); first = end) {
@@ -273,14 +276,16 @@ void StateMachine::pull(Worker& worker, const Entry& entry, bool is_repeat) {
     }
 
     if (!output_.is_tail()) continue;
-    const bool is_reply = end == parts.size() && !refusals.failure("stored");
+    const bool is_reply = end == parts.size() && !was_refused && !refusals.failure("stored");
     Header header =
         header_for(worker, is_reply ? MessageType::last_rows : MessageType::rows, entry.header.id);
     header.request = {.count = end - first, .value = first};
     output_.send_to_worker(header, entry.destination ? Buffer() : rows);
   }
-  if (const std::optional<Failure> failure = refusals.failure("stored")) {
-    send_reply(worker, entry.header.id, {.failure = failure});
+  if (was_refused) {
+    send_reply(worker, entry.header.id, kept->second);
+  } else if (const std::optional<Failure> failure = refusals.failure("stored")) {
+    reply(worker, entry.header.id, {.failure = failure});
   }
 }
 
