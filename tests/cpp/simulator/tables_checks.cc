@@ -83,6 +83,7 @@ Checks::Checks(const Script& script, std::vector<std::string>& problems)
       exact_rounds_ = std::min(exact_rounds_, worker.round);
     }
   }
+  exact_rounds_ = std::min(exact_rounds_, script.split_in.value_or(SIZE_MAX));
   cells_.resize(script.tables[kLedger].keys);
   for (Key key = 0; key < std::ssize(cells_); ++key) {
     for (size_t round = 0; round < script.rounds.size(); ++round) {

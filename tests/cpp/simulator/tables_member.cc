@@ -63,6 +63,11 @@ void Member::Tap::send_now(ps::NodeId to, const ps::Header& header, Bytes body) 
   network_.send_now(to, header, body);
 }
 
+void Member::Tap::forget(const ps::Loss& loss) {
+  if (!loss.proven) member_.given_up_.insert(loss.node);
+  network_.forget(loss);
+}
+
 bool Member::Tap::has_room(ps::NodeId to) const {
   const bool has = network_.has_room(to);
   if (!has) ++member_.stage_.counts["waits for room"];

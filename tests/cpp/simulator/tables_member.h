@@ -78,6 +78,8 @@ class Member final : private ps::SharedMemory {
   ps::Server* server() { return server_ ? &*server_ : nullptr; }
   ps::StateMachine* replica(size_t partition) { return server_ ? server_->state_of(partition) : nullptr; }
 
+  bool has_given_up(ps::NodeId node) const { return given_up_.contains(node); }
+
   bool is_computing = false;  // Its worker is between two calls, and reads no message.
   bool is_doomed = false;  // It has crashed, or is about to.
   bool was_frozen = false;   // For long enough to be left out.
@@ -94,7 +96,7 @@ class Member final : private ps::SharedMemory {
     void send_now(ps::NodeId to, const ps::Header& header, Bytes body) override;
     bool has_room(ps::NodeId to) const override;
     void release(ps::NodeId worker, size_t bytes) override { network_.release(worker, bytes); }
-    void forget(const ps::Loss& loss) override { network_.forget(loss); }
+    void forget(const ps::Loss& loss) override;
     Failure blame(ps::NodeId node, std::string_view what) const override {
       return network_.blame(node, what);
     }
@@ -132,6 +134,7 @@ class Member final : private ps::SharedMemory {
   std::optional<ps::Client> client_;
   std::optional<ps::Task> program_;
   Time next_probe_ = kNever;
+  std::set<ps::NodeId> given_up_;  // Lost without proof of their end.
 };
 
 // A worker's part of the script, in tables_worker.cc.

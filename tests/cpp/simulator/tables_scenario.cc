@@ -48,6 +48,7 @@ class Scenario final : public Stage {
   void grow();
   void welcome_newcomers();
 
+  bool is_split();
   void check_end(Checks& checks);
   void check_replicas(Checks& checks, size_t partition, bool must_be_equal);
 
@@ -60,6 +61,9 @@ class Scenario final : public Stage {
   std::vector<Fault> faults_;
   std::string history_;
   bool was_cut_ = false;
+  // Whether the cuts leave two sides, neither of which can see a process of the other end.
+  bool hides_exits_ = true;
+  std::optional<uint64_t> first_cut_host_;
   bool has_failed_ = false;
   int disk_calls_until_image_ = random.below(150);
   // What a power loss in the middle of the run would have left, and the last save before it.
@@ -192,8 +196,12 @@ void Scenario::cut(Member& victim) {
       if (other != host && b.process().host() != other) continue;
       job.network().cut(a.transport(), b.transport(), how);
       was_cut_ = true;
+      hides_exits_ &= how == Cut::silent && other == host && first_cut_host_.value_or(host) == host;
+      first_cut_host_ = first_cut_host_.value_or(host);
     }
   }
+  if (!was_cut_ || script.split_in || script.policy.min_workers == script.workers.size()) return;
+  script.split_in = std::ranges::min(script.workers, {}, &WorkerPlan::round).round;
 }
 
 // A member or a newcomer has yet to enter the latest generation.
@@ -288,14 +296,20 @@ void Scenario::on_failure(Member& member, const Failure& failure) {
   const auto says = [&](const char* part) { return failure.text.find(part) != std::string::npos; };
   const auto any = [&](auto condition) { return std::ranges::any_of(members_, condition); };
   history_ += str_format("; rank {} fails: {}", member.rank().rank(), failure.text);
-  if (says("goes on without this rank") && (member.was_frozen || was_cut_)) {
+  // A newcomer is silent for as long as it waits for a frozen member. A frozen rank may wake after
+  // the job's end, and then sees only that the workers have left.
+  const bool has_frozen = any([](Member& each) { return each.was_frozen; });
+  const bool was_silent =
+      member.was_frozen || (has_frozen && latest_.map->is_replacement(member.id()));
+  const bool is_given_up = any([&](Member& each) { return each.has_given_up(member.id()); });
+  if (says("goes on without this rank") ? was_silent || was_cut_ : was_silent && is_given_up) {
     ++counts["ranks told that they are left out"];
     return;
   }
   bool is_true = was_cut_ || has_failed_;
   if (says("reaches only")) {
     ++counts["minorities"];
-    is_true |= any([](Member& each) { return each.was_frozen; });
+    is_true |= has_frozen;
   } else if (says("parameter server: worker ")) {
     ++counts["errors for too few workers"];
     is_true |= !has_enough_workers();
@@ -327,10 +341,32 @@ void Scenario::check_replicas(Checks& checks, size_t partition, bool must_be_equ
     for (size_t worker = 0; worker < script.workers.size(); ++worker) {
       if (!state->is_left_out(worker)) continue;
       ++counts["replicas that left out a worker"];
-      if (!script.workers[worker].has_closed) continue;
+      if (!script.workers[worker].has_closed || script.split_in) continue;
       problems.push_back(str_format("{} has finished without worker {}, which has too", who, worker));
     }
   }
+}
+
+// Whether two servers have finished, and each has left out a worker that closed on the other.
+bool Scenario::is_split() {
+  std::vector<std::pair<uint32_t, uint32_t>> views;  // A bit for each worker: left out, and closed.
+  for (Member& member : members_) {
+    if (member.state() != Member::State::done) continue;
+    auto& [left_out, closed] = views.emplace_back();
+    for (size_t partition = 0; partition < script.server_nodes.size(); ++partition) {
+      const ps::StateMachine* const state = member.replica(partition);
+      for (size_t worker = 0; worker < script.workers.size() && state != nullptr; ++worker) {
+        if (state->is_open(worker) || !script.workers[worker].has_closed) continue;
+        (state->is_left_out(worker) ? left_out : closed) |= 1U << worker;
+      }
+    }
+  }
+  for (const auto& a : views) {
+    for (const auto& b : views) {
+      if ((a.first & b.second) != 0 && (b.first & a.second) != 0) return true;
+    }
+  }
+  return false;
 }
 
 // A worker that is lost after the last barrier sends nothing that changes a row.
@@ -338,6 +374,11 @@ void Scenario::check_end(Checks& checks) {
   const size_t rounds = script.rounds.size();
   const auto has_finished = [&](const WorkerPlan& each) { return each.has_closed && each.round == rounds; };
   if (std::ranges::none_of(script.workers, has_finished)) return;
+  if (is_split()) {
+    if (hides_exits_) problems.emplace_back("both sides of a cut have finished");
+    ++counts["sides that went on after the other had ended"];
+    return;
+  }
   ++counts[checks.is_exact() ? "jobs compared with the reference" : "jobs checked by the ledger"];
   if (was_cut_) ++counts["jobs that outlived a cut"];
   for (size_t partition = 0; partition < script.server_nodes.size(); ++partition) {

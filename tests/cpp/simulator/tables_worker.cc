@@ -34,6 +34,7 @@ class Worker {
 
   std::string error_of(const Error& error) const;
   void expect_refusal(const std::string& error);
+  void acknowledge(size_t round);
   std::vector<ps::TableBatch> batches_of(const Call& call);
   Task compute(Duration duration);
   Task make(Call& call);
@@ -70,6 +71,11 @@ void Worker::expect_refusal(const std::string& error) {
   } else {
     stage_.problems.push_back(str_format("worker {} in round {}: {}", index_, own_.round, error));
   }
+}
+
+// Until the side that loses a split has noticed it, its servers may acknowledge what the job drops.
+void Worker::acknowledge(size_t round) {
+  if (!script_.split_in) own_.acknowledged = std::max(own_.acknowledged, round + 1);
 }
 
 std::vector<ps::TableBatch> Worker::batches_of(const Call& call) {
@@ -156,7 +162,7 @@ Task Worker::step(Round& round) {
     expect_refusal(result.error = error_of(error));
   }
   while (open_steps_.size() > script_.policy.window && (result.error.empty() || script_.is_sync())) {
-    own_.acknowledged = std::max(own_.acknowledged, open_steps_.front() + 1);
+    acknowledge(open_steps_.front());
     open_steps_.pop_front();
   }
   round.results[index_] = result;
@@ -244,7 +250,7 @@ Task Worker::join(Round& round) {
     if (again) stage_.disk.mend();
     if (again && round.saves()) has_base_ = false;
   }
-  own_.acknowledged = own_.round + 1;
+  acknowledge(own_.round);
   round.results[index_] = result;
   if (round.saves() || round.end == load) {
     note_checkpoint(round, result);
@@ -282,7 +288,7 @@ Task Worker::run() {
   } catch (const Error& error) {
     expect_refusal(error_of(error));
   }
-  own_.acknowledged = own_.round + 1;
+  acknowledge(own_.round);
   own_.has_closed = true;
   co_return {};
 }
