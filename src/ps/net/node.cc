@@ -133,8 +133,9 @@ void Node::deliver(NodeId node, Delivery delivery) {
   if (delivery.generation > std::min(peer.generation, latest)) {
     return peer.held.push_back(std::move(delivery));
   }
-  // A peer closes an old runtime once both have moved on, which is no loss.
-  if (delivery.generation < std::min(peer.generation, latest)) return;
+  // A peer closes an old runtime once both have moved on, which is no loss. If it has really gone,
+  // the next Link says so, after the messages that it has sent there.
+  if (delivery.generation < peer.generation) return;
   if (!delivery.event) {
     ++peer.generation;
     return replay(node);
