@@ -165,7 +165,7 @@ void Member::take_turn() {
     if (told_) enter(*std::exchange(told_, std::nullopt));
     if (!node_) return;
     if (generation_ != 0) node_->release_old_links();
-    for (int turns = stage_.random.pick({1, 4, 16}); turns > 0 && is_alive(); --turns) {
+    for (int turns = 1 + stage_.random.below(stage_.script.turns); turns > 0 && is_alive(); --turns) {
       const bool skips = server_ && program_ && stage_.random.one_in(3);
       const bool skips_server = skips && stage_.random.one_in(2);
       progressed = skips;

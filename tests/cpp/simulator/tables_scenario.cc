@@ -89,20 +89,20 @@ Scenario::Scenario(uint64_t seed, bool has_faults) : Stage(seed) {
 void Scenario::draw_faults() {
   using enum Fault::Kind;
   using enum Fault::Victim;
-  if (random.one_in(4)) disk.failure_odds = random.pick({20, 100, 300});
+  if (random.one_in(4)) disk.failure_odds = random.pick({20, 50, 200});
   if (random.one_in(8)) disk.capacity_bytes = random.below(6000);
   const bool spares_workers = script.policy.min_workers < script.workers.size();
   const int calls = 3 * static_cast<int>(script.rounds.size() * script.workers.size());
-  for (int count = random.pick({0, 1, 2, 3, 4, 6}); count > 0; --count) {
+  for (int count = random.pick({0, 1, 2, 3, 4, 6, 8}); count > 0; --count) {
     Fault fault{random.pick({crash, crash, crash, crash_in_send, crash_in_send, pause, freeze}),
-                spare_server, Moment::call, random.below(calls)};
+                spare_server, Moment::call, random.below(calls / random.pick({1, 2}))};
     if (random.one_in(12)) fault.kind = Fault::Kind::cut;
     if (random.one_in(8)) fault.victim = random.pick({server, server, worker, cause});
     if (spares_workers && random.one_in(3)) fault.victim = random.pick({worker, worker, cause});
     if (random.one_in(2)) {
       fault.moment = faults_.empty() ? random.pick({Moment::checkpoint, Moment::disk_call})
                                      : random.pick({Moment::checkpoint, Moment::growth, Moment::fill,
-                                                    Moment::fill, Moment::fault});
+                                                    Moment::fill, Moment::fault, Moment::disk_call});
       fault.countdown = random.below(fault.moment == Moment::disk_call ? 80 : 2);
     }
     faults_.push_back(fault);

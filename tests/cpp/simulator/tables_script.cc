@@ -22,6 +22,8 @@ Script::Script(uint64_t seed) {
   draw_layout(random);
   draw_tuning(random);
   rounds.resize(3 + random.below(9));
+  joint_odds_ = random.pick({1, 1, 2, 3});
+  limit_odds_ = random.pick({1, 4});
   const ps::TableOptions ledger{.dim = std::ssize(rounds) * std::ssize(workers),
                                 .optimizer = ps::SGD{.lr = 1},
                                 .init = ps::Zeros{}};
@@ -77,6 +79,7 @@ void Script::draw_tuning(Random& random) {
                    .request_bytes = random.pick<size_t>({200, 1024, 1 << 20}),
                    .max_sent_bytes = random.pick<size_t>({500, 1 << 20, 1 << 20}),
                    .max_sent_requests = random.pick<size_t>({4, 1024, 1024})};
+  turns = random.pick({1, 1, 4, 16});
   server_tuning.portion_bytes = random.pick<size_t>({1, 1, 100, 4096});
   link.window_bytes = random.pick<size_t>({512, 2048, 4 << 20});
   link.congested_bytes = random.pick<size_t>({0, 300, 1 << 20});
@@ -96,7 +99,7 @@ void Script::draw_table(Random& random) {
     options.rows = keys;
   } else {
     options.admit_after = random.pick({1, 1, 2, 3});
-    if (random.one_in(3)) options.max_bytes = std::ssize(server_nodes) * (100 + random.below(300));
+    if (random.one_in(limit_odds_)) options.max_bytes = std::ssize(server_nodes) * (100 + random.below(300));
   }
   const std::string name = str_format("table{}", tables.size());
   tables.push_back({name, ps::TableSpec::from(name, options), keys});
@@ -104,7 +107,7 @@ void Script::draw_table(Random& random) {
 
 void Script::draw_end(Random& random, Round& round, bool has_saved) const {
   using enum Round::End;
-  if (random.one_in(2)) return;
+  if (random.one_in(4) || !random.one_in(joint_odds_)) return;
   round.end = has_saved ? random.pick({barrier, measure, evict, evict, save, delta, delta, load, load})
                         : random.pick({barrier, measure, evict, save, save, save});
   if (random.one_in(50)) round.end = random.pick({delta, load});

@@ -117,6 +117,7 @@ struct Script {
   ps::ClientTuning client_tuning;
   ps::ServerTuning server_tuning;
   ps::Link::Options link;
+  int turns = 1;  // How often a process may poll its roles before it reads the network.
   bool awaits_fills = false;  // Whether the workers wait for all fills before the last round ends.
 
   std::vector<TablePlan> tables;
@@ -132,6 +133,9 @@ struct Script {
   void draw_end(Random& random, Round& round, bool has_saved) const;
   void draw_calls(Random& random, size_t worker);
   Batch draw_batch(Random& random, size_t table) const;
+
+  int joint_odds_ = 1;  // The lower, the more rounds end with a joint operation.
+  int limit_odds_ = 1;  // The lower, the more tables have a memory limit.
 };
 
 }  // namespace plait::sim::tables
