@@ -81,7 +81,8 @@ void Peers::lose(const Loss& loss) {
   require_majority(loss);
 }
 
-// The servers always need to know first. The workers see a proven loss by themselves.
+// The servers always need to know first. The workers see a proven loss by themselves, but must not
+// have a reply from a new tail before that.
 void Peers::announce(const Loss& loss) {
   Writer body;
   loss.write(body);
@@ -92,7 +93,7 @@ void Peers::announce(const Loss& loss) {
     }
   };
   tell(map_->servers, Role::server);
-  if (!loss.proven) tell(map_->workers, Role::worker);
+  if (!loss.proven || map_->server_index(network_.self())) tell(map_->workers, Role::worker);
 }
 
 // If workers may be left out, both sides of a cut network could go on. So a side needs most of the
