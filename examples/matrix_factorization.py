@@ -3,22 +3,23 @@
 python examples/matrix_factorization.py ratings.csv
 plait run -n 4 python examples/matrix_factorization.py ratings.csv --servers 1
 
-A line has a user, an item and a rating, separated by commas, tabs, semicolons or "::". Further
-columns are ignored. Ids are any text. A header is optional, and may put the columns in any order.
+A row has a user, an item and a rating; ids are any text. The columns are found by their headings,
+or else are the first three. --user, --item and --rating choose others. CleverCSV finds the
+separator: `pip install clevercsv`.
 """
 
 import argparse
-import csv
-import hashlib
 import itertools
 import math
 import re
 import sys
 import unicodedata
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import clevercsv
 import torch
 from torch import Tensor, nn
 
@@ -27,30 +28,29 @@ from plait.torch import Embedding
 
 BATCH = 1024  # Ratings for each worker.
 MIN_RATINGS = 10
-SEPARATORS = ("\t", "::", ";", ",")
-HEADINGS = ("user|customer|reviewer", "item|movie|product|book|isbn", "rating|score|stars")
+MAX_RATING = 1e8  # Larger numbers are times.
+TITLE_ROWS = 20  # How far down the header may be.
+HEADINGS = {
+    "user": "user|customer|reviewer|^uid$",
+    "item": "item|movie|product|book|isbn|^iid$",
+    "rating": "rating|score|stars",
+}
+NOT_RATINGS = "time|date|id$|^ts$"
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+Cells = list[str]
+Choices = dict[str, str | None]  # The options --user, --item and --rating.
+
+
+class Ratings(NamedTuple):
+    users: Tensor
+    items: Tensor
+    values: Tensor
+    columns: str  # Which columns were read, in words.
 
 
 class BadFileError(Exception):
     pass
-
-
-def split_lines(lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
-    """Gives each row that is not empty, with its line number."""
-    lines, ahead = itertools.tee(line.removeprefix("\ufeff") for line in lines)
-    first = re.sub('"[^"]*"', "", next((line for line in ahead if line.strip()), ""))
-    del ahead
-    separator = next((each for each in SEPARATORS if first.count(each) >= 2), ",")
-    if separator == "::":
-        lines, separator = (line.replace("::", "\x1f") for line in lines), "\x1f"
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    try:
-        for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise BadFileError(f"line {reader.line_num}: {error}") from None
 
 
 def parse_rating(cell: str) -> float | None:
@@ -59,62 +59,108 @@ def parse_rating(cell: str) -> float | None:
     return float(cell) if NUMBER.fullmatch(cell) and abs(float(cell)) < 1e30 else None
 
 
-def find_columns(header: list[str]) -> list[int]:
-    """The columns of user, item and rating: by their headings if possible, else the first three."""
-    matches = [
-        [place for place, cell in enumerate(header) if re.search(words, cell, re.IGNORECASE)]
-        for words in HEADINGS
+def is_comment(cells: Cells) -> bool:
+    """An id may start with "#" too, but not with "# "."""
+    return bool(re.match(r"#(\s|$)", cells[0])) or (cells[0][:1] == "#" and len(cells) < 3)
+
+
+def places_of(role: str, header: Cells, choice: str | None) -> list[int]:
+    """The columns that could hold the role. "user_id" ranks before "user_age"."""
+    words = HEADINGS[role]
+    patterns = [rf"\W*({words})[\W_]*id", rf"\W*({words})s?", rf".*({words}).*"]
+    for pattern in [re.escape(choice)] if choice else patterns:
+        if found := [at for at, cell in enumerate(header) if re.fullmatch(pattern, cell, re.I)]:
+            return found
+    return []
+
+
+def find_columns(
+    rows: list[Cells], is_header: bool, choices: Choices
+) -> tuple[dict[str, int], str]:
+    """The place of each role in a row, and the same in words."""
+    first = rows[0]
+    judged = [first] if is_header else [cells for cells in rows if len(cells) == len(first)]
+    # "::" leaves empty columns, which are not counted.
+    filled = [at for at, column in enumerate(zip(*judged, strict=True)) if any(column)]
+    usual = dict(zip(HEADINGS, filled, strict=False))
+    columns: dict[str, int] = {}
+    for role in ("rating", "user", "item"):  # In this order, "Book-Rating" is no item.
+        choice = choices.get(role)
+        found = places_of(role, first, choice) if is_header else []
+        if choice and choice.isdecimal():
+            found = filled[int(choice) - 1 : int(choice)]
+        elif not choice and not found and role in usual:
+            is_reordered = any(
+                at != usual.get(r) and not choices.get(r) for r, at in columns.items()
+            )
+            is_no_rating = role == "rating" and re.search(NOT_RATINGS, first[usual[role]], re.I)
+            found = [] if is_reordered or is_no_rating else [usual[role]]
+        found = [at for at in found if at not in columns.values()]
+        if len(found) != 1:
+            cause = "several columns could hold" if found else "no column holds"
+            advice = f"give --{role} a heading or a number. The columns are"
+            raise BadFileError(f"{cause} the {role}; {advice} {[first[at] for at in filled]}")
+        columns[role] = found[0]
+    names = [
+        f"{role} is column {filled.index(at) + 1}" + (f" ({first[at]!r})" if is_header else "")
+        for role, at in sorted(columns.items(), key=lambda pair: pair[1])
     ]
-    for choice in itertools.product(*matches):
-        if len(set(choice)) == 3:
-            return list(choice)
-    if not header[0] or (matches[2] and 2 not in matches[2]):
-        raise BadFileError(f"name the columns user, item and rating; the header has {header}")
-    return [0, 1, 2]
+    return columns, ", ".join(names)
 
 
-def key_of(name: str) -> int:
-    """Tables take any int64, so ids need no dictionary."""
-    digest = hashlib.blake2b(unicodedata.normalize("NFC", name).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+def find_table(top: list[Cells], choices: Choices) -> tuple[int, bool]:
+    """The table's first row, below any titles and comments, and whether that is a header."""
+    wordy = [all(parse_rating(cell) is None for cell in cells) for cells in top]
+    for at, cells in reversed(list(enumerate(top))):
+        found = [places_of(role, cells, choices.get(role)) for role in HEADINGS]
+        if wordy[at] and all(found) and len(set().union(*found)) >= 3:
+            return at, True
+    for at, cells in enumerate(top):
+        if not is_comment(cells) and sum(map(bool, cells)) >= (3 if wordy[at] else 2):
+            return at, wordy[at]
+    raise BadFileError("it has no rows with a user, an item and a rating")
 
 
-def parse_ratings(lines: Iterable[str]) -> tuple[Tensor, Tensor, Tensor]:
-    users, items, ratings = array("q"), array("q"), array("f")
-    columns, width = [0, 1, 2], 0
-    for number, cells in split_lines(lines):
-        if len(cells) <= max(columns) or any(cells[width or len(cells) :]):
-            wanted = width or "user, item and rating"
-            raise BadFileError(f"line {number} has {len(cells)} columns, not {wanted}: {cells}")
-        is_first, width = not width, width or len(cells)
-        user, item, cell = (cells[column] for column in columns)
-        rating = parse_rating(cell)
-        if is_first and rating is None and not any(map(NUMBER.fullmatch, cells)):
-            columns = find_columns(cells)
-        elif rating is None:
-            raise BadFileError(f"line {number}: the rating {cell!r} is not a plain number")
-        elif not user or not item:
-            raise BadFileError(f"line {number} lacks its user or its item")
-        else:
-            users.append(key_of(user))
-            items.append(key_of(item))
-            ratings.append(rating)
+def parse_ratings(table: Iterator[Cells], choices: Choices) -> Ratings:
+    stripped = ([cell.lstrip("\ufeff").strip() for cell in row] for row in table)
+    rows = ((number, cells) for number, cells in enumerate(stripped, 1) if any(cells))
+    top = list(itertools.islice(rows, TITLE_ROWS))
+    start, is_header = find_table([cells for _, cells in top], choices)
+    first = top[start][1]
+    columns, description = find_columns([cells for _, cells in top[start:]], is_header, choices)
+    needed = max(columns.values()) + 1
+    users, items, ratings = [], [], array("f")
+    for number, cells in itertools.chain(top[start + is_header :], rows):
+        if is_comment(cells):
+            continue
+        if len(cells) < needed or any(cells[len(first) :]):
+            raise BadFileError(f"row {number} has {len(cells)} cells, not {len(first)}: {cells}")
+        user, item, cell = (cells[columns[role]] for role in HEADINGS)
+        if (rating := parse_rating(cell)) is None:
+            raise BadFileError(f"row {number}: the rating {cell!r} is not a plain number")
+        if not user or not item:
+            raise BadFileError(f"row {number} lacks its user or its item")
+        users.append(sys.intern(unicodedata.normalize("NFC", user)))
+        items.append(sys.intern(unicodedata.normalize("NFC", item)))
+        ratings.append(rating)
     if len(ratings) < MIN_RATINGS:
         raise BadFileError(f"it has {len(ratings)} ratings, and {MIN_RATINGS} are the least")
-    return (
-        torch.frombuffer(users, dtype=torch.int64),
-        torch.frombuffer(items, dtype=torch.int64),
-        torch.frombuffer(ratings, dtype=torch.float32),
-    )
+    if min(ratings) > MAX_RATING and not choices.get("rating"):
+        raise BadFileError(f"{description}, but the ratings look like times; give --rating")
+    # Tables take any int64, so ids need no dictionary.
+    keys = (torch.as_tensor(plait.ps.hash_keys(ids)) for ids in (users, items))
+    return Ratings(*keys, torch.frombuffer(ratings, dtype=torch.float32), description)
 
 
-def read_ratings(path: Path, encoding: str) -> tuple[Tensor, Tensor, Tensor]:
+def read_ratings(path: Path, encoding: str, choices: Choices) -> Ratings:
     try:
-        with path.open(encoding=encoding, newline="") as lines:
-            return parse_ratings(lines)
+        table = clevercsv.stream_table(path, encoding=encoding, num_chars=20_000)
+        return parse_ratings(table, choices)
     except UnicodeError as error:
         sys.exit(f"cannot read {path}: {error}; name its encoding with --encoding")
-    except (OSError, LookupError, BadFileError) as error:
+    except clevercsv.exceptions.NoDetectionResult:
+        sys.exit(f"cannot read {path}: it has no columns with one separator between them")
+    except (OSError, LookupError, clevercsv.Error, BadFileError) as error:
         sys.exit(f"cannot read {path}: {error}")
 
 
@@ -136,7 +182,8 @@ class Model(nn.Module):
 
 
 def train(job: plait.ps.Job, args: argparse.Namespace) -> None:
-    users, items, ratings = read_ratings(args.ratings, args.encoding)
+    choices = {role: getattr(args, role) for role in HEADINGS}
+    users, items, ratings, columns = read_ratings(args.ratings, args.encoding, choices)
     generator = torch.Generator().manual_seed(0)  # All workers split and shuffle alike.
     order = torch.randperm(len(ratings), generator=generator)
     held_out, training = order[: len(order) // 10], order[len(order) // 10 :]
@@ -148,6 +195,7 @@ def train(job: plait.ps.Job, args: argparse.Namespace) -> None:
         print(f"{what}: held-out RMSE {error:.4f}", flush=True)
 
     if job.is_first_worker:
+        print(columns)
         counts = (len(ratings), len(users.unique()), len(items.unique()))
         print("{} ratings by {} users of {} items".format(*counts), f"with the mean {mean:.4f}")
         report("the mean", torch.zeros(()))
@@ -169,7 +217,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("ratings", type=Path)
-    parser.add_argument("--encoding", default="utf-8", help="default: %(default)s")
+    for role in HEADINGS:
+        parser.add_argument(f"--{role}", metavar="COLUMN", help="its heading, or its number from 1")
+    parser.add_argument("--encoding", default="utf-8-sig", help="default: %(default)s")
     parser.add_argument("--factors", type=int, default=32, help="default: %(default)s")
     parser.add_argument("--epochs", type=int, default=15, help="default: %(default)s")
     parser.add_argument("--lr", type=float, default=0.05, help="default: %(default)s")
