@@ -25,6 +25,7 @@ from harness import (
     programs,
     ps,
     pytorch,
+    recommender,
     resources,
     speed,
     threads,
@@ -94,6 +95,15 @@ SECTIONS = {
     "ps": Section("Parameter server, against its peers", "figure", ps.against_rpc),
     "ps-variants": Section("Parameter server, other workloads", "figure", ps.variants),
     "ps-growth": Section("Parameter server, a table that grows", "figure", ps.growth),
+    "ps-collection": Section(
+        "26 tables of 100,000 x 64, against their peers", "figure", recommender.collection
+    ),
+    "ps-replicas": Section(
+        "Parameter server, 2 servers with 2 copies of each row",
+        "figure",
+        recommender.replicas,
+        ("kills",),
+    ),
     "tcp": Section("C++, loopback TCP, against Open MPI's", "speed-up", network.against_open_mpi),
     "tcp-torch": Section("torch.distributed, TCP, against Gloo", "speed-up", network.against_gloo),
     "link": Section("all_reduce, 2 hosts of 2 ranks, 1 Gbit/s", "ratio", links.shaped_link),
@@ -153,7 +163,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--text", type=Path, metavar="FILE", help="for demo, which is skipped without one")
     add("--model", default="distilbert/distilgpt2", help="for trainer: a name or a folder")
     add("--steps", type=positive_int, help="in place of demo's and trainer's own")
-    add("--kills", type=positive_int, default=3, help="for healing; default: %(default)s")
+    add("--kills", type=positive_int, default=3, help="for healing, ps-replicas; default: 3")
     add("--kill-every", type=positive_int, default=10, metavar="SECONDS", help="default: 10")
     add("--simulator", type=Path, metavar="FILE", help="for traffic; default: build simulator_test")
     add("--build-dir", type=Path, default=REPOSITORY / "build/bench", help="default: build/bench")

@@ -57,6 +57,14 @@ def _last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
 
 
+def _pip_install(command: Command) -> None:
+    done = _run(command)
+    if done.returncode:
+        raise SkipSectionError(
+            f"pip failed ({_last_line(done.stderr)}); run `{shlex.join(map(str, command))}`"
+        )
+
+
 def python_with(packages: Sequence[str], session: Session) -> Path:
     """A Python that sees this one's packages, and has `packages` in a folder of its own."""
     require_torch()
@@ -68,12 +76,18 @@ def python_with(packages: Sequence[str], session: Session) -> Path:
     lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]
     (own / "inherited.pth").write_text("".join(lines))
     print(f"Providing {' and '.join(packages)} in {folder}...", file=sys.stderr)
-    done = _run([python, "-m", "pip", "install", *packages, f"torch=={version('torch')}"])
-    if done.returncode:
-        raise SkipSectionError(
-            f"pip failed ({_last_line(done.stderr)}); run "
-            f"`{shlex.join([str(python), '-m', 'pip', 'install', *packages])}`"
-        )
+    _pip_install([python, "-m", "pip", "install", *packages, f"torch=={version('torch')}"])
+    return python
+
+
+def separate_python(name: str, packages: Sequence[str], session: Session) -> Path:
+    """A Python that sees only `packages`, for a peer that needs another PyTorch than this one's."""
+    folder = session.build_dir / name
+    python = folder / "bin/python"
+    if not python.exists():
+        venv.create(folder, symlinks=True)
+    print(f"Providing {' and '.join(packages)} in {folder}...", file=sys.stderr)
+    _pip_install([sys.executable, "-m", "pip", "--python", python, "install", *packages])
     return python
 
 

@@ -24,13 +24,22 @@ class RanksFailedError(Exception):
 
 
 def collect(
-    python_arguments: Sequence[str], ranks: int, python: str | Path = sys.executable
+    python_arguments: Sequence[str],
+    ranks: int,
+    python: str | Path = sys.executable,
+    restarts: int = 0,
 ) -> Any:
-    """Runs ranks with a scratch folder as their last argument, and reads RESULTS_FILE there."""
+    """Runs ranks with a scratch folder as their last argument, and reads RESULTS_FILE there.
+
+    With `restarts`, a rank that dies is started again, up to that often.
+    """
     with tempfile.TemporaryDirectory(prefix="plait-bench-") as folder:
         # Otherwise Gloo uses whatever the host's name resolves to.
         env = {"GLOO_SOCKET_IFNAME": "lo", **NO_JOINING}
-        if status := run_ranks([str(python), *python_arguments, folder], ranks, env=env):
+        command = [str(python), *python_arguments, folder]
+        if status := run_ranks(
+            command, ranks, env=env, restart=restarts > 0, max_restarts=restarts or None
+        ):
             raise RanksFailedError(status)
         return json.loads(Path(folder, RESULTS_FILE).read_text())
 
