@@ -82,6 +82,8 @@ def find_columns(
     judged = [first] if is_header else [cells for cells in rows if len(cells) == len(first)]
     # "::" leaves empty columns, which are not counted.
     filled = [at for at, column in enumerate(zip(*judged, strict=True)) if any(column)]
+    if not is_header and len(filled) > 2 and filled[1] - filled[0] != filled[2] - filled[1]:
+        raise BadFileError(f"a column is empty, or an id holds a part of the separator: {first}")
     usual = dict(zip(HEADINGS, filled, strict=False))
     columns: dict[str, int] = {}
     for role in ("rating", "user", "item"):  # In this order, "Book-Rating" is no item.
@@ -134,7 +136,10 @@ def parse_ratings(table: Iterator[Cells], choices: Choices) -> Ratings:
         if is_comment(cells):
             continue
         if len(cells) < needed or any(cells[len(first) :]):
-            raise BadFileError(f"row {number} has {len(cells)} cells, not {len(first)}: {cells}")
+            advice = "; to heed its quotes, give --separator" if '"' in "".join(cells) else ""
+            raise BadFileError(
+                f"row {number} has {len(cells)} cells, not {len(first)}: {cells}{advice}"
+            )
         user, item, cell = (cells[columns[role]] for role in HEADINGS)
         if (rating := parse_rating(cell)) is None:
             raise BadFileError(f"row {number}: the rating {cell!r} is not a plain number")
@@ -152,15 +157,16 @@ def parse_ratings(table: Iterator[Cells], choices: Choices) -> Ratings:
     return Ratings(*keys, torch.frombuffer(ratings, dtype=torch.float32), description)
 
 
-def read_ratings(path: Path, encoding: str, choices: Choices) -> Ratings:
+def read_ratings(path: Path, encoding: str, separator: str | None, choices: Choices) -> Ratings:
+    dialect = clevercsv.dialect.SimpleDialect(separator, '"', "") if separator else None
     try:
-        table = clevercsv.stream_table(path, encoding=encoding, num_chars=20_000)
+        table = clevercsv.stream_table(path, dialect, encoding, num_chars=20_000)
         return parse_ratings(table, choices)
     except UnicodeError as error:
         sys.exit(f"cannot read {path}: {error}; name its encoding with --encoding")
     except clevercsv.exceptions.NoDetectionResult:
-        sys.exit(f"cannot read {path}: it has no columns with one separator between them")
-    except (OSError, LookupError, clevercsv.Error, BadFileError) as error:
+        sys.exit(f"cannot read {path}: its separator is unclear; give --separator")
+    except (OSError, LookupError, ValueError, clevercsv.Error, BadFileError) as error:
         sys.exit(f"cannot read {path}: {error}")
 
 
@@ -183,7 +189,9 @@ class Model(nn.Module):
 
 def train(job: plait.ps.Job, args: argparse.Namespace) -> None:
     choices = {role: getattr(args, role) for role in HEADINGS}
-    users, items, ratings, columns = read_ratings(args.ratings, args.encoding, choices)
+    users, items, ratings, columns = read_ratings(
+        args.ratings, args.encoding, args.separator, choices
+    )
     generator = torch.Generator().manual_seed(0)  # All workers split and shuffle alike.
     order = torch.randperm(len(ratings), generator=generator)
     held_out, training = order[: len(order) // 10], order[len(order) // 10 :]
@@ -219,6 +227,7 @@ def main() -> None:
     parser.add_argument("ratings", type=Path)
     for role in HEADINGS:
         parser.add_argument(f"--{role}", metavar="COLUMN", help="its heading, or its number from 1")
+    parser.add_argument("--separator", help="one character; default: guessed, with the quotes")
     parser.add_argument("--encoding", default="utf-8-sig", help="default: %(default)s")
     parser.add_argument("--factors", type=int, default=32, help="default: %(default)s")
     parser.add_argument("--epochs", type=int, default=15, help="default: %(default)s")

@@ -8,7 +8,9 @@ import pytest
 
 BENCH = Path(__file__).parents[2] / "bench"
 
-pytestmark = pytest.mark.skipif(not os.environ.get("PLAIT_LONG_TESTS"), reason="a long test")
+pytestmark = pytest.mark.skipif(
+    os.environ.get("PLAIT_LONG_TESTS") != "1", reason="needs PLAIT_LONG_TESTS=1"
+)
 
 
 @pytest.fixture

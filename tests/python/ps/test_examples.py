@@ -44,10 +44,10 @@ def read_ratings(needs_packages, tmp_path):
     needs_packages("clevercsv")
     read = runpy.run_path(str(EXAMPLES / "matrix_factorization.py"))["read_ratings"]
 
-    def read_content(content, encoding="utf-8-sig", **choices):
+    def read_content(content, encoding="utf-8-sig", separator=None, **choices):
         path = tmp_path / "file"
         path.write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
-        return read(path, encoding, choices)
+        return read(path, encoding, separator, choices)
 
     return read_content
 
@@ -115,6 +115,13 @@ def test_options_name_the_columns_and_the_encoding(read_ratings):
         read_ratings(text, user="whom", item="2", rating="4")
 
 
+def test_quotes_that_start_far_down_need_the_separator(read_ratings):
+    text = "1,2,3\n" * 5000 + '1,"a,b",4\n'
+    with pytest.raises(SystemExit, match=r"row 5001 has 4 cells.*give --separator"):
+        read_ratings(text)
+    assert read_ratings(text, separator=",").values[-1] == 4
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -130,6 +137,7 @@ def test_options_name_the_columns_and_the_encoding(read_ratings):
         (b"user_id,item_id,timestamp\n1,2,3\n", "no column holds the rating"),
         (b"user_age,user_name,item,rating\n", "several columns could hold the user"),
         (b"1,2,978300760\n" * 12, "the ratings look like times"),
+        (b"1::m:2::3\n" * 12, "an id holds a part of the separator"),
         (b"caf\xe9,2,3\n", "--encoding"),
     ],
 )
