@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -21,6 +22,9 @@
 namespace plait::ps {
 
 using Key = int64_t;
+
+// The key of a text: XXH64 of its bytes. It is the same on every machine and in every release.
+PLAIT_API Key hash_to_key(std::string_view text, int64_t seed = 0);
 
 enum class Layout : uint8_t {
   block,        // The first ranks serve, the next ones work.
@@ -41,21 +45,28 @@ struct JobOptions {
   Layout layout = Layout::block;
   Mode mode = Mode::sync;
   std::optional<int> staleness = std::nullopt;  // For Mode::stale only; by default 1.
+  // Each row is on this many servers, and the job goes on while one of them lives.
+  int replicas = 1;
+  // The job goes on without dead workers while this many are left. By default it needs all.
+  std::optional<int> min_workers = std::nullopt;
 };
 
+// `weight_decay` times a pushed row's weights is added to that row's gradient.
 struct SGD {
-  double lr = 1e-3;
+  double lr = 1e-3, weight_decay = 0;
 };
 struct Adagrad {
-  double lr = 1e-2, lr_decay = 0, initial_accumulator_value = 0, eps = 1e-10;
+  double lr = 1e-2, lr_decay = 0, initial_accumulator_value = 0, eps = 1e-10, weight_decay = 0;
 };
 // Adagrad with one accumulator a row, which sums the mean of the squared gradient.
 struct RowwiseAdagrad {
-  double lr = 1e-2, lr_decay = 0, initial_accumulator_value = 0, eps = 1e-10;
+  double lr = 1e-2, lr_decay = 0, initial_accumulator_value = 0, eps = 1e-10, weight_decay = 0;
 };
 // PyTorch's SparseAdam, with one step count for the table.
 struct Adam {
-  double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
+  double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, weight_decay = 0;
+  // As AdamW: the weights are multiplied by 1 - lr * weight_decay, and the gradient stays as it is.
+  bool decoupled_weight_decay = false;
 };
 // FTRL-Proximal.
 struct Ftrl {
@@ -87,6 +98,8 @@ struct TableOptions {
   int64_t admit_after = 1;
   // For the whole table. Each server may use an equal share.
   std::optional<int64_t> max_bytes = std::nullopt;
+  // With bfloat16, updates are rounded stochastically, by a function of the seed.
+  WeightType weight_type = WeightType::float32;
 };
 
 // A row is evicted if it is older than `max_age` or was pulled fewer than `min_count` times.
@@ -106,7 +119,7 @@ struct SaveOptions {
 };
 
 class JobCore;
-struct Pull;
+struct Transfer;
 struct TableState;
 
 // Rows that have been requested from the servers.
@@ -117,10 +130,26 @@ class PLAIT_API Prefetch {
 
  private:
   friend class Table;
-  Prefetch(std::shared_ptr<JobCore> core, std::shared_ptr<Pull> pull);
+  Prefetch(std::shared_ptr<JobCore> core, std::shared_ptr<Transfer> pull);
 
   std::shared_ptr<JobCore> core_;
-  std::shared_ptr<Pull> pull_;
+  std::shared_ptr<Transfer> pull_;
+};
+
+// Gradients that have been checked and copied, but not sent. Dropping them changes nothing.
+class PLAIT_API Gradients {
+ public:
+  // Multiplies them by `scale`, and sends them, once. In every mode they wait for this worker's
+  // next step, and all that wait for a step make one update of their table.
+  void send(float scale = 1) const;
+
+ private:
+  friend class Lookup;
+  friend class Table;
+  Gradients(std::shared_ptr<JobCore> core, std::shared_ptr<Transfer> push);
+
+  std::shared_ptr<JobCore> core_;
+  std::shared_ptr<Transfer> push_;
 };
 
 // A worker's handle to a table. Safe to use from any thread; a job's calls run one at a time.
@@ -137,6 +166,12 @@ class PLAIT_API Table {
   // Copies the gradients, `dim` for each key, and returns without waiting for the servers unless
   // they are far behind. Throws ArgumentError, having sent nothing, if one is not finite.
   void push(std::span<const Key> keys, std::span<const float> gradients) const;
+  // Checks and copies like push(), and sends nothing yet.
+  Gradients prepare(std::span<const Key> keys, std::span<const float> gradients) const;
+  // These two act on this worker's gradients that wait for its next step: all of them in sync mode,
+  // and else those from Gradients::send().
+  void discard() const;
+  void scale_gradients(double factor) const;
 
   // The rate that this worker declared or set last.
   double lr() const;
@@ -151,6 +186,7 @@ class PLAIT_API Table {
   void import_safetensors(const std::filesystem::path& path, const Progress& progress = {}) const;
 
  private:
+  friend class Collection;
   friend class Job;
   Table(std::shared_ptr<JobCore> core, std::shared_ptr<TableState> state);
 
@@ -162,13 +198,16 @@ class PLAIT_API Table {
 // its tables are gone it closes, or aborts if an exception is unwinding the stack.
 class PLAIT_API Job {
  public:
-  // Every member of `group` calls it, with equal options. Ranks below are those of `group`.
+  // Every member of `group` calls it, with equal options. Ranks below are those of `group`. A
+  // process that has joined to replace a server calls it too, on its context's world.
   explicit Job(const Group& group, const JobOptions& options = {});
 
   bool is_server() const;
   bool is_worker() const;
   bool is_idle() const { return !is_server() && !is_worker(); }
   bool is_first_worker() const { return is_worker() && index() == 0; }
+  // Whether this server has joined in the place of a lost one.
+  bool is_replacement() const;
   // Among the ranks of this role.
   int index() const;
   int num_servers() const { return static_cast<int>(server_ranks().size()); }
@@ -191,6 +230,14 @@ class PLAIT_API Job {
   Table table(const std::string& name, const TableOptions& options) const;
   // Ends this worker's step. Its later pulls see its earlier pushes.
   void step() const;
+  // Table::discard() for all tables, as for a batch that is skipped.
+  void discard() const;
+  // For each table, the 2-norm of the gradient that the next step would apply. In sync mode that is
+  // the mean over the workers, and all that have not closed call this. Else it is this worker's
+  // own.
+  std::vector<double> gradient_norms(std::span<const Table> tables) const;
+  // For a worker: the fewest complete copies that any row has now.
+  int copies() const;
   // This worker's steps, counted on from those of the checkpoint that it loaded last.
   uint64_t steps() const;
 

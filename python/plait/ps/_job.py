@@ -3,12 +3,13 @@
 import atexit
 import os
 import sys
+from collections.abc import Iterable
 from typing import Literal, get_args
 
 from plait import _context, _core
 from plait._errors import ArgumentError, CancelledError, Error
 from plait.ps._arguments import PathLike, choice, integer, number, optional_integer, path_bytes
-from plait.ps._options import SGD, Initializer, Normal, Optimizer, flatten
+from plait.ps._options import DTYPES, SGD, Initializer, Normal, Optimizer, dtype_name, flatten
 from plait.ps._progress import ProgressOption, reporter
 from plait.ps._table import Table
 
@@ -26,6 +27,7 @@ class Job:
         is_server: With the colocated layout, `is_worker` is true as well.
         is_worker: Whether this rank may use tables.
         is_idle: Whether it has neither role.
+        is_replacement: Whether it is a server that has joined in the place of a lost one.
         is_first_worker: Whether it is the worker with index 0.
         index: Its place among the ranks of its role, from 0.
         num_servers, num_workers, num_hosts: The job's totals.
@@ -50,6 +52,7 @@ class Job:
             self.addresses,
             self.pids,
         ) = native.roles()
+        self.is_replacement = native.is_replacement()
         self.is_idle = not self.is_server and not self.is_worker
         self.is_first_worker = self.is_worker and self.index == 0
         self.num_servers = len(self.server_ranks)
@@ -71,6 +74,7 @@ class Job:
         rows: int | None = None,
         admit_after: int = 1,
         max_bytes: int | None = None,
+        dtype: object = "float32",
     ) -> Table:
         """Creates a table, or joins the one of this name.
 
@@ -83,6 +87,8 @@ class Job:
             rows: Makes the table dense: it has exactly the keys from 0 to rows - 1.
             admit_after: A key gets a row once this many pulls have held it.
             max_bytes: The memory that the table may use, shared equally by the servers.
+            dtype: How weights are stored: "float32" or "bfloat16", or such a type of torch or
+                NumPy. Pulls, pushes and the optimiser's state are float32 with both.
 
         Raises:
             MismatchError: The table exists with other options.
@@ -90,6 +96,7 @@ class Job:
         if not isinstance(name, str) or name.encode(errors="replace").decode() != name:
             raise ArgumentError(f"plait: a table's name must be text, not {name!r}")
         dim, rows = integer("dim", dim), optional_integer("rows", rows)
+        dtype = dtype_name(dtype)
         native = self._native.table(
             name,
             dim,
@@ -99,9 +106,10 @@ class Job:
             rows,
             integer("admit_after", admit_after),
             optional_integer("max_bytes", max_bytes),
+            DTYPES.index(dtype),
         )
         averaged_over = self.num_workers if self._mode == "sync" else None
-        return self._tables.setdefault(name, Table(native, name, dim, rows, averaged_over))
+        return self._tables.setdefault(name, Table(native, name, dim, rows, averaged_over, dtype))
 
     def step(self) -> None:
         """Ends this worker's step. Its later pulls see its earlier pushes.
@@ -111,6 +119,30 @@ class Job:
         for table in list(self._tables.values()):
             table._push_accumulated()
         self._native.step()
+
+    def discard(self) -> None:
+        """Drops this worker's gradients that wait for its next step, as for a skipped batch.
+
+        Those are all in sync mode. In the other modes they are the layers', since push() is applied
+        at once.
+        """
+        self._native.discard()
+
+    def gradient_norms(self, tables: Iterable[Table]) -> list[float]:
+        """For each table, the 2-norm of the gradient that the next step would apply.
+
+        In sync mode that is the mean over the workers, and every open worker calls this. In the
+        other modes it is this worker's own.
+        """
+        tables = list(tables)
+        for table in tables:
+            if not isinstance(table, Table):
+                raise ArgumentError(f"plait: gradient_norms takes tables, not {table!r}")
+        return self._native.gradient_norms([table._native for table in tables])
+
+    def copies(self) -> int:
+        """Asks the servers for the fewest complete copies that any row has now. For workers."""
+        return self._native.copies()
 
     @property
     def steps(self) -> int:
@@ -188,6 +220,8 @@ def init(
     layout: _Layout = "block",
     mode: _Mode = "sync",
     staleness: int | None = None,
+    replicas: int = 1,
+    min_workers: int | None = None,
     group: _core.Group | None = None,
 ) -> Job:
     """Gives each rank its role. All ranks call it, with equal arguments.
@@ -200,6 +234,9 @@ def init(
         mode: "sync": a step's gradients are averaged over the workers and applied once. "stale":
             each push is applied as it comes. "async": the same, with no bound on staleness.
         staleness: For "stale", the steps that a worker may be ahead of the slowest. By default 1.
+        replicas: How many servers hold each row. The job goes on while one of them lives.
+        min_workers: The job goes on without dead workers while this many are left. By default it
+            needs all.
         group: The job's ranks. By default the world of plait.init().
     """
     options = (
@@ -208,6 +245,8 @@ def init(
         choice("layout", layout, get_args(_Layout)),
         choice("mode", mode, get_args(_Mode)),
         optional_integer("staleness", staleness, 32),
+        integer("replicas", replicas, 32),
+        optional_integer("min_workers", min_workers, 32),
     )
     if group is None:
         group = _context.default_world()

@@ -9,6 +9,7 @@
 
 #include "base/failure.h"
 #include "plait/pool.h"
+#include "ps/checkpoint/file_system.h"
 #include "ps/row_kernels.h"
 #include "ps/store/deferred_update.h"
 #include "ps/store/recent_pulls.h"
@@ -20,7 +21,11 @@ namespace plait::ps {
 struct ShardContext {
   Pool& pool;  // The threads that work on rows. It must outlive the shards.
   const RowKernels& kernels;
-  Partition partition = {};  // Which server this is, and of how many.
+  Partition partition = {};                // Which server this is, and of how many.
+  FileSystem& files = FileSystem::real();  // For checkpoints.
+  // The pid of the server of each other shard that this machine holds of a table, or 0 where that
+  // is unknown. A server with several shards is listed for each. They compete for memory.
+  std::vector<int> neighbours = {};
 };
 
 // One server's rows of one table: it looks them up, creates, trains and evicts them. Only the
@@ -32,7 +37,8 @@ struct ShardContext {
 // limit.
 class Shard {
  public:
-  // Creates all rows of a dense table. Throws ArgumentError if they exceed the memory limit.
+  // Creates all rows of a dense table. Throws ArgumentError if they exceed the table's memory
+  // limit, or the memory of the host or a cgroup.
   Shard(std::string name, const TableSpec& spec, const ShardContext& context);
 
   const std::string& name() const { return name_; }
@@ -45,6 +51,10 @@ class Shard {
   // Writes `dim` weights for each key; a key without a row gives its initial weights. With
   // `create`, the pull is counted, and a key gets a row at its `admit_after`th pull.
   [[nodiscard]] size_t pull(std::span<const Key> keys, float* weights, bool create, uint64_t step);
+  // A pull with `create` that only counts, for a replica that does not reply.
+  [[nodiscard]] size_t count_pulls(std::span<const Key> keys, uint64_t step);
+  // Writes the `dim` weights of one of `rows` as float32, however they are stored.
+  void read_weights(Row& row, float* weights) const;
   // A byte for each key, which is 1 if its weights may have changed since a pull in `step`.
   std::vector<std::byte> find_changed(std::span<const Key> keys, uint64_t step) const;
 
@@ -52,7 +62,8 @@ class Shard {
   UpdateParams begin_update(double gradient_scale);
   [[nodiscard]] size_t push(std::span<const Key> keys, const float* gradients,
                             const UpdateParams& update, uint64_t step);
-  // Overwrites weights, and resets their optimiser state.
+  // Overwrites weights, rounded to the nearest that can be stored, and resets their optimiser
+  // state.
   [[nodiscard]] size_t assign(std::span<const Key> keys, const float* weights, uint64_t step);
 
   // A push that is applied later, for a table without a memory limit. Until apply_deferred() has
@@ -83,6 +94,10 @@ class Shard {
   std::vector<Key> deleted;         // Keys of the last checkpoint that have been evicted since.
   uint64_t updates = 0;             // The optimiser's step count.
   bool declared = false;  // By a worker. Otherwise the table was only loaded from a checkpoint.
+  // While a replica is being filled (see server/fill.h), it ignores the memory limit, and its
+  // source lists the keys that the limit refuses.
+  bool ignores_limit = false;
+  std::optional<std::vector<Key>> refused_keys;
 
  private:
   template <typename Admit, typename Body>
@@ -95,6 +110,7 @@ class Shard {
   Row* count_missing_key(Key key, uint32_t stamp, size_t& refused);
   Row* promote(Key key, size_t& refused);
   void initial_weights(Key key, float* weights) const;
+  void initialize(Row& row) const;
   void reset_state(Row& row) const;
   size_t rows_per_task() const;
 
@@ -117,6 +133,12 @@ struct TableSet {
   std::map<uint64_t, std::unique_ptr<Shard>> shards;  // By table id, the hash of the name.
   uint64_t steps = 0;          // Completed steps, counted on from those of a loaded checkpoint.
   uint64_t checkpoint_id = 0;  // Of the checkpoint that was saved or loaded last.
+
+  // Commits a save: records that checkpoint `id` holds the current rows of all tables.
+  void mark_saved(uint64_t id) {
+    for (const auto& [table, shard] : shards) shard->mark_saved();
+    checkpoint_id = id;
+  }
 };
 
 }  // namespace plait::ps
