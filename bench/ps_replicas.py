@@ -93,13 +93,15 @@ def kill_and_heal(
     ends = [step()]
     # From another thread, so that it comes at any point of a step.
     threading.Timer(calm_seconds * random.uniform(1, 1.1), kill).start()
+    reached = []
     for copies in (1, 2):
         while job.copies() != copies:
             ends.append(step())
             if ends[-1] - ends[0] > FILL_LIMIT_SECONDS:
                 sys.exit(f"rows have not got to {copies} copies in {FILL_LIMIT_SECONDS} s")
-    filled = time.monotonic()
-    ends.append(step())
+        reached.append(time.monotonic())
+        ends.append(step())
+    noticed, filled = reached
     killed, (_, joined) = kills[0], json.loads(note.read_text())
 
     def longest_pause(start: float, end: float) -> float:
@@ -110,6 +112,7 @@ def kill_and_heal(
         return (last - first) / (end - start)
 
     return {
+        "first pause": longest_pause(killed, noticed),
         "pause": longest_pause(killed, filled),
         "restart": joined - killed,
         "fill": filled - joined,

@@ -73,10 +73,11 @@ def replicas(session: Session, *, kills: int) -> Iterator[Row]:
         yield Row(f"{name}: rate over 1 copy's", 3, size, ratios, at_least=0.6, round_seconds=times)
 
     found = _run("ps_replicas.py", 3, restarts=kills, kills=kills, **plan)
-    size = KEYS * (_ROW_BYTES + 4)
-    pauses = [1e3 * each["pause"] for each in found]
-    yield Row("longest pause after a kill, ms", 3, size, pauses, at_most=500)
-    yield Row("the worst of those, ms", 3, size, [max(pauses)], at_most=500)
+    size = workloads["one table"]
+    for name, when in (("first pause", "at a kill"), ("pause", "until the copy is whole again")):
+        pauses = [1e3 * each[name] for each in found]
+        yield Row(f"longest step {when}, ms", 3, size, pauses, at_most=500)
+        yield Row("the worst of those, ms", 3, size, [max(pauses)], at_most=500)
     yield Row("until a replacement serves, s", 3, size, [each["restart"] for each in found])
     yield Row("then until it is filled, s", 3, size, [each["fill"] for each in found])
     yield Row("rate meanwhile over the calm rate", 3, size, [each["rate"] for each in found])

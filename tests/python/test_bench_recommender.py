@@ -40,5 +40,5 @@ def test_the_collection_is_measured_without_fbgemm(recommender, session, monkeyp
 
 def test_replicas_and_kills_are_measured(recommender, session):
     rows = list(recommender.replicas(session, kills=2))
-    assert [len(row.values) for row in rows] == [1, 1, 2, 1, 2, 2, 2]
+    assert [len(row.values) for row in rows] == [1, 1, 2, 1, 2, 1, 2, 2, 2]
     assert all(value > 0 for row in rows for value in row.values)
