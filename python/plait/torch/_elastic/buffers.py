@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from plait._errors import ArgumentError
-from plait.torch._elastic.tensors import Bytes, bytes_of
+from plait._tensors import Bytes, bytes_of
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from plait._errors import Error
-from plait.torch._elastic.codec import Entry, Snapshot
+from plait._state_codec import Entry, Snapshot
+from plait._tensors import Bytes, empty_bytes
 from plait.torch._elastic.state import Description
-from plait.torch._elastic.tensors import Bytes, empty_bytes
 
 VERSION = 1
 # Every version starts like this, so that a newer one is told from a damaged file.

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from plait._errors import ArgumentError, summarize
+from plait._state_codec import Snapshot
 from plait.torch._elastic import checkpoint_file
-from plait.torch._elastic.codec import Snapshot
 from plait.torch._elastic.events import warn
 from plait.torch._elastic.state import TrainingState
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from plait._errors import MismatchError
+from plait._tensors import bytes_of, memory_order
 from plait.torch._elastic.events import name_ranks
-from plait.torch._elastic.tensors import bytes_of, memory_order
 
 _SLICE_ELEMENTS = 1 << 15
 

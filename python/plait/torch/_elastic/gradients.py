@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from plait import _context, _core
+from plait._tensors import arranged, memory_order
 from plait.torch._elastic.plan import Plan, fold
-from plait.torch._elastic.tensors import arranged, memory_order
 
 # A sum over some shards, by the parameter's index. It lacks the parameters that they did not use.
 # Complex gradients are pairs of reals, since a complex addition in PyTorch can lose a zero's sign.

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from plait._errors import ArgumentError
+from plait._tensors import Bytes
 from plait.torch._elastic.buffers import StepBuffers
 from plait.torch._elastic.gradients import Partial, add_partials, take_gradients
 from plait.torch._elastic.plan import halves
 from plait.torch._elastic.seeds import seed_generators
-from plait.torch._elastic.tensors import Bytes
 
 Loss = Callable[[int, int], Tensor | tuple[Tensor, Any]]
 

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from plait import _state_codec
 from plait._errors import ArgumentError
-from plait.torch._elastic import codec
+from plait._tensors import memory_order
 from plait.torch._elastic.buffers import buffer_slots, overwrite
 from plait.torch._elastic.events import warn
-from plait.torch._elastic.tensors import memory_order
 
 # What is compared, such as "parameter 'head.bias'", and its value, such as "float32[10]".
 Description = dict[str, str]
@@ -75,7 +75,7 @@ class TrainingState:
     def count_in_eval_mode(self) -> int:
         return sum(not module.training for module in self._modules)
 
-    def capture(self) -> codec.Snapshot:
+    def capture(self) -> _state_codec.Snapshot:
         """The result shares memory with the live tensors."""
         job = {
             "step": self.step,
@@ -84,7 +84,7 @@ class TrainingState:
             "cpu": torch.backends.cpu.get_cpu_capability(),
         }
         transient = {slot.name: slot.tensor for slot in self.buffers if not slot.is_persistent}
-        return codec.encode(
+        return _state_codec.encode(
             {
                 "job": job,
                 "model": self._model.state_dict(),
@@ -95,8 +95,8 @@ class TrainingState:
             }
         )
 
-    def load(self, snapshot: codec.Snapshot) -> None:
-        saved = codec.decode(snapshot)
+    def load(self, snapshot: _state_codec.Snapshot) -> None:
+        saved = _state_codec.decode(snapshot)
         self._model.load_state_dict(saved["model"])
         for slot in self.buffers:
             values = saved["buffers"].get(slot.name)

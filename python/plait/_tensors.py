@@ -1,4 +1,4 @@
-"""Tensors as raw bytes."""
+"""Tensors as raw bytes. Importing it imports PyTorch."""
 
 import numpy as np
 import torch

@@ -1,20 +1,22 @@
 """Turns state dicts into a note and named arrays of bytes, and back. Nothing is pickled.
 
 plait._values does most of it. This file adds what only state dicts need: the containers that must
-keep their type, the layout of tensors, and a name for each array.
+keep their type, the layout of tensors, and a name for each array. Elastic and the parameter
+server's checkpoints use it. It imports PyTorch only to decode a value that holds tensors.
 """
 
+import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from plait import _arrays, _values
 from plait._errors import ArgumentError
-from plait.torch._elastic.tensors import Bytes, arranged, bytes_of, memory_order
 
 _TAG = "plait.type"  # A dict with this key stands for a value that plait._values cannot describe.
 _PLAIN = (type(None), bool, int, float, complex, str)
@@ -34,36 +36,51 @@ class Snapshot:
 
     note: str
     entries: list[Entry]
-    data: list[Bytes]
+    data: list[NDArray[np.uint8]]
 
     def copy(self) -> "Snapshot":
         return replace(self, data=[array.copy() for array in self.data])
 
 
-def encode(state: dict[str, Any]) -> Snapshot:
-    """The result shares the memory of contiguous tensors on the CPU."""
+def encode(state: Any, name: str = "") -> Snapshot:
+    """The result shares the memory of contiguous tensors on the CPU. `name` starts each path."""
     paths: list[str] = []
-    note, arrays = _values.encode(_simplify(state, "", paths))
+    try:
+        note, arrays = _values.encode(_simplify(state, name, paths))
+    except RecursionError:
+        raise ArgumentError(
+            f"plait: {name or 'the state'} contains itself, or is nested too deeply"
+        ) from None
     entries, data = [], []
     repeats: Counter[str] = Counter()
     for path, array in zip(paths, arrays, strict=True):
-        name = f"{path}#{repeats[path]}" if repeats[path] else path
+        unique = f"{path}#{repeats[path]}" if repeats[path] else path
         repeats[path] += 1
-        if isinstance(array, torch.Tensor):
-            data.append(bytes_of(array))
+        if _is_torch(array, "Tensor"):
+            data.append(_tensors().bytes_of(array))
         else:
             data.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
         dtype = str(array.dtype).removeprefix("torch.")
-        entries.append(Entry(name, dtype, list(array.shape), len(data[-1])))
+        entries.append(Entry(unique, dtype, list(array.shape), len(data[-1])))
     return Snapshot(note.decode(), entries, data)
 
 
-def decode(snapshot: Snapshot) -> dict[str, Any]:
+def decode(snapshot: Snapshot) -> Any:
     """The result's tensors are on the CPU, and take over the snapshot's memory."""
     shapes = (entry.shape for entry in snapshot.entries)
     arrays: list[_values.Received] = list(zip(snapshot.data, shapes, strict=True))
-    state: dict[str, Any] = _restore(_values.decode(snapshot.note.encode(), arrays))
-    return state
+    return _restore(_values.decode(snapshot.note.encode(), arrays))
+
+
+def _is_torch(value: Any, kind: str) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, getattr(torch, kind))
+
+
+def _tensors() -> Any:
+    from plait import _tensors
+
+    return _tensors
 
 
 def _simplify(value: Any, path: str, paths: list[str]) -> Any:
@@ -78,7 +95,7 @@ def _simplify(value: Any, path: str, paths: list[str]) -> Any:
         paths.append(path)
         if value.is_contiguous():
             return value.detach()
-        return {_TAG: "permuted", "parts": [value.detach(), memory_order(value)]}
+        return {_TAG: "permuted", "parts": [value.detach(), _tensors().memory_order(value)]}
     if _is_numeric_array(value) or type(value) is bytes:
         paths.append(path)
         return value
@@ -99,10 +116,10 @@ def _simplify(value: Any, path: str, paths: list[str]) -> Any:
         if isinstance(value, deque):
             return {_TAG: "deque", "parts": [parts, value.maxlen]}
         return {_TAG: "set" if isinstance(value, set) else "frozenset", "parts": [parts]}
-    if isinstance(value, torch.dtype | torch.device):
+    if _is_torch(value, "dtype") or _is_torch(value, "device"):
         return {_TAG: type(value).__name__, "parts": [str(value).removeprefix("torch.")]}
     kind = type(value).__name__
-    if isinstance(value, torch.Tensor):
+    if _is_torch(value, "Tensor"):
         kind = f"sparse, nested, quantised or wrapped {kind}"
     raise ArgumentError(
         f"plait: cannot copy or save {path}, which is a {kind}; a state_dict() may hold dense "
@@ -112,8 +129,9 @@ def _simplify(value: Any, path: str, paths: list[str]) -> Any:
 
 
 def _is_dense_tensor(value: Any) -> bool:
+    torch: Any = sys.modules.get("torch")
     return (
-        isinstance(value, torch.Tensor)
+        _is_torch(value, "Tensor")
         and value.layout is torch.strided
         and not (value.is_nested or value.is_quantized or value.is_meta)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -142,16 +160,16 @@ def _ordered_dict(items: dict[Any, Any], versions: Any) -> Any:
     return result
 
 
-def _permuted(values: torch.Tensor, order: list[int]) -> torch.Tensor:
+def _permuted(values: Any, order: list[int]) -> Any:
     # The layout decides which elements a kernel vectorises, and so it can change bits.
-    return arranged(values.new_empty(values.numel()), values.shape, order).copy_(values)
+    return _tensors().arranged(values.new_empty(values.numel()), values.shape, order).copy_(values)
 
 
 _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "Counter": Counter,
     "OrderedDict": _ordered_dict,
     "deque": deque,
-    "device": torch.device,
+    "device": lambda name: import_module("torch").device(name),
     "dict": dict,
     "dtype": _values._torch_dtype,
     "frozenset": frozenset,
