@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -108,10 +109,25 @@ struct Eviction {
 // call fails.
 using Progress = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;
 
+// What a checkpoint holds beside its tables, such as the dense model: any bytes, by name.
+using State = std::map<std::string, std::string>;
+
 struct SaveOptions {
   // Adds only what has changed to the checkpoint that this job saved or loaded last.
   bool delta = false;
   Progress progress = nullptr;
+  // Called on the first worker that has not closed; it must not use the job. Its result is
+  // committed with the rows, and replaces all earlier state.
+  std::function<State()> state = nullptr;
+};
+
+struct LoadOptions {
+  // A declaration that departs from the checkpoint, before or after the load, throws MismatchError
+  // instead of giving a warning.
+  bool strict = false;
+  Progress progress = nullptr;
+  // Called on every worker before any table changes. If it throws on one, the load fails on all.
+  std::function<void(const State&)> restore = nullptr;
 };
 
 class JobCore;
@@ -137,6 +153,8 @@ class PLAIT_API Table {
  public:
   const std::string& name() const;
   size_t dim() const;
+  std::optional<int64_t> rows() const;  // Of a dense table.
+  WeightType weight_type() const;
   // The rows on all servers.
   size_t size() const;
 
@@ -198,6 +216,9 @@ class PLAIT_API Job {
 
   // Creates the table, or joins it. Throws MismatchError if it exists with other options.
   Table table(const std::string& name, const TableOptions& options) const;
+  // All of the job's tables, loaded ones too. One that nobody declares has its saved options and
+  // rate.
+  std::map<std::string, Table> tables() const;
   // Ends this worker's step. Its later pulls see its earlier pushes.
   void step() const;
   // This worker's steps, counted on from those of the checkpoint that it loaded last.
@@ -207,10 +228,14 @@ class PLAIT_API Job {
   Seconds timeout() const;
   void set_timeout(Seconds timeout) const;
 
-  // Every worker that has not closed calls these two. `path` is a folder that all servers and
-  // workers reach.
+  // Every worker that has not closed calls these. `path` is a folder that all servers and
+  // workers reach. A load returns the saved state.
   void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
-  void load(const std::filesystem::path& path, const Progress& progress = {}) const;
+  State load(const std::filesystem::path& path, const Progress& progress = {}) const;
+  template <typename = void>  // So that load(path, {}) means the one above.
+  State load(const std::filesystem::path& path, const LoadOptions& options) const {
+    return load_with(path, options);
+  }
 
   // Waits for all servers, and for the workers that have not closed. A server that is in serve()
   // counts as having arrived.
@@ -222,6 +247,8 @@ class PLAIT_API Job {
   void abort() const;
 
  private:
+  State load_with(const std::filesystem::path& path, const LoadOptions& options) const;
+
   std::shared_ptr<JobCore> core_;
 };
 

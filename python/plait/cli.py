@@ -1,6 +1,6 @@
 """The `plait` command.
 
-A subcommand is a package with `add_arguments(parser)` and `run(args) -> int`. Only the one that
+A subcommand is a module with `add_arguments(parser)` and `run(args) -> int`. Only the one that
 was asked for is imported, so that each starts quickly and may import this module.
 """
 
@@ -20,6 +20,7 @@ _SUBCOMMANDS = {
     "demo": ("plait.demo", "train a small GPT on several ranks"),
     "run": ("plait.launch", "start a command as several ranks on this host"),
     "status": ("plait.status", "show what the ranks of this host's jobs are doing"),
+    "inspect": ("plait.ps._inspect", "list and verify a checkpoint of the parameter server"),
     "bench": ("plait.bench", "measure latency and bandwidth beside Gloo"),
     "doctor": ("plait.doctor", "check this installation, and build the PyTorch adapter"),
 }

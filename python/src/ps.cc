@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "ps_checkpoint.h"
 
 namespace plait::python {
 namespace {
@@ -17,17 +18,6 @@ namespace {
 using PyJob = GilFreeHandle<ps::Job>;
 using PyTable = GilFreeHandle<ps::Table>;
 using PyPrefetch = GilFreeHandle<ps::Prefetch>;
-
-template <typename Element>
-using Flat = nb::ndarray<const Element, nb::c_contig, nb::device::cpu>;
-
-template <typename Element>
-std::span<const Element> span_of(const Flat<Element>& array) {
-  return {array.data(), array.size()};
-}
-
-// An alternative's index, and its fields in order.
-using Choice = std::pair<int, std::vector<double>>;
 
 ps::Optimizer optimizer_of(const Choice& choice) {
   const std::vector<double>& v = choice.second;
@@ -43,27 +33,6 @@ ps::Optimizer optimizer_of(const Choice& choice) {
     default:
       return ps::Ftrl{v.at(0), v.at(1), v.at(2), v.at(3)};
   }
-}
-
-ps::Initializer initializer_of(const Choice& choice) {
-  const std::vector<double>& v = choice.second;
-  if (choice.first == 0) return ps::Normal{v.at(0), v.at(1)};
-  if (choice.first == 1) return ps::Uniform{v.at(0), v.at(1)};
-  return ps::Zeros{};
-}
-
-nb::object export_rows(const Array& rows) {
-  const nb::capsule owner(new Array(rows),
-                          [](void* copy) noexcept { delete static_cast<Array*>(copy); });
-  return nb::cast(nb::ndarray<nb::numpy, float>(rows.data(), {rows.count()}, owner));
-}
-
-// Borrows `callback`.
-ps::Progress progress_of(nb::handle callback) {
-  if (callback.is_none()) return nullptr;
-  return [callback](uint64_t done_bytes, uint64_t total_bytes) {
-    with_gil([&] { call_python(callback, nb::cast(done_bytes), nb::cast(total_bytes)); });
-  };
 }
 
 // Calls `call(path, progress)` without the GIL.
@@ -102,11 +71,6 @@ nb::tuple groups(const PyJob& self) {
   return nb::make_tuple(wrap(self->server_group()), wrap(self->worker_group()));
 }
 
-void save(const PyJob& self, const nb::bytes& path, bool delta, nb::handle callback) {
-  with_file(path, callback,
-            [&](const auto& file, const auto& progress) { self->save(file, {delta, progress}); });
-}
-
 template <auto kMethod, typename Self>
 void on_file(const Self& self, const nb::bytes& path, nb::handle callback) {
   with_file(path, callback,
@@ -133,6 +97,7 @@ size_t evict(const PyTable& self, std::optional<int64_t> max_age,
 }  // namespace
 
 void bind_ps(nb::module_& module) {
+  bind_ps_checkpoint(module);
   const auto path = nb::arg("path");
   const auto progress = any("progress");
   nb::class_<PyPrefetch>(module, "PsPrefetch").def("wait", [](const PyPrefetch& self) {
@@ -157,8 +122,9 @@ void bind_ps(nb::module_& module) {
            nb::arg("dtype"))
       .def("roles", roles)
       .def("groups", groups)
-      .def("save", save, path, nb::arg("delta"), progress)
-      .def("load", on_file<&ps::Job::load, PyJob>, path, progress)
+      .def("tables", tables_of_job)
+      .def("save", save_job, path, nb::arg("delta"), progress, any("state"))
+      .def("load", load_job, path, nb::arg("strict"), progress, any("restore"))
       .def("timeout", [](const PyJob& self) { return self->timeout().count(); })
       .def("set_timeout",
            [](const PyJob& self, double timeout) { self->set_timeout(Seconds(timeout)); })

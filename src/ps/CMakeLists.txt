@@ -3,6 +3,9 @@ plait_layer(ps USES runtime SOURCES
   checkpoint/checkpoint.cc checkpoint/checkpoint_task.cc checkpoint/file.cc
   checkpoint/file_system.cc checkpoint/manifest.cc
   checkpoint/safetensors.cc checkpoint/safetensors_header.cc
+  checkpoint/chain.cc checkpoint/inspect.cc checkpoint/pending_save.cc
+  checkpoint/row_file_reader.cc checkpoint/worker_tables.cc
+  serving/read_only_checkpoint.cc serving/served_table.cc
   client/client.cc client/client_rows.cc client/sharded_batch.cc
   server/gradient_sum.cc server/server.cc server/server_steps.cc server/server_waits.cc
   text_keys.cc

@@ -56,6 +56,8 @@ Table::Table(std::shared_ptr<JobCore> core, std::shared_ptr<TableState> state)
 
 const std::string& Table::name() const { return state_->name; }
 size_t Table::dim() const { return state_->spec.shape.dim; }
+std::optional<int64_t> Table::rows() const { return state_->spec.shape.rows(); }
+WeightType Table::weight_type() const { return state_->spec.shape.weight_type; }
 double Table::lr() const { return state_->lr; }
 
 size_t Table::size() const {
@@ -92,7 +94,10 @@ void Table::push(std::span<const Key> keys, std::span<const float> gradients) co
 }
 
 void Table::set_lr(double lr) const {
-  core_->with_client("set_lr()", [&](Client& client) { client.set_lr(*state_, lr); });
+  core_->with_client("set_lr()", [&](Client& client) {
+    client.set_lr(*state_, lr);
+    core_->tables.note_rate(name(), lr, client.steps());
+  });
 }
 
 size_t Table::evict(const Eviction& eviction) const {
@@ -153,8 +158,23 @@ void Job::abort() const { core_->abort(); }
 
 Table Job::table(const std::string& name, const TableOptions& options) const {
   const TableSpec spec = TableSpec::from(name, options);
-  return {core_, core_->with_client("table()",
-                                    [&](Client& client) { return client.declare(name, spec); })};
+  return {core_, core_->with_client("table()", [&](Client& client) {
+            core_->tables.check_declaration(name, spec);
+            std::shared_ptr<TableState> state = client.declare(name, spec);
+            core_->tables.add_declared(state);
+            return state;
+          })};
+}
+
+std::map<std::string, Table> Job::tables() const {
+  return core_->with_client("tables()", [&](Client& client) {
+    std::map<std::string, Table> tables;
+    const Manifest listed = list_tables(client);
+    for (const SavedTable& table : listed.tables) {
+      tables.emplace(table.name, Table(core_, core_->tables.open(table)));
+    }
+    return tables;
+  });
 }
 
 void Job::step() const {
@@ -164,22 +184,53 @@ void Job::step() const {
 void Job::save(const Path& path, const SaveOptions& options) const {
   run_jointly(*core_, "save", path, options.delta ? ", delta" : "",
               [&](Client& client, const Path& folder) {
-                save_checkpoint(client, FileSystem::real(), folder, options);
+                save_checkpoint(client, FileSystem::real(), folder, options, &core_->tables);
                 return 0;
               });
 }
 
-void Job::load(const Path& path, const Progress& progress) const {
-  const uint64_t steps =
-      run_jointly(*core_, "load", path, "", [&](Client& client, const Path& folder) {
-        return load_checkpoint(client, FileSystem::real(), folder, progress);
-      });
+State Job::load(const Path& path, const Progress& progress) const {
+  return load_with(path, {.progress = progress});
+}
+
+// checkpoint.h describes the three parts.
+State Job::load_with(const Path& path, const LoadOptions& options) const {
+  FileSystem& files = FileSystem::real();
+  const uint64_t id = run_jointly(*core_, "load", path, "", [&](Client&, const Path& folder) {
+    return find_state(files, folder);
+  });
+  LoadedState loaded;
+  try {
+    core_->with_client("load", [&](Client&) {
+      loaded.read(files, path, id, options.strict || core_->tables.has_opened());
+      if (loaded.head) core_->tables.check_load(*loaded.head, options.strict);
+    });
+    if (options.restore) options.restore(loaded.state);  // Without the lock: it may use the job.
+  } catch (...) {
+    loaded.error = std::current_exception();
+  }
+  uint64_t steps = 0;
+  try {
+    steps = run_jointly(*core_, "load", path, loaded.outcome(),
+                        [&](Client& client, const Path& folder) {
+                          if (loaded.error) std::rethrow_exception(loaded.error);
+                          return load_checkpoint(client, files, folder, options.progress, id);
+                        });
+  } catch (const Error&) {
+    if (loaded.error) std::rethrow_exception(loaded.error);
+    throw;
+  }
   // Every worker does this, not only the one that led the load. The call lock was released in
   // between, so another thread's call may still see the old step count and prefetched rows.
   core_->with_client("load", [&](Client& client) {
+    for (const auto& table : core_->tables.finish_load(std::move(loaded.head), options.strict,
+                                                       {client.steps(), steps})) {
+      client.set_lr(*table, table->lr);
+    }
     client.set_steps(steps);
     client.invalidate_prefetches();
   });
+  return std::move(loaded.state);
 }
 
 }  // namespace plait::ps

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "plait/mutex.h"
+#include "ps/checkpoint/worker_tables.h"
 #include "ps/client/client.h"
 #include "ps/roles.h"
 #include "ps/server/server.h"
@@ -53,6 +54,8 @@ class JobCore {
   std::vector<int> pids;
   std::optional<Group> server_group;
   std::optional<Group> worker_group;
+
+  WorkerTables tables;  // Use it only inside with_client().
 
  private:
   // Holds the call lock for one call.

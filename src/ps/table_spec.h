@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "base/hash.h"
@@ -36,6 +37,9 @@ struct TableShape {
   bool operator==(const TableShape&) const = default;
   bool valid() const;
   bool dense() const { return dense_rows != 0; }
+  std::optional<int64_t> rows() const {
+    return dense() ? std::optional<int64_t>(dense_rows) : std::nullopt;
+  }
   size_t state_floats() const;
   // The room that a row's weights take, in floats. An odd number of bfloat16s is followed by a
   // zero.
@@ -77,7 +81,9 @@ struct TableSpec {
   int64_t seed = 0;
   uint64_t max_bytes = 0;  // 0 is no limit.
   bool decoupled_weight_decay = false;
-  std::array<uint8_t, 7> unused = {};
+  // Only `shape` is known: the table is from a checkpoint of format version 1, and undeclared.
+  bool shape_only = false;
+  std::array<uint8_t, 6> unused = {};
 
   // Both throw ArgumentError.
   static TableSpec from(const std::string& name, const TableOptions& options);

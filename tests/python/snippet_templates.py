@@ -267,15 +267,6 @@ TEMPLATES["parameter-server.md", "python"] = {
         SNIPPET
         assert keys.shape == (2, 2) and keys[0, 0] == keys[1, 1] != keys[0, 1]
     """),
-    "delta=True": Template("""
-        import plait
-        with plait.ps.init(layout="colocated") as job:
-            table = job.table("items", dim=4)
-            table.pull([1, 2, 3])
-            job.step()
-            SNIPPET
-            assert len(table) == 3
-    """),
     "EmbeddingBag(table": Template(
         """
         import plait.torch, torch
@@ -313,6 +304,51 @@ TEMPLATES["parameter-server.md", "cpp"] = {
         """,
         ranks=3,
     ),
+}
+
+TEMPLATES["table-checkpoints.md", "python"] = {
+    "delta=True": Template("""
+        import plait, torch
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        with plait.ps.init(layout="colocated") as job:
+            job.table("items", dim=4).pull([1, 2, 3])
+            SNIPPET
+            assert (epoch, len(items)) == (1, 3)
+    """),
+    "follow=True": Template(
+        """
+        import plait
+        with plait.ps.init(layout="colocated") as job:
+            expected = job.table("items", dim=4).pull([1, 2, 3])
+            job.table("users", dim=2)
+            job.save("checkpoint", state={"epoch": 5})
+        SNIPPET
+        assert (rows == expected).all() and (epoch, both["users"].shape) == (5, (1, 2))
+        """,
+        ranks=1,
+    ),
+}
+
+CHECKPOINT_PRELUDE = """
+        #include <plait/ps.h>
+        plait::Context context;
+        plait::ps::Job job(context.world(), {.layout = plait::ps::Layout::colocated});
+        const std::vector<plait::ps::Key> keys = {1, 2};
+        job.table("items", {.dim = 4}).pull(keys);
+"""
+
+TEMPLATES["table-checkpoints.md", "cpp"] = {
+    "job.load": Template(f"""{CHECKPOINT_PRELUDE}
+        const int epoch = 3;
+        SNIPPET
+        ASSERT_TRUE(loaded.at("epoch") == "3" && items.size() == 2);
+    """),
+    "served.pull": Template(f"""{CHECKPOINT_PRELUDE}
+        job.save("checkpoint");
+        SNIPPET
+        ASSERT_TRUE(rows.count() == 8);
+    """),
 }
 
 TEMPLATES["pipeline.md", "python"] = {

@@ -3,13 +3,16 @@
 import atexit
 import os
 import sys
-from typing import Literal, get_args
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
 
 from plait import _context, _core
 from plait._errors import ArgumentError, CancelledError, Error
 from plait.ps._arguments import PathLike, choice, integer, number, optional_integer, path_bytes
 from plait.ps._options import DTYPES, SGD, Initializer, Normal, Optimizer, dtype_name, flatten
 from plait.ps._progress import ProgressOption, reporter
+from plait.ps._state import SavedState, name_text, restoring, saving
+from plait.ps._state import in_checkpoint as in_checkpoint
 from plait.ps._table import Table
 
 _Layout = Literal["block", "interleaved", "colocated"]
@@ -108,6 +111,22 @@ class Job:
         averaged_over = self.num_workers if self._mode == "sync" else None
         return self._tables.setdefault(name, Table(native, name, dim, rows, averaged_over, dtype))
 
+    def tables(self) -> dict[str, Table]:
+        """All of the job's tables by name, loaded ones too.
+
+        A loaded table that no worker declares has its saved options and rate.
+
+        Raises:
+            ArgumentError: A table of format version 1, which lacks its options, is undeclared.
+        """
+        averaged_over = self.num_workers if self._mode == "sync" else None
+        tables = {}
+        for native, encoded, dim, rows, weight_type in self._native.tables():
+            name = name_text(encoded)
+            table = Table(native, name, dim, rows, averaged_over, DTYPES[weight_type])
+            tables[name] = self._tables.setdefault(name, table)
+        return tables
+
     def step(self) -> None:
         """Ends this worker's step. Its later pulls see its earlier pushes.
 
@@ -131,28 +150,56 @@ class Job:
     def timeout(self, timeout: float) -> None:
         self._native.set_timeout(number("timeout", timeout))
 
-    def save(self, path: PathLike, *, delta: bool = False, progress: ProgressOption = None) -> None:
-        """Writes all tables with their optimiser state. Every open worker calls it.
+    def save(
+        self,
+        path: PathLike,
+        *,
+        state: Mapping[str, Any] | None = None,
+        delta: bool = False,
+        progress: ProgressOption = None,
+    ) -> None:
+        """Writes all tables with their optimiser state, and `state`. Every open worker calls it.
 
         Args:
             path: A folder that all servers and workers reach. Its checkpoint is replaced as a
                 whole, or not at all.
+            state: By name, objects with state_dict(), arrays, tensors and plain values. The first
+                open worker's are saved, and replace all earlier state. Nothing is pickled.
             delta: Adds only what has changed to the checkpoint that this job saved or loaded last.
             progress: Whether to show a bar (by default, on a terminal), or a function that takes
                 the bytes done and in all.
         """
-        with reporter(progress, "Saving") as report:
-            self._native.save(path_bytes(path), bool(delta), report)
+        with saving(state) as collect, reporter(progress, "Saving") as report:
+            self._native.save(path_bytes(path), bool(delta), report, collect)
 
-    def load(self, path: PathLike, *, progress: ProgressOption = None) -> None:
-        """Replaces all tables with a checkpoint's, or raises and changes none.
+    def load(
+        self,
+        path: PathLike,
+        *,
+        state: Mapping[str, Any] | None = None,
+        strict: bool = False,
+        progress: ProgressOption = None,
+    ) -> SavedState:
+        """Replaces all tables and restores `state`, or raises on all workers and changes nothing.
 
         Every open worker calls it. The checkpoint may come from any number of servers.
+
+        Args:
+            path: The folder that save() has written.
+            state: By name, the objects whose load_state_dict() gets the saved value. Other values
+                are left alone. The checkpoint must have every name.
+            strict: A declaration that departs from the checkpoint, before or after this call,
+                raises MismatchError instead of giving a warning.
+            progress: As for save().
+
+        Returns:
+            All saved values by name.
         """
-        with reporter(progress, "Loading") as report:
-            self._native.load(path_bytes(path), report)
+        with restoring(state) as restore, reporter(progress, "Loading") as report:
+            saved = self._native.load(path_bytes(path), bool(strict), report, restore)
         for table in self._tables.values():
             table._accumulated.clear()
+        return SavedState(saved)
 
     def barrier(self) -> None:
         """Waits for all servers and open workers. A server in serve() counts as having come."""

@@ -8,10 +8,10 @@
 #include "ps/checkpoint/checkpoint.h"
 
 #include <algorithm>
-#include <set>
 
 #include "base/text.h"
-#include "ps/checkpoint/manifest.h"
+#include "ps/checkpoint/chain.h"
+#include "ps/checkpoint/pending_save.h"
 
 namespace plait::ps {
 namespace {
@@ -34,121 +34,91 @@ std::vector<Reply> run_tasks(Client& client, Command begin, const Path& folder,
   }
 }
 
-// Throws if a listed file is missing or has the wrong size. `advice` ends the error's text.
-void check_files(FileSystem& files, const Path& folder, const Manifest& manifest,
-                 const char* advice) {
-  for (const SavedTable& table : manifest.tables) {
-    for (const Layer& layer : table.layers) {
-      for (size_t server = 0; server < layer.files.size(); ++server) {
-        const Path path = folder / table.file_name(layer, server);
-        const uint64_t wanted = layer.files[server].size_bytes(table.shape);
-        try {
-          const uint64_t found = File::open(files, path).size_bytes();
-          if (found == wanted) continue;
-          throw Error(str_format("{} is damaged: it has {} bytes, not {}", quote(path.native()),
-                                 found, wanted));
-        } catch (const Error& error) {
-          throw Error(title_of(table.name) + ": " + Failure::from(error).text + advice);
-        }
-      }
-    }
-  }
+void require_save_id(const Path& folder, const Manifest& head, uint64_t id) {
+  if (id == 0 || head.id == id) return;
+  throw Error(str_format("{} was replaced during the load, or is not the same on all workers",
+                         quote((folder / kManifestName).native())));
 }
 
-// Removes the files of earlier and failed saves that the folder's manifest does not list.
-void remove_unlisted_files(FileSystem& files, const Path& folder) noexcept {
-  try {
-    std::set<std::string> listed;
-    if (files.exists(folder / kManifestName)) {
-      for (const SavedTable& table : Manifest::read(files, folder).tables) {
-        for (const Layer& layer : table.layers) {
-          for (size_t server = 0; server < layer.files.size(); ++server) {
-            listed.insert(table.file_name(layer, server));
-          }
-        }
-      }
-    }
-    files.sync_folder(folder);  // Else a crash might bring back the manifest that lists them.
-    for (const std::string& name : files.list(folder)) {
-      if (is_save_file_name(name) && !listed.contains(name)) files.remove(folder / name);
-    }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): in doubt, files stay.
-  }
+// What a load has the servers read: the whole chain, with all its files in place.
+Manifest plan_load(FileSystem& files, const Path& folder, uint64_t id) {
+  Manifest chain = read_chain(files, folder, read_head(files, folder));
+  require_save_id(folder, chain, id);
+  for (const SavedTable& table : chain.tables) require_full_layer(folder, table);
+  check_row_files(files, folder, chain);
+  return chain;
 }
 
-// Creates missing parents too, and syncs each entry so that it survives a crash. That includes the
-// entries that exist, since a failed save may have made them.
-void make_folder(FileSystem& files, const Path& folder) {
-  if (!folder.has_relative_path()) return;
-  make_folder(files, folder.parent_path());
-  files.make_folder(folder);
-  files.sync_folder(folder.parent_path());
+// `lists` are the servers' replies to Command::list.
+PendingSave plan_save(FileSystem& files, const Path& folder, const std::vector<Reply>& lists,
+                      bool delta, const WorkerTables* worker, uint64_t steps) {
+  Manifest tables = Manifest::decode(lists.front().body, folder);
+  if (worker != nullptr) worker->apply_rates(tables, steps);
+  std::vector<uint64_t> last_ids;
+  for (const Reply& list : lists) last_ids.push_back(list.value);
+  return {files, folder, std::move(tables), delta, last_ids};
 }
 
-// For a delta: gives each table the layers that the checkpoint in `folder` already has. `lists` are
-// the servers' replies to Command::list.
-void inherit_layers(FileSystem& files, const Path& folder, const std::vector<Reply>& lists,
-                    Manifest& manifest) {
-  const Manifest base =
-      files.exists(folder / kManifestName) ? Manifest::read(files, folder) : Manifest{};
-  const auto has_base = [&](const Reply& list) { return list.value == base.id; };
-  if (base.id == 0 || !std::ranges::all_of(lists, has_base)) {
-    throw ArgumentError(
-        str_format("a delta adds to the checkpoint that this job saved or loaded last, and {} does "
-                   "not hold that; save in full",
-                   quote(folder.native())));
-  }
-  check_files(files, folder, base, "; save in full");
-  for (SavedTable& table : manifest.tables) {
-    if (const SavedTable* const saved = base.find(table.name)) table.layers = saved->layers;
-  }
-}
-
-// Has the servers write the row files, and then commits the save by replacing the manifest.
-void write_checkpoint(Client& client, FileSystem& files, const Path& folder, Manifest& manifest,
-                      const Progress& progress) {
-  const std::vector<Reply> replies =
-      run_tasks(client, Command::begin_save, folder, manifest, progress);
-  for (SavedTable& table : manifest.tables) table.layers.push_back({manifest.id});
-  for (const Reply& reply : replies) {
-    const std::vector<RowFile> written = Reader(reply.body).get_list<RowFile>();
-    for (size_t i = 0; i < manifest.tables.size(); ++i) {
-      manifest.tables[i].layers.back().files.push_back(written.at(i));
-    }
-  }
-  check_files(files, folder, manifest, "; all servers and workers must reach the same folder");
-  const AtomicFile output(folder / kManifestName, folder / draft_name(manifest.id), files);
-  output.file().write(/*offset=*/0, manifest.encode());
-  output.commit();
+std::vector<std::vector<RowFile>> written_files(const std::vector<Reply>& replies) {
+  std::vector<std::vector<RowFile>> written;
+  for (const Reply& reply : replies) written.push_back(Reader(reply.body).get_list<RowFile>());
+  return written;
 }
 
 }  // namespace
 
+Manifest list_tables(Client& client) {
+  return Manifest::decode(client.request_one(/*server=*/0, {Command::list}).body, "tables");
+}
+
 void save_checkpoint(Client& client, FileSystem& files, const Path& folder,
-                     const SaveOptions& options) {
+                     const SaveOptions& options, const WorkerTables* worker) {
   const std::vector<Reply> lists = client.request_all({Command::list});
-  Manifest manifest = Manifest::decode(lists.front().body, folder);
-  if (options.delta) inherit_layers(files, folder, lists, manifest);
-  manifest.id = files.random_id();
-  if (!files.exists(folder / kManifestName)) make_folder(files, folder);
-  remove_unlisted_files(files, folder);  // Frees the disk space of a save that was killed.
+  PendingSave save = plan_save(files, folder, lists, options.delta, worker, client.steps());
   try {
-    write_checkpoint(client, files, folder, manifest, options.progress);
+    save.begin(options.state ? std::optional(options.state()) : std::nullopt);
+    const std::vector<Reply> replies =
+        run_tasks(client, Command::begin_save, folder, save.plan(), options.progress);
+    save.commit(written_files(replies));
+  } catch (const PeerError&) {
+    throw;  // A server may still be writing, so the next save removes the files.
+  } catch (const TimeoutError&) {
+    throw;
   } catch (...) {
-    remove_unlisted_files(files, folder);
+    save.abandon();
     throw;
   }
-  remove_unlisted_files(files, folder);
-  client.request_all({.command = Command::commit_save, .value = manifest.id});
+  client.request_all({.command = Command::commit_save, .value = save.plan().id});
 }
 
 uint64_t load_checkpoint(Client& client, FileSystem& files, const Path& folder,
-                         const Progress& progress) {
-  const Manifest manifest = Manifest::read(files, folder);
-  check_files(files, folder, manifest, /*advice=*/"");
-  run_tasks(client, Command::begin_load, folder, manifest, progress);
+                         const Progress& progress, uint64_t id) {
+  const Manifest chain = plan_load(files, folder, id);
+  run_tasks(client, Command::begin_load, folder, chain, progress);
   client.request_all({Command::commit});
-  return manifest.steps;
+  return chain.steps;
+}
+
+uint64_t find_state(FileSystem& files, const Path& folder) {
+  const Manifest head = read_head(files, folder);
+  return head.state.empty() ? 0 : head.id;
+}
+
+void LoadedState::read(FileSystem& files, const Path& path, uint64_t id, bool needs_head) {
+  try {
+    const Path folder = resolve(path);
+    head = read_head(files, folder);
+    require_save_id(folder, *head, id);
+    if (id != 0) state = read_state(files, folder, *head);
+  } catch (const Error&) {
+    if (id != 0 || needs_head) throw;
+  }
+}
+
+std::string LoadedState::outcome() const {
+  constexpr size_t kMaxBytes = 600;
+  if (!error) return "";
+  return str_format(", which fails: {}", shorten(describe_cause(error), kMaxBytes));
 }
 
 }  // namespace plait::ps

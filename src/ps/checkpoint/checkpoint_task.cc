@@ -4,21 +4,16 @@
 #include "ps/checkpoint/checkpoint_task.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <utility>
 
 #include "base/text.h"
+#include "ps/checkpoint/row_file_reader.h"
 
 namespace plait::ps {
 namespace {
 
-constexpr size_t kBufferBytes = 1 << 20;    // For one system call.
 constexpr size_t kPortionBytes = 32 << 20;  // For one call of proceed().
-
-// The lists of records in a row file, in order: keys evicted since the previous save, keys that
-// have too few pulls to get a row yet ("candidates"), and rows.
-enum Section : uint8_t { kDeleted, kCandidates, kRows, kSections };
 
 // What saving and loading share: a pass over a list of row files, one buffer at a time.
 class RowFileTask : public CheckpointTask {
@@ -29,7 +24,11 @@ class RowFileTask : public CheckpointTask {
 
   Reply proceed() final {
     const uint64_t end = done_bytes_ + kPortionBytes;
-    while (current_ < files_.size() && done_bytes_ < end) transfer_some(files_[current_]);
+    while (current_ < files_.size() && done_bytes_ < end) {
+      const auto [size_bytes, ended] = transfer_some(files_[current_]);
+      done_bytes_ += size_bytes;
+      if (ended) ++current_;
+    }
     if (current_ < files_.size()) return {done_bytes_};
     return {done_bytes_, finish()};
   }
@@ -40,18 +39,15 @@ class RowFileTask : public CheckpointTask {
     Path path;
     RowFile contents;
     bool delta = false;  // For a save: write only what changed since the last save or load.
+    const SavedTable* table = nullptr;  // For a load.
   };
-  // The position in the current file.
-  struct Cursor {
-    std::optional<File> file;
-    size_t section = kDeleted;
-    size_t record = 0;
-    uint64_t offset = 0;
-    uint32_t checksum = 0;
+  struct Transferred {
+    size_t size_bytes;
+    bool file_ended;
   };
 
   // Writes or reads the next records of the current file.
-  virtual void transfer_some(Entry& entry) = 0;
+  virtual Transferred transfer_some(Entry& entry) = 0;
   // Called after the last file. Returns the body of the final reply, which must not be empty.
   virtual std::vector<std::byte> finish() = 0;
 
@@ -60,29 +56,8 @@ class RowFileTask : public CheckpointTask {
     files_.push_back(std::move(entry));
   }
 
-  size_t record_bytes(const Shard& shard) const {
-    if (cursor_.section == kDeleted) return sizeof(Key);
-    const size_t floats = cursor_.section == kRows ? shard.spec().shape.row_floats() : 0;
-    return sizeof(Row) + floats * sizeof(float);
-  }
-
-  // Moves the cursor past buffer_. If that ends the file, returns the file's checksum, and moves on
-  // to the next file.
-  std::optional<uint32_t> advance(bool section_ended) {
-    cursor_.checksum = crc32c(cursor_.checksum, buffer_);
-    cursor_.offset += buffer_.size();
-    done_bytes_ += buffer_.size();
-    if (!section_ended) return std::nullopt;
-    cursor_.record = 0;
-    if (++cursor_.section != kSections) return std::nullopt;
-    ++current_;
-    return std::exchange(cursor_, {}).checksum;
-  }
-
   FileSystem& disk_;
   std::vector<Entry> files_;
-  Cursor cursor_;
-  std::vector<std::byte> buffer_;
 
  private:
   size_t current_ = 0;
@@ -110,6 +85,14 @@ class SaveTask final : public RowFileTask {
   }
 
  private:
+  // The position in the current file.
+  struct Cursor {
+    std::optional<File> file;
+    size_t section = kDeleted;
+    size_t record = 0;
+    uint64_t offset = 0;
+  };
+
   // How many records of `map` the file gets.
   static uint64_t count(const RowMap& map, bool delta) {
     if (!delta) return map.size();
@@ -123,14 +106,14 @@ class SaveTask final : public RowFileTask {
     buffer_.insert(buffer_.end(), bytes, bytes + size_bytes);
   }
 
-  void transfer_some(Entry& entry) override {
+  Transferred transfer_some(Entry& entry) override {
     if (!cursor_.file) cursor_.file = File::create(disk_, entry.path);
     const Shard& shard = *entry.shard;
-    const size_t size = record_bytes(shard);
+    const size_t size = record_bytes(cursor_.section, shard.spec().shape);
     const RowMap& map = cursor_.section == kRows ? shard.rows : shard.candidates;
     const size_t records = cursor_.section == kDeleted ? entry.contents.deleted : map.size();
     buffer_.clear();
-    for (; cursor_.record < records && buffer_.size() < kBufferBytes; ++cursor_.record) {
+    for (; cursor_.record < records && buffer_.size() < kRowFileBufferBytes; ++cursor_.record) {
       if (cursor_.section == kDeleted) {
         append(&shard.deleted[cursor_.record], size);
       } else if (Row& row = map.at(cursor_.record); !entry.delta || row.clean == 0) {
@@ -140,9 +123,15 @@ class SaveTask final : public RowFileTask {
       }
     }
     if (!buffer_.empty()) cursor_.file->write(cursor_.offset, buffer_);
-    const bool section_ended = cursor_.record == records;
-    if (section_ended && cursor_.section == kRows) cursor_.file->sync();
-    if (const auto checksum = advance(section_ended)) entry.contents.checksum = *checksum;
+    cursor_.offset += buffer_.size();
+    entry.contents.checksum = crc32c(entry.contents.checksum, buffer_);
+    if (cursor_.record == records) {
+      cursor_.record = 0;
+      ++cursor_.section;
+    }
+    const bool ended = cursor_.section == kSections;
+    if (ended) std::exchange(cursor_, {}).file->sync();
+    return {buffer_.size(), ended};
   }
 
   // The body is a list of RowFiles, as Writer::put_list() would write it.
@@ -155,6 +144,8 @@ class SaveTask final : public RowFileTask {
   }
 
   const Path folder_;
+  Cursor cursor_;
+  std::vector<std::byte> buffer_;
 };
 
 class LoadTask final : public RowFileTask {
@@ -164,7 +155,8 @@ class LoadTask final : public RowFileTask {
       : RowFileTask(context.files),
         tables_(tables),
         partition_(context.partition),
-        loaded_{{}, manifest.steps, manifest.id} {
+        loaded_{{}, manifest.steps, manifest.id},
+        saved_(manifest.tables) {
     for (const auto& [id, live] : tables.shards) {
       if (!live->declared) continue;
       const SavedTable* const saved = manifest.find(live->name());
@@ -172,9 +164,9 @@ class LoadTask final : public RowFileTask {
         throw MismatchError(str_format("{} has no {}; declare new tables after the load",
                                        quote(folder.native()), title_of(live->name())));
       }
-      require_saved_shape(live->name(), saved->shape, live->spec().shape);
+      require_saved_shape(live->name(), saved->spec.shape, live->spec().shape);
     }
-    for (const SavedTable& table : manifest.tables) add_table(table, context, folder);
+    for (const SavedTable& table : saved_) add_table(table, context, folder);
   }
 
   bool commit() override {
@@ -184,20 +176,24 @@ class LoadTask final : public RowFileTask {
 
  private:
   // Makes an empty shard, and lists the files that may hold its keys. A table that a worker has
-  // declared keeps its options and its learning rate.
+  // declared keeps its options and its learning rate; any other gets the saved ones.
   void add_table(const SavedTable& table, const ShardContext& context, const Path& folder) {
     const uint64_t id = hash_text(table.name);
     const auto live = tables_.shards.find(id);
     const bool declared = live != tables_.shards.end() && live->second->declared;
-    const TableSpec spec = declared ? live->second->spec() : TableSpec{.shape = table.shape};
-    auto shard = std::make_unique<Shard>(table.name, spec, context);
-    if (declared) shard->set_lr(live->second->lr());
+    // The saved memory limit is not checked here: a later declaration may raise it.
+    auto shard = std::make_unique<Shard>(
+        table.name, declared ? live->second->spec() : TableSpec{.shape = table.spec.shape},
+        context);
+    if (!declared) shard->set_spec(table.spec);
+    shard->set_lr(declared ? live->second->lr() : table.lr);
     shard->declared = declared;
     shard->updates = table.updates;
     for (const Layer& layer : table.layers) {
       for (size_t server = 0; server < layer.files.size(); ++server) {
         if (!partition_.overlaps({server, layer.files.size()})) continue;
-        add_file({shard.get(), folder / table.file_name(layer, server), layer.files[server]});
+        add_file({shard.get(), folder / table.file_name(layer, server), layer.files[server],
+                  /*delta=*/false, &table});
       }
     }
     loaded_.shards[id] = std::move(shard);
@@ -205,43 +201,30 @@ class LoadTask final : public RowFileTask {
 
   // Applies one record, unless its key is another server's. Later files override earlier ones. The
   // checksum is checked only at the file's end, so this must be safe for any bytes.
-  void restore(Shard& shard, const std::byte* record, size_t size) const {
+  void restore(Shard& shard, Section section, Key key, Bytes record) const {
     const TableShape& shape = shard.spec().shape;
-    const Key key = Reader({record, size}).get<Key>();
     if (!shape.holds(key) || shape.server_of(key, partition_.servers) != partition_.server) return;
-    if (cursor_.section != kCandidates) shard.candidates.erase(key);
-    if (cursor_.section == kDeleted) return shard.rows.erase(key);
-    RowMap& map = cursor_.section == kRows ? shard.rows : shard.candidates;
+    if (section != kCandidates) shard.candidates.erase(key);
+    if (section == kDeleted) return shard.rows.erase(key);
+    RowMap& map = section == kRows ? shard.rows : shard.candidates;
     Row* const row = map.find(key);
-    std::memcpy(row != nullptr ? row : &map.insert(key), record, size);
+    std::memcpy(row != nullptr ? row : &map.insert(key), record.data(), record.size());
   }
 
-  void transfer_some(Entry& entry) override {
-    if (!cursor_.file) cursor_.file = File::open(disk_, entry.path);
-    const size_t size = record_bytes(*entry.shard);
-    const std::array counts = {entry.contents.deleted, entry.contents.candidates,
-                               entry.contents.rows};
-    const size_t left = counts[cursor_.section] - cursor_.record;
-    const size_t records = std::min(left, divide_up(kBufferBytes, size));
-    buffer_.resize(records * size);
-    cursor_.file->read(cursor_.offset, buffer_);
-    for (size_t i = 0; i < records; ++i) {
-      if (constexpr size_t kAhead = 8; i + kAhead < records) {
-        entry.shard->rows.prefetch(Reader({&buffer_[(i + kAhead) * size], size}).get<Key>());
-      }
-      restore(*entry.shard, &buffer_[i * size], size);
-    }
-    cursor_.record += records;
-    const std::optional<uint32_t> checksum = advance(records == left);
-    if (checksum && *checksum != entry.contents.checksum) {
-      throw Error(str_format("{}, a file of {}, is damaged: its checksum is wrong",
-                             quote(entry.path.native()), title_of(entry.shard->name())));
-    }
+  Transferred transfer_some(Entry& entry) override {
+    if (!reader_) reader_.emplace(disk_, entry.path, *entry.table, entry.contents);
+    Shard& shard = *entry.shard;
+    const size_t size_bytes = reader_->read_some(
+        shard.rows,
+        [&](Section section, Key key, Bytes record) { restore(shard, section, key, record); });
+    const bool ended = reader_->done();
+    if (ended) reader_.reset();
+    return {size_bytes, ended};
   }
 
   std::vector<std::byte> finish() override {
     for (const auto& [id, shard] : loaded_.shards) {
-      if (!shard->fits(/*more_bytes=*/0)) throw Error(shard->describe_limit());
+      if (shard->declared && !shard->fits(/*more_bytes=*/0)) throw Error(shard->describe_limit());
       shard->mark_saved();
     }
     return std::vector<std::byte>(1);  // Any body tells the worker that the task has finished.
@@ -250,6 +233,8 @@ class LoadTask final : public RowFileTask {
   TableSet& tables_;
   const Partition partition_;
   TableSet loaded_;
+  const std::vector<SavedTable> saved_;
+  std::optional<RowFileReader> reader_;  // Of the current file.
 };
 
 }  // namespace

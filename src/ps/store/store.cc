@@ -30,7 +30,7 @@ Reply read_rows(const Shard& shard, size_t first, size_t count) {
 Reply list(const TableSet& tables) {
   Manifest manifest{.id = tables.checkpoint_id, .steps = tables.steps};
   for (const auto& [table, shard] : tables.shards) {
-    manifest.tables.push_back({shard->name(), shard->spec().shape, shard->updates});
+    manifest.tables.push_back({shard->name(), shard->spec(), shard->lr(), shard->updates});
   }
   return {tables.checkpoint_id, manifest.encode()};
 }

@@ -1,1 +1,1 @@
-plait_test(ps ps_test.cc rows_test.cc)
+plait_test(ps checkpoint_test.cc ps_test.cc rows_test.cc)

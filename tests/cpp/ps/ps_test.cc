@@ -228,10 +228,10 @@ TEST_F(Ps, AManifestThatListsATableTwiceIsRefused) {
   const Job job(context.world(), {.layout = Layout::colocated});
   job.table("items", counter(2)).pull(first_keys(3));
   job.save(folder);
-  Manifest manifest = Manifest::read(folder);
+  Manifest manifest = Manifest::read(FileSystem::real(), folder / kManifestName);
   manifest.tables.push_back(manifest.tables.front());
   std::filesystem::remove(folder / kManifestName);
-  File::create(folder / kManifestName).write(0, manifest.encode());
+  File::create(FileSystem::real(), folder / kManifestName).write(0, manifest.encode());
   EXPECT_THAT([&] { job.load(folder); }, ThrowsMessage<Error>(HasSubstr("make no sense")));
 }
 

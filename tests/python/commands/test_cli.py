@@ -9,7 +9,7 @@ import pytest
 import plait
 from plait.cli import main
 
-COMMANDS = [[], ["run"], ["demo"], ["status"], ["bench"], ["doctor"]]
+COMMANDS = [[], ["run"], ["demo"], ["status"], ["inspect"], ["bench"], ["doctor"]]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -107,6 +107,7 @@ COLLECTIVE_CALLS = {
 }
 REQUESTS = {
     "table": lambda job, _: job.table("other", 4),
+    "tables": lambda job, _: job.tables(),
     "pull": lambda _, table: table.pull([1]),
     "Prefetch.wait": lambda _, table: table.prefetch([1]).wait(),
     "push": push_until_blocked,

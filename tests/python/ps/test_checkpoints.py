@@ -117,7 +117,7 @@ def test_a_delta_holds_only_changes_and_a_full_save_only_removes_its_own_files(j
     table.push([3, 4], ones(table, [3, 4]))
     job.step()
     job.save(tmp_path, delta=True)
-    assert 2 * 416 < size_of(tmp_path) - base < 3 * 416
+    assert size_of(tmp_path) - base == 2 * 416 + (tmp_path / MANIFEST).stat().st_size
     job.save(tmp_path)
     assert size_of(tmp_path) == base
     assert (tmp_path / "notes.rows").read_text() == "mine"
@@ -162,7 +162,7 @@ def test_a_missing_damaged_or_newer_file_is_refused_by_name(job, tmp_path):
         assert str(bad / name) in str(raised.value)
 
     names = sorted(path.name for path in good.iterdir())
-    assert len(names) == 1 + 3 * 2 * 2
+    assert len(names) == 2 + 3 * 2 * 2
     for name in names:
         refused(name, Path.unlink, "No such file")
         refused(name, lambda path: path.write_bytes(path.read_bytes()[:-1]), "damaged")
@@ -170,8 +170,8 @@ def test_a_missing_damaged_or_newer_file_is_refused_by_name(job, tmp_path):
         refused(name, lambda path: path.write_bytes(b""), "damaged")
         for place in (0, 0.5, 1):
             refused(name, lambda path, place=place: flip(path, place), "damaged")
-    newer = b"PLAITPS\n" + struct.pack("<I", 2) + bytes(100)
-    refused(MANIFEST, lambda path: path.write_bytes(newer), "format version 2.*newer Plait")
+    newer = b"PLAITPS\n" + struct.pack("<I", 3) + bytes(100)
+    refused(MANIFEST, lambda path: path.write_bytes(newer), "format version 3.*newer Plait")
     assert (job.steps, contents(tables)) == (5, live)
 
 
@@ -212,7 +212,7 @@ def expect_first_save(path):
         job.load(path)
         assert len(counter(job, dim=64)) == 10
         job.save(path, delta=True)
-        assert len(list(path.iterdir())) == 3  # What the failed save left is gone.
+        assert len(list(path.iterdir())) == 4  # What the failed save left is gone.
 
     run(work)
 
@@ -304,17 +304,19 @@ def test_files_are_as_documented_and_patterned_keys_spread_evenly(job, tmp_path)
     for name, stride in patterns.items():
         counter(job, name, dim=1).pull(np.arange(2000) * stride)
     job.step()
-    job.save(tmp_path)
+    job.save(tmp_path, state={"a": b"xyz"})
     data = (tmp_path / MANIFEST).read_bytes()
     assert struct.pack("<I", crc32c(data[:-4])) == data[-4:]
-    magic, version, save, steps, tables = struct.unpack_from("<8sIQQI", data)
-    assert (magic, version, steps, tables) == (b"PLAITPS\n", 1, 1, 5)
-    at = 32
+    magic, version, save, steps, *chain, tables = struct.unpack_from("<8sIQQQQQI", data)
+    assert (magic, version, steps, chain, tables) == (b"PLAITPS\n", 2, 1, [save, 0, 0], 5)
+    at = 56
     for _ in range(tables):
         name = data[at + 4 : at + 4 + data[at]]
         at += 4 + len(name)
-        assert struct.unpack_from("<IIQQIQI", data, at) == (1, 0, 0, 0, 1, save, 4)
-        at += 40
+        layout = "<IIQQ II d 9d Idd qIQ IQI"
+        options = (0, 0, 1, 1, *[0] * 8, 2, 0, 0, 0, 1, 0)
+        assert struct.unpack_from(layout, data, at) == (1, 0, 0, 0, *options, 1, save, 4)
+        at += struct.calcsize(layout)
         table_id = mix(len(name), int.from_bytes(name, "big"))
         for server in range(4):
             deleted, candidates, rows, checksum, _ = struct.unpack_from("<QQQII", data, at)
@@ -324,6 +326,8 @@ def test_files_are_as_documented_and_patterned_keys_spread_evenly(job, tmp_path)
             assert 420 < rows < 580
             for key, stamp, count, weight in struct.iter_unpack("<qIIf", part):
                 assert (mix(0, key) % 2**32 * 4 >> 32, stamp, count, weight) == (server, 0, 1, 0)
+    assert data[at:-4] == struct.pack("<II1sQI", 1, 1, b"a", 3, crc32c(b"xyz"))
+    assert (tmp_path / f"{save:016x}-values.state").read_bytes() == b"xyz"
 
 
 @pytest.mark.parametrize("servers", [1, 2, 3])
@@ -345,3 +349,41 @@ def test_a_checkpoint_of_format_version_1_opens(servers):
         np.testing.assert_allclose(items.pull(keys), expected, rtol=1e-6)
 
     run(work, servers)
+
+
+def test_deltas_go_on_top_of_format_version_1(tmp_path):
+    shutil.copytree(Path(__file__).with_name("checkpoint_v1"), tmp_path, dirs_exist_ok=True)
+    leftover = tmp_path / f"{1:016x}-{2:016x}-0.rows"
+    leftover.touch()
+
+    def add_deltas(job):
+        job.load(tmp_path, strict=True)
+        bias = counter(job, "bias", dim=1, rows=3)
+        for _ in range(2):
+            bias.push([1], [[1]])
+            job.step()
+            job.save(tmp_path, delta=True)
+
+    def resume(job):
+        job.load(tmp_path)
+        with pytest.raises(plait.ArgumentError, match=r'"items" comes from .* format version 1'):
+            job.tables()
+        items = job.table("items", dim=2, optimizer=ps.Adagrad(1))
+        assert (job.steps, len(items)) == (4, 4)
+        assert job.tables()["bias"].pull().tolist() == [[-1], [-4], [-3]]
+
+    run(add_deltas, 3)
+    assert not leftover.exists()
+    run(resume, 2)
+
+
+@on_workers()
+def test_a_delta_is_refused_once_the_full_save_is_gone(job, tmp_path):
+    counter(job)
+    job.save(tmp_path)
+    (first,) = tmp_path.glob("*.rows")
+    for _ in range(3):
+        job.save(tmp_path, delta=True)
+    first.unlink()
+    with pytest.raises(plait.Error, match=f"{first.name}.*save in full"):
+        job.save(tmp_path, delta=True)
