@@ -55,12 +55,14 @@ PendingSave plan_save(FileSystem& files, const Path& folder, const std::vector<R
   Manifest tables = Manifest::decode(lists.front().body, folder);
   if (worker != nullptr) worker->apply_rates(tables, steps);
   std::vector<uint64_t> last_ids;
+  last_ids.reserve(lists.size());
   for (const Reply& list : lists) last_ids.push_back(list.value);
   return {files, folder, std::move(tables), delta, last_ids};
 }
 
 std::vector<std::vector<RowFile>> written_files(const std::vector<Reply>& replies) {
   std::vector<std::vector<RowFile>> written;
+  written.reserve(replies.size());
   for (const Reply& reply : replies) written.push_back(Reader(reply.body).get_list<RowFile>());
   return written;
 }

@@ -14,6 +14,7 @@ namespace {
 std::string list_table_names(const Manifest& head) {
   constexpr size_t kMaxNames = 30;
   std::vector<std::string> names;
+  names.reserve(head.tables.size());
   for (const SavedTable& table : head.tables) names.push_back(quote(table.name));
   std::ranges::sort(names);
   std::string text = names.empty() ? "none" : names.front();

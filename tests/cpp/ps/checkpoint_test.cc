@@ -118,7 +118,7 @@ TEST_F(Checkpoints, ASaveThatStopsAtAnyCallIsAtomicAndTheNextRemovesItsFiles) {
 TEST_F(Checkpoints, ALoadGivesStateAndTablesOrFailsOnAllWorkers) {
   on_ranks(2, [&](const Group& world) {
     const std::vector<Key> keys = {4};
-    const State state{{"rank", std::to_string(world.rank())}, {"binary", std::string("\0\xff", 2)}};
+    State state{{"rank", std::to_string(world.rank())}, {"binary", std::string("\0\xff", 2)}};
     {
       const Job job(world, {.layout = Layout::colocated});
       job.table("t", options).push(keys, std::vector<float>(3, 2));
