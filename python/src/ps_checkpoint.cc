@@ -126,8 +126,8 @@ nb::object load_job(const GilFreeHandle<ps::Job>& self, const nb::bytes& path, b
 nb::list tables_of_job(const GilFreeHandle<ps::Job>& self) {
   nb::list tables;
   for (const auto& [name, table] : without_gil([&] { return self->tables(); })) {
-    tables.append(nb::make_tuple(GilFreeHandle<ps::Table>(table), to_bytes(name), table.dim(),
-                                 table.rows(), static_cast<int>(table.weight_type())));
+    tables.append(nb::make_tuple(PyTable(table), to_bytes(name), table.dim(), table.rows(),
+                                 static_cast<int>(table.weight_type())));
   }
   return tables;
 }

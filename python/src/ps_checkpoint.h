@@ -2,23 +2,13 @@
 
 // What ps.cc and ps_checkpoint.cc share. All of it needs the GIL.
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings.h"
-#include "plait/ps.h"
+#include "ps_bindings.h"
 
 namespace plait::python {
-
-template <typename Element>
-using Flat = nb::ndarray<const Element, nb::c_contig, nb::device::cpu>;
-
-template <typename Element>
-std::span<const Element> span_of(const Flat<Element>& array) {
-  return {array.data(), array.size()};
-}
 
 // An alternative's index, and its fields in order.
 using Choice = std::pair<int, std::vector<double>>;
@@ -28,12 +18,6 @@ inline ps::Initializer initializer_of(const Choice& choice) {
   if (choice.first == 0) return ps::Normal{v.at(0), v.at(1)};
   if (choice.first == 1) return ps::Uniform{v.at(0), v.at(1)};
   return ps::Zeros{};
-}
-
-inline nb::object export_rows(const Array& rows) {
-  const nb::capsule owner(new Array(rows),
-                          [](void* copy) noexcept { delete static_cast<Array*>(copy); });
-  return nb::cast(nb::ndarray<nb::numpy, float>(rows.data(), {rows.count()}, owner));
 }
 
 // Borrows `callback`.

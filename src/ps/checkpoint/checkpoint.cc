@@ -18,19 +18,19 @@ namespace {
 
 // Starts a CheckpointTask on every server, and drives them all to their end. Returns the servers'
 // last replies. A reply's value is the bytes done, and it has a body once that task has finished.
-std::vector<Reply> run_tasks(Client& client, Command begin, const Path& folder,
-                             const Manifest& manifest, const Progress& progress) {
+Coroutine<std::vector<Reply>> run_tasks(Client& client, Command begin, const Path& folder,
+                                        const Manifest& manifest, const Progress& progress) {
   Writer arguments;
   arguments.put_text(folder.native()).put_list(manifest.encode());
-  const uint64_t total_bytes = client.request_sum({begin}, arguments.bytes());
+  const uint64_t total_bytes = co_await client.request_sum({begin}, arguments.bytes());
   if (progress) progress(0, total_bytes);
   while (true) {
-    std::vector<Reply> replies = client.request_all({Command::proceed});
+    std::vector<Reply> replies = co_await client.request_all({Command::proceed});
     uint64_t done_bytes = 0;
     for (const Reply& reply : replies) done_bytes += reply.value;
     if (progress) progress(done_bytes, total_bytes);
     const auto is_done = [](const Reply& reply) { return !reply.body.empty(); };
-    if (std::ranges::all_of(replies, is_done)) return replies;
+    if (std::ranges::all_of(replies, is_done)) co_return replies;
   }
 }
 
@@ -69,18 +69,19 @@ std::vector<std::vector<RowFile>> written_files(const std::vector<Reply>& replie
 
 }  // namespace
 
-Manifest list_tables(Client& client) {
-  return Manifest::decode(client.request_one(/*server=*/0, {Command::list}).body, "tables");
+Coroutine<Manifest> list_tables(Client& client) {
+  const Reply list = co_await client.request_one(/*partition=*/0, {Command::list});
+  co_return Manifest::decode(list.body, "tables");
 }
 
-void save_checkpoint(Client& client, FileSystem& files, const Path& folder,
-                     const SaveOptions& options, const WorkerTables* worker) {
-  const std::vector<Reply> lists = client.request_all({Command::list});
+Coroutine<Reply> save_checkpoint(Client& client, FileSystem& files, Path folder,
+                                 const SaveOptions& options, const WorkerTables* worker) {
+  const std::vector<Reply> lists = co_await client.request_all({Command::list});
   PendingSave save = plan_save(files, folder, lists, options.delta, worker, client.steps());
   try {
     save.begin(options.state ? std::optional(options.state()) : std::nullopt);
     const std::vector<Reply> replies =
-        run_tasks(client, Command::begin_save, folder, save.plan(), options.progress);
+        co_await run_tasks(client, Command::begin_save, folder, save.plan(), options.progress);
     save.commit(written_files(replies));
   } catch (const PeerError&) {
     throw;  // A server may still be writing, so the next save removes the files.
@@ -90,15 +91,16 @@ void save_checkpoint(Client& client, FileSystem& files, const Path& folder,
     save.abandon();
     throw;
   }
-  client.request_all({.command = Command::commit_save, .value = save.plan().id});
+  co_await client.request_all({.command = Command::commit_save, .value = save.plan().id});
+  co_return {};
 }
 
-uint64_t load_checkpoint(Client& client, FileSystem& files, const Path& folder,
-                         const Progress& progress, uint64_t id) {
+Coroutine<Reply> load_checkpoint(Client& client, FileSystem& files, Path folder,
+                                 const Progress& progress, uint64_t id) {
   const Manifest chain = plan_load(files, folder, id);
-  run_tasks(client, Command::begin_load, folder, chain, progress);
-  client.request_all({Command::commit});
-  return chain.steps;
+  co_await run_tasks(client, Command::begin_load, folder, chain, progress);
+  co_await client.request_all({Command::commit});
+  co_return Reply{chain.steps};
 }
 
 uint64_t find_state(FileSystem& files, const Path& folder) {

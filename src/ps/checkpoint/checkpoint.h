@@ -16,16 +16,16 @@
 namespace plait::ps {
 
 // Describes the live tables, without layers.
-Manifest list_tables(Client& client);
+Coroutine<Manifest> list_tables(Client& client);
 
 // `worker` supplies the rates that it has set for the open step.
-void save_checkpoint(Client& client, FileSystem& files, const Path& folder,
-                     const SaveOptions& options, const WorkerTables* worker = nullptr);
+Coroutine<Reply> save_checkpoint(Client& client, FileSystem& files, Path folder,
+                                 const SaveOptions& options, const WorkerTables* worker = nullptr);
 
-// Returns the number of steps that were complete when the checkpoint was saved. Unless `id` is 0,
-// the folder's latest save must have that id.
-uint64_t load_checkpoint(Client& client, FileSystem& files, const Path& folder,
-                         const Progress& progress, uint64_t id = 0);
+// The reply's value is the number of steps that were complete when the checkpoint was saved. Unless
+// `id` is 0, the folder's latest save must have that id.
+Coroutine<Reply> load_checkpoint(Client& client, FileSystem& files, Path folder,
+                                 const Progress& progress, uint64_t id = 0);
 
 // A load has three parts, so that it changes no table unless every worker has taken its state. The
 // first worker calls find_state(). Every worker then fills a LoadedState, and all compare their

@@ -1,6 +1,7 @@
 """A checkpoint's state beside its rows, its description of its tables, and checks on load."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections import deque
@@ -81,7 +82,7 @@ def test_state_that_cannot_be_saved_fails_on_all_workers_and_keeps_the_last_save
     assert len(list(tmp_path.iterdir())) == 2
 
 
-@on_workers(servers=2, workers=2)
+@on_workers(servers=2, workers=2, replicas=2)
 def test_a_failed_load_raises_on_all_workers_and_changes_nothing(job, tmp_path):
     tables = declare(job)
     train(job, tables, 2)
@@ -317,3 +318,28 @@ def test_a_model_resumes_exactly_with_or_without_its_wrappers(tmp_path):
         dist.destroy_process_group()
 
     run(work, layout="colocated")
+
+
+def test_a_delta_with_state_survives_the_loss_of_a_server_that_has_a_replica(tmp_path):
+    def main(_):
+        with ps.init(servers=2, replicas=2) as job:
+            if job.is_server:
+                return job.serve()
+            table, victims = counter(job), [job.pids[0]]
+
+            def kill_once(*_):
+                if victims:
+                    os.kill(victims.pop(), signal.SIGKILL)
+
+            for step, progress in enumerate([None, kill_once, None], 1):
+                table.push(range(50), ones(table, range(50)))
+                job.step()
+                job.save(tmp_path, state={"step": step}, delta=step > 1, progress=progress)
+
+    with ranks.Job(3) as job:
+        job.start(main)
+        job.results(killed=[0])
+    with ps.open(tmp_path) as served:
+        assert served.state == {"step": 3}
+        assert (served["counter"].pull(range(50)) == -3).all()
+    assert len(list(tmp_path.iterdir())) == 3 * 3 + 1  # Nothing is left of the first attempt.
