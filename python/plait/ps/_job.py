@@ -14,6 +14,7 @@ from plait.ps._progress import ProgressOption, reporter
 from plait.ps._state import SavedState, name_text, restoring, saving
 from plait.ps._state import in_checkpoint as in_checkpoint
 from plait.ps._table import Table
+from plait.ps._waiting import Waiting
 
 _Layout = Literal["block", "interleaved", "colocated"]
 _Mode = Literal["sync", "stale", "async"]
@@ -44,6 +45,8 @@ class Job:
         self._native = native
         self._mode = mode
         self._tables: dict[str, Table] = {}
+        self._waiting = Waiting()
+        self._has_warned_of_state_dict = False
         (
             self.is_server,
             self.is_worker,
@@ -110,8 +113,7 @@ class Job:
             optional_integer("max_bytes", max_bytes),
             DTYPES.index(dtype),
         )
-        averaged_over = self.num_workers if self._mode == "sync" else None
-        return self._tables.setdefault(name, Table(native, name, dim, rows, averaged_over, dtype))
+        return self._tables.setdefault(name, Table(native, name, dim, rows, self, dtype))
 
     def tables(self) -> dict[str, Table]:
         """All of the job's tables by name, loaded ones too.
@@ -121,11 +123,10 @@ class Job:
         Raises:
             ArgumentError: A table of format version 1, which lacks its options, is undeclared.
         """
-        averaged_over = self.num_workers if self._mode == "sync" else None
         tables = {}
         for native, encoded, dim, rows, weight_type in self._native.tables():
             name = name_text(encoded)
-            table = Table(native, name, dim, rows, averaged_over, DTYPES[weight_type])
+            table = Table(native, name, dim, rows, self, DTYPES[weight_type])
             tables[name] = self._tables.setdefault(name, table)
         return tables
 
@@ -133,10 +134,18 @@ class Job:
         """Ends this worker's step. Its later pulls see its earlier pushes.
 
         In sync mode it waits for all open workers, and their gradients are averaged and applied.
+
+        Raises:
+            ArgumentError: Under a TableOptimizer, a layer's gradient was not finite. The step was
+                made without this worker's gradients.
         """
-        for table in list(self._tables.values()):
-            table._push_accumulated()
+        error = next(iter(self._waiting.errors.values()), None)
+        if error is not None:
+            self.discard()
+        self._waiting.clear()
         self._native.step()
+        if error is not None:
+            raise ArgumentError(f"{error}; the step was made without this worker's gradients")
 
     def discard(self) -> None:
         """Drops this worker's gradients that wait for its next step, as for a skipped batch.
@@ -145,6 +154,7 @@ class Job:
         at once.
         """
         self._native.discard()
+        self._waiting.clear()
 
     def gradient_norms(self, tables: Iterable[Table]) -> list[float]:
         """For each table, the 2-norm of the gradient that the next step would apply.
@@ -223,8 +233,7 @@ class Job:
         """
         with restoring(state) as restore, reporter(progress, "Loading") as report:
             saved = self._native.load(path_bytes(path), bool(strict), report, restore)
-        for table in self._tables.values():
-            table._accumulated.clear()
+        self._waiting.clear()
         return SavedState(saved)
 
     def barrier(self) -> None:

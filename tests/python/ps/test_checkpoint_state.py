@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from collections import deque
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -343,3 +344,41 @@ def test_a_delta_with_state_survives_the_loss_of_a_server_that_has_a_replica(tmp
         assert served.state == {"step": 3}
         assert (served["counter"].pull(range(50)) == -3).all()
     assert len(list(tmp_path.iterdir())) == 3 * 3 + 1  # Nothing is left of the first attempt.
+
+
+def test_a_model_with_tables_resumes_exactly_and_is_served(tmp_path):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("torch._dynamo")  # Once, before the forks.
+    ids = torch.arange(12).view(4, 3)
+
+    def make(table):
+        return torch.nn.Sequential(plait.torch.EmbeddingBag(table), torch.nn.Linear(4, 1))
+
+    def advance(state):
+        for _ in range(2):
+            state["model"](ids).square().sum().backward()
+            for name in ("dense", "sparse", "schedule"):
+                state[name].step()
+            state["dense"].zero_grad()
+        return state["model"](ids).tolist()
+
+    def work(job, resumes):
+        torch.set_num_threads(1)
+        torch.manual_seed(resumes)
+        model = make(job.table("items", 4, optimizer=ps.Adagrad(0.5)))
+        state = {"model": model, "dense": torch.optim.Adam(model.parameters(), 0.1)}
+        state["sparse"] = plait.torch.TableOptimizer(model)
+        state["schedule"] = torch.optim.lr_scheduler.ExponentialLR(state["sparse"], 0.5)
+        if resumes:
+            job.load(tmp_path, state=state, strict=True)
+            return advance(state)
+        outputs = advance(state)
+        job.save(tmp_path, state=state)
+        with ps.open(tmp_path) as served:
+            serving = make(served["items"])
+            serving.load_state_dict(served.state["model"])
+            assert serving(ids).tolist() == outputs
+        return advance(state)
+
+    first, second = (run(partial(work, resumes=each), layout="colocated") for each in (0, 1))
+    assert first == second
