@@ -92,6 +92,8 @@ Table::Table(std::shared_ptr<JobCore> core, std::shared_ptr<TableState> state)
 
 const std::string& Table::name() const { return state_->name; }
 size_t Table::dim() const { return state_->spec.shape.dim; }
+std::optional<int64_t> Table::rows() const { return state_->spec.shape.rows(); }
+WeightType Table::weight_type() const { return state_->spec.shape.weight_type; }
 double Table::lr() const { return state_->lr; }
 
 size_t Table::size() const {
@@ -147,7 +149,11 @@ void Table::scale_gradients(double factor) const {
 }
 
 void Table::set_lr(double lr) const {
-  core_->run("set_lr()", [&](Client& client) { return client.set_lr(*state_, lr); });
+  core_->run("set_lr()", [&](Client& client) -> Task {
+    co_await client.set_lr(*state_, lr);
+    core_->tables.note_rate(name(), lr, client.steps());
+    co_return {};
+  });
 }
 
 size_t Table::evict(const Eviction& eviction) const {
@@ -214,7 +220,24 @@ void Job::abort() const { core_->abort(); }
 
 Table Job::table(const std::string& name, const TableOptions& options) const {
   const TableSpec spec = TableSpec::from(name, options);
-  return {core_, core_->run("table()", [&](Client& client) { return client.declare(name, spec); })};
+  const auto declare = [&](Client& client) -> Coroutine<std::shared_ptr<TableState>> {
+    core_->tables.check_declaration(name, spec);
+    std::shared_ptr<TableState> state = co_await client.declare(name, spec);
+    core_->tables.add_declared(state);
+    co_return state;
+  };
+  return {core_, core_->run("table()", declare)};
+}
+
+std::map<std::string, Table> Job::tables() const {
+  const Manifest listed = core_->run("tables()", list_tables);
+  return core_->with_client("tables()", [&](Client&) {
+    std::map<std::string, Table> tables;
+    for (const SavedTable& table : listed.tables) {
+      tables.emplace(table.name, Table(core_, core_->tables.open(table)));
+    }
+    return tables;
+  });
 }
 
 void Job::step() const {
@@ -262,22 +285,60 @@ void Job::save(const Path& path, const SaveOptions& options) const {
   core_->run("save", [&](Client& client) {
     return run_on_path(
         client, "save", path, options.delta ? ", delta" : "", [&](const Path& folder) {
-          return client.repeat_after_failover(
-              [&, folder] { return save_checkpoint(client, FileSystem::real(), folder, options); });
+          return client.repeat_after_failover([&, folder] {
+            return save_checkpoint(client, FileSystem::real(), folder, options, &core_->tables);
+          });
         });
   });
 }
 
-void Job::load(const Path& path, const Progress& progress) const {
-  core_->run("load", [&](Client& client) -> Task {
+State Job::load(const Path& path, const Progress& progress) const {
+  return load_with(path, {.progress = progress});
+}
+
+// checkpoint.h describes the three parts.
+State Job::load_with(const Path& path, const LoadOptions& options) const {
+  FileSystem& files = FileSystem::real();
+  const auto find = [&](Path folder) -> Coroutine<Reply> {
+    co_return Reply{find_state(files, folder)};
+  };
+  const uint64_t id =
+      core_
+          ->run("load", [&](Client& client) { return run_on_path(client, "load", path, "", find); })
+          .value;
+
+  LoadedState loaded;
+  try {
+    core_->with_client("load", [&](Client&) {
+      loaded.read(files, path, id, options.strict || core_->tables.has_opened());
+      if (loaded.head) core_->tables.check_load(*loaded.head, options.strict);
+    });
+    if (options.restore) options.restore(loaded.state);  // Without the lock: it may use the job.
+  } catch (...) {
+    loaded.error = std::current_exception();
+  }
+
+  const auto replace_tables = [&](Client& client) -> Task {
     client.invalidate_prefetches();
     const std::function<Coroutine<Reply>(Path)> load = [&](const Path& folder) {
-      return load_checkpoint(client, FileSystem::real(), folder, progress);
+      if (loaded.error) std::rethrow_exception(loaded.error);
+      return load_checkpoint(client, files, folder, options.progress, id);
     };
-    const Reply steps = co_await run_on_path(client, "load", path, "", load);
+    const std::string outcome = loaded.outcome();
+    const Reply steps = co_await run_on_path(client, "load", path, outcome, load);
+    const auto outdated = core_->tables.finish_load(std::move(loaded.head), options.strict,
+                                                    {client.steps(), steps.value});
     client.set_steps(steps.value);
+    for (const auto& table : outdated) co_await client.set_lr(*table, table->lr);
     co_return {};
-  });
+  };
+  try {
+    core_->run("load", replace_tables);
+  } catch (const Error&) {
+    if (loaded.error) std::rethrow_exception(loaded.error);
+    throw;
+  }
+  return std::move(loaded.state);
 }
 
 }  // namespace plait::ps

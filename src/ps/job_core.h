@@ -10,6 +10,7 @@
 #include "plait/mutex.h"
 #include "ps/blocking_client.h"
 #include "ps/blocking_server.h"
+#include "ps/checkpoint/worker_tables.h"
 #include "ps/replacements.h"
 #include "ps/roles.h"
 
@@ -65,6 +66,8 @@ class JobCore {
   std::vector<int> pids;
   std::optional<Group> server_group;
   std::optional<Group> worker_group;
+
+  WorkerTables tables;  // Use it only inside run() or with_client().
 
  private:
   // Holds the call lock for one call.

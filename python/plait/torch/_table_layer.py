@@ -112,7 +112,7 @@ def not_compiled(method: _Method) -> _Method:
 
 
 def check_table(what: str, table: Any) -> None:
-    if not isinstance(table, Table | getattr(plait.ps, "ReadOnlyTable", Table)):
+    if not isinstance(table, Table | plait.ps.ReadOnlyTable):
         raise ArgumentError(
             f"plait: {what} takes a table from job.table() or plait.ps.open(), not {table!r}"
         )
