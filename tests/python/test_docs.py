@@ -18,9 +18,12 @@ import pytest
 import plait
 from plait import _context, cli
 from plait.launch._plan import _job_variables
+from ps.snippet_templates import TEMPLATES as TABLE_TEMPLATES
 from ranks import Job
-from snippet_templates import CPP_PRELUDE, TEMPLATES, Template
+from snippet_templates import CPP_PRELUDE, Template
+from snippet_templates import TEMPLATES as OTHER_TEMPLATES
 
+TEMPLATES = TABLE_TEMPLATES | OTHER_TEMPLATES
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^ *```(\S*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)

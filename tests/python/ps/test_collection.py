@@ -261,7 +261,6 @@ def test_frozen_features_and_tables_neither_train_nor_store(job):
     assert weights.grad.item() == -2
 
 
-@pytest.mark.skipif(not hasattr(ps, "open"), reason="needs plait.ps.open()")
 def test_layers_serve_a_checkpoint(tmp_path):
     @run
     def _(job):
