@@ -4,6 +4,9 @@ plait_layer(ps USES runtime SOURCES
   checkpoint/checkpoint.cc checkpoint/checkpoint_task.cc checkpoint/file.cc
   checkpoint/file_system.cc checkpoint/manifest.cc
   checkpoint/safetensors.cc checkpoint/safetensors_header.cc
+  checkpoint/chain.cc checkpoint/inspect.cc checkpoint/pending_save.cc
+  checkpoint/row_file_reader.cc checkpoint/worker_tables.cc
+  serving/read_only_checkpoint.cc serving/served_table.cc
   client/client.cc client/client_rows.cc client/requests.cc client/sharded_batch.cc
   collection/bag_kernels.cc collection/collection.cc collection/lookup_state.cc
   net/link.cc net/node.cc net/peers.cc

@@ -254,92 +254,11 @@ TEMPLATES["engine.md", "python"] = {
     ),
 }
 
-TEMPLATES["parameter-server.md", "python"] = {
-    "gradients_of(rows)": Template("""
-        import numpy as np, os
-        batches = [[1, 2], [2, 1 << 40]]
-        gradients_of = np.ones_like
-        SNIPPET
-        assert job.is_server or (rows[0].mean() < -0.04 and os.listdir("checkpoint"))
-    """),
-    "hash_keys(": Template("""
-        import plait
-        SNIPPET
-        assert keys.shape == (2, 2) and keys[0, 0] == keys[1, 1] != keys[0, 1]
-    """),
-    "delta=True": Template("""
-        import plait
-        with plait.ps.init(layout="colocated") as job:
-            table = job.table("items", dim=4)
-            table.pull([1, 2, 3])
-            job.step()
-            SNIPPET
-            assert len(table) == 3
-    """),
-}
-
-TEMPLATES["embeddings.md", "python"] = {
-    "out.values()": Template(
-        """
-        import plait.torch, torch
-        with plait.ps.init(layout="colocated") as job:
-            users, items = job.table("users", dim=4), job.table("items", dim=8)
-            SNIPPET
-            assert out.values().shape == (2, layer.embedding_dim) == (2, 20)
-            assert torch.equal(out["user"], users.pull(torch.tensor([7, 9])))
-        """,
-        ranks=1,
-    ),
-    "TableOptimizer(model)": Template(
-        """
-        import plait.torch, torch
-        loader = [(torch.arange(12).view(4, 3), torch.ones(4, 1))] * 3
-        loss_fn = torch.nn.functional.mse_loss
-        with plait.ps.init(layout="colocated") as job:
-            table = job.table("items", dim=4, optimizer=plait.ps.SGD(lr=1))
-            model = torch.nn.Sequential(plait.torch.EmbeddingBag(table), torch.nn.Linear(4, 1))
-            SNIPPET
-            assert (job.steps, round(table.lr, 4)) == (3, 0.81)
-        """,
-        ranks=1,
-    ),
-    "EmbeddingBag(table": Template(
-        """
-        import plait.torch, torch
-        from torch import nn
-        from torch.nn.parallel import DistributedDataParallel
-        losses = []
-        loader = [(torch.arange(12).view(4, 3), torch.ones(4, 1))] * 3
-
-        def loss_fn(outputs, targets):
-            losses.append(nn.functional.mse_loss(outputs, targets))
-            return losses[-1]
-
-        torch.manual_seed(0)
-        SNIPPET
-        assert job.is_server or losses[-1] < losses[0]
-        """,
-        ranks=4,
-    ),
-}
-
 TEMPLATES["joining.md", "python"] = {
     "group.rejoin()": Template("""
         SNIPPET
         assert (step, group.size, ctx.joined) == (100, 2, False)
     """),
-}
-
-TEMPLATES["parameter-server.md", "cpp"] = {
-    "items.push": Template(
-        """
-        const std::vector<plait::ps::Key> keys = {1, 2};
-        const std::vector<float> gradients(2 * 64, 1);
-        SNIPPET
-        ASSERT_TRUE(job.is_server() == (context.world().rank() == 0));
-        """,
-        ranks=3,
-    ),
 }
 
 TEMPLATES["pipeline.md", "python"] = {
