@@ -129,6 +129,11 @@ void Member::dismiss() {
   rank_.exit();
 }
 
+void Member::give_up() {
+  gives_up_ = true;
+  rank_.process().wake();
+}
+
 void Member::enter(const Generation& generation) {
   const Script& script = stage_.script;
   ps::Link::Options options = script.link;
@@ -164,6 +169,7 @@ void Member::take_turn() {
   try {
     if (told_) enter(*std::exchange(told_, std::nullopt));
     if (!node_) return;
+    if (gives_up_ && server_ && !server_->is_done()) server_->leave("out of memory");
     if (generation_ != 0) node_->release_old_links();
     for (int turns = 1 + stage_.random.below(stage_.script.turns); turns > 0 && is_alive(); --turns) {
       const bool skips = server_ && program_ && stage_.random.one_in(3);

@@ -67,6 +67,8 @@ class Member final : private ps::SharedMemory {
   void tell(const Generation& generation);
   // Ends a newcomer that has not started.
   void dismiss();
+  // Its server leaves, as after a lack of memory.
+  void give_up();
 
   SimRank& rank() const { return rank_; }
   ps::NodeId id() const { return id_; }
@@ -82,7 +84,7 @@ class Member final : private ps::SharedMemory {
 
   bool is_computing = false;  // Its worker is between two calls, and reads no message.
   bool is_doomed = false;  // It has crashed, or is about to.
-  bool was_frozen = false;   // For long enough to be left out.
+  bool was_frozen = false;   // For long enough to be left out; or it has given up.
 
  private:
   // Passes a role's calls on, traces its messages, and counts the kinds that show what has run.
@@ -124,6 +126,7 @@ class Member final : private ps::SharedMemory {
   const ps::NodeId id_;
   Mount files_;
   State state_ = State::waiting;
+  bool gives_up_ = false;
   std::optional<Generation> told_;
   std::optional<uint32_t> generation_;
   std::optional<ps::Node> node_;

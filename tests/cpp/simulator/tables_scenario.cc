@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <list>
 
 #include "base/text.h"
@@ -16,7 +17,7 @@ namespace {
 using namespace std::chrono_literals;
 
 struct Fault {
-  enum class Kind : uint8_t { crash, crash_in_send, pause, freeze, cut };
+  enum class Kind : uint8_t { crash, crash_in_send, pause, freeze, cut, give_up };
   // A spare server is one whose partitions all have another complete replica.
   enum class Victim : uint8_t { spare_server, server, worker, cause };
 
@@ -25,6 +26,22 @@ struct Fault {
   Moment moment;
   int countdown;  // How many such moments pass first.
 };
+
+// What a later delta or update depends on, beside the rows. The order of keys does not count.
+uint64_t hash_bookkeeping(const ps::TableSet& store) {
+  uint64_t hash = store.checkpoint_id;
+  for (const auto& [table, shard] : store.shards) {
+    hash = hash_mix(hash, std::bit_cast<uint64_t>(shard->lr()));
+    for (const Key key : shard->deleted) hash += hash_mix(0, key);
+    for (const ps::RowMap* const map : {&shard->rows, &shard->candidates}) {
+      for (size_t i = 0; i < map->size(); ++i) {
+        const ps::Row& row = map->at(i);
+        hash += hash_mix(1 + 2 * row.saved + row.clean, row.key);
+      }
+    }
+  }
+  return hash;
+}
 
 class Scenario final : public Stage {
  public:
@@ -50,7 +67,7 @@ class Scenario final : public Stage {
 
   bool is_split();
   void check_end(Checks& checks);
-  void check_replicas(Checks& checks, size_t partition, bool must_be_equal);
+  void check_replicas(Checks& checks, size_t partition);
 
   std::list<Member> members_;
   Generation latest_;
@@ -97,6 +114,7 @@ void Scenario::draw_faults() {
     Fault fault{random.pick({crash, crash, crash, crash_in_send, crash_in_send, pause, freeze}),
                 spare_server, Moment::call, random.below(calls / random.pick({1, 2}))};
     if (random.one_in(12)) fault.kind = Fault::Kind::cut;
+    if (random.one_in(16) && script.policy.replicas > 1) fault.kind = give_up;
     if (random.one_in(8)) fault.victim = random.pick({server, server, worker, cause});
     if (spares_workers && random.one_in(3)) fault.victim = random.pick({worker, worker, cause});
     if (random.one_in(2)) {
@@ -171,12 +189,14 @@ void Scenario::inject(const Fault& fault, Member& cause) {
   const bool takes_cause = std::ranges::count(candidates, &cause) != 0 && random.one_in(2);
   Member& victim = takes_cause ? cause : *candidates[random.below(candidates.size())];
   SimTransport& transport = victim.rank().transport();
-  constexpr std::array kNames = {"crashes", "crashes in a send", "pauses", "freezes", "cuts"};
+  constexpr std::array kNames = {"crashes", "crashes in a send", "pauses", "freezes", "cuts", "servers that give up"};
   const char* const name = kNames[static_cast<size_t>(fault.kind)];
   history_ += str_format("; {}: rank {}", name, victim.rank().rank());
   ++counts[name];
   victim.is_doomed |= fault.kind == crash || fault.kind == crash_in_send;
   victim.was_frozen |= fault.kind == freeze;
+  if (fault.kind == give_up) victim.is_doomed = victim.was_frozen = true;
+  if (fault.kind == give_up) victim.give_up();
   if (fault.kind == crash) transport.crash();
   if (fault.kind == crash_in_send) transport.crash_after_sends(random.below(random.pick({3, 20})));
   if (fault.kind == pause) transport.process().stall(random.up_to(random.pick<Duration>({1ms, 20ms})));
@@ -324,8 +344,8 @@ void Scenario::on_failure(Member& member, const Failure& failure) {
   problems.push_back(str_format("rank {} fails without cause: {}", member.rank().rank(), failure.text));
 }
 
-void Scenario::check_replicas(Checks& checks, size_t partition, bool must_be_equal) {
-  std::optional<Contents> first;
+void Scenario::check_replicas(Checks& checks, size_t partition) {
+  std::optional<std::pair<Contents, uint64_t>> first;
   for (Member& member : members_) {
     ps::StateMachine* const state = member.replica(partition);
     if (member.state() != Member::State::done || state == nullptr) continue;
@@ -334,9 +354,11 @@ void Scenario::check_replicas(Checks& checks, size_t partition, bool must_be_equ
     const Contents contents = Contents::of(script, state->store());
     checks.check_final(contents, partition, who);
     if (latest_.map->is_replacement(member.id())) ++counts["filled replicas checked"];
-    if (!first) first = contents;
-    if (const std::string difference = contents.difference(*first); must_be_equal && !difference.empty()) {
-      problems.push_back(str_format("{} differs from the first: {}", who, difference));
+    const uint64_t bookkeeping = hash_bookkeeping(state->store());
+    if (!first) first.emplace(contents, bookkeeping);
+    const std::string difference = contents.difference(first->first);
+    if (!difference.empty() || bookkeeping != first->second) {
+      problems.push_back(str_format("{} differs from the first replica: {}", who, difference));
     }
     for (size_t worker = 0; worker < script.workers.size(); ++worker) {
       if (!state->is_left_out(worker)) continue;
@@ -382,7 +404,7 @@ void Scenario::check_end(Checks& checks) {
   ++counts[checks.is_exact() ? "jobs compared with the reference" : "jobs checked by the ledger"];
   if (was_cut_) ++counts["jobs that outlived a cut"];
   for (size_t partition = 0; partition < script.server_nodes.size(); ++partition) {
-    check_replicas(checks, partition, /*must_be_equal=*/true);
+    check_replicas(checks, partition);
   }
 }
 

@@ -93,7 +93,7 @@ void Script::draw_table(Random& random) {
       {ps::SGD{0.1}, ps::SGD{0.1, 0.01}, ps::Adagrad{0.1, 0.01, 0.5}, ps::RowwiseAdagrad{0.1},
        ps::Adam{0.1}, ps::Ftrl{}});
   const bool is_ftrl = std::holds_alternative<ps::Ftrl>(options.optimizer);
-  if (!is_ftrl && random.one_in(4) && false) options.weight_type = ps::WeightType::bfloat16;
+  if (!is_ftrl && random.one_in(4)) options.weight_type = ps::WeightType::bfloat16;
   const Key keys = random.pick({3, 12, 40});
   if (random.one_in(5)) {
     options.rows = keys;

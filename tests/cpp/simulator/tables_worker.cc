@@ -283,6 +283,9 @@ Task Worker::run() {
     }
   }
   stage_.on_moment(Moment::call, member_);
+  if (own_.round == own_.closes_in && stage_.random.one_in(2)) {
+    member_.rank().process().stall(5ms);  // From its next wait on, with requests still queued.
+  }
   try {
     co_await client_.close();
   } catch (const Error& error) {
