@@ -130,16 +130,20 @@ Task Client::step() {
 }
 
 // The servers stay until the goodbye, since a failover may need them until the last reply.
+// Partition 0 closes last: it may then start a joint operation, which must find this worker's
+// requests done on all partitions.
 Task Client::close() {
+  const auto answer = [this](const Exchange& each) {
+    return wait(each.header.partition, Limit::usual, [&each] { return each.answered; });
+  };
   Exchanges sent;
   for (const Exchanges& step : std::exchange(open_steps_, {})) {
     sent.insert(sent.end(), step.begin(), step.end());
   }
-  for (size_t i = 0; i < partitions(); ++i) sent.push_back(submit(i, {Command::close}));
-  for (const std::shared_ptr<Exchange>& each : sent) {
-    const auto answered = [exchange = each.get()] { return exchange->answered; };
-    co_await wait(each->header.partition, Limit::usual, answered);
-  }
+  for (size_t i = 1; i < partitions(); ++i) sent.push_back(submit(i, {Command::close}));
+  for (size_t i = sent.size() + 1 - partitions(); i < sent.size(); ++i) co_await answer(*sent[i]);
+  sent.push_back(submit(/*partition=*/0, {Command::close}));
+  for (const std::shared_ptr<Exchange>& each : sent) co_await answer(*each);
   requests_.say_goodbye();
   co_await await_replies(std::move(sent));  // Throws the failure of an earlier push.
   co_return {};
