@@ -61,7 +61,8 @@ std::pair<Contents, uint64_t> load_on_one_server(const Script& script, ps::FileS
   servers_side.other = &workers_side;
   const auto map = std::make_shared<const ps::ShardMap>(ps::ShardMap({}, {0}, {0}, {0}, {0}));
   ps::Client client(workers_side, workers_side, map, row_kernels());
-  ps::Server server(servers_side, servers_side, map, {single_thread(), row_kernels(), {}, files}, {});
+  ps::Server server(servers_side, servers_side, map, {single_thread(), row_kernels(), {}, files},
+                    {});
   const ps::Progress progress;
   Coroutine<ps::Reply> load = ps::load_checkpoint(client, files, kFolder, progress);
   while (!load.done()) {
@@ -134,7 +135,8 @@ void Checks::replay_calls(size_t round, size_t worker,
     for (const Batch& batch : pull.batches) {
       if (is_refused || batch.keys.empty()) continue;
       const std::vector<float> wanted = reference_.weights(batch);
-      if (std::memcmp(wanted.data(), batch.seen.data(), wanted.size() * sizeof(float)) == 0) continue;
+      if (std::memcmp(wanted.data(), batch.seen.data(), wanted.size() * sizeof(float)) == 0)
+        continue;
       problems_.push_back(str_format("{} has wrong rows of table {}", where, batch.table));
     }
   };
@@ -161,17 +163,21 @@ void Checks::replay_end(size_t round, size_t open_workers) {
   const uint64_t evicted = own.end == evict ? reference_.evict(own) : 0;
   const double square = own.end == measure ? reference_.measure(own.table, open_workers) : 0;
   if (own.saves()) saves_[round] = reference_.contents();
-  if (own.end == load && any != nullptr && any->error.empty()) reference_.load(saves_.at(any->value));
+  if (own.end == load && any != nullptr && any->error.empty())
+    reference_.load(saves_.at(any->value));
   for (const std::optional<Result>& result : own.results) {
     if (!result) continue;
     if (own.end == step && result->error.empty() == is_refused) {
-      problems_.push_back(str_format("the step of round {} has the error '{}'", round, result->error));
+      problems_.push_back(
+          str_format("the step of round {} has the error '{}'", round, result->error));
     }
     if (own.end == evict && result->value != evicted) {
-      problems_.push_back(str_format("round {} evicts {} rows, not {}", round, result->value, evicted));
+      problems_.push_back(
+          str_format("round {} evicts {} rows, not {}", round, result->value, evicted));
     }
     if (!(std::abs(result->square - square) <= 1e-12 * square)) {
-      problems_.push_back(str_format("round {} measures {}, not {}", round, result->square, square));
+      problems_.push_back(
+          str_format("round {} measures {}, not {}", round, result->square, square));
     }
   }
 }
@@ -220,7 +226,8 @@ void Checks::check_ledger_row(Key key, const float* row, Rounds undone,
         return std::ranges::count(values, row[column]) != 0;
       };
       const bool is_due = round < acknowledged[worker];
-      if (undone[round] ? row[column] == 0 : is_in(cell.at_last) || (!is_due && is_in(cell.on_the_way))) {
+      if (undone[round] ? row[column] == 0
+                        : is_in(cell.at_last) || (!is_due && is_in(cell.on_the_way))) {
         continue;
       }
       return problems_.push_back(str_format(

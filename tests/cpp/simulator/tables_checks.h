@@ -34,7 +34,8 @@ class Checks {
   };
 
   void replay();
-  void replay_calls(size_t round, size_t worker, std::vector<std::pair<const Call*, bool>>& pending);
+  void replay_calls(size_t round, size_t worker,
+                    std::vector<std::pair<const Call*, bool>>& pending);
   void replay_end(size_t round, size_t open_workers);
   void follow_loads();
   Cell cell(size_t worker, size_t round, Key key) const;
@@ -49,8 +50,8 @@ class Checks {
   // The leading rounds that the reference knows: in sync mode, those before a worker was left out.
   size_t exact_rounds_ = 0;
   Reference reference_;
-  std::map<size_t, Contents> saves_;  // By round.
-  std::vector<Rounds> undone_;        // By round: the earlier ones that loads have taken back.
+  std::map<size_t, Contents> saves_;      // By round.
+  std::vector<Rounds> undone_;            // By round: the earlier ones that loads have taken back.
   std::vector<std::vector<Cell>> cells_;  // By key and column.
 };
 

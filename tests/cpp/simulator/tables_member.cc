@@ -171,12 +171,14 @@ void Member::take_turn() {
     if (!node_) return;
     if (gives_up_ && server_ && !server_->is_done()) server_->leave("out of memory");
     if (generation_ != 0) node_->release_old_links();
-    for (int turns = 1 + stage_.random.below(stage_.script.turns); turns > 0 && is_alive(); --turns) {
+    for (int turns = 1 + stage_.random.below(stage_.script.turns); turns > 0 && is_alive();
+         --turns) {
       const bool skips = server_ && program_ && stage_.random.one_in(3);
       const bool skips_server = skips && stage_.random.one_in(2);
       progressed = skips;
       if (program_ && skips == skips_server) progressed |= run_worker();
-      if (server_ && !skips_server && !server_->is_done() && is_alive()) progressed |= server_->poll();
+      if (server_ && !skips_server && !server_->is_done() && is_alive())
+        progressed |= server_->poll();
       if (!progressed || node_->failure() != nullptr) break;
     }
   } catch (const Error& error) {

@@ -27,7 +27,8 @@ enum class Moment : uint8_t { call, checkpoint, disk_call, growth, fill, fault }
 // The run as its members see it.
 class Stage {
  public:
-  explicit Stage(uint64_t seed) : script(seed), job(script.job), disk(seed), random(hash_mix(seed, 2)) {}
+  explicit Stage(uint64_t seed)
+      : script(seed), job(script.job), disk(seed), random(hash_mix(seed, 2)) {}
   virtual ~Stage() = default;
 
   virtual void on_moment(Moment moment, Member& member) = 0;
@@ -78,13 +79,15 @@ class Member final : private ps::SharedMemory {
   // These are null until it has started, or if it lacks the role.
   ps::Node* node() { return node_ ? &*node_ : nullptr; }
   ps::Server* server() { return server_ ? &*server_ : nullptr; }
-  ps::StateMachine* replica(size_t partition) { return server_ ? server_->state_of(partition) : nullptr; }
+  ps::StateMachine* replica(size_t partition) {
+    return server_ ? server_->state_of(partition) : nullptr;
+  }
 
   bool has_given_up(ps::NodeId node) const { return given_up_.contains(node); }
 
   bool is_computing = false;  // Its worker is between two calls, and reads no message.
-  bool is_doomed = false;  // It has crashed, or is about to.
-  bool was_frozen = false;   // For long enough to be left out; or it has given up.
+  bool is_doomed = false;     // It has crashed, or is about to.
+  bool was_frozen = false;    // For long enough to be left out; or it has given up.
 
  private:
   // Passes a role's calls on, traces its messages, and counts the kinds that show what has run.
@@ -113,7 +116,8 @@ class Member final : private ps::SharedMemory {
 
   std::shared_ptr<void> allocate(size_t size_bytes) override;
   SharedBuffer locate(Bytes memory) override;
-  std::optional<Buffer> map(ps::NodeId owner, const SharedBuffer& shared, size_t size_bytes) override;
+  std::optional<Buffer> map(ps::NodeId owner, const SharedBuffer& shared,
+                            size_t size_bytes) override;
 
   SimRank::Program wait_for_end();
   void take_turn();

@@ -24,7 +24,8 @@ std::vector<float> values_of(const Record& record) {
 std::string describe(const std::map<Key, Record>& records, Key key) {
   const auto found = records.find(key);
   if (found == records.end()) return "absent";
-  std::string text = str_format("stamp {}, count {}, bits", found->second.stamp, found->second.count);
+  std::string text =
+      str_format("stamp {}, count {}, bits", found->second.stamp, found->second.count);
   for (const uint32_t bits : found->second.bits) text += str_format(" {:x}", bits);
   return text;
 }
@@ -220,7 +221,8 @@ bool Reference::step(size_t open_workers) {
                                              1.0 / static_cast<double>(open_workers));
     const Gradients sums = total(table);
     if (spec.max_bytes != 0 && spec.admit_after == 1) {
-      for (const Key key : last_pushed_[table]) refused |= !records.contains(key) && !admit(table, key);
+      for (const Key key : last_pushed_[table])
+        refused |= !records.contains(key) && !admit(table, key);
     }
     for (const auto& [key, gradient] : sums) {
       if (spec.max_bytes == 0 && spec.admit_after == 1 && !records.contains(key)) admit(table, key);

@@ -118,9 +118,10 @@ void Scenario::draw_faults() {
     if (random.one_in(8)) fault.victim = random.pick({server, server, worker, cause});
     if (spares_workers && random.one_in(3)) fault.victim = random.pick({worker, worker, cause});
     if (random.one_in(2)) {
-      fault.moment = faults_.empty() ? random.pick({Moment::checkpoint, Moment::disk_call})
-                                     : random.pick({Moment::checkpoint, Moment::growth, Moment::fill,
-                                                    Moment::fill, Moment::fault, Moment::disk_call});
+      fault.moment = faults_.empty()
+                         ? random.pick({Moment::checkpoint, Moment::disk_call})
+                         : random.pick({Moment::checkpoint, Moment::growth, Moment::fill,
+                                        Moment::fill, Moment::fault, Moment::disk_call});
       fault.countdown = random.below(fault.moment == Moment::disk_call ? 80 : 2);
     }
     faults_.push_back(fault);
@@ -189,7 +190,8 @@ void Scenario::inject(const Fault& fault, Member& cause) {
   const bool takes_cause = std::ranges::count(candidates, &cause) != 0 && random.one_in(2);
   Member& victim = takes_cause ? cause : *candidates[random.below(candidates.size())];
   SimTransport& transport = victim.rank().transport();
-  constexpr std::array kNames = {"crashes", "crashes in a send", "pauses", "freezes", "cuts", "servers that give up"};
+  constexpr std::array kNames = {"crashes", "crashes in a send",   "pauses", "freezes",
+                                 "cuts",    "servers that give up"};
   const char* const name = kNames[static_cast<size_t>(fault.kind)];
   history_ += str_format("; {}: rank {}", name, victim.rank().rank());
   ++counts[name];
@@ -199,7 +201,8 @@ void Scenario::inject(const Fault& fault, Member& cause) {
   if (fault.kind == give_up) victim.give_up();
   if (fault.kind == crash) transport.crash();
   if (fault.kind == crash_in_send) transport.crash_after_sends(random.below(random.pick({3, 20})));
-  if (fault.kind == pause) transport.process().stall(random.up_to(random.pick<Duration>({1ms, 20ms})));
+  if (fault.kind == pause)
+    transport.process().stall(random.up_to(random.pick<Duration>({1ms, 20ms})));
   if (fault.kind == freeze) transport.process().stall(1s + random.up_to(2s));
   if (fault.kind == Fault::Kind::cut) this->cut(victim);
   on_moment(Moment::fault, victim);
@@ -237,7 +240,8 @@ void Scenario::on_turn(Member& member) {
   if (!newcomers_.empty()) welcome_newcomers();
   if (is_growth_planned_ || next_spare_ == job.size() || was_cut_ || has_failed_) return;
   const auto is_lost = [&](ps::NodeId server) { return member.node()->is_lost(server); };
-  if (!member.is_in(latest_) || std::ranges::none_of(latest_.map->servers, is_lost) || is_growing()) {
+  if (!member.is_in(latest_) || std::ranges::none_of(latest_.map->servers, is_lost) ||
+      is_growing()) {
     return;
   }
   is_growth_planned_ = true;
@@ -248,7 +252,9 @@ void Scenario::on_turn(Member& member) {
 void Scenario::grow() {
   is_growth_planned_ = false;
   if (was_cut_ || has_failed_) return;
-  const auto is_member = [&](Member& each) { return each.is_alive() && latest_.map->has(each.id()); };
+  const auto is_member = [&](Member& each) {
+    return each.is_alive() && latest_.map->has(each.id());
+  };
   std::vector<Member*> staying;
   std::vector<ps::NodeId> nodes;
   std::vector<uint64_t> hosts;
@@ -264,7 +270,8 @@ void Scenario::grow() {
   if (staying.empty()) return;
   const Rank end = std::min(job.size(), next_spare_ + 1 + random.below(2));
   for (Rank spare = next_spare_; spare < end; ++spare) hosts.push_back(script.job.hosts[spare]);
-  latest_ = {latest_.number + 1, std::make_shared<const ps::ShardMap>(latest_.map->grown(nodes, hosts)),
+  latest_ = {latest_.number + 1,
+             std::make_shared<const ps::ShardMap>(latest_.map->grown(nodes, hosts)),
              std::vector(job.size(), ps::kNoNode)};
   for (const Member* const member : staying) latest_.nodes[member->rank().rank()] = member->id();
   for (const ps::NodeId node : std::span(nodes).subspan(staying.size())) {
@@ -341,7 +348,8 @@ void Scenario::on_failure(Member& member, const Failure& failure) {
   }
   has_failed_ = true;
   if (is_true && failure.kind == Failure::Kind::peer) return;
-  problems.push_back(str_format("rank {} fails without cause: {}", member.rank().rank(), failure.text));
+  problems.push_back(
+      str_format("rank {} fails without cause: {}", member.rank().rank(), failure.text));
 }
 
 void Scenario::check_replicas(Checks& checks, size_t partition) {
@@ -364,7 +372,8 @@ void Scenario::check_replicas(Checks& checks, size_t partition) {
       if (!state->is_left_out(worker)) continue;
       ++counts["replicas that left out a worker"];
       if (!script.workers[worker].has_closed || script.split_in) continue;
-      problems.push_back(str_format("{} has finished without worker {}, which has too", who, worker));
+      problems.push_back(
+          str_format("{} has finished without worker {}, which has too", who, worker));
     }
   }
 }
@@ -394,7 +403,9 @@ bool Scenario::is_split() {
 // A worker that is lost after the last barrier sends nothing that changes a row.
 void Scenario::check_end(Checks& checks) {
   const size_t rounds = script.rounds.size();
-  const auto has_finished = [&](const WorkerPlan& each) { return each.has_closed && each.round == rounds; };
+  const auto has_finished = [&](const WorkerPlan& each) {
+    return each.has_closed && each.round == rounds;
+  };
   if (std::ranges::none_of(script.workers, has_finished)) return;
   if (is_split()) {
     if (hides_exits_) problems.emplace_back("both sides of a cut have finished");

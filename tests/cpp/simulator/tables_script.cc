@@ -47,8 +47,8 @@ Script::Script(uint64_t seed) {
 void Script::draw_layout(Random& random) {
   const int servers = random.pick({1, 2, 2, 2, 3, 3, 3, 4});
   const bool is_colocated = random.one_in(4);
-  const int worker_count = is_colocated ? std::min<int>(servers, kMaxWorkers)
-                                        : 1 + random.below<int>(kMaxWorkers);
+  const int worker_count =
+      is_colocated ? std::min<int>(servers, kMaxWorkers) : 1 + random.below<int>(kMaxWorkers);
   nodes = is_colocated ? servers : servers + worker_count;
   std::vector<ps::NodeId> order(nodes);
   std::iota(order.begin(), order.end(), ps::NodeId());
@@ -89,9 +89,9 @@ void Script::draw_tuning(Random& random) {
 
 void Script::draw_table(Random& random) {
   ps::TableOptions options{.dim = 1 + random.below(5), .seed = random.below(100)};
-  options.optimizer = random.pick<ps::Optimizer>(
-      {ps::SGD{0.1}, ps::SGD{0.1, 0.01}, ps::Adagrad{0.1, 0.01, 0.5}, ps::RowwiseAdagrad{0.1},
-       ps::Adam{0.1}, ps::Ftrl{}});
+  options.optimizer =
+      random.pick<ps::Optimizer>({ps::SGD{0.1}, ps::SGD{0.1, 0.01}, ps::Adagrad{0.1, 0.01, 0.5},
+                                  ps::RowwiseAdagrad{0.1}, ps::Adam{0.1}, ps::Ftrl{}});
   const bool is_ftrl = std::holds_alternative<ps::Ftrl>(options.optimizer);
   if (!is_ftrl && random.one_in(4)) options.weight_type = ps::WeightType::bfloat16;
   const Key keys = random.pick({3, 12, 40});
@@ -99,7 +99,8 @@ void Script::draw_table(Random& random) {
     options.rows = keys;
   } else {
     options.admit_after = random.pick({1, 1, 2, 3});
-    if (random.one_in(limit_odds_)) options.max_bytes = std::ssize(server_nodes) * (100 + random.below(300));
+    if (random.one_in(limit_odds_))
+      options.max_bytes = std::ssize(server_nodes) * (100 + random.below(300));
   }
   const std::string name = str_format("table{}", tables.size());
   tables.push_back({name, ps::TableSpec::from(name, options), keys});
@@ -108,8 +109,9 @@ void Script::draw_table(Random& random) {
 void Script::draw_end(Random& random, Round& round, bool has_saved) const {
   using enum Round::End;
   if (random.one_in(4) || !random.one_in(joint_odds_)) return;
-  round.end = has_saved ? random.pick({barrier, measure, evict, evict, save, delta, delta, load, load})
-                        : random.pick({barrier, measure, evict, save, save, save});
+  round.end = has_saved
+                  ? random.pick({barrier, measure, evict, evict, save, delta, delta, load, load})
+                  : random.pick({barrier, measure, evict, save, save, save});
   if (random.one_in(50)) round.end = random.pick({delta, load});
   round.table = 1 + random.below(tables.size() - 1);
   round.max_age = random.pick<uint64_t>({0, 1, 2, INT64_MAX});
@@ -154,7 +156,8 @@ void Script::draw_calls(Random& random, size_t worker) {
         if (random.one_in(3)) continue;
         const bool is_ordered = is_sync() && tables[table].spec.max_bytes != 0;
         if (call.kind == push) {
-          if (table == kLedger ? !steps : is_ordered && (worker != 0 || was_pushed[table])) continue;
+          if (table == kLedger ? !steps : is_ordered && (worker != 0 || was_pushed[table]))
+            continue;
           was_pushed[table] = true;
         }
         call.batches.push_back(draw_batch(random, table));
@@ -180,15 +183,16 @@ void Script::gradient(const Call& push, size_t table, Key key, size_t worker, si
     return;
   }
   Random random(hash_mix(push.seed + table, key));
-  for (float& value : std::span(values, dim)) value = static_cast<float>(random.below(2001)) / 999 - 1;
+  for (float& value : std::span(values, dim))
+    value = static_cast<float>(random.below(2001)) / 999 - 1;
 }
 
 std::string Script::describe() const {
   constexpr std::array kModes = {"sync", "stale", "async"};
   constexpr std::array kEnds = {"step", "barrier", "measure", "evict", "save", "delta", "load"};
-  std::string text = str_format("{}, replicas={}, min_workers={}; servers",
-                                kModes[static_cast<size_t>(policy.mode)], policy.replicas,
-                                policy.min_workers);
+  std::string text =
+      str_format("{}, replicas={}, min_workers={}; servers",
+                 kModes[static_cast<size_t>(policy.mode)], policy.replicas, policy.min_workers);
   for (const Rank node : server_nodes) text += str_format(" {}", node);
   text += "; workers";
   for (size_t i = 0; i < workers.size(); ++i) {
@@ -197,7 +201,8 @@ std::string Script::describe() const {
   text += "; hosts";
   for (const uint64_t host : job.hosts) text += str_format(" {}", host);
   text += "; rounds";
-  for (const Round& round : rounds) text += str_format(" {}", kEnds[static_cast<size_t>(round.end)]);
+  for (const Round& round : rounds)
+    text += str_format(" {}", kEnds[static_cast<size_t>(round.end)]);
   return text;
 }
 

@@ -93,7 +93,7 @@ struct WorkerPlan {
   // After its calls of this round it closes. All who stay to the end close after the last round.
   size_t closes_in = 0;
 
-  size_t round = 0;  // The one that it is in.
+  size_t round = 0;         // The one that it is in.
   size_t acknowledged = 0;  // The leading rounds whose pushes the servers have acknowledged.
   bool has_closed = false;
 };
@@ -103,7 +103,9 @@ struct Script {
 
   std::string describe() const;
   bool is_sync() const { return policy.mode == ps::Mode::sync; }
-  size_t ledger_column(size_t worker, size_t round) const { return round * workers.size() + worker; }
+  size_t ledger_column(size_t worker, size_t round) const {
+    return round * workers.size() + worker;
+  }
   // Writes the gradient that `push` has for one key.
   void gradient(const Call& push, size_t table, Key key, size_t worker, size_t round,
                 float* values) const;
@@ -117,7 +119,7 @@ struct Script {
   ps::ClientTuning client_tuning;
   ps::ServerTuning server_tuning;
   ps::Link::Options link;
-  int turns = 1;  // How often a process may poll its roles before it reads the network.
+  int turns = 1;              // How often a process may poll its roles before it reads the network.
   bool awaits_fills = false;  // Whether the workers wait for all fills before the last round ends.
 
   std::vector<TablePlan> tables;

@@ -119,7 +119,8 @@ Task Worker::finish(Prefetch prefetch) {
 
 Task Worker::make(Call& call) {
   using enum Call::Kind;
-  ps::TableState* const table = call.batches.empty() ? nullptr : tables_[call.batches[0].table].get();
+  ps::TableState* const table =
+      call.batches.empty() ? nullptr : tables_[call.batches[0].table].get();
   if (call.kind == pull || call.kind == prefetch) {
     std::ranges::transform(script_.workers, call.acknowledged.begin(), &WorkerPlan::acknowledged);
     ps::Transfer transfer = co_await client_.begin_pull(batches_of(call));
@@ -134,8 +135,9 @@ Task Worker::make(Call& call) {
     for (const ps::Piece& piece : transfer.pieces) {
       const ps::TableBatch& batch = transfer.batches[piece.batch];
       for (size_t i = 0; i < piece.count; ++i) {
-        script_.gradient(call, call.batches[piece.batch].table, batch.keys->distinct[piece.first + i],
-                         index_, own_.round, piece.values + i * batch.table->spec.shape.dim);
+        script_.gradient(call, call.batches[piece.batch].table,
+                         batch.keys->distinct[piece.first + i], index_, own_.round,
+                         piece.values + i * batch.table->spec.shape.dim);
       }
     }
     co_await client_.send(transfer, call.held);
@@ -161,7 +163,8 @@ Task Worker::step(Round& round) {
   } catch (const Error& error) {
     expect_refusal(result.error = error_of(error));
   }
-  while (open_steps_.size() > script_.policy.window && (result.error.empty() || script_.is_sync())) {
+  while (open_steps_.size() > script_.policy.window &&
+         (result.error.empty() || script_.is_sync())) {
     acknowledge(open_steps_.front());
     open_steps_.pop_front();
   }
@@ -173,7 +176,8 @@ Task Worker::step(Round& round) {
 Coroutine<Reply> Worker::measure(size_t table) {
   Writer arguments;
   arguments.put_list(std::vector{tables_[table]->id});
-  const std::vector<Reply> replies = co_await client_.request_all({Command::measure}, arguments.bytes());
+  const std::vector<Reply> replies =
+      co_await client_.request_all({Command::measure}, arguments.bytes());
   double square = 0;
   for (const Reply& reply : replies) square += Reader(reply.body).get<double>();
   co_return Reply{std::bit_cast<uint64_t>(square)};
@@ -211,7 +215,8 @@ void Worker::note_checkpoint(const Round& round, const Result& result) {
   const bool loads = round.end == Round::End::load;
   if (result.error.empty()) {
     ++stage_.counts[loads ? "loads" : round.end == Round::End::delta ? "deltas" : "saves"];
-    if (loads && result.value < acknowledged_save_) stage_.problems.emplace_back("an old save is loaded");
+    if (loads && result.value < acknowledged_save_)
+      stage_.problems.emplace_back("an old save is loaded");
     has_base_ = true;
     if (loads) return;
     acknowledged_save_ = own_.round;
@@ -219,8 +224,8 @@ void Worker::note_checkpoint(const Round& round, const Result& result) {
     return;
   }
   ++stage_.counts[loads ? "failed loads" : "failed saves"];
-  const bool lacks_base = loads ? !acknowledged_save_
-                                : mentions(result.error, "a delta adds to") && !has_base_;
+  const bool lacks_base =
+      loads ? !acknowledged_save_ : mentions(result.error, "a delta adds to") && !has_base_;
   if (!loads) has_base_ = false;
   if (lacks_base || mentions(result.error, "simulated")) return;
   stage_.problems.push_back(str_format("round {} fails: {}", own_.round, result.error));
@@ -229,8 +234,8 @@ void Worker::note_checkpoint(const Round& round, const Result& result) {
 // Calls again if the leader has died. A load that is half done must then not fail.
 Task Worker::join(Round& round) {
   using enum Round::End;
-  const std::string description =
-      round.end == barrier ? std::string(ps::kBarrierOperation) : str_format("round {}", own_.round);
+  const std::string description = round.end == barrier ? std::string(ps::kBarrierOperation)
+                                                       : str_format("round {}", own_.round);
   ps::Client::Lead leads;
   if (round.end != barrier) leads = [&] { return lead(round); };
   if (round.end == evict || round.end == load) client_.invalidate_prefetches();
