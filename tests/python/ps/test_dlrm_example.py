@@ -24,6 +24,9 @@ def _needs_duckdb(needs_packages):
 
 
 def test_dlrm_learns_and_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
+    pytest.importorskip("torch._dynamo")  # An optimiser would import it after the fork, slowly.
+    pytest.importorskip("plait.torch").build_adapter()
+
     def train(*arguments):
         options = ["--samples", 10_000, "--servers", 2, "--replicas", 2, *arguments]
         return "".join(run_example("dlrm.py", 4, *options))
@@ -33,7 +36,7 @@ def test_dlrm_learns_and_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
     assert "resumed after step 18" in resumed
     area = re.search(r"AUC ([\d.]+), on 1000 samples", resumed)
     assert area[0] in train("--epochs", 2)
-    assert float(area[1]) > 0.68  # The counts alone give less than 0.66.
+    assert float(area[1]) > 0.68  # The effect of the counts alone gives 0.65.
 
 
 def test_dlrm_reads_criteo_files_and_computes_the_auc(tmp_path):
