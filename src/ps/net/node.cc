@@ -133,8 +133,9 @@ void Node::deliver(NodeId node, Delivery delivery) {
   if (delivery.generation > std::min(peer.generation, latest)) {
     return peer.held.push_back(std::move(delivery));
   }
-  // A peer closes an old runtime once both have moved on, which is no loss.
-  if (delivery.generation < std::min(peer.generation, latest)) return;
+  // A peer closes an old runtime once both have moved on, which is no loss. If it has really gone,
+  // the next Link says so, after the messages that it has sent there.
+  if (delivery.generation < peer.generation) return;
   if (!delivery.event) {
     ++peer.generation;
     return replay(node);
@@ -242,6 +243,16 @@ void Node::Inbox::send_now(NodeId to, const Header& header, Bytes body) {
   if (to == self()) return node_.send_to_self(header, node_.buffers_.copy(body));
   while (!node_.link()->send_now(to, header, body)) {
   }
+}
+
+// No Link reports a node that is forgotten. The role that calls this ignores the repeat.
+void Node::Inbox::forget(const Loss& loss) {
+  {
+    const ScopedLock lock(node_.mutex_);
+    if (node_.peers_.erase(loss.node) != 0) node_.post(loss);
+    node_.wake();
+  }
+  node_.forget(loss.node);
 }
 
 bool Node::Inbox::has_room(NodeId to) const {
