@@ -130,6 +130,9 @@ void bind_context(nb::module_& module) {
       "group_in",
       [](nb::handle capsule) { return PyGroup(content_of<const Group>(capsule, "plait.Group")); },
       nb::arg("capsule"));
+  module.def(
+      "capsule_of", [](const PyGroup& group) { return nb::capsule(&*group, "plait.Group"); },
+      nb::arg("group"), "It points into `group`, which must outlive it.");
   nb::class_<PyContext>(module, "Context", "The native half of plait.Context.")
       .def_static("open", open_context, any("rank"), any("size"), any("timeout"), any("broadcast"),
                   any("share") = nb::none(), any("join") = nb::none(),

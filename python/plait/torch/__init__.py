@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
     from torch.distributed import ProcessGroup
 
+    from plait._core import Group
     from plait.torch._compression import CompressionState, compress_hook
     from plait.torch._elastic import Elastic, ElasticEvent
     from plait.torch._embedding import Embedding, EmbeddingBag
@@ -113,9 +114,14 @@ def verify_calls() -> None:
 
 
 def process_group(
-    store: "Store", rank: int, size: int, timeout: "timedelta | None" = None
+    store: "Store | Group",
+    rank: int | None = None,
+    size: int | None = None,
+    timeout: "timedelta | None" = None,
 ) -> "ProcessGroup":
     """A Plait process group of the `size` processes that call this with the same store.
+
+    A plait.Group, such as job.worker_group, may stand for all three. Its members then call this.
 
     It needs no default group, and closes when its last reference is dropped. `timeout`, by default
     PyTorch's 30 minutes, bounds the wait for the other ranks and then each call.

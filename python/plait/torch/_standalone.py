@@ -1,25 +1,35 @@
-"""Process groups that are made from a store alone, and that PyTorch's tables do not list."""
+"""Process groups from a store or a plait.Group, which PyTorch's tables do not list."""
 
 import operator
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store, _DistributedBackendOptions
 from torch.distributed.constants import default_pg_timeout
 
+from plait import _core
 from plait._errors import ArgumentError
 from plait.torch._names import NAME
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
 
-def create(store: Store, rank: int, size: int, timeout: timedelta | None) -> dist.ProcessGroup:
+def create(
+    source: Store | _core.Group, rank: int | None, size: int | None, timeout: timedelta | None
+) -> dist.ProcessGroup:
     """Checks the arguments first, since loading the adapter may mean compiling it."""
     timeout = default_pg_timeout if timeout is None else timeout
-    rank, size = _integer("rank", rank), _integer("size", size)
+    store = source
+    if isinstance(store, _core.Group):
+        if (rank, size) != (None, None):
+            raise _refusal("a plait.Group has its own rank and size, so give none")
+        store, rank, size = dist.HashStore(), store.rank, store.size
     if not isinstance(store, Store):
-        raise _refusal(f"store must be a torch.distributed.Store, not {type(store).__name__}")
+        found = type(store).__name__
+        raise _refusal(f"store must be a torch.distributed.Store or a plait.Group, not {found}")
+    rank, size = _integer("rank", rank), _integer("size", size)
     if not 0 <= rank < size < 2**31:
         raise _refusal(f"there is no rank {rank} in a group of size {size}")
     if not isinstance(timeout, timedelta) or timeout < timedelta(milliseconds=1):
@@ -31,7 +41,9 @@ def create(store: Store, rank: int, size: int, timeout: timedelta | None) -> dis
     request = _DistributedBackendOptions()
     request.store, request.timeout = store, timeout
     request.group_rank, request.group_size = rank, size
-    backend = adapter.create(NAME, request, True)
+    backend = adapter.create(NAME, request, store is source)
+    if isinstance(source, _core.Group):
+        backend._connect_within(_core.capsule_of(source))
     group = dist.ProcessGroup(store, rank, size)
     for device in ("cpu", "cuda"):
         group._register_backend(torch.device(device), _CUSTOM, backend)
@@ -39,7 +51,7 @@ def create(store: Store, rank: int, size: int, timeout: timedelta | None) -> dis
     return group
 
 
-def _integer(name: str, value: int) -> int:
+def _integer(name: str, value: Any) -> int:
     try:
         return operator.index(value)
     except TypeError:

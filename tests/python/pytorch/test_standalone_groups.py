@@ -27,6 +27,23 @@ def assert_usable(group):
     assert x.tolist() == [group.size() * (group.size() + 1) / 2] * 3
 
 
+def test_a_plait_group_stands_for_the_store():
+    def main(_rank, _folder):
+        world = plait.init().world
+        if world.rank == 0:
+            return
+        members = world.subgroup([1, 2])
+        with pytest.raises(plait.ArgumentError, match="has its own rank and size"):
+            plait.torch.process_group(members, 0, 2)
+        group = plait.torch.process_group(members, timeout=TIMEOUT)
+        assert (group.rank(), group.size()) == (members.rank, 2)
+        assert_usable(group)
+        del group
+        members.barrier()
+
+    fork(3, main, launcher=True)
+
+
 def test_a_group_needs_no_default_group():
     def main(rank, folder):
         group = plait.torch.process_group(store_in(folder), rank, 2, TIMEOUT)
@@ -154,7 +171,7 @@ def test_a_missing_rank_is_named_and_the_store_serves_again():
 @pytest.mark.parametrize(
     ("wrong", "cause"),
     [
-        ({"store": "file://x"}, "store must be a torch.distributed.Store, not str"),
+        ({"store": "file://x"}, "store must be a torch.distributed.Store or a plait.Group, not str"),
         ({"rank": "0"}, "rank must be an integer, not '0'"),
         ({"size": 1.0}, "size must be an integer"),
         ({"rank": 1}, "no rank 1 in a group of size 1"),

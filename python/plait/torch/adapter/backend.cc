@@ -85,6 +85,11 @@ void Backend::connect() {
   attach(context, context->get().world());
 }
 
+void Backend::connect_within(const Group& group) {
+  const std::shared_ptr<SharedContext> context = SharedContext::within(group, timeout_);
+  attach(context, context->get().world());
+}
+
 Backend::Identity Backend::child_identity(const std::vector<Rank>& ranks,
                                           Milliseconds timeout) const {
   Identity child{identity_.backend_name, {}, timeout, identity_.store};

@@ -45,6 +45,8 @@ class Backend final : public c10d::Backend {
 
   // Opens a new context, whose ranks find each other through the store.
   void connect();
+  // Opens one of the members of `group` instead.
+  void connect_within(const Group& group);
   // Forms the backend of a group of `ranks`. Only those ranks call it.
   c10::intrusive_ptr<Backend> subgroup(const std::vector<Rank>& ranks, const std::string& name,
                                        Identity identity);

@@ -54,6 +54,10 @@ pybind11::object group_to_share(const Backend& backend) {
   return pybind11::capsule(group, "plait.Group");
 }
 
+void connect_within(Backend& backend, const pybind11::capsule& group) {
+  backend.connect_within(*group.get_pointer<const Group>());
+}
+
 // The ranks meet through `store`, or else through `broadcast`.
 void start_guard(const std::string& mode, Rank rank, int size, double timeout, c10d::Store* store,
                  std::function<std::string(const std::string&)> broadcast) {
@@ -89,6 +93,7 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
   pybind11::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "PlaitBackend")
       .def("_average_compressed", &average_compressed,
            pybind11::call_guard<pybind11::gil_scoped_release>())
+      .def("_connect_within", &connect_within)
       .def("_force_shrink", &Backend::force_shrink)
       .def("_failed_ranks", &Backend::failed_ranks)
       .def("_ranks_in_error", &Backend::ranks_in_error)

@@ -18,6 +18,15 @@ namespace {
 Mutex open_contexts_mutex;
 std::vector<std::weak_ptr<SharedContext>> open_contexts PLAIT_GUARDED_BY(open_contexts_mutex);
 
+std::shared_ptr<SharedContext> listed(Context opened) {
+  auto context = std::make_shared<SharedContext>(std::move(opened));
+  const ScopedLock lock(open_contexts_mutex);
+  std::erase_if(open_contexts,
+                [](const std::weak_ptr<SharedContext>& other) { return other.expired(); });
+  open_contexts.push_back(context);
+  return context;
+}
+
 }  // namespace
 
 // plait._core adds the open context to share with, if any. It also sets `call_site`, and replaces
@@ -36,13 +45,14 @@ std::shared_ptr<SharedContext> SharedContext::open(c10d::Store& store, Rank rank
   ContextOptions options = context_options(rank, size);
   options.timeout = timeout;
   options.store = key_value_store(store);
-  auto context =
-      translating(timeout, [&] { return std::make_shared<SharedContext>(Context(options)); });
-  const ScopedLock lock(open_contexts_mutex);
-  std::erase_if(open_contexts,
-                [](const std::weak_ptr<SharedContext>& other) { return other.expired(); });
-  open_contexts.push_back(context);
-  return context;
+  return listed(translating(timeout, [&] { return Context(options); }));
+}
+
+std::shared_ptr<SharedContext> SharedContext::within(const Group& group, Milliseconds timeout) {
+  const WithoutGil unlocked;
+  context_options(group.rank(), group.size());  // Lets plait._core check for this module's Ctrl-C.
+  const GroupOptions options{.name = group.name() + " for PyTorch", .timeout = timeout};
+  return listed(translating(timeout, [&] { return Context::within(group, options); }));
 }
 
 void SharedContext::close_all() {

@@ -23,6 +23,9 @@ class SharedContext {
   static std::shared_ptr<SharedContext> open(c10d::Store& store, Rank rank, int size,
                                              Milliseconds timeout);
 
+  // A context of the members of `group`, on its runtime. They all call it.
+  static std::shared_ptr<SharedContext> within(const Group& group, Milliseconds timeout);
+
   // Closes every SharedContext of the process. Must precede the interpreter's finalisation, during
   // which a callback that took the GIL would abort the process.
   static void close_all();
