@@ -45,9 +45,8 @@ def filled_tables(job: plait.ps.Job, rows: int) -> list[plait.ps.Table]:
 
 
 def wait_for_updates(tables: Sequence[plait.ps.Table]) -> None:
-    """A server may answer step() before it updates, but it cannot answer a pull."""
-    for table in tables:
-        table.pull(torch.arange(16))
+    """A server may answer step() before it updates, but ends all updates before it counts rows."""
+    len(tables[0])
 
 
 def collection(
