@@ -152,6 +152,7 @@ struct Message {
   NodeId from;
   Header header;
   Buffer body = {};
+  uint32_t generation = 0;  // Of the Link that has carried it.
 };
 
 // A node has ended, or counts as having ended.

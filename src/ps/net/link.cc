@@ -22,6 +22,11 @@ Link::Link(KeyedMailbox& mailbox, Options options)
   }
 }
 
+Link::Lane Link::lane_of(MessageType type) {
+  if (type == MessageType::request) return kRequests;
+  return type >= MessageType::entry && type <= MessageType::end_fill ? kLog : kOthers;
+}
+
 Link::~Link() { stop(); }
 
 void Link::start(Receiver& receiver) {
@@ -60,9 +65,12 @@ std::optional<ProcessId> Link::rank_of(NodeId node) const {
 
 Link::Peer& Link::peer(ProcessId rank) {
   if (const auto found = peers_.find(rank); found != peers_.end()) return found->second;
-  Peer added{{StreamSender<Outgoing>(options_.window_bytes), StreamSender<Outgoing>()}};
-  added.granted = options_.window_bytes;
-  return peers_.emplace(rank, std::move(added)).first->second;
+  Peer& added = peers_[rank];
+  for (const Lane lane : {kRequests, kLog}) {
+    added.lanes[lane].sender = StreamSender<Outgoing>(options_.window_bytes);
+    added.lanes[lane].granted = options_.window_bytes;
+  }
+  return added;
 }
 
 void Link::send_frame(ProcessId to, Frame frame, Urgency urgency, Bytes body) {
@@ -84,9 +92,8 @@ bool Link::send(NodeId to, Header header, const Buffer& body) {
     if (ending_) return false;
     if (!rank || receiver_ == nullptr || peer(*rank).forgotten) return true;
     header.body_bytes = body.size_bytes();
-    const Lane lane = header.type == MessageType::request ? kRequests : kOthers;
-    peer(*rank).senders[lane].push(header.body_bytes == 0 ? kPlaceholder : Bytes(body.bytes()),
-                                   {header, body});
+    peer(*rank).lanes[lane_of(header.type)].sender.push(
+        header.body_bytes == 0 ? kPlaceholder : Bytes(body.bytes()), {header, body});
     while (pump(*rank)) {
     }
     return true;
@@ -125,7 +132,7 @@ void Link::send_round(uint64_t round) {
 bool Link::pump(ProcessId to) {
   Peer& state = peer(to);
   bool progressed = false;
-  for (const Lane lane : {kOthers, kRequests}) {
+  for (const Lane lane : {kOthers, kLog, kRequests}) {
     const auto send_fragment = [&](Outgoing& message, Bytes bytes, Bytes /*coalesced*/) {
       const size_t frame_bytes = sizeof(FrameHead) + sizeof(Header) + bytes.size();
       if (!mailbox_.messenger().has_room(to, frame_bytes)) return false;
@@ -137,14 +144,15 @@ bool Link::pump(ProcessId to) {
       }
       return true;
     };
-    progressed |= state.senders[lane].pump(options_.fragmentation, send_fragment, [](Outgoing&) {});
+    progressed |=
+        state.lanes[lane].sender.pump(options_.fragmentation, send_fragment, [](Outgoing&) {});
   }
-  const StreamSender<Outgoing>& others = state.senders[kOthers];
-  const bool congested = others.pushed() - others.sent() > options_.congested_bytes;
+  const uint64_t queued = state.lanes[kOthers].queued_bytes() + state.lanes[kLog].queued_bytes();
+  const bool congested = queued > options_.congested_bytes;
   if (std::exchange(state.congested, congested) != congested) {
     receiver_->on_congestion(generation(), node_of(to), congested);
   }
-  if (!others.empty() || !state.senders[kRequests].empty()) {
+  if (queued + state.lanes[kRequests].queued_bytes() != 0) {
     sending_.insert(to);
   } else if (sending_.erase(to) != 0 && ending_) {
     send_frame(to, Frame::end, Urgency::urgent);
@@ -165,35 +173,36 @@ void Link::end() {
     if (std::exchange(ending_, true) || receiver_ == nullptr) return;
     for (const auto& [node, rank] : ranks_) {
       if (rank == mailbox_.messenger().rank() || peer(rank).forgotten) continue;
-      peer(rank).senders[kRequests].on_grant(UINT64_MAX);
+      for (Stream& lane : peer(rank).lanes) lane.sender.on_grant(UINT64_MAX);
       sending_.insert(rank);
     }
     has_ended_ = sending_.empty();
   });
 }
 
-void Link::release(NodeId node, size_t size_bytes) {
+void Link::release(NodeId node, Lane lane, size_t size_bytes) {
   const std::optional<ProcessId> rank = rank_of(node);
   loop().locked([&] {
     if (!rank || receiver_ == nullptr) return;
-    peer(*rank).released += size_bytes;
-    grant_if_due(*rank);
+    peer(*rank).lanes[lane].released += size_bytes;
+    grant_if_due(*rank, lane);
   });
 }
 
-// A request that has begun may always end, so one can be larger than the window.
-void Link::grant_if_due(ProcessId to) {
-  Peer& state = peer(to);
+// A message that has begun may always end, so one can be larger than the window.
+void Link::grant_if_due(ProcessId to, Lane lane) {
+  Stream& state = peer(to).lanes[lane];
   const uint64_t grant = std::max(state.released + options_.window_bytes, state.announced);
   if (state.announced <= state.granted && grant < state.granted + options_.window_bytes / 4) return;
   state.granted = grant;
-  send_frame(to, Frame::grant, Urgency::lazy, bytes_of(grant));
+  mailbox_.send(to, Urgency::lazy, bytes_of(FrameHead{options_.key, Frame::grant, lane}),
+                bytes_of(grant));
 }
 
 void Link::drop(ProcessId rank) {
   Peer& state = peer(rank);
   if (state.congested) receiver_->on_congestion(generation(), node_of(rank), false);
-  state = {{StreamSender<Outgoing>(), StreamSender<Outgoing>()}};
+  state = {};
   state.forgotten = true;
   sending_.erase(rank);
   if (ending_) has_ended_ = sending_.empty();
@@ -222,8 +231,8 @@ void Link::on_departures(std::span<const Rank> ranks) {
 // only the job, and not the loop, so it returns false.
 bool Link::begin_message(ProcessId sender, Lane lane, Reader& body) {
   const auto header = body.get<Header>();
-  Peer& state = peer(sender);
-  Reader::require(state.receivers[lane].empty());
+  Stream& state = peer(sender).lanes[lane];
+  Reader::require(state.receiver.empty() && lane == lane_of(header.type));
   Buffer buffer;
   try {
     buffer = buffers_.take(std::max<size_t>(header.body_bytes, kPlaceholder.size()));
@@ -232,11 +241,11 @@ bool Link::begin_message(ProcessId sender, Lane lane, Reader& body) {
     receiver_->on_out_of_memory(header.to);
     return false;
   }
-  state.receivers[lane].post(buffer.bytes(),
-                             {node_of(sender), header, buffer.slice(0, header.body_bytes)});
-  if (lane == kRequests) {
+  state.receiver.post(buffer.bytes(),
+                      {node_of(sender), header, buffer.slice(0, header.body_bytes)});
+  if (lane != kOthers) {
     state.announced += buffer.size_bytes();
-    grant_if_due(sender);
+    grant_if_due(sender, lane);
   }
   return true;
 }
@@ -254,7 +263,7 @@ void Link::on_message(ProcessId sender, MessageKind /*kind*/, Reader& body) {
       if (!begin_message(sender, lane, body)) return;
       [[fallthrough]];
     case Frame::more:
-      return state.receivers[lane].receive(body.rest(), [&](Message& message) {
+      return state.lanes[lane].receiver.receive(body.rest(), [&](Message& message) {
         receiver_->on_message(generation(), std::move(message));
       });
     case Frame::whole: {
@@ -262,7 +271,7 @@ void Link::on_message(ProcessId sender, MessageKind /*kind*/, Reader& body) {
       return receiver_->on_message(generation(), {node, header, buffers_.copy(body.rest())});
     }
     case Frame::grant:
-      return state.senders[kRequests].on_grant(body.get<uint64_t>());
+      return state.lanes[lane].sender.on_grant(body.get<uint64_t>());
     case Frame::end:
       return receiver_->on_end(generation(), node);
     case Frame::failure:

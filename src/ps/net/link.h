@@ -15,13 +15,17 @@ namespace plait::ps {
 // Carries a parameter-server job's messages, of any size, between the ranks of one runtime. When
 // the job grows it gets a new runtime and so a new Link, its next "generation".
 //
-// There are two streams to each peer. Requests wait for the receiver's window, so that they cannot
-// fill a slow server's memory. All else flows freely, since the requests bound it.
+// There are three streams, or "lanes", to each peer. Requests, and what a replica passes on to the
+// next, each wait for a window, so that they cannot fill a slow server's memory. All else flows
+// freely, since the requests bound it.
 //
 // The event loop's lock guards it. The public methods take that lock themselves, unless they say
 // otherwise.
 class Link final : private GroupMailbox, private Loop::Pollable {
  public:
+  enum Lane : uint8_t { kRequests, kLog, kOthers, kLanes };
+  static Lane lane_of(MessageType type);
+
   // Called under the loop's lock.
   class Receiver {
    public:
@@ -74,7 +78,7 @@ class Link final : private GroupMailbox, private Loop::Pollable {
   void send_failure(const Failure& failure);
   void send_round(uint64_t round);
   // Widens that node's window.
-  void release(NodeId node, size_t size_bytes);
+  void release(NodeId node, Lane lane, size_t size_bytes);
   size_t release_bytes() const { return options_.window_bytes / 8; }
   void forget(NodeId node);
   // Sends what is queued, and then tells every node that no more will come.
@@ -96,7 +100,6 @@ class Link final : private GroupMailbox, private Loop::Pollable {
   };
 
  private:
-  enum Lane : uint8_t { kRequests, kOthers, kLanes };
   enum class Frame : uint8_t { first, more, whole, grant, end, failure, round, leave };
   struct FrameHead {
     uint64_t key;
@@ -109,13 +112,18 @@ class Link final : private GroupMailbox, private Loop::Pollable {
     Buffer body;
     bool started = false;
   };
-  struct Peer {
-    std::array<StreamSender<Outgoing>, kLanes> senders;
-    std::array<StreamReceiver<Message>, kLanes> receivers = {StreamReceiver<Message>(),
-                                                             StreamReceiver<Message>()};
-    // Positions in its stream of requests: what the server has finished with, the end of the latest
-    // request, and the latest grant.
+  // One lane, in both directions.
+  struct Stream {
+    StreamSender<Outgoing> sender = StreamSender<Outgoing>();
+    StreamReceiver<Message> receiver = StreamReceiver<Message>();
+    // Positions in what is received: what the server has finished with, the end of the latest
+    // message, and the latest grant.
     uint64_t released = 0, announced = 0, granted = 0;
+
+    uint64_t queued_bytes() const { return sender.pushed() - sender.sent(); }
+  };
+  struct Peer {
+    std::array<Stream, kLanes> lanes;
     bool congested = false;
     bool forgotten = false;
   };
@@ -131,7 +139,7 @@ class Link final : private GroupMailbox, private Loop::Pollable {
   void broadcast(Frame frame, Bytes body);
   bool pump(ProcessId to);
   bool begin_message(ProcessId sender, Lane lane, Reader& body);
-  void grant_if_due(ProcessId to);
+  void grant_if_due(ProcessId to, Lane lane);
   void drop(ProcessId rank);
 
   const Options options_;  // First, so that its owner is released last.

@@ -30,9 +30,9 @@ class Network {
   virtual void send_now(NodeId to, const Header& header, Bytes body = {}) = 0;
   // False while much is queued for that node, not counting requests.
   virtual bool has_room(NodeId to) const = 0;
-  // A server has finished with a request of that size. A worker's requests leave only while few of
-  // its earlier ones are waiting at the server.
-  virtual void release(NodeId worker, size_t body_bytes) = 0;
+  // A server has finished with a request, or with a message from the replica before it. Those leave
+  // only while few earlier ones of their kind are waiting at the server.
+  virtual void release(const Message& message) = 0;
 
   // Drops what is queued for that node, and all that it sends from now on. The other role of
   // this node gets the Loss, if it has not had one.

@@ -147,6 +147,7 @@ void Node::deliver(NodeId node, Delivery delivery) {
 void Node::on_message(uint32_t generation, Message message) {
   const ScopedLock lock(mutex_);
   const NodeId from = message.from;
+  message.generation = generation;
   deliver(from, {generation, std::move(message)});
   if (generation != links_.back()->generation()) wake();
 }
@@ -261,13 +262,15 @@ bool Node::Inbox::has_room(NodeId to) const {
   return found == node_.congested_.end() || found->first != to;
 }
 
-// Requests of an earlier generation widen the new window too, by at most what a worker may have
-// without a reply.
-void Node::Inbox::release(NodeId worker, size_t body_bytes) {
-  if (worker == self()) return;
-  size_t& size_bytes = unreleased_[worker] += std::max<size_t>(body_bytes, 1);
+// An earlier generation's messages have no window any more, and must not widen the new one.
+void Node::Inbox::release(const Message& message) {
   const std::shared_ptr<Link> link = node_.link();
-  if (size_bytes >= link->release_bytes()) link->release(worker, std::exchange(size_bytes, 0));
+  if (message.from == self() || message.generation != link->generation()) return;
+  const Link::Lane lane = Link::lane_of(message.header.type);
+  size_t& size_bytes = unreleased_[{message.from, lane}];
+  size_bytes += std::max<size_t>(message.body.size_bytes(), 1);
+  if (size_bytes < link->release_bytes()) return;
+  link->release(message.from, lane, std::exchange(size_bytes, 0));
 }
 
 Failure Node::Inbox::blame(NodeId node, std::string_view what) const {

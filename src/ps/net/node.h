@@ -62,7 +62,7 @@ class Node final : private Link::Receiver {
     void send(NodeId to, const Header& header, const Buffer& body) override;
     void send_now(NodeId to, const Header& header, Bytes body) override;
     bool has_room(NodeId to) const override;
-    void release(NodeId worker, size_t body_bytes) override;
+    void release(const Message& message) override;
     void forget(const Loss& loss) override;
     Failure blame(NodeId node, std::string_view what) const override;
     void fail(const Failure& failure) override { node_.fail(failure); }
@@ -75,7 +75,8 @@ class Node final : private Link::Receiver {
 
    private:
     Node& node_;
-    std::map<NodeId, size_t> unreleased_;  // Too little to be worth the loop's lock yet.
+    // Bytes that are too few to be worth the loop's lock yet.
+    std::map<std::pair<NodeId, Link::Lane>, size_t> unreleased_;
   };
 
   // What a Link has delivered. Nothing stands for the peer's end of that generation.

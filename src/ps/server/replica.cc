@@ -161,7 +161,7 @@ bool Replica::take_requests() {
     }
     if (!map_memory(entry)) continue;  // The worker has died, and its Loss will come.
     if (!is_repeat || has_reply(entry.header.request.command)) run(entry);
-    context_.network.release(request.from, request.body.size_bytes());
+    context_.network.release(request);
     queue.pop_front();
     progressed = true;
   }
@@ -169,9 +169,11 @@ bool Replica::take_requests() {
 }
 
 bool Replica::take_from_previous() {
-  if (from_previous_.empty()) return false;
+  // The workers do not wait for a replica that is being filled, so nothing else bounds its queue.
+  if (from_previous_.empty() || (fill_ && !context_.network.has_room(next_))) return false;
   const Message message = std::move(from_previous_.front());
   from_previous_.pop_front();
+  context_.network.release(message);
   const Header& header = message.header;
   if (header.type == MessageType::begin_fill || header.type == MessageType::end_fill) {
     restore(message);
