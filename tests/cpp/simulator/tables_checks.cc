@@ -33,7 +33,7 @@ class Loopback final : public ps::Network, public ps::SharedMemory {
   }
   void send_now(ps::NodeId /*to*/, const ps::Header& /*header*/, Bytes /*body*/) override {}
   bool has_room(ps::NodeId /*to*/) const override { return true; }
-  void release(ps::NodeId /*worker*/, size_t /*body_bytes*/) override {}
+  void release(const ps::Message& /*message*/) override {}
   void forget(const ps::Loss& /*loss*/) override {}
   Failure blame(ps::NodeId /*node*/, std::string_view /*what*/) const override { return {}; }
   void fail(const Failure& /*failure*/) override {}

@@ -100,7 +100,7 @@ class Member final : private ps::SharedMemory {
     void send(ps::NodeId to, const ps::Header& header, const Buffer& body) override;
     void send_now(ps::NodeId to, const ps::Header& header, Bytes body) override;
     bool has_room(ps::NodeId to) const override;
-    void release(ps::NodeId worker, size_t bytes) override { network_.release(worker, bytes); }
+    void release(const ps::Message& message) override { network_.release(message); }
     void forget(const ps::Loss& loss) override;
     Failure blame(ps::NodeId node, std::string_view what) const override {
       return network_.blame(node, what);
