@@ -7,8 +7,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <new>
 
 #include "base/arithmetic.h"
+#include "plait/mutex.h"
 
 namespace plait::ps {
 namespace {
@@ -79,6 +81,17 @@ void SharedBatches::reclaim() {
     lent_bytes -= rows.size_bytes();
     return true;
   });
+}
+
+void SharedBatches::abandon() noexcept {
+  struct Abandoned {
+    Mutex mutex;
+    std::list<Buffer> buffers PLAIT_GUARDED_BY(mutex);
+  };
+  static auto* const abandoned = new (std::nothrow) Abandoned;  // Never destroyed.
+  if (abandoned == nullptr) return;
+  const ScopedLock lock(abandoned->mutex);
+  abandoned->buffers.splice(abandoned->buffers.end(), lent_);
 }
 
 std::optional<Buffer> borrow_push(SharedMemory& memory, NodeId worker, const Header& push,

@@ -40,6 +40,9 @@ class SharedBatches {
   void retire_buffers();
   // Frees the buffers that servers have returned.
   void reclaim();
+  // Keeps the lent buffers until the process ends. For a worker that leaves a job which goes on:
+  // freed memory loses its contents, also for a server that has mapped it.
+  void abandon() noexcept;
   // The bytes of pushes that have been sent from shared memory, and not reclaimed.
   size_t lent_bytes = 0;
 

@@ -22,6 +22,20 @@ Requests::Requests(Network& network, SharedMemory& memory, std::shared_ptr<const
       worker_(peers_.map().worker_index(network.self()).value_or(0)),
       queues_(peers_.map().partitions()) {}
 
+// If the job can go on without this worker, its servers may still read the pushes that it has lent.
+Requests::~Requests() {
+  if (has_said_goodbye_ || peers_.policy().min_workers >= peers_.map().workers.size()) return;
+  try {
+    for (const Queue& queue : queues_) {
+      for (const std::shared_ptr<Exchange>& exchange : queue.uncovered) {
+        if (exchange->body.shared) batches_.keep_while_lent(exchange->body.rows);
+      }
+    }
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it keeps those that it can.
+  }
+  batches_.abandon();
+}
+
 bool Requests::has_room(size_t size_bytes) const {
   return uncovered_requests_ == 0 || (uncovered_bytes_ + size_bytes <= tuning_.max_sent_bytes &&
                                       uncovered_requests_ < tuning_.max_sent_requests);
@@ -62,6 +76,7 @@ void Requests::transmit(Exchange& exchange) {
 }
 
 void Requests::say_goodbye() {
+  has_said_goodbye_ = true;
   for (const NodeId server : peers_.map().servers) {
     if (!peers_.is_lost(server)) network_.send_now(server, {MessageType::goodbye, Role::server});
   }

@@ -47,6 +47,7 @@ class Requests {
   // Borrows `network`, `memory` and `buffers`.
   Requests(Network& network, SharedMemory& memory, std::shared_ptr<const ShardMap> map,
            const BufferPool& buffers, const ClientTuning& tuning);
+  ~Requests();
 
   const Peers& peers() const { return peers_; }
   SharedBatches& batches() { return batches_; }
@@ -107,6 +108,7 @@ class Requests {
   size_t uncovered_bytes_ = 0;
   size_t uncovered_requests_ = 0;
   uint64_t failovers_ = 0;
+  bool has_said_goodbye_ = false;
   std::map<NodeId, Liveness> liveness_;
 };
 
