@@ -183,10 +183,7 @@ void Member::take_turn() {
     }
   } catch (const Error& error) {
     has_thrown = true;
-    if (node_->failure() == nullptr && is_alive()) {
-      stage_.problems.push_back(str_format("rank {} throws: {}", rank_.rank(), error.what()));
-      node_->fail(Failure::from(error));
-    }
+    node_->fail_here(Failure::from(error));  // Unless it has failed already.
   }
   if (!is_alive()) return;
   const bool serves = server_ && !server_->is_done();

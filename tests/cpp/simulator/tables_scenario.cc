@@ -324,7 +324,8 @@ void Scenario::on_failure(Member& member, const Failure& failure) {
   const auto any = [&](auto condition) { return std::ranges::any_of(members_, condition); };
   history_ += str_format("; rank {} fails: {}", member.rank().rank(), failure.text);
   // A newcomer is silent for as long as it waits for a frozen member. A frozen rank may wake after
-  // the job's end, and then sees only that the workers have left.
+  // the job's end, and then sees only that the workers have left. It may also read a push whose
+  // memory has been freed since.
   const bool has_frozen = any([](Member& each) { return each.was_frozen; });
   const bool was_silent =
       member.was_frozen || (has_frozen && latest_.map->is_replacement(member.id()));
