@@ -66,6 +66,7 @@ class Scenario final : public Stage {
   void welcome_newcomers();
 
   bool is_split();
+  void check_all();
   void check_end(Checks& checks);
   void check_replicas(Checks& checks, size_t partition);
 
@@ -223,7 +224,8 @@ void Scenario::cut(Member& victim) {
       first_cut_host_ = first_cut_host_.value_or(host);
     }
   }
-  if (!was_cut_ || script.split_in || script.policy.min_workers == script.workers.size()) return;
+  const bool needs_all = script.is_sync() && script.policy.min_workers == script.workers.size();
+  if (!was_cut_ || script.split_in || needs_all) return;
   script.split_in = std::ranges::min(script.workers, {}, &WorkerPlan::round).round;
 }
 
@@ -345,6 +347,8 @@ void Scenario::on_failure(Member& member, const Failure& failure) {
     ++counts["errors for lost rows"];
     is_true |= !has_all_copies();
   } else {
+    // In a job that has failed, a server may read a worker's freed memory before it hears why.
+    if (has_failed_ && says("malformed message")) return;
     is_true = false;
   }
   has_failed_ = true;
@@ -408,16 +412,32 @@ void Scenario::check_end(Checks& checks) {
     return each.has_closed && each.round == rounds;
   };
   if (std::ranges::none_of(script.workers, has_finished)) return;
-  if (is_split()) {
-    if (hides_exits_) problems.emplace_back("both sides of a cut have finished");
-    ++counts["sides that went on after the other had ended"];
-    return;
-  }
   ++counts[checks.is_exact() ? "jobs compared with the reference" : "jobs checked by the ledger"];
   if (was_cut_) ++counts["jobs that outlived a cut"];
   for (size_t partition = 0; partition < script.server_nodes.size(); ++partition) {
     check_replicas(checks, partition);
   }
+}
+
+// A side that sees the other end takes that for deaths, and may go on with rows of its own.
+void Scenario::check_all() {
+  bool loads_later_save = false;
+  for (size_t round = 0; round < script.rounds.size(); ++round) {
+    for (const std::optional<Result>& result : script.rounds[round].results) {
+      loads_later_save |=
+          script.rounds[round].end == Round::End::load && result && result->value > round;
+    }
+  }
+  if (is_split() || loads_later_save) {
+    if (hides_exits_) problems.emplace_back("both sides of a cut have gone on");
+    ++counts["sides that went on after the other had ended"];
+    return;
+  }
+  Checks checks(script, problems);
+  check_end(checks);
+  Disk last = disk.after_power_loss();
+  if (checks.check_folder(last, acknowledged_save)) ++counts["loads after a power loss"];
+  if (image_) checks.check_folder(image_->first, image_->second);
 }
 
 Outcome Scenario::run() {
@@ -434,11 +454,7 @@ Outcome Scenario::run() {
       problems.push_back(text);
     }
     for (const std::string& text : job.network().violations()) problems.push_back(text);
-    Checks checks(script, problems);
-    check_end(checks);
-    Disk last = disk.after_power_loss();
-    if (checks.check_folder(last, acknowledged_save)) ++counts["loads after a power loss"];
-    if (image_) checks.check_folder(image_->first, image_->second);
+    check_all();
   } catch (const std::exception& error) {
     problems.emplace_back(error.what());
   }

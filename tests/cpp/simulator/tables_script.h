@@ -125,7 +125,7 @@ struct Script {
   std::vector<TablePlan> tables;
   std::vector<Round> rounds;  // The last ends with a barrier.
   std::vector<WorkerPlan> workers;
-  // Where workers may be left out: the round of the slowest when the network was first cut.
+  // Where a worker can go on without another: the slowest's round when the network was first cut.
   std::optional<size_t> split_in;
 
  private:

@@ -239,6 +239,7 @@ Task Worker::join(Round& round) {
   ps::Client::Lead leads;
   if (round.end != barrier) leads = [&] { return lead(round); };
   if (round.end == evict || round.end == load) client_.invalidate_prefetches();
+  const uint64_t failed_calls = stage_.disk.failed_calls;
   Result result;
   for (bool again = true; again;) {
     result = {};
@@ -255,6 +256,10 @@ Task Worker::join(Round& round) {
     if (again) stage_.disk.mend();
     if (again && round.saves()) has_base_ = false;
   }
+  // The manifest may be newer than the servers' checkpoint: a save that is repeated may have failed
+  // after its commit, or the other side of a split may have saved.
+  if (round.saves() && (stage_.disk.failed_calls != failed_calls || script_.split_in))
+    has_base_ = false;
   acknowledge(own_.round);
   round.results[index_] = result;
   if (round.saves() || round.end == load) {
