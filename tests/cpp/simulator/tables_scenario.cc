@@ -362,6 +362,9 @@ void Scenario::check_replicas(Checks& checks, size_t partition) {
   for (Member& member : members_) {
     ps::StateMachine* const state = member.replica(partition);
     if (member.state() != Member::State::done || state == nullptr) continue;
+    // A server that was cut off, and then saw the others end, ends too with the rows that it had.
+    const auto has_given_it_up = [&](Member& other) { return other.has_given_up(member.id()); };
+    if (!hides_exits_ && std::ranges::any_of(members_, has_given_it_up)) continue;
     const std::string who = str_format("partition {} on rank {}", partition, member.rank().rank());
     state->apply_all_deferred();
     const Contents contents = Contents::of(script, state->store());
