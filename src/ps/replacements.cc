@@ -187,6 +187,7 @@ void Replacements::run_round() {
 // A grown world has the old group's members in their order, and then the newcomers.
 void Replacements::move_to(const Group& world, std::vector<NodeId> members) {
   std::vector<uint64_t> hosts;
+  hosts.reserve(world.size());
   for (Rank rank = 0; rank < world.size(); ++rank) hosts.push_back(process_of(world, rank).host_id);
   welcome_.members = members.size();
   welcome_.map = welcome_.map.grown(members, hosts);

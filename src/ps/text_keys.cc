@@ -1,9 +1,9 @@
 // Turns texts into keys with XXH64, so that programs in other languages can compute the same keys.
 // Users' checkpoints hold its results, so it must never change. No state.
 
+#include <algorithm>
 #include <array>
 #include <bit>
-#include <cstring>
 
 #include "plait/ps.h"
 
@@ -22,7 +22,7 @@ template <typename Word>
 uint64_t take_word(std::string_view& text) {
   static_assert(std::endian::native == std::endian::little);
   Word word = 0;
-  std::memcpy(&word, text.data(), sizeof(word));
+  std::copy_n(text.begin(), sizeof(word), reinterpret_cast<char*>(&word));
   text.remove_prefix(sizeof(word));
   return word;
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store, _DistributedBackendOptions
+from torch._C._distributed_c10d import HashStore, Store, _DistributedBackendOptions
 from torch.distributed.constants import default_pg_timeout
 
 from plait import _core
@@ -22,10 +22,10 @@ def create(
     """Checks the arguments first, since loading the adapter may mean compiling it."""
     timeout = default_pg_timeout if timeout is None else timeout
     store = source
-    if isinstance(store, _core.Group):
+    if isinstance(source, _core.Group):
         if (rank, size) != (None, None):
             raise _refusal("a plait.Group has its own rank and size, so give none")
-        store, rank, size = dist.HashStore(), store.rank, store.size
+        store, rank, size = HashStore(), source.rank, source.size
     if not isinstance(store, Store):
         found = type(store).__name__
         raise _refusal(f"store must be a torch.distributed.Store or a plait.Group, not {found}")

@@ -9,7 +9,8 @@
 
 namespace plait::ps {
 
-// Replaces `path` atomically, and removes the drafts of earlier exports to it. Throws if a server is lost meanwhile.
+// Replaces `path` atomically, and removes the drafts of earlier exports to it. Throws if a server
+// is lost meanwhile.
 Coroutine<Reply> export_table(Client& client, const TableState& table, Path path,
                               const Progress& progress);
 // Checks the whole file before it changes a row.

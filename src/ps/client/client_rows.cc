@@ -213,6 +213,7 @@ Task Client::collect(Transfer& pull, std::function<void(const Piece&)> take) {
 // For each batch, a byte for each distinct key: whether its row may have changed since the pull.
 Coroutine<std::vector<std::vector<std::byte>>> Client::find_changed(const Transfer& pull) {
   std::vector<std::vector<std::byte>> changed;
+  changed.reserve(pull.batches.size());
   for (const TableBatch& batch : pull.batches) {
     changed.emplace_back(batch.keys->distinct.size(), std::byte{1});
   }

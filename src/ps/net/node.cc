@@ -10,7 +10,7 @@
 
 namespace plait::ps {
 
-Node::Node(NodeId self, std::shared_ptr<const ShardMap> map, std::shared_ptr<Link> link,
+Node::Node(NodeId self, std::shared_ptr<const ShardMap> map, const std::shared_ptr<Link>& link,
            std::function<void(const Failure&)> fail_all)
     : self_(self), fail_all_(std::move(fail_all)), links_{link}, map_(std::move(map)) {
   worker_.is_open = map_->worker_index(self).has_value();

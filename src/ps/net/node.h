@@ -22,7 +22,7 @@ namespace plait::ps {
 class Node final : private Link::Receiver {
  public:
   // Starts `link`. If `fail_all` is set, it stands in for the Node's own way to spread a failure.
-  Node(NodeId self, std::shared_ptr<const ShardMap> map, std::shared_ptr<Link> link,
+  Node(NodeId self, std::shared_ptr<const ShardMap> map, const std::shared_ptr<Link>& link,
        std::function<void(const Failure&)> fail_all = nullptr);
   ~Node() override { stop(); }
 

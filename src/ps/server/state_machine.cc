@@ -249,7 +249,8 @@ void StateMachine::pull(Worker& worker, const Entry& entry, bool is_repeat) {
     size_t size_bytes = 0;
     do {
       size_bytes += parts[end].weights_bytes(store_.shard(parts[end].table).spec().shape.dim);
-    } while (parts[end++].ends_message == 0 && end < parts.size());
+      ++end;
+    } while (parts[end - 1].ends_message == 0 && end < parts.size());
     Buffer rows;
     if (entry.destination) {
       Reader::require(offset + size_bytes <= entry.destination->size_bytes());

@@ -171,7 +171,10 @@ def test_a_missing_rank_is_named_and_the_store_serves_again():
 @pytest.mark.parametrize(
     ("wrong", "cause"),
     [
-        ({"store": "file://x"}, "store must be a torch.distributed.Store or a plait.Group, not str"),
+        (
+            {"store": "file://x"},
+            "store must be a torch.distributed.Store or a plait.Group, not str",
+        ),
         ({"rank": "0"}, "rank must be an integer, not '0'"),
         ({"size": 1.0}, "size must be an integer"),
         ({"rank": 1}, "no rank 1 in a group of size 1"),
