@@ -56,6 +56,7 @@ class _Rank:
     first_failure: _Failure | None = None  # Of those.
     restart: _Restart | None = None
     stopped_s: float = 0  # For how long it has been seen stopped, since the job finished.
+    outlived: set[int] = field(default_factory=set)  # Ranks that failed while it was stopped.
     dismissed: bool = False  # Killed because the job has finished.
     # Its latest run that failed in the job, and the pid under which the job knew that.
     last_failure: tuple[Exit, int] | None = None
@@ -130,6 +131,8 @@ class Restarter:
             rank.last_failure = ended, members[0]
         if self._phase is _Phase.RUNNING and ended.returncode != 0:
             self._on_failure(rank, ended)
+            if ended.status not in _KILLED:
+                self._end_abandoned(ended.rank)
         elif self._phase is _Phase.RUNNING:
             self._review_at = time.monotonic()
             self._end_restarts(_Phase.FINISHED)
@@ -196,6 +199,18 @@ class Restarter:
         rank.restart = _Restart(ended.pid, died_at=now, start_at=now + delay_s, look_at=now)
         if self._policy.announce:
             self._output.note(f"{ended}; restarting it" + f" in {delay_s:g} s" * (delay_s > 0))
+
+    def _end_abandoned(self, failed: int) -> None:
+        """Kills a stopped rank once all others have failed, since no new job starts beside it."""
+        tree = ProcessTree(self._reaper.pid)
+        for rank in self._ranks:
+            member = set(rank.members.read()[:1]) if rank.started_at is not None else set()
+            rank.outlived = rank.outlived | {failed} if member & tree.stopped else set()
+            if self._phase is _Phase.RUNNING and 0 < len(rank.outlived) == len(self._ranks) - 1:
+                self._reaper.signal_groups(signal.SIGKILL, only=rank.plan.rank)
+                self._output.note(
+                    f"ending rank {rank.plan.rank}, which is stopped while all others have failed"
+                )
 
     def _give_up(self, rank: _Rank) -> None:
         if not self._exhausted:

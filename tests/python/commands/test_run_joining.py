@@ -28,6 +28,23 @@ GROWING = """
 """
 
 
+def test_a_stopped_member_is_killed_once_all_others_have_failed(script, capfd):
+    program = script(f"""{GROWING}
+    world = plait.init().world
+    world.barrier()
+    if COUNT == 0 and RANK == 1:
+        write_pid("stopped")
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif COUNT == 0:
+        stat = f"/proc/{{read_pid('stopped')}}/stat"
+        while open(stat).read().rpartition(")")[2].split()[0] != "T":
+            time.sleep(0.005)
+        os._exit(3)
+    """)
+    assert run_ranks([program], 2, restart=True) == 0
+    assert "ending rank 1, which is stopped while all others have failed" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("tcp", [False, True])
 def test_a_replacement_of_rank_0_joins_and_is_waited_for(script, capfd, tcp):
     """It outlasts a replacement that waits to join, and one that has not even asked."""
