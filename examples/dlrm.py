@@ -53,7 +53,7 @@ def read_samples(path: Path, limit: int | None) -> Samples:
         if not limit and (bad := table.execute(rejects).fetchone()):
             sys.exit(f"cannot read {path}: line {bad[0]}: {bad[1]}")
     except duckdb.Error as error:
-        sys.exit(f"cannot read {path} as 40 columns: {str(error).splitlines()[0]}")
+        sys.exit(f"cannot read {path} as 40 columns of UTF-8 text: {str(error).splitlines()[0]}")
     if not parts:
         sys.exit(f"{path} has no samples")
     samples = Samples(
@@ -130,6 +130,8 @@ def train(job: plait.ps.Job, args: argparse.Namespace) -> None:
         sys.exit(
             f"a batch has fewer samples than the job has workers; there are {len(labels)} in all"
         )
+    if labels[cut:].min() == labels[cut:].max():
+        sys.exit("the last tenth of the samples is held out, but has only one label; shuffle them")
     steps = args.epochs * batches
 
     def own_samples(step: int) -> slice:

@@ -113,6 +113,8 @@ def find_columns(
 def find_table(top: list[Cells], choices: Choices) -> tuple[int, bool]:
     """The table's first row, below any titles and comments, and whether that is a header."""
     wordy = [all(parse_rating(cell) is None for cell in cells) for cells in top]
+    if top and top[0] in (["0", "1", "2"], ["", "0", "1", "2"]):  # As pandas heads bare columns.
+        wordy[0] = True
     for at, cells in reversed(list(enumerate(top))):
         found = [places_of(role, cells, choices.get(role)) for role in HEADINGS]
         if wordy[at] and all(found) and len(set().union(*found)) >= 3:
@@ -152,6 +154,10 @@ def parse_ratings(table: Iterator[Cells], choices: Choices) -> Ratings:
         raise BadFileError(f"it has {len(ratings)} ratings, and {MIN_RATINGS} are the least")
     if min(ratings) > MAX_RATING and not choices.get("rating"):
         raise BadFileError(f"{description}, but the ratings look like times; give --rating")
+    if len(set(users)) == len(users) and not choices.get("user"):
+        raise BadFileError(
+            f"{description}, but no user comes twice, as in row numbers; give --user"
+        )
     # Tables take any int64, so ids need no dictionary.
     keys = (torch.as_tensor(plait.ps.hash_keys(ids)) for ids in (users, items))
     return Ratings(*keys, torch.frombuffer(ratings, dtype=torch.float32), description)
@@ -163,7 +169,7 @@ def read_ratings(path: Path, encoding: str, separator: str | None, choices: Choi
         table = clevercsv.stream_table(path, dialect, encoding, num_chars=20_000)
         return parse_ratings(table, choices)
     except UnicodeError as error:
-        sys.exit(f"cannot read {path}: {error}; name its encoding with --encoding")
+        sys.exit(f"cannot read {path}: {error}; unpack it, or name its encoding with --encoding")
     except clevercsv.exceptions.NoDetectionResult:
         sys.exit(f"cannot read {path}: its separator is unclear; give --separator")
     except (OSError, LookupError, ValueError, clevercsv.Error, BadFileError) as error:

@@ -115,6 +115,10 @@ def test_options_name_the_columns_and_the_encoding(read_ratings):
         read_ratings(text, user="whom", item="2", rating="4")
 
 
+def test_the_numbers_with_which_pandas_heads_columns_are_no_rating(read_ratings):
+    assert read_ratings("0,1,2\n" + "7,8,3\n" * 12).values.tolist() == [3] * 12
+
+
 def test_quotes_that_start_far_down_need_the_separator(read_ratings):
     text = "1,2,3\n" * 5000 + '1,"a,b",4\n'
     with pytest.raises(SystemExit, match=r"row 5001 has 4 cells.*give --separator"):
@@ -137,6 +141,7 @@ def test_quotes_that_start_far_down_need_the_separator(read_ratings):
         (b"user_id,item_id,timestamp\n1,2,3\n", "no column holds the rating"),
         (b"user_age,user_name,item,rating\n", "several columns could hold the user"),
         (b"1,2,978300760\n" * 12, "the ratings look like times"),
+        (b"id,u,i,r\n" + b"".join(b"%d,1,2,3\n" % n for n in range(12)), "no user comes twice"),
         (b"1::m:2::3\n" * 12, "an id holds a part of the separator"),
         (b"caf\xe9,2,3\n", "--encoding"),
     ],
