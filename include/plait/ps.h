@@ -259,6 +259,8 @@ class PLAIT_API Job {
   std::vector<double> gradient_norms(std::span<const Table> tables) const;
   // For a worker: the fewest complete copies that any row has now.
   int copies() const;
+  // For a worker: the indices of those that have neither closed nor been left out, ascending.
+  std::vector<int> open_workers() const;
   // This worker's steps, counted on from those of the checkpoint that it loaded last.
   uint64_t steps() const;
 

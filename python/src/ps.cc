@@ -144,6 +144,8 @@ void bind_ps(nb::module_& module) {
            nb::arg("dtype"))
       .def("roles", roles)
       .def("is_replacement", [](const PyJob& self) { return self->is_replacement(); })
+      .def(
+          "open_workers", [](const PyJob& self) { return self->open_workers(); }, ReleaseGil())
       .def("gradient_norms", gradient_norms)
       .def(
           "copies", [](const PyJob& self) { return self->copies(); }, ReleaseGil())

@@ -281,6 +281,13 @@ int Job::copies() const {
   return static_cast<int>(std::ranges::min_element(replies, {}, &Reply::value)->value);
 }
 
+std::vector<int> Job::open_workers() const {
+  const Reply reply = core_->run("open_workers()", [](Client& client) {
+    return client.request_one(/*partition=*/0, {Command::workers});
+  });
+  return Reader(reply.body).get_list<int32_t>();
+}
+
 void Job::save(const Path& path, const SaveOptions& options) const {
   core_->run("save", [&](Client& client) {
     return run_on_path(

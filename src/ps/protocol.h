@@ -42,10 +42,11 @@ enum class Command : uint32_t {
 
   // The body has `count` Parts, and then their keys. `rows` messages come back, and then the reply.
   pull,
-  assign,  // Like push, with weights.
-  step,    // Ends the worker's training step. The reply acknowledges it.
-  close,   // The worker's last request.
-  flush,   // Does nothing. The reply's value is the number of complete replicas.
+  assign,   // Like push, with weights.
+  step,     // Ends the worker's training step. The reply acknowledges it.
+  close,    // The worker's last request.
+  flush,    // Does nothing. The reply's value is the number of complete replicas.
+  workers,  // Replies with a list of the open workers.
   // The body lists tables. Replies with a double for each: the squared norm of its next update.
   measure,
   // Like pull. Replies with a byte for each key: whether it changed since step `value`.

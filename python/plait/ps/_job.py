@@ -168,6 +168,10 @@ class Job:
                 raise ArgumentError(f"plait: gradient_norms takes tables, not {table!r}")
         return self._native.gradient_norms([table._native for table in tables])
 
+    def open_workers(self) -> list[int]:
+        """Asks the servers for the indices of the workers that have not closed or been left out."""
+        return self._native.open_workers()
+
     def copies(self) -> int:
         """Asks the servers for the fewest complete copies that any row has now. For workers."""
         return self._native.copies()

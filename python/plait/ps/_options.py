@@ -100,7 +100,10 @@ def flatten(name: str, option: Any, kinds: tuple[type, ...]) -> tuple[int, list[
     index = next((i for i, kind in enumerate(kinds) if isinstance(option, kind)), None)
     if index is None:
         names = ", ".join(kind.__name__ for kind in kinds)
-        raise ArgumentError(f"plait: {name} must be one of plait.ps's {names}, not {option!r}")
+        advice = f"; call it, as in {option.__name__}()" if any(option is k for k in kinds) else ""
+        raise ArgumentError(
+            f"plait: {name} must be one of plait.ps's {names}, not {option!r}{advice}"
+        )
     numbers = []
     for field in fields(kinds[index]):
         value = getattr(option, field.name)

@@ -153,7 +153,7 @@ def _read_feature(name: str, value: Any) -> tuple[Tensor, Tensor, Tensor | None]
 
 def _read_keyed(names: list[str], keyed: Any) -> Bags:
     """Reads an object with the methods of TorchRec's KeyedJaggedTensor."""
-    keys, values = _ask(keyed, "keys"), _ask(keyed, "values")
+    keys = _ask(keyed, "keys")
     # TorchRec's offsets() would compute them with an operator of FBGEMM's.
     given = _ask(keyed, "offsets_or_none" if hasattr(keyed, "offsets_or_none") else "offsets")
     lengths: Any = _ask(keyed, "lengths") if given is None else None
@@ -164,7 +164,7 @@ def _read_keyed(names: list[str], keyed: Any) -> Bags:
         )
     if _ask(keyed, "variable_stride_per_key"):
         raise ArgumentError("plait: all features of a KeyedJaggedTensor must have one batch size")
-    keys = list(keys)
+    keys, values = list(keys), _ask(keyed, "values")
     if keys != names and not set(names) <= set(keys):
         raise _missing(names, keys)
     check_integers("the values of a KeyedJaggedTensor", values)

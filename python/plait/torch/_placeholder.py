@@ -74,6 +74,8 @@ class RemoteGradient(Tensor):
                     return _OPERATIONS[name](function, *arguments, **options)
                 if _changes_values(name) and any(map(_owner, targets)):
                     raise _refusal(f"apply {name}() to")
+                if name.strip("_") in _READERS and any(map(_owner, targets)):
+                    _warn_of_empty_gradient()
             return function(*arguments, **options)
 
 
@@ -158,6 +160,15 @@ def _norms(gradients: Sequence[Tensor], order: Any) -> list[float]:
 
 
 @functools.cache
+def _warn_of_empty_gradient() -> None:
+    warnings.warn(
+        "plait: a table's gradient is on the servers, and reads as an empty tensor here; only its "
+        "norm() tells its size, and whether it is finite",
+        stacklevel=1,
+    )
+
+
+@functools.cache
 def _warn_of_missing_optimizer() -> None:
     warnings.warn(
         "plait: gradient norms and clipping leave out the rows of tables; to include them, use "
@@ -219,6 +230,9 @@ def _unscale(function: Any, tensors: Sequence[Tensor], found_inf: Tensor, factor
         _scale(gradient, factor)
 
 
+# How hand-written norms and checks of finiteness start.
+_READERS = {"pow", "square", "mul", "abs", "isfinite", "isnan", "isinf", "clone", "double"}
+_READERS |= {"view", "reshape", "flatten", "cat"}
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "detach": lambda _, gradient: gradient,
     "norm": _norm,

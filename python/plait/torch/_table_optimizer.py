@@ -145,7 +145,6 @@ def _as_one_module(model: Any) -> nn.Module:
     modules = list(model) if isinstance(model, Iterable) else [model]
     for module in modules:
         if not isinstance(module, nn.Module):
-            raise ArgumentError(
-                f"plait: TableOptimizer takes a model or its layers, not a {type(module).__name__}"
-            )
+            found = "its parameters" if torch.is_tensor(module) else f"a {type(module).__name__}"
+            raise ArgumentError(f"plait: TableOptimizer takes a model or its layers, not {found}")
     return nn.ModuleList(modules)

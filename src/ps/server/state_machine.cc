@@ -13,8 +13,8 @@ namespace {
 // These change nothing. Only the tail executes them, and a repeat is executed again.
 bool only_reads(Command command) {
   using enum Command;
-  return command == flush || command == measure || command == find_changed || command == size ||
-         command == read || command == list;
+  return command == flush || command == workers || command == measure || command == find_changed ||
+         command == size || command == read || command == list;
 }
 
 // The leader then starts the save again.
@@ -216,6 +216,15 @@ void StateMachine::repeat(Worker& worker, const Entry& entry) {
 Reply StateMachine::read(const Worker& worker, const Entry& entry) {
   const Request& request = entry.header.request;
   if (request.command == Command::flush) return {entry.header.copies + 1U};
+  if (request.command == Command::workers) {
+    std::vector<uint32_t> open;
+    for (const Worker& each : workers_) {
+      if (each.state == WorkerState::open) open.push_back(index_of(each));
+    }
+    Writer body;
+    body.put_list(open);
+    return {.body = {body.bytes().begin(), body.bytes().end()}};
+  }
   if (request.command == Command::measure) return measure(worker, entry.body.bytes());
   apply_all_deferred();
   if (request.command == Command::find_changed) return find_changed(entry);

@@ -134,6 +134,28 @@ TEMPLATES["table-checkpoints.md", "cpp"] = {
 }
 
 TEMPLATES["replicas.md", "python"] = {
+    "workers.shrink()": Template(
+        """
+        import plait.torch, ranks, torch
+        from torch.nn.parallel import DistributedDataParallel
+
+        def until_death():
+            for step in range(3):
+                if step == 1 and job.index == 0:
+                    ranks.die()
+                yield torch.tensor([[job.index]])
+
+        with plait.ps.init(min_workers=1) as job:
+            if job.is_worker:
+                table = job.table("items", dim=4)
+                model = torch.nn.Sequential(plait.torch.EmbeddingBag(table), torch.nn.Linear(4, 1))
+                optimizer, batches = torch.optim.SGD(model.parameters()), until_death()
+                SNIPPET
+                assert (job.steps, workers.size, job.open_workers()) == (3, 1, [1])
+        """,
+        ranks=3,
+        killed=(1,),
+    ),
     "job.copies()": Template("""
         import numpy as np
         batches = [[1, 2], [2, 1 << 40]]

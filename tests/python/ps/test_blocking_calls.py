@@ -70,6 +70,11 @@ def push_until_blocked(_, table):
         table.push([1], np.ones((1, 4), np.float32))
 
 
+def discard_until_blocked(job, _):
+    while True:
+        job.discard()
+
+
 def set_rates_until_blocked(_, table):
     while True:
         table.lr = 0.5
@@ -125,6 +130,10 @@ REQUESTS = {
     "Prefetch.wait": lambda _, table: table.prefetch([1]).wait(),
     "push": push_until_blocked,
     "lr": set_rates_until_blocked,
+    "copies": lambda job, _: job.copies(),
+    "open_workers": lambda job, _: job.open_workers(),
+    "gradient_norms": lambda job, table: job.gradient_norms([table]),
+    "discard": discard_until_blocked,
     "len": lambda _, table: len(table),
     "close": lambda job, _: job.close(),
 }

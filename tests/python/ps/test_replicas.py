@@ -195,6 +195,7 @@ def test_a_dead_worker_is_left_out_until_too_few_remain(options, tmp_path):
                 ranks.die()  # Its gradient is dropped.
             job.step()
             assert (table.pull(KEYS) == -3 - 4.5).all()
+            assert job.open_workers() == [1, 2]
             job.save(tmp_path)
             job.worker_group.shrink().barrier()
             ranks.die() if job.index == 2 else job.step()

@@ -224,3 +224,15 @@ def test_rates_state_and_refusals(job):
     ]:
         with pytest.raises(plait.ArgumentError, match=message):
             call()
+
+
+@on_workers(layout="colocated")
+def test_reading_the_values_of_a_tables_gradient_warns(job):
+    layer = plait.torch.Embedding(job.table("items", 2))
+    optimizer = plait.torch.TableOptimizer(layer)
+    layer(torch.tensor([1])).sum().backward()
+    with pytest.warns(UserWarning, match="reads as an empty tensor"):
+        layer.rows.grad.pow(2)
+    optimizer.step()
+    with pytest.raises(plait.ArgumentError, match="not its parameters"):
+        plait.torch.TableOptimizer(layer.parameters())
