@@ -269,9 +269,9 @@ class PLAIT_API Job {
   void set_timeout(Seconds timeout) const;
 
   // Every worker that has not closed calls these. `path` is a folder that all servers and
-  // workers reach. A load returns the saved state.
+  // workers reach. A load with LoadOptions returns the saved state.
   void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
-  State load(const std::filesystem::path& path, const Progress& progress = {}) const;
+  void load(const std::filesystem::path& path, const Progress& progress = {}) const;
   template <typename = void>  // So that load(path, {}) means the one above.
   State load(const std::filesystem::path& path, const LoadOptions& options) const {
     return load_with(path, options);

@@ -299,8 +299,8 @@ void Job::save(const Path& path, const SaveOptions& options) const {
   });
 }
 
-State Job::load(const Path& path, const Progress& progress) const {
-  return load_with(path, {.progress = progress});
+void Job::load(const Path& path, const Progress& progress) const {
+  load_with(path, {.progress = progress});
 }
 
 // checkpoint.h describes the three parts.

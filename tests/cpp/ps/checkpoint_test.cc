@@ -132,7 +132,9 @@ TEST_F(Checkpoints, ALoadGivesStateAndTablesOrFailsOnAllWorkers) {
     EXPECT_THAT([&] { job.load(folder, {.restore = refuse}); },
                 testing::ThrowsMessage<std::exception>(testing::HasSubstr("no such layer")));
     EXPECT_TRUE(job.tables().empty());
-    EXPECT_EQ(job.load(folder, {}), (State{{"rank", "0"}, {"binary", state.at("binary")}}));
+    job.load(folder, {});  // Empty braces must not be ambiguous.
+    EXPECT_EQ(job.load(folder, LoadOptions{}),
+              (State{{"rank", "0"}, {"binary", state.at("binary")}}));
     const Array rows = job.tables().at("t").pull(keys);
     EXPECT_EQ(std::ranges::count(values_of(rows), -2), 3);
   });
