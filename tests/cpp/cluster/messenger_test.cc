@@ -16,16 +16,25 @@ struct RecordingMailbox final : GroupMailbox {
 // In the order of the numbers on the wire, which must not change.
 TEST(DispatchTable, GivesEachNumberItsHandler) {
   using enum MessageHandler;
-  const std::vector<std::pair<MessageHandler, int>> runs = {
-      {admission, 4},      {failure_detector, 7},
-      {failure_log, 1},    {group_resolver, 8},
-      {channel, 3},        {shrink, 1},
-      {point_to_point, 4}, {keyed_calls, 4},
-      {leader_streams, 2}, {straggler_probe, 2},
-      {leader_streams, 1}, {cluster_sync, 1},
-      {controller, 1},     {packet_streams, 1},
-      {point_to_point, 1}, {status, 1},
-      {guard, 1},          {none, 1}};
+  const std::vector<std::pair<MessageHandler, int>> runs = {{admission, 4},
+                                                            {failure_detector, 7},
+                                                            {failure_log, 1},
+                                                            {group_resolver, 8},
+                                                            {channel, 3},
+                                                            {shrink, 1},
+                                                            {point_to_point, 4},
+                                                            {keyed_calls, 4},
+                                                            {leader_streams, 2},
+                                                            {straggler_probe, 2},
+                                                            {leader_streams, 1},
+                                                            {cluster_sync, 1},
+                                                            {controller, 1},
+                                                            {packet_streams, 1},
+                                                            {point_to_point, 1},
+                                                            {status, 1},
+                                                            {guard, 1},
+                                                            {ps, 1},
+                                                            {none, 1}};
   uint32_t number = 0;
   for (const auto& [handler, count] : runs) {
     for (int i = 0; i < count; ++i, ++number)
