@@ -19,6 +19,7 @@
 #include "ps/checkpoint/checkpoint.h"
 #include "ps/checkpoint/safetensors.h"
 #include "ps/job_core.h"
+#include "ps/row_chunk.h"
 
 namespace plait::ps {
 namespace {

@@ -45,7 +45,7 @@ JobChannel::JobChannel(std::optional<Group> group, NodeId self,
     : group_(std::move(group)),
       runtime_(handle_of(*link).runtime()),
       core_(group_ ? &GroupHandle::of(*group_).core() : nullptr),
-      fails_group_(!map->policy.is_tolerant(map->workers.size())),
+      fails_group_(map->policy.replicas == 1 && map->needs_all_workers()),
       first_link_(link),
       node_(
           self, map, link,

@@ -98,12 +98,6 @@ int count_below(const std::vector<Rank>& ranks, Rank rank) {
 
 }  // namespace
 
-Array to_array(const Buffer& floats, std::span<const int64_t> shape) {
-  Array array(floats.bytes().data(), DataType::float32, shape);
-  array.set_owner(floats.owner());
-  return array;
-}
-
 // The thread-safety analysis cannot tell that `core` and `core_` are the same object.
 JobCore::CallLock::CallLock(JobCore& core, const char* call) PLAIT_NO_THREAD_SAFETY_ANALYSIS
     : core_(core) {

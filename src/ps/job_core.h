@@ -16,9 +16,6 @@
 
 namespace plait::ps {
 
-// An Array of float32 that keeps the Buffer's memory alive.
-Array to_array(const Buffer& floats, std::span<const int64_t> shape);
-
 // One rank's part in a parameter-server job: its groups, its Client if it is a worker, and its
 // Server if it is a server. All copies of a Job and of its tables share it.
 //

@@ -12,6 +12,13 @@
 
 namespace plait::ps {
 
+// An Array of float32 that keeps the Buffer's memory alive.
+inline Array to_array(const Buffer& floats, std::span<const int64_t> shape) {
+  Array array(floats.bytes().data(), DataType::float32, shape);
+  array.set_owner(floats.owner());
+  return array;
+}
+
 // A buffer that holds distinct keys, and then `dim` floats for each. Copies share the memory, and
 // keep it alive if the Buffer owns it.
 struct RowChunk {

@@ -13,9 +13,6 @@ inline constexpr int kMaxReplicas = 8;
 
 // A job's options as the protocol needs them. A plain value.
 struct Policy {
-  // Whether the job may go on after a death.
-  bool is_tolerant(size_t workers) const { return replicas > 1 || min_workers < workers; }
-
   Mode mode = Mode::sync;
   // step() blocks while more steps than this are unacknowledged: 0 in sync mode, the staleness in
   // stale mode, and only back-pressure in async mode.
@@ -43,6 +40,7 @@ class ShardMap {
   // replaces a server that is not among them, or is kNoNode if there is none left to replace.
   ShardMap grown(std::vector<NodeId>& members, const std::vector<uint64_t>& all_hosts) const;
 
+  bool needs_all_workers() const { return policy.min_workers >= workers.size(); }
   size_t partitions() const { return servers.size(); }
   // The servers that hold a partition. The first has the partition's own index, and the others are
   // on different hosts as far as there are any.

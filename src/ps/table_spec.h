@@ -89,6 +89,11 @@ struct TableSpec {
   static TableSpec from(const std::string& name, const TableOptions& options);
   void check_lr(const std::string& name, double rate) const;
 
+  // What the initial rows of the table with this name are drawn from. Checkpoints depend on it.
+  uint64_t seed_of(const std::string& name) const {
+    return hash_mix(hash_text(name), static_cast<uint64_t>(seed));
+  }
+
   bool operator==(const TableSpec&) const = default;
   std::string describe() const;
 };

@@ -207,8 +207,7 @@ class LoadTask final : public RowFileTask {
     if (section != kCandidates) shard.candidates.erase(key);
     if (section == kDeleted) return shard.rows.erase(key);
     RowMap& map = section == kRows ? shard.rows : shard.candidates;
-    Row* const row = map.find(key);
-    std::memcpy(row != nullptr ? row : &map.insert(key), record.data(), record.size());
+    std::memcpy(&map.find_or_insert(key), record.data(), record.size());
   }
 
   Transferred transfer_some(Entry& entry) override {

@@ -24,7 +24,7 @@ Requests::Requests(Network& network, SharedMemory& memory, std::shared_ptr<const
 
 // If the job can go on without this worker, its servers may still read the pushes that it has lent.
 Requests::~Requests() {
-  if (has_said_goodbye_ || peers_.policy().min_workers >= peers_.map().workers.size()) return;
+  if (has_said_goodbye_ || peers_.map().needs_all_workers()) return;
   try {
     for (const Queue& queue : queues_) {
       for (const std::shared_ptr<Exchange>& exchange : queue.uncovered) {
@@ -183,7 +183,7 @@ void Requests::send_again(size_t partition) {
 bool Requests::can_do_without(NodeId node) const {
   const ShardMap& map = peers_.map();
   if (node == network_.self()) return false;
-  if (map.worker_index(node) && map.policy.min_workers >= map.workers.size()) return false;
+  if (map.worker_index(node) && map.needs_all_workers()) return false;
   const auto stands_in = [&](NodeId other) {
     const auto found = liveness_.find(other);
     return other != node && found != liveness_.end() && found->second.pinged_at == kNever &&

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "ps/collection/lookup_state.h"
 #include "ps/job_core.h"
+#include "ps/row_chunk.h"
 
 namespace plait::ps {
 

@@ -99,7 +99,7 @@ void Peers::announce(const Loss& loss) {
 // If workers may be left out, both sides of a cut network could go on. So a side needs most of the
 // nodes that may still run, or half of them with the lowest.
 void Peers::require_majority(const Loss& latest) {
-  if (policy().min_workers >= map_->workers.size()) return;
+  if (map_->needs_all_workers()) return;
   size_t reached = 0;
   size_t unreached = 0;
   std::optional<bool> reaches_lowest;

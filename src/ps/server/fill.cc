@@ -23,8 +23,7 @@ void apply_records(Store& store, const Records& records) {
     if (records.kind != Records::Kind::candidates) shard.candidates.erase(key);
     if (!are_rows) shard.rows.erase(key);
     if (records.kind == Records::Kind::absent) continue;
-    Row* const row = map.find(key);
-    std::memcpy(row != nullptr ? row : &map.insert(key), &bytes[offset], stride);
+    std::memcpy(&map.find_or_insert(key), &bytes[offset], stride);
   }
 }
 

@@ -242,8 +242,7 @@ void Replica::forward(const StateMachine::Entry& entry) {
   Header header = entry.header;
   ++header.copies;
   const bool is_lent = header.shared && carries_rows(header.request.command);
-  const bool lends = is_lent && downstream_ == Downstream::complete &&
-                     map.policy.min_workers >= map.workers.size() &&
+  const bool lends = is_lent && downstream_ == Downstream::complete && map.needs_all_workers() &&
                      map.share_host(next_, map.workers[header.worker]);
   if (is_lent && !lends) header.shared = {};
   const Buffer body = lends              ? Buffer()

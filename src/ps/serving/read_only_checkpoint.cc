@@ -17,11 +17,14 @@
 #include "base/buffer_pool.h"
 #include "base/clock.h"
 #include "base/event_count.h"
+#include "base/scope_exit.h"
 #include "base/text.h"
 #include "base/thread.h"
+#include "base/wait.h"
 #include "plait/mutex.h"
 #include "plait/ps_checkpoint.h"
 #include "ps/checkpoint/chain.h"
+#include "ps/row_chunk.h"
 #include "ps/serving/served_table.h"
 #include "runtime/settings.h"
 
@@ -152,9 +155,7 @@ Array ReadOnlyCheckpoint::Core::pull(const ServedVersion& version, const TableKe
   table.pull(kernels_, request.keys, rows.as<float>());
   const std::array<int64_t, 2> shape = {std::ssize(request.keys),
                                         static_cast<int64_t>(table.dim())};
-  Array array(rows.bytes().data(), DataType::float32, shape);
-  array.set_owner(rows.owner());
-  return array;
+  return to_array(rows, shape);
 }
 
 bool ReadOnlyCheckpoint::Core::refresh(const Progress& progress) {
@@ -164,14 +165,8 @@ bool ReadOnlyCheckpoint::Core::refresh(const Progress& progress) {
   }
   const ScopedLock held(refresh_mutex_);
   refresher_ = std::this_thread::get_id();
-  try {
-    const bool changed = take_up_latest(progress);
-    refresher_ = std::thread::id();
-    return changed;
-  } catch (...) {
-    refresher_ = std::thread::id();
-    throw;
-  }
+  const ScopeExit ends_refresh([this] { refresher_ = std::thread::id(); });
+  return take_up_latest(progress);
 }
 
 bool ReadOnlyCheckpoint::Core::take_up_latest(const Progress& progress) {
@@ -241,11 +236,8 @@ void ReadOnlyCheckpoint::Core::follow(Seconds interval) {
   const SystemClock clock;
   for (Seconds pause = interval;;) {
     const Time wake_at = deadline_after(clock.now(), pause);
-    while (clock.now() < wake_at) {
-      const uint32_t epoch = closing_.listen();
-      if (closed_) return;
-      closing_.sleep(epoch, wake_at);
-    }
+    if (wait_until(closing_, SpinPolicy::none(), [this] { return closed_.load(); }, wake_at))
+      return;
     const Time start = clock.now();
     try {
       refresh(/*progress=*/nullptr);

@@ -29,19 +29,12 @@ void look_up(const RowMap& map, std::span<const Key> keys, size_t warm_bytes, Bo
   map.visit(keys, hints.data(), warm_bytes, body);
 }
 
-Row& find_or_insert(RowMap& map, Key key) {
-  Row* const row = map.find(key);
-  return row != nullptr ? *row : map.insert(key);
-}
-
 }  // namespace
 
 ServedTable::ServedTable(FileSystem& files, const Path& folder, const SavedTable& saved,
                          const ServedTable* before, const InitialRows* initial,
                          const OnRead& on_read)
-    : name_(saved.name),
-      spec_(with_initial_rows(saved, initial)),
-      seed_(hash_mix(hash_text(name_), static_cast<uint64_t>(spec_.seed))) {
+    : name_(saved.name), spec_(with_initial_rows(saved, initial)), seed_(spec_.seed_of(name_)) {
   const TableShape& shape = spec_.shape;
   if (before != nullptr) {
     require_saved_shape(name_, shape, before->spec_.shape);
@@ -68,7 +61,7 @@ ServedTable::ServedTable(FileSystem& files, const Path& folder, const SavedTable
 void ServedTable::store(RowMap& map, Section section, Key key, Bytes record) const {
   if (section == kCandidates || !spec_.shape.holds(key)) return;
   if (section == kDeleted && !changes_) return map.erase(key);
-  Row& row = find_or_insert(map, key);
+  Row& row = map.find_or_insert(key);
   row.count = section == kDeleted ? 1 : 0;
   if (section == kDeleted) return;
   std::memcpy(row.values(), &record[sizeof(Row)], spec_.shape.weight_floats() * sizeof(float));
@@ -124,7 +117,7 @@ std::unique_ptr<RowMap> ServedTable::merge_some() {
   for (; merged_ < end; ++merged_) {
     const Row& change = changes_->at(merged_);
     if (change.count == 0) {
-      std::memcpy(&find_or_insert(*rows_, change.key), &change, stride_bytes);
+      std::memcpy(&rows_->find_or_insert(change.key), &change, stride_bytes);
     } else {
       rows_->erase(change.key);
     }

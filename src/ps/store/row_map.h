@@ -58,6 +58,10 @@ class RowMap {
   Row* find(Key key) const;
   // `key` must be new. The row's floats are undefined.
   Row& insert(Key key);
+  Row& find_or_insert(Key key) {
+    Row* const row = find(key);
+    return row != nullptr ? *row : insert(key);
+  }
   // Does nothing if the key is absent. The last row moves into the gap, and so changes its number.
   void erase(Key key);
   // Gives back the memory of erased rows.

@@ -83,7 +83,7 @@ Shard::Shard(std::string name, const TableSpec& spec, const ShardContext& contex
 void Shard::set_spec(const TableSpec& spec) {
   spec_ = spec;
   lr_ = spec.lr;
-  seed_ = hash_mix(hash_text(name_), static_cast<uint64_t>(spec.seed));
+  seed_ = spec.seed_of(name_);
 }
 
 size_t Shard::rows_per_task() const { return std::clamp<size_t>(8192 / spec_.shape.dim, 1, 512); }
