@@ -91,6 +91,10 @@ class PLAIT_API Graph {
   // deadlock. Runner does this too.
   void check() const;
 
+  // The firings of a step under RunnerOptions::fixed_order: one thread's, then the next's. Throws
+  // ArgumentError as check() does, and for a graph with a loop.
+  std::vector<NodeId> firing_order(int64_t microbatches) const;
+
   std::string to_graphviz() const;
 
  private:

@@ -142,6 +142,14 @@ void bind_pipeline(nb::module_& module) {
           },
           nb::arg(), nb::arg(), nb::arg().none())
       .def("check", [](const PyGraph& self) { self.graph.check(); })
+      .def("firing_order",
+           [](const PyGraph& self, int64_t microbatches) {
+             nb::list order;
+             for (const NodeId node : self.graph.firing_order(microbatches)) {
+               order.append(static_cast<uint32_t>(node));
+             }
+             return order;
+           })
       .def("to_graphviz", [](const PyGraph& self) { return self.graph.to_graphviz(); });
   nb::class_<PyRunner>(module, "PipelineRunner")
       .def_static("open", open_runner)

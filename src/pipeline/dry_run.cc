@@ -50,4 +50,16 @@ void check_buffers(const Plan& plan) {
   if (!dry_run.deadlock.empty()) throw ArgumentError(dry_run.deadlock);
 }
 
+void check_fixed_order(const Plan& plan) {
+  for (const Plan::Node& node : plan.nodes) {
+    if (node.kind != Plan::Kind::loop) continue;
+    throw ArgumentError(str_format("fixed_order cannot know when {} repeats", quote(node.name)));
+  }
+}
+
+std::optional<std::string> why_invalid_count(int64_t microbatches) {
+  if (microbatches >= 0 && microbatches <= kMaxMicrobatches) return std::nullopt;
+  return str_format("microbatches is {}, but must be 0 to {}", microbatches, kMaxMicrobatches);
+}
+
 }  // namespace plait::pipeline

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "pipeline/plan.h"
@@ -21,5 +22,11 @@ struct DryRun {
 // node that fires once for several messages). At most 65,536 micro-batches are tried. Amplifiers
 // that fire once a step can be judged only when the step's length is known.
 void check_buffers(const Plan& plan);
+
+// Throws ArgumentError if a dry run cannot tell the order of firings, as when there is a loop.
+void check_fixed_order(const Plan& plan);
+
+// Says why no step can have so many micro-batches, if none can.
+std::optional<std::string> why_invalid_count(int64_t microbatches);
 
 }  // namespace plait::pipeline

@@ -92,6 +92,19 @@ void Graph::connect(NodeId from, NodeId to, int64_t buffer) {
 
 void Graph::check() const { check_buffers(Plan(*this)); }
 
+std::vector<NodeId> Graph::firing_order(int64_t microbatches) const {
+  const Plan plan(*this);
+  check_fixed_order(plan);
+  if (const auto reason = why_invalid_count(microbatches)) throw ArgumentError(*reason);
+  const DryRun dry_run(plan, microbatches);
+  if (!dry_run.deadlock.empty()) throw ArgumentError(dry_run.deadlock);
+  std::vector<NodeId> order;
+  for (const std::vector<uint32_t>& thread : dry_run.orders) {
+    for (const uint32_t node : thread) order.push_back(NodeId{node});
+  }
+  return order;
+}
+
 std::string Graph::to_graphviz() const {
   constexpr std::array kShapes = {"invhouse", "box", "trapezium", "diamond", "house"};
   std::map<Rank, std::string> clusters;

@@ -36,10 +36,8 @@ void check_for_group(const Plan& plan, const Group& group, const RunnerOptions& 
       throw ArgumentError(
           str_format("node {} is on this rank, but has no action", quote(node.name)));
     }
-    if (options.fixed_order && node.kind == Plan::Kind::loop) {
-      throw ArgumentError(str_format("fixed_order cannot know when {} repeats", quote(node.name)));
-    }
   }
+  if (options.fixed_order) check_fixed_order(plan);
   check_buffers(plan);
 }
 

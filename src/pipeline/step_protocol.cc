@@ -42,8 +42,8 @@ void StepProtocol::begin(std::optional<int64_t> microbatches) {
 
   if (!microbatches) {
     if (has_source_) refuse("it has a source, and must give the number of micro-batches");
-  } else if (*microbatches < 0 || *microbatches > kMaxMicrobatches) {
-    refuse(str_format("microbatches is {}, but must be 0 to {}", *microbatches, kMaxMicrobatches));
+  } else if (std::optional<std::string> reason = why_invalid_count(*microbatches)) {
+    refuse(std::move(*reason));
   } else {
     send_to_all({Packet::Kind::count, 0, step_, *microbatches});
     on_count(options_.self, *microbatches);

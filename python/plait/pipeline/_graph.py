@@ -182,6 +182,11 @@ class Graph:
         """
         self._native.check()
 
+    def firing_order(self, microbatches: int) -> list[Node]:
+        """The firings of a step under Runner's `fixed_order`: one thread's, then the next's."""
+        order = self._native.firing_order(as_integer("microbatches", microbatches, 64))
+        return [self._nodes[index] for index in order]
+
     def to_graphviz(self) -> str:
         """The graph in the DOT language, with a box for each rank and buffers on the edges."""
         return self._native.to_graphviz()

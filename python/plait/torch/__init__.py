@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from plait.torch._embedding import Embedding, EmbeddingBag
     from plait.torch._embedding_collection import EmbeddingBagCollection
     from plait.torch._embedding_outputs import PooledEmbeddings
-    from plait.torch._pipeline import Pipeline, split_sequential
+    from plait.torch._pipeline import Pipeline, Schedule, split_sequential
     from plait.torch._table_optimizer import TableOptimizer
 else:
 
@@ -28,7 +28,7 @@ else:
         homes = {"Embedding": "_embedding", "EmbeddingBag": "_embedding"}
         homes |= {"EmbeddingBagCollection": "_embedding_collection"}
         homes |= {"PooledEmbeddings": "_embedding_outputs", "TableOptimizer": "_table_optimizer"}
-        homes |= {"Pipeline": "_pipeline", "split_sequential": "_pipeline"}
+        homes |= {"Pipeline": "_pipeline", "Schedule": "_pipeline", "split_sequential": "_pipeline"}
         homes |= {"CompressionState": "_compression", "compress_hook": "_compression"}
         homes |= {"Elastic": "_elastic", "ElasticEvent": "_elastic"}
         if name not in homes:
@@ -45,6 +45,7 @@ __all__ = [
     "EmbeddingBagCollection",
     "Pipeline",
     "PooledEmbeddings",
+    "Schedule",
     "TableOptimizer",
     "build_adapter",
     "compress_hook",

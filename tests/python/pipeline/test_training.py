@@ -35,34 +35,45 @@ def expect(reference, inputs, targets, loss_fn=mse_loss):
     return loss.detach()
 
 
+def own_stages(schedule, world, count):
+    if schedule == "zero-bubble-v":
+        return [world.rank, count - 1 - world.rank]
+    return list(range(world.rank, count, world.size))
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_every_schedule_equals_one_process(size):
     schedules = [("gpipe", 1), ("gpipe", 2), ("1f1b", 1), ("interleaved", 2), ("interleaved", 3)]
+    schedules += [("zero-bubble", 1), ("zero-bubble-v", 2)]
 
     @on_ranks(size)
     def _(world):
         for (schedule, chunks), recompute in itertools.product(schedules, (False, True)):
             stages, reference = with_reference(perceptron(size * chunks))
-            own = slice(world.rank, None, size)
-            pipe = Pipeline(stages[own], 1, mse_loss, schedule, recompute=recompute)
+            own = own_stages(schedule, world, len(stages))
+            is_last = len(stages) - 1 in own
+            stages, expected = (nn.ModuleList(each[i] for i in own) for each in (stages, reference))
+            pipe = Pipeline(stages, 1, mse_loss, schedule, recompute=recompute)
+            assert pipe.stages == dict(zip(own, stages, strict=True))
+            assert list(map(id, pipe.parameters())) == list(map(id, stages.parameters()))
             # The gradients accumulate over these steps.
             for rows, pipe.microbatches in [(12, 4), (8, 3), (3, 8), (13, 13), (5, 1)]:
                 inputs, targets = batch(rows)
                 loss = pipe.step(
                     inputs if world.rank == 0 else "anything",
-                    targets if world.rank == size - 1 else None,
+                    targets if is_last else None,
                 )
                 assert_close(loss, expect(reference, inputs, targets))
-                assert_same_gradients(stages[own], reference[own])
+                assert_same_gradients(stages, expected)
 
             pipe.microbatches = 2
             assert_close(pipe.evaluate(inputs, targets), loss)
             outputs = pipe.predict(inputs)
-            if world.rank == size - 1:
+            if is_last:
                 assert_close(torch.cat(outputs), unsplit(reference, inputs))
             else:
                 assert outputs is None
-            assert_same_gradients(stages[own], reference[own])
+            assert_same_gradients(stages, expected)
             pipe.close()
 
 
@@ -132,7 +143,10 @@ def test_1_microbatch_on_8_stages_and_none_at_all():
         assert_same_gradients(stages[world.rank], reference[world.rank])
 
 
-@pytest.mark.parametrize(("size", "schedule"), [(4, "1f1b"), (2, "interleaved"), (1, "gpipe")])
+@pytest.mark.parametrize(
+    ("size", "schedule"),
+    [(4, "1f1b"), (2, "interleaved"), (1, "gpipe"), (4, "zero-bubble"), (2, "zero-bubble-v")],
+)
 def test_stage_0_feeds_stage_2_directly_and_first_and_last_share_a_weight(size, schedule):
     @on_ranks(size)
     def _(world):
@@ -145,8 +159,9 @@ def test_stage_0_feeds_stage_2_directly_and_first_and_last_share_a_weight(size, 
                 Function(lambda s, x, from_1, from_0: s.tied(x - from_1) + from_0, tied=shared),
             ]
         )
-        own = stages[world.rank :: size]
-        holds = world.rank in (0, size - 1)
+        indices = own_stages(schedule, world, 4)
+        own, theirs = (nn.ModuleList(each[i] for i in indices) for each in (stages, reference))
+        holds = 0 in indices or 3 in indices
         if world.rank > 0:
             nn.init.zeros_(shared.weight)  # The first holder's value wins.
         pipe = Pipeline(
@@ -165,12 +180,12 @@ def test_stage_0_feeds_stage_2_directly_and_first_and_last_share_a_weight(size, 
             expected.backward()
             assert_close(pipe.step(inputs, targets), expected)
             assert_close(pipe.evaluate(inputs, targets), expected)
-        assert_same_gradients(own, reference[world.rank :: size])
+        assert_same_gradients(own, theirs)
 
         for norm_type, limit in [(2, 0.5), (1, 0.4), (float("inf"), 0.001), (2, 100)]:
             norm = nn.utils.clip_grad_norm_(reference.parameters(), limit, norm_type)
             assert_close(pipe.clip_grad_norm_(limit, norm_type), norm)
-            assert_same_gradients(own, reference[world.rank :: size])
+            assert_same_gradients(own, theirs)
 
 
 def test_nested_values_and_outputs_that_are_unused_or_need_no_gradient():

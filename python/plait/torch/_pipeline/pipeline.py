@@ -17,9 +17,10 @@ from plait.pipeline import NodeError, Runner
 from plait.torch._pipeline import tables
 from plait.torch._pipeline.batches import map_tensors, split_inputs
 from plait.torch._pipeline.gradients import Gradients
+from plait.torch._pipeline.graphs import streaming_graph, training_graph
 from plait.torch._pipeline.groups import PipelineGroups, require_agreement
 from plait.torch._pipeline.joining import AnyGroup, join
-from plait.torch._pipeline.schedules import streaming_graph, training_graph
+from plait.torch._pipeline.schedules import Schedule
 from plait.torch._pipeline.settings import Settings, agree, positive, read_settings
 from plait.torch._pipeline.stage import Stage, Step
 
@@ -31,11 +32,13 @@ class Pipeline:
     tuple feeds the next stage's arguments; anything else is its one argument.
 
     Args:
-        stage: This rank's module. With a list, rank `r` of `n` holds stages `r`, `r + n`, ...
+        stage: This rank's module. With a list, rank `r` of `n` holds stages `r`, `r + n`, ...;
+            under "zero-bubble-v", stages `r` and `2 * n - 1 - r`.
         microbatches: Into how many parts a batch is cut.
         loss_fn: `loss_fn(output, targets)` returns a mean over rows, or `(sum, count)`. Only the
             last stage needs it.
-        schedule: "1f1b", "gpipe", or "interleaved", which is 1F1B for several stages a rank.
+        schedule: "1f1b", "gpipe", "interleaved" (1F1B for several stages a rank), "zero-bubble",
+            "zero-bubble-v", or a Schedule.
         tied: Parameters that other stages hold too, each under a name that those also give.
         skips: Pairs `(a, b)`: the last value that stage `a` returns goes straight to stage `b`, as
             its last argument. Several keep their order.
@@ -61,7 +64,7 @@ class Pipeline:
         stage: nn.Module | Sequence[nn.Module],
         microbatches: int = 1,
         loss_fn: Callable[[Any, Any], Any] | None = None,
-        schedule: str = "1f1b",
+        schedule: str | Schedule = "1f1b",
         *,
         tied: Mapping[str, nn.Parameter] | None = None,
         skips: Sequence[tuple[int, int]] = (),
@@ -95,12 +98,14 @@ class Pipeline:
         self._groups = PipelineGroups(ranks, settings.replicas)
         self._resources.callback(self._groups.close)
         self._stages: dict[int, Stage] = {}
-        for chunk, module in enumerate(settings.modules):
-            index = chunk * layout.ranks + self._groups.stages.rank
+        own = layout.stages_of(self._groups.stages.rank)
+        for index, module in zip(own, settings.modules, strict=True):
             skips_out = sum(start == index for start, _ in layout.skips)
-            self._stages[index] = Stage(module, index, layout.stages, skips_out)
-            self._stages[index].inputs_are_copies = layout.ranks > 1 and not layout.skips
-            self._stages[index].recompute = recompute and layout.max_in_flight(index) != 1
+            self._stages[index] = made = Stage(module, index, layout.stages, skips_out)
+            made.inputs_are_copies = index - 1 not in own and not layout.skips
+            made.recompute = recompute and layout.max_in_flight(index) != 1
+            # A weights pass would need the activations that `recompute` is there to free.
+            made.splits_backward = layout.schedule.splits_backward and not recompute
         self._is_last = layout.stages - 1 in self._stages
         self._modules = nn.ModuleList(settings.modules)
         if self._is_last and isinstance(loss_fn, nn.Module):
@@ -118,6 +123,15 @@ class Pipeline:
     @microbatches.setter
     def microbatches(self, count: int) -> None:
         self._microbatches = positive("microbatches", count)
+
+    @property
+    def stages(self) -> dict[int, nn.Module]:
+        """This rank's modules, by the number of their stage."""
+        return {index: stage.module for index, stage in self._stages.items()}
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Those of this rank's stages, and of `loss_fn` if it is a module, each once."""
+        return self._modules.parameters()
 
     def step(self, inputs: Any = None, targets: Any = None) -> Tensor:
         """Adds the batch's gradients to `.grad`, as backward() does, and returns its mean loss.

@@ -11,8 +11,9 @@ from torch import nn
 from plait import _core
 from plait._errors import ArgumentError, MismatchError
 from plait.pipeline._graph import as_integer
+from plait.torch._pipeline.graphs import Layout
 from plait.torch._pipeline.groups import require_agreement
-from plait.torch._pipeline.schedules import SCHEDULES, Layout
+from plait.torch._pipeline.schedules import find_schedule
 from plait.torch._pipeline.split import TIES
 
 
@@ -36,16 +37,30 @@ def read_settings(
     modules = list(stage) if isinstance(stage, (list, tuple, nn.ModuleList)) else [stage]
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise ArgumentError("plait: stage must be an nn.Module, or a list of one or more")
-    if schedule not in SCHEDULES:
-        raise ArgumentError(f"plait: schedule is {schedule!r}, but must be one of {SCHEDULES}")
-    if schedule == "1f1b" and len(modules) > 1:
-        raise ArgumentError('plait: several stages a rank need schedule="interleaved" or "gpipe"')
+    schedule = find_schedule(schedule)
     ranks, left_over = divmod(size, positive("replicas", replicas))
     if left_over:
         raise ArgumentError(f"plait: {size} ranks cannot be divided among {replicas} replicas")
     stages = ranks * len(modules)
     layout = Layout(ranks, stages, schedule, _read_skips(skips, stages))
+    _check_placement(layout)
     return Settings(modules, layout, size // ranks, _read_ties(tied, modules))
+
+
+def _check_placement(layout: Layout) -> None:
+    name, held = layout.schedule.name, layout.stages // layout.ranks
+    if (wanted := layout.schedule.stages_per_rank) not in (None, held):
+        advice = '; several need schedule="interleaved" or "gpipe"' if wanted == 1 else ""
+        raise ArgumentError(
+            f"plait: schedule {name!r} has {wanted} of the stages on each rank, but this rank "
+            f"gave {held}{advice}"
+        )
+    places = [layout.rank_of(stage) for stage in range(layout.stages)]
+    if any(places.count(rank) != held for rank in range(layout.ranks)):
+        raise ArgumentError(
+            f"plait: schedule {name!r} places the stages on the ranks {places}, but each of "
+            f"{layout.ranks} ranks holds {held}"
+        )
 
 
 def _read_skips(skips: Any, stages: int) -> list[tuple[int, int]]:
@@ -88,7 +103,7 @@ def agree(group: _core.Group, own: Settings | ArgumentError) -> dict[str, list[i
         raise own
     layout = own.layout
     summary = (
-        f"{len(own.modules)} stages a rank, schedule={layout.schedule!r}, "
+        f"{len(own.modules)} stages a rank, schedule={layout.schedule.name!r}, "
         f"replicas={own.replicas}, skips={layout.skips}"
     )
     shapes = str([list(p.shape) for module in own.modules for p in module.parameters()])

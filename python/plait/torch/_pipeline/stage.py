@@ -1,4 +1,4 @@
-"""The forward and backward firings of one stage."""
+"""The passes of one stage, each as the firing of a node."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -10,15 +10,16 @@ from torch.utils.checkpoint import checkpoint
 
 from plait._errors import ArgumentError
 from plait.pipeline import Firing
+from plait.torch._pipeline.backward import WeightGradients, backward, backward_to_inputs
 from plait.torch._pipeline.batches import map_tensors, split_targets, tensors_in
 from plait.torch._placeholder import Placeholder
 
 # The indices in a forward firing's result. The values that skip stages come last.
-SAVED, OUTPUT, FIRST_SKIP = range(3)
+SAVED, NOTHING, OUTPUT, FIRST_SKIP = range(4)
+# In a backward firing's result it follows the gradients of the edges.
+WEIGHT_GRADIENTS = -1
 
 _NEVER_MODIFY_INPUT = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.Embedding)
-# A private function, which a later PyTorch may lack.
-_run_engine = getattr(torch.autograd.graph, "_engine_run_backward", None)
 
 
 @dataclass
@@ -74,6 +75,7 @@ class Stage:
         self.module = module
         self.index = index
         self.recompute = False
+        self.splits_backward = False
         self.inputs_are_copies = False  # All come from other ranks, and so have no history.
         self._is_last = index == stages - 1
         self._skips_out = skips_out
@@ -117,10 +119,10 @@ class Stage:
         else:
             output = self._run(inputs)
         if self._is_last:
-            return (self._finish_last_stage(firing, output, leaves),)
+            return self._finish_last_stage(firing, output, leaves), None
         output, *skipping = self._split_off_skips(output)
         ends = [[x for x in tensors_in(each) if x.requires_grad] for each in (output, *skipping)]
-        return Saved(leaves, ends), (output, step.rows) if is_first else output, *skipping
+        return Saved(leaves, ends), None, (output, step.rows) if is_first else output, *skipping
 
     def backward(self, _: Firing, saved: Saved, *gradients: Any) -> list[Any]:
         """Takes and returns each edge's gradients: a list, or the only one by itself."""
@@ -131,10 +133,18 @@ class Stage:
                 if gradient is not None:
                     tensors.append(output)
                     seeds.append(gradient if output.is_cpu else gradient.to(output.device))
-        if tensors:
-            _run_backward(tuple(tensors), tuple(seeds))
+        remaining = None
+        if tensors and self.splits_backward:
+            inputs = [leaf for leaves in saved.inputs for leaf in leaves]
+            remaining = backward_to_inputs(tuple(tensors), tuple(seeds), inputs)
+        elif tensors:
+            backward(tuple(tensors), tuple(seeds))
         found = [[_dense(leaf.grad) for leaf in leaves] for leaves in saved.inputs]
-        return [each[0] if len(each) == 1 else each for each in found]
+        return [*(each[0] if len(each) == 1 else each for each in found), remaining]
+
+    def weights(self, _: Firing, remaining: WeightGradients | None, _nothing: None) -> None:
+        if remaining is not None:
+            remaining.accumulate()
 
     def _detach(self, value: Any, leaves: list[list[Tensor]]) -> Any:
         """Starts a new autograd graph at the value's tensors, and appends their list."""
@@ -224,14 +234,6 @@ class Stage:
         if seed is None or seed.shape != loss.shape:
             seed = step.seeds[share] = torch.full_like(loss, share / step.estimate)
         return Saved(leaves, [[loss]], seed)
-
-
-def _run_backward(tensors: tuple[Tensor, ...], seeds: tuple[Tensor, ...]) -> None:
-    """Skips the checks of torch.autograd.backward(), which take as long as a small layer."""
-    if _run_engine is None or torch.overrides.has_torch_function(tensors):
-        torch.autograd.backward(tensors, seeds)
-    else:
-        _run_engine(tensors, seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def _dense(gradient: Tensor | None) -> Tensor | None:
