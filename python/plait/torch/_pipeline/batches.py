@@ -1,6 +1,6 @@
 """Cuts batches into micro-batches. A batch is tensors and plain values, nested in any way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -11,19 +11,15 @@ from plait._errors import ArgumentError
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
     if isinstance(value, (tuple, list)):
         return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    return tensors_in(list(value.values())) if isinstance(value, Mapping) else []
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Visits the tensors in the order of tensors_in()."""
+    """Visits the tensors in the order of tensors_in(). Any Mapping becomes a dict."""
     if isinstance(value, Tensor):
         return function(value)
-    if isinstance(value, dict):
-        return {key: map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, (tuple, list)):
         items = [map_tensors(function, item) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
@@ -31,6 +27,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         if isinstance(value, list):
             return items
         return value._make(items) if hasattr(value, "_make") else tuple(items)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, item) for key, item in value.items()}
     return value
 
 

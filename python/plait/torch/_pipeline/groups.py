@@ -1,7 +1,8 @@
 """The Plait groups of a Pipeline: one for each replica's stages, one for each stage's copies."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,23 +18,49 @@ def require_agreement(
     return [json.loads(text) for text in texts]
 
 
+def gather(group: _core.Group, value: Any) -> list[Any]:
+    """Each member's value, which must be one that JSON can hold."""
+    return require_agreement(group, "the order of a Pipeline's calls", "", value)
+
+
 class PipelineGroups:
     """Splits a group whose ranks are `replica * ranks_per_replica + position`, and owns the parts.
 
     Attributes:
         stages: The ranks of this replica.
-        replicas: The ranks that hold this rank's stages; None if it is alone.
+        replicas: The ranks that hold this rank's stages and have other batches; None if it is alone.
+        tensor: Those that hold them and have the same batch, under tensor parallelism; or None.
     """
 
     def __init__(self, group: _core.Group, replicas: int) -> None:
         replica, position = divmod(group.rank, group.size // replicas)
         self.stages = group.split(replica, name=f"pipeline replica {replica}")
         self._owned = [self.stages]
-        self.replicas = None
+        self._releases: list[Callable[[], None]] = []
+        self.replicas: _core.Group | None = None
+        self.tensor: _core.Group | None = None
         if replicas > 1:
             name = f"replicas of pipeline rank {position}"
             self.replicas = group.split(position, name=name)
             self._owned.append(self.replicas)
+
+    @property
+    def copies(self) -> int:
+        """How many ranks hold this rank's stages, or parts of them."""
+        return math.prod(group.size for group in (self.replicas, self.tensor) if group is not None)
+
+    def combine(self, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
+        """Merges the values of all ranks of all copies, in rounds. Each gets the same result."""
+        for group in (self.stages, self.tensor, self.replicas):
+            if group is not None:
+                value = merge(gather(group, value))
+        return value
+
+    def adopt(self, group: _core.Group, release: Callable[[], None]) -> _core.Group:
+        group.timeout = self.stages.timeout
+        self._owned.append(group)
+        self._releases.append(release)
+        return group
 
     def subgroup(self, positions: list[int], name: str) -> _core.Group:
         self._owned.append(self.stages.subgroup(positions, name=name))
@@ -58,3 +85,5 @@ class PipelineGroups:
     def close(self) -> None:
         for group in self._owned:
             group.close()
+        for release in self._releases:
+            release()

@@ -44,14 +44,28 @@ def join(
     if served := _sharing.backend_group(group):
         context = _core.Context.within(served, name, timeout)
     else:
-        with _NonBlockingStore(group.get_group_store(), name) as store:
-            share = _sharing.open_world() or _sharing.backend_group()
-            context = _core.Context.open_with_store(
-                group.rank(), group.size(), timeout, store, f"join the {name}", share
-            )
+        context = _meet(group.get_group_store(), group.rank(), group.size(), name, timeout)
     world = context.world()
     world.timeout = usual
     return world, context.close
+
+
+def join_ranks(
+    ranks: list[int], name: str, timeout: float | None
+) -> tuple[_core.Group, Callable[[], None]]:
+    """Like join(), for ranks of torch's default group. Only they call it."""
+    world = dist.distributed_c10d._get_default_group()
+    if timeout is None:
+        timeout = min([_core.default_timeout(), *_timeouts_of(world)])
+    store = dist.PrefixStore(f"plait {name} {ranks}", world.get_group_store())
+    context = _meet(store, ranks.index(world.rank()), len(ranks), f"{name} {ranks}", timeout)
+    return context.world(), context.close
+
+
+def _meet(store: Store, rank: int, size: int, name: str, timeout: float) -> _core.Context:
+    with _NonBlockingStore(store, name) as polled:
+        share = _sharing.open_world() or _sharing.backend_group()
+        return _core.Context.open_with_store(rank, size, timeout, polled, f"join the {name}", share)
 
 
 def _timeouts_of(group: dist.ProcessGroup) -> list[float]:

@@ -2,34 +2,39 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from plait._errors import ArgumentError, CancelledError, Error, MismatchError
 from plait.pipeline import NodeError, Runner
-from plait.torch._pipeline import tables
+from plait.torch._pipeline import autocast, tables
 from plait.torch._pipeline.batches import map_tensors, split_inputs
+from plait.torch._pipeline.clipping import clip
+from plait.torch._pipeline.copies import share_buffers
 from plait.torch._pipeline.gradients import Gradients
 from plait.torch._pipeline.graphs import streaming_graph, training_graph
-from plait.torch._pipeline.groups import PipelineGroups, require_agreement
+from plait.torch._pipeline.groups import PipelineGroups
 from plait.torch._pipeline.joining import AnyGroup, join
+from plait.torch._pipeline.outcome import agree_on_outcome, require_none_training, stages_disagree
 from plait.torch._pipeline.schedules import Schedule
 from plait.torch._pipeline.settings import Settings, agree, positive, read_settings
-from plait.torch._pipeline.stage import Stage, Step
+from plait.torch._pipeline.sharding.peers import join_peers
+from plait.torch._pipeline.stage import Stage
+from plait.torch._pipeline.state import State
+from plait.torch._pipeline.step import Step
 
 
 class Pipeline:
     """Trains a model that is split into stages, with the gradients of the unsplit model.
 
     Every rank constructs it with its own stage, and makes the same calls. A stage that returns a
-    tuple feeds the next stage's arguments; anything else is its one argument.
+    tuple feeds the next stage's arguments; anything else is its one argument. Stages may be under
+    FSDP2 or tensor parallelism; `group` then has one rank for each stage.
 
     Args:
         stage: This rank's module. With a list, rank `r` of `n` holds stages `r`, `r + n`, ...;
@@ -39,7 +44,8 @@ class Pipeline:
             last stage needs it.
         schedule: "1f1b", "gpipe", "interleaved" (1F1B for several stages a rank), "zero-bubble",
             "zero-bubble-v", or a Schedule.
-        tied: Parameters that other stages hold too, each under a name that those also give.
+        tied: Parameters that other stages hold too, each under a name that those also give. A
+            list stands for several copies on this rank.
         skips: Pairs `(a, b)`: the last value that stage `a` returns goes straight to stage `b`, as
             its last argument. Several keep their order.
         recompute: Keep only a stage's inputs, and run its forward pass again for the backward one.
@@ -66,7 +72,7 @@ class Pipeline:
         loss_fn: Callable[[Any, Any], Any] | None = None,
         schedule: str | Schedule = "1f1b",
         *,
-        tied: Mapping[str, nn.Parameter] | None = None,
+        tied: Mapping[str, nn.Parameter | Sequence[nn.Parameter]] | None = None,
         skips: Sequence[tuple[int, int]] = (),
         recompute: bool = False,
         replicas: int = 1,
@@ -85,18 +91,21 @@ class Pipeline:
                 raise ArgumentError(f"plait: loss_fn must be callable, not {loss_fn!r}")
             if timeout is not None and not is_duration:
                 raise ArgumentError(f"plait: timeout must be 0 or more seconds, not {timeout!r}")
-            settings = read_settings(ranks.size, stage, schedule, replicas, tied, skips)
+            settings = read_settings(ranks.size, stage, loss_fn, schedule, replicas, tied, skips)
         except ArgumentError as refusal:
             settings = refusal
-        holders = agree(ranks, settings)
+        holders, peers = agree(ranks, settings)
         assert isinstance(settings, Settings)
 
         self._layout = layout = settings.layout
-        self._replicas = settings.replicas
         self._loss_fn = loss_fn
         self._timeout = timeout
         self._groups = PipelineGroups(ranks, settings.replicas)
         self._resources.callback(self._groups.close)
+        if any(peers):
+            summary = f"{settings.summary()}, parameter shapes with checksum {settings.checksum()}"
+            join_peers(ranks, self._groups, peers, summary, timeout)
+        self._replicas = 1 if self._groups.replicas is None else self._groups.replicas.size
         self._stages: dict[int, Stage] = {}
         own = layout.stages_of(self._groups.stages.rank)
         for index, module in zip(own, settings.modules, strict=True):
@@ -108,9 +117,18 @@ class Pipeline:
             made.splits_backward = layout.schedule.splits_backward and not recompute
         self._is_last = layout.stages - 1 in self._stages
         self._modules = nn.ModuleList(settings.modules)
-        if self._is_last and isinstance(loss_fn, nn.Module):
-            self._modules.append(loss_fn)
-        self._gradients = Gradients(self._modules, self._groups, settings.tied, holders)
+        loss_module = loss_fn if self._is_last and isinstance(loss_fn, nn.Module) else None
+        if loss_module is not None:
+            self._modules.append(loss_module)
+        self._fsdp = self._lockstep = None
+        if any(peers):
+            from plait.torch._pipeline.sharding.stages import prepare
+
+            self._fsdp, self._lockstep = prepare(self._stages, self._modules, layout, self._groups)
+        self._gradients = Gradients(self._modules, self._groups, settings.tied, holders, self._fsdp)
+        self._state = State(self.stages, loss_module, settings.tied, self._groups.stages)
+        has_buffers = any(part._buffers for part in self._modules.modules())
+        self._buffers_group = self._groups.replicas if has_buffers else None
         # Both are made now, so that a first step has no wait that its timeout does not bound.
         self._runners = {training: self._make_runner(training) for training in (True, False)}
         self._broken: Error | None = None
@@ -145,6 +163,7 @@ class Pipeline:
                 rank raises it, the gradients are as before, and the next step can run.
         """
         step = Step(self._replicas, targets=targets, loss_fn=self._loss_fn or _no_loss_fn)
+        step.accumulators = self._gradients.accumulators
         with (
             self._aborting_on_errors(),
             self._groups.using_timeout(self._timeout),
@@ -152,13 +171,17 @@ class Pipeline:
         ):
             self._gradients.begin_step()
             try:
-                with tables.deferring_pushes(self._modules) as push:
+                with tables.deferring_pushes(self._modules, step.held):
                     loss, factor = self._run(step, inputs, training=True)
                 self._gradients.commit(factor)
             finally:
                 self._gradients.discard()
+                if self._fsdp is not None:
+                    self._fsdp.release()
         step.finish_deferred(factor)
-        push(factor)
+        if step.held:  # Tensor peers push the same gradients.
+            pushers = self._groups.copies // self._replicas
+            tables.push(step.held, step.held_factors(factor / pushers))
         return loss
 
     def evaluate(self, inputs: Any = None, targets: Any = None) -> Tensor:
@@ -175,11 +198,34 @@ class Pipeline:
         return step.outputs if self._is_last else None
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """Clips by the norm over all stages, in which a tied weight counts once, and returns it."""
-        if not float(norm_type) > 0:
-            raise ArgumentError(f"plait: norm_type is {norm_type}, but must be above 0")
-        with self._aborting_on_errors():
-            return self._gradients.clip(float(max_norm), float(norm_type))
+        """Clips by the norm over all stages, and returns it.
+
+        Each element counts once, however it is tied, sharded or replicated. Tables count if a
+        TableOptimizer trains them.
+        """
+        with self._aborting_on_errors(), self._groups.using_timeout(self._timeout):
+            norm = clip(self._modules, self._groups, self._gradients.ties, max_norm, norm_type)
+        if isinstance(norm, Exception):
+            raise norm
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's parameters and buffers, under names that no other stage's tensors have."""
+        return self._state.of_modules()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes this rank's entries from `state`, which may hold those of other stages too."""
+        self._state.load_modules(state)
+
+    def optimizer_state_dict(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """Each parameter's state and its group's options, under the names of state_dict()."""
+        return self._state.of_optimizer(optimizer)
+
+    def load_optimizer_state_dict(
+        self, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]
+    ) -> None:
+        """The inverse of optimizer_state_dict(). Entries of other stages are left alone."""
+        self._state.load_optimizer(optimizer, state)
 
     def to_graphviz(self) -> str:
         """The training graph of one replica, in the DOT language."""
@@ -206,10 +252,14 @@ class Pipeline:
         except NodeError:
             raise
         except BaseException as error:
+            if self._broken is not None:  # All ranks know of it.
+                raise
             self._broken = CancelledError(f"plait: {type(error).__name__} broke the pipeline")
             if isinstance(error, Error):
                 self._broken = type(error)(str(error), error.ranks)
             self._groups.abort()
+            if self._lockstep is not None:
+                self._lockstep.abort()
             for runner in self._runners.values():
                 runner.close()
             raise
@@ -224,6 +274,8 @@ class Pipeline:
         finally:
             for module, mode in modes:
                 module.training = mode
+            if self._fsdp is not None:
+                self._fsdp.release()
 
     def _make_runner(self, training: bool) -> Runner:
         graph = (training_graph if training else streaming_graph)(self._layout, self._stages)
@@ -239,46 +291,44 @@ class Pipeline:
                 count = len(step.rows)
             except Exception as refusal:
                 step.input_error, count = refusal, 1  # The first firing tells all ranks.
+        if self._lockstep is not None:
+            self._lockstep.begin(step, training)
+            count = 1 if step.input_error else count
+        if self._fsdp is not None:
+            self._fsdp.gather()
+        step.under_autocast = autocast.is_on()
+        if step.under_autocast:
+            with autocast.own_cache():
+                error = self._run_passes(step, count, training)
+        else:
+            error = self._run_passes(step, count, training)
+        outcome = agree_on_outcome(self._groups, step, training, error)
+        if training and self._buffers_group is not None:
+            share_buffers(self._buffers_group, self._modules)
+        if isinstance(outcome, Error):
+            if not isinstance(outcome, NodeError):
+                self._broken = Error(str(outcome), outcome.ranks)
+            raise outcome
+        return outcome
+
+    def _run_passes(self, step: Step, count: int | None, training: bool) -> Error | None:
+        """Returns an error that all ranks of this replica have."""
         for stage in self._stages.values():
             stage.enter(step)
         try:
+            if not training:
+                require_none_training(self._runners[True], self._groups.stages, self._timeout)
             self._runners[training].step(count, timeout=self._timeout)
         except NodeError as error:
-            if self._groups.replicas is None:
-                raise
-            self._sum_over_replicas([0.0, 0.0, 0.0], training, error)
+            if self._lockstep is not None:
+                raise Error(str(error), error.ranks) from error  # The peers may not know of it.
+            return error
+        except MismatchError as error:
+            raise stages_disagree() from error
         finally:
             for stage in self._stages.values():
                 stage.leave()
-
-        totals = np.array([step.loss_sum, step.weight, step.is_double, step.estimate], np.float64)
-        self._groups.stages.all_reduce(totals)
-        *sums, estimate = totals.tolist()
-        loss_sum, weight, is_double = self._sum_over_replicas(sums, training, None)
-        dtype = torch.float64 if is_double else torch.float32
-        loss = torch.tensor(loss_sum / weight if weight else math.nan, dtype=dtype, device="cpu")
-        return loss, estimate / weight if weight else 0.0
-
-    def _sum_over_replicas(
-        self, sums: list[float], training: bool, error: NodeError | None
-    ) -> list[float]:
-        """Raises the error of the first replica that has one."""
-        group = self._groups.replicas
-        if group is None:
-            return sums
-        totals = np.array([*sums, training, error is not None], np.float64)
-        group.all_reduce(totals)
-        *sums, trainers, failures = (float(total) for total in totals)
-        if 0 < trainers < group.size:
-            raise MismatchError(
-                f"plait: the replicas of a Pipeline disagree: {trainers:.0f} of {group.size} "
-                "called step(), and the rest evaluate() or predict()"
-            )
-        if not failures:
-            return sums
-        own = error and [str(error), error.ranks, error.node]
-        first = next(filter(None, require_agreement(group, "a Pipeline", "", own)))
-        raise error if error and first == own else NodeError(*first)
+        return None if self._lockstep is None else self._lockstep.finish(step)
 
 
 def _no_loss_fn(*_: Any) -> None:

@@ -14,6 +14,7 @@ from plait.pipeline._graph import as_integer
 from plait.torch._pipeline.graphs import Layout
 from plait.torch._pipeline.groups import require_agreement
 from plait.torch._pipeline.schedules import find_schedule
+from plait.torch._pipeline.sharding.peers import Peers, find_peers
 from plait.torch._pipeline.split import TIES
 
 
@@ -22,7 +23,20 @@ class Settings:
     modules: list[nn.Module]
     layout: Layout
     replicas: int
-    tied: dict[str, nn.Parameter]
+    tied: dict[str, list[nn.Parameter]]  # This rank's copies of each weight.
+    peers: Peers
+
+    def summary(self) -> str:
+        """What all ranks must agree on."""
+        return (
+            f"{len(self.modules)} stages a rank, schedule={self.layout.schedule.name!r}, "
+            f"replicas={self.replicas}, skips={self.layout.skips}"
+        )
+
+    def checksum(self) -> int:
+        """Of the parameters' shapes, on which the ranks that hold the same stages must agree."""
+        shapes = [list(p.shape) for module in self.modules for p in module.parameters()]
+        return zlib.crc32(str(shapes).encode())
 
 
 def positive(name: str, value: Any) -> int:
@@ -32,7 +46,7 @@ def positive(name: str, value: Any) -> int:
 
 
 def read_settings(
-    size: int, stage: Any, schedule: Any, replicas: Any, tied: Any, skips: Any
+    size: int, stage: Any, loss_fn: Any, schedule: Any, replicas: Any, tied: Any, skips: Any
 ) -> Settings:
     modules = list(stage) if isinstance(stage, (list, tuple, nn.ModuleList)) else [stage]
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
@@ -44,7 +58,10 @@ def read_settings(
     stages = ranks * len(modules)
     layout = Layout(ranks, stages, schedule, _read_skips(skips, stages))
     _check_placement(layout)
-    return Settings(modules, layout, size // ranks, _read_ties(tied, modules))
+    peers = find_peers(
+        nn.ModuleList([*modules, loss_fn if isinstance(loss_fn, nn.Module) else None])
+    )
+    return Settings(modules, layout, size // ranks, _read_ties(tied, modules), peers)
 
 
 def _check_placement(layout: Layout) -> None:
@@ -76,42 +93,48 @@ def _read_skips(skips: Any, stages: int) -> list[tuple[int, int]]:
     return pairs
 
 
-def _read_ties(tied: Any, modules: Sequence[nn.Module]) -> dict[str, nn.Parameter]:
+def _read_ties(tied: Any, modules: Sequence[nn.Module]) -> dict[str, list[nn.Parameter]]:
     if tied is not None and not isinstance(tied, Mapping):
         raise ArgumentError("plait: tied must map names to parameters")
     own = {id(parameter) for module in modules for parameter in module.parameters()}
-    found: dict[str, nn.Parameter] = dict(tied or {})
-    for name, parameter in found.items():
-        if not isinstance(name, str) or id(parameter) not in own:
-            raise ArgumentError(f"plait: tied[{name!r}] must name a parameter of this rank's stage")
-    named = {id(parameter) for parameter in found.values()}
-    if len(named) < len(found):
-        raise ArgumentError("plait: tied gives one parameter two names")
+    found: dict[str, list[nn.Parameter]] = {}
+    names: dict[int, str] = {}
+    for name, given in (tied or {}).items():
+        copies = list(given) if isinstance(given, (list, tuple)) else [given]
+        if not isinstance(name, str) or not copies or not own.issuperset(map(id, copies)):
+            raise ArgumentError(
+                f"plait: tied[{name!r}] must name a parameter of this rank's stage, as it is after "
+                "any sharding"
+            )
+        found[name] = list(dict.fromkeys(copies))
+        if any(names.setdefault(id(copy), name) != name for copy in copies):
+            raise ArgumentError("plait: tied gives one parameter two names")
     for part in (part for module in modules for part in module.modules()):
         for name, path in getattr(part, TIES, {}).items():
             parameter = part.get_parameter(path)
-            if id(parameter) not in named and found.setdefault(name, parameter) is not parameter:
-                raise ArgumentError(f"plait: this rank has two copies of the tied weight {name!r}")
+            if id(parameter) not in names:
+                names[id(parameter)] = name
+                found.setdefault(name, []).append(parameter)
     return found
 
 
-def agree(group: _core.Group, own: Settings | ArgumentError) -> dict[str, list[int]]:
-    """Raises unless all ranks' settings fit. Returns who holds each tied weight, in a replica."""
+def agree(
+    group: _core.Group, own: Settings | ArgumentError
+) -> tuple[dict[str, list[int]], list[Peers]]:
+    """Raises unless all ranks' settings fit.
+
+    Returns who holds each tied weight, in a replica, and the peers of each rank.
+    """
     if isinstance(own, ArgumentError):
         with suppress(MismatchError):  # The other ranks raise it; this one has the cause.
             require_agreement(group, "a Pipeline", f"refused: {str(own).removeprefix('plait: ')}")
         raise own
     layout = own.layout
-    summary = (
-        f"{len(own.modules)} stages a rank, schedule={layout.schedule.name!r}, "
-        f"replicas={own.replicas}, skips={layout.skips}"
-    )
-    shapes = str([list(p.shape) for module in own.modules for p in module.parameters()])
-    attachment = [sorted(own.tied), zlib.crc32(shapes.encode())]
-    answers = require_agreement(group, "a Pipeline", summary, attachment)
+    attachment = [sorted(own.tied), own.checksum(), own.peers]
+    answers = require_agreement(group, "a Pipeline", own.summary(), attachment)
 
     holders: dict[str, list[int]] = {}
-    for rank, (names, checksum) in enumerate(answers):
+    for rank, (names, checksum, _) in enumerate(answers):
         if checksum != answers[rank % layout.ranks][1]:
             first, other = group.members[rank % layout.ranks], group.members[rank]
             raise MismatchError(
@@ -125,4 +148,4 @@ def agree(group: _core.Group, own: Settings | ArgumentError) -> dict[str, list[i
     for name, positions in holders.items():
         if len(positions) == 1 and len(own.modules) == 1 and layout.ranks > 1:
             raise MismatchError(f"plait: only stage {positions[0]} has the tied weight {name!r}")
-    return holders
+    return holders, [peers for *_, peers in answers]

@@ -1,7 +1,7 @@
 """The passes of one stage, each as the firing of a node."""
 
 import itertools
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from plait._errors import ArgumentError
 from plait.pipeline import Firing
 from plait.torch._pipeline.backward import WeightGradients, backward, backward_to_inputs
-from plait.torch._pipeline.batches import map_tensors, split_targets, tensors_in
+from plait.torch._pipeline.batches import map_tensors, tensors_in
+from plait.torch._pipeline.step import Step
 from plait.torch._placeholder import Placeholder
 
 # The indices in a forward firing's result. The values that skip stages come last.
@@ -20,44 +21,6 @@ SAVED, NOTHING, OUTPUT, FIRST_SKIP = range(4)
 WEIGHT_GRADIENTS = -1
 
 _NEVER_MODIFY_INPUT = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.Embedding)
-
-
-@dataclass
-class Step:
-    """What one rank's stages share during a step.
-
-    The loss is `loss_sum / weight` over all replicas. That weight is known only when the step is
-    over, so backward passes divide by `estimate` and the gradients are corrected afterwards.
-    """
-
-    replicas: int
-    inputs: list[Any] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)  # Of each micro-batch.
-    input_error: Exception | None = None  # What was wrong with the inputs.
-    targets: Any = None  # The last stage cuts them at its first micro-batch.
-    loss_fn: Any = None  # Without one, the last stage's outputs are kept.
-    outputs: list[Any] = field(default_factory=list)
-
-    loss_sum: float = 0.0
-    weight: float = 0.0
-    estimate: float = 0.0
-    is_double: bool = False
-    seeds: dict[float, Tensor] = field(default_factory=dict)  # Gradients of losses, by their rows.
-    # Tensors whose history lies outside the stages' parameters, each with a detached alias.
-    deferred: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-
-    def defer(self, tensor: Tensor) -> Tensor:
-        """Returns a detached alias. finish_deferred() scales its gradient and passes that on."""
-        if not (tensor.requires_grad and torch.is_grad_enabled()):
-            return tensor
-        detached = tensor.detach().requires_grad_()
-        self.deferred.append((tensor, detached))
-        return detached
-
-    def finish_deferred(self, factor: float) -> None:
-        reached = [(tensor, own.grad) for tensor, own in self.deferred if own.grad is not None]
-        if reached:
-            torch.autograd.backward([x for x, _ in reached], [g * factor for _, g in reached])
 
 
 class Saved(NamedTuple):
@@ -73,6 +36,7 @@ class Stage:
 
     def __init__(self, module: nn.Module, index: int, stages: int, skips_out: int) -> None:
         self.module = module
+        self.call: Callable[..., Any] = module
         self.index = index
         self.recompute = False
         self.splits_backward = False
@@ -92,7 +56,8 @@ class Stage:
         layer = self.module
         while type(layer) is nn.Sequential and len(layer) > 0:
             layer = next(layer.children())
-        self._may_change_input = type(layer) not in _NEVER_MODIFY_INPUT
+        # Autocast would cache the casts of inputs that are leaves until the step's end.
+        self._may_change_input = type(layer) not in _NEVER_MODIFY_INPUT or step.under_autocast
 
     def leave(self) -> None:
         self._step = Step(1)
@@ -124,8 +89,24 @@ class Stage:
         ends = [[x for x in tensors_in(each) if x.requires_grad] for each in (output, *skipping)]
         return Saved(leaves, ends), None, (output, step.rows) if is_first else output, *skipping
 
-    def backward(self, _: Firing, saved: Saved, *gradients: Any) -> list[Any]:
-        """Takes and returns each edge's gradients: a list, or the only one by itself."""
+    def backward(self, firing: Firing, saved: Saved, *gradients: Any) -> list[Any]:
+        """Takes and returns each edge's gradients: a list, or the only one by itself.
+
+        Those from the next stage come paired with the micro-batch's shift, unless that is 0.
+        """
+        step = self._step
+        if gradients and type(gradients[0]) is tuple:
+            first, step.shifts[firing.microbatch] = gradients[0]
+            gradients = (first, *gradients[1:])
+        if not (step.shifts or step.under_autocast):
+            return self._backward(saved, gradients)
+        with step.backward_pass(firing.microbatch):
+            result = self._backward(saved, gradients)
+        if self.index > 0 and firing.microbatch in step.shifts:
+            result[0] = result[0], step.shifts[firing.microbatch]
+        return result
+
+    def _backward(self, saved: Saved, gradients: tuple[Any, ...]) -> list[Any]:
         tensors, seeds = [], []
         for outputs, arrived in zip(saved.outputs, gradients or [saved.seed], strict=True):
             listed: Any = [arrived] if len(outputs) == 1 else arrived
@@ -142,8 +123,12 @@ class Stage:
         found = [[_dense(leaf.grad) for leaf in leaves] for leaves in saved.inputs]
         return [*(each[0] if len(each) == 1 else each for each in found), remaining]
 
-    def weights(self, _: Firing, remaining: WeightGradients | None, _nothing: None) -> None:
-        if remaining is not None:
+    def weights(self, firing: Firing, remaining: WeightGradients | None, _nothing: None) -> None:
+        if remaining is None:
+            return
+        if not (self._step.shifts or self._step.under_autocast):
+            return remaining.accumulate()
+        with self._step.backward_pass(firing.microbatch):
             remaining.accumulate()
 
     def _detach(self, value: Any, leaves: list[list[Tensor]]) -> Any:
@@ -180,12 +165,12 @@ class Stage:
 
     def _run(self, values: list[Any]) -> Any:
         if len(values) == 1 and type(values[0]) is Tensor:
-            return self.module(self._private_copy(values[0]))
+            return self.call(self._private_copy(values[0]))
         value, *skipped = [map_tensors(self._private_copy, each) for each in values]
         arguments = (*value, *skipped) if isinstance(value, tuple) else (value, *skipped)
         if self._takes_one_argument and len(arguments) > 1:
-            return self.module(arguments if skipped else value)
-        return self.module(*arguments)
+            return self.call(arguments if skipped else value)
+        return self.call(*arguments)
 
     def _run_checkpointed(self, values: list[Any]) -> Any:
         # The tensor tells checkpoint() which device's random state to restore.
@@ -208,31 +193,7 @@ class Stage:
         step = self._step
         if step.loss_fn is None:
             return step.outputs.append(output)
-        if firing.microbatch == 0:
-            step.targets = split_targets(map_tensors(step.defer, step.targets), step.rows)
-        loss = step.loss_fn(output, map_tensors(self._to_device, step.targets[firing.microbatch]))
-        if isinstance(loss, tuple) and len(loss) == 2:
-            loss, weight, share = loss[0], float(loss[1]), 1
-            expected = max(weight, 1) * firing.microbatches
-        else:
-            weight = share = step.rows[firing.microbatch]
-            expected = step.estimate or sum(step.rows)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
-            raise ArgumentError(
-                f"plait: loss_fn must return one mean or (sum, count), but its loss has {found}"
-            )
-        step.is_double = loss.dtype is torch.float64
-        if share == 0:  # The mean of no rows is NaN, and must not spoil the others.
-            return Saved(leaves, [[loss]])
-        step.estimate = step.estimate or expected * step.replicas
-        step.loss_sum += loss.item() * share
-        step.weight += weight
-        if not loss.requires_grad:
-            return Saved(leaves, [[loss]])
-        seed = step.seeds.get(share)
-        if seed is None or seed.shape != loss.shape:
-            seed = step.seeds[share] = torch.full_like(loss, share / step.estimate)
+        loss, seed = step.take_loss(firing, output, self._to_device)
         return Saved(leaves, [[loss]], seed)
 
 

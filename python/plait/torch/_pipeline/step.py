@@ -1,0 +1,164 @@
+"""What one rank's stages share during a step: the batch, the loss, and the gradients' scale."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait._errors import ArgumentError
+from plait.pipeline import Firing
+from plait.torch._pipeline import autocast
+from plait.torch._pipeline.batches import map_tensors, split_targets, tensors_in
+from plait.torch._pipeline.dtensors import local, whole
+
+# A loss of at most this size, for each counted element, is taken to have no loss scale in it.
+_ORDINARY_LOSS = 16
+
+
+@dataclass
+class Step:
+    """The loss is `loss_sum / weight` over all replicas, and that weight is known only at the end.
+
+    So backward passes divide by a provisional `divisor`, and the gradients are corrected
+    afterwards. With `(sum, count)` losses the divisor is a power of two that grows with the counts.
+    A micro-batch's *shift* is how often it had doubled by then. The shift travels with the
+    micro-batch's gradients, and a rank keeps what it has accumulated at the largest one so far.
+    """
+
+    replicas: int
+    inputs: list[Any] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)  # Of each micro-batch.
+    input_error: Exception | None = None  # What was wrong with the inputs.
+    targets: Any = None  # The last stage cuts them at its first micro-batch.
+    loss_fn: Any = None  # Without one, the last stage's outputs are kept.
+    outputs: list[Any] = field(default_factory=list)
+    under_autocast: bool = False
+    # Gives the parameters that are being trained, and any other sums of their gradients.
+    accumulators: Callable[[], tuple[list[Any], list[Tensor]]] = lambda: ([], [])
+
+    loss_sum: float = 0.0
+    weight: float = 0.0
+    divisor: float = 0.0
+    is_double: bool = False
+    seeds: dict[float, Tensor] = field(default_factory=dict)  # Gradients of losses, by value.
+    shifts: dict[int, int] = field(default_factory=dict)  # By micro-batch, unless it is 0.
+    doublings: int = 0  # Of the divisor.
+    accumulated_shift: int = 0
+    # Tensors whose history lies outside the stages' parameters, each with a detached alias.
+    deferred: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    held: list[Any] = field(default_factory=list)  # Gradients of tables.
+    held_shifts: dict[int, int] = field(default_factory=dict)  # By their index.
+
+    def defer(self, tensor: Tensor) -> Tensor:
+        """Returns a detached alias. finish_deferred() scales its gradient and passes that on."""
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return tensor
+        detached = tensor.detach().requires_grad_()
+        self.deferred.append((tensor, detached))
+        return detached
+
+    def finish_deferred(self, factor: float) -> None:
+        reached = [(tensor, own.grad) for tensor, own in self.deferred if own.grad is not None]
+        if reached:
+            with autocast.turned_off():
+                torch.autograd.backward([x for x, _ in reached], [g * factor for _, g in reached])
+
+    def take_loss(
+        self, firing: Firing, output: Any, to_device: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the micro-batch's loss, and the gradient that starts its backward pass."""
+        microbatch = firing.microbatch
+        if microbatch == 0:
+            self.targets = split_targets(map_tensors(self.defer, self.targets), self.rows)
+        loss = self.loss_fn(output, map_tensors(to_device, self.targets[microbatch]))
+        count = None
+        if isinstance(loss, tuple) and len(loss) == 2:
+            loss, count = loss[0], float(whole(loss[1]))
+        if type(loss) is not Tensor:
+            loss = whole(loss)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
+            raise ArgumentError(
+                f"plait: loss_fn must return one mean or (sum, count), but its loss has {found}"
+            )
+        self.is_double = loss.dtype is torch.float64
+        gradient = None
+        if count is not None:
+            gradient = self._add_sum(firing, loss.item(), count)
+        elif rows := self.rows[microbatch]:  # The mean of no rows is NaN.
+            self.divisor = self.divisor or sum(self.rows) * self.replicas
+            self.loss_sum += loss.item() * rows
+            self.weight += rows
+            gradient = rows / self.divisor
+        if self.doublings:
+            self.shifts[microbatch] = self.doublings
+        if gradient is None or not loss.requires_grad:
+            return loss, None
+        seed = self.seeds.get(gradient)
+        if seed is None or seed.shape != loss.shape:
+            seed = self.seeds[gradient] = torch.full_like(loss, gradient)
+        return loss, seed
+
+    def _add_sum(self, firing: Firing, total: float, count: float) -> float:
+        """Returns the gradient of `total`, after raising the divisor as far as float16 needs.
+
+        The counts so far are a lower bound on the final weight, so dividing by them loses no small
+        values. A large loss, such as a scaled one, is nearer to overflow than to underflow. It is
+        divided by what the weight may well become.
+        """
+        if total == 0 and count == 0:
+            return 0.0
+        self.loss_sum += total
+        self.weight += count
+        wanted = abs(self.weight) * self.replicas
+        if (safe := abs(self.loss_sum) / _ORDINARY_LOSS) > max(wanted, self.divisor):
+            likely = wanted * firing.microbatches / (firing.microbatch + 1)
+            most = sum(each.numel() for each in tensors_in(self.targets)) * self.replicas
+            for_each = abs(total) / max(count, 1) / _ORDINARY_LOSS
+            wanted = max(wanted, min(safe, max(likely, min(for_each, most or math.inf))))
+        if not 0 < wanted < math.inf:
+            wanted = 1
+        if not self.divisor:
+            self.divisor = 2.0 ** math.ceil(math.log2(wanted))
+        while self.divisor < wanted:
+            self.divisor *= 2
+            self.doublings += 1
+        return 1 / self.divisor
+
+    @contextmanager
+    def backward_pass(self, microbatch: int) -> Iterator[None]:
+        """Surrounds a pass that accumulates gradients, if there are shifts or autocast is on."""
+        shift, first_held = self.shifts.get(microbatch, 0), len(self.held)
+        with ExitStack() as stack:
+            if self.under_autocast:
+                stack.enter_context(autocast.turned_off())
+            if shift != self.accumulated_shift:
+                parameters, sums = self.accumulators()
+                leaves = [*parameters, *(alias for _, alias in self.deferred)]
+                ratio = 0.5 ** abs(shift - self.accumulated_shift)
+                if shift > self.accumulated_shift:
+                    multiply([*sums, *(leaf.grad for leaf in leaves)], ratio)
+                    self.accumulated_shift = shift
+                else:  # Another stage of this rank, or another kind of pass, is ahead.
+                    for leaf in leaves:
+                        stack.enter_context(
+                            leaf.register_hook(lambda own: None if own is None else own * ratio)
+                        )
+            yield
+        self.held_shifts.update(dict.fromkeys(range(first_held, len(self.held)), shift))
+
+    def held_factors(self, factor: float) -> list[float]:
+        """For each of the tables' gradients, what `factor` is for those of the parameters."""
+        shifts = (self.held_shifts.get(index, 0) for index in range(len(self.held)))
+        return [math.ldexp(factor, shift - self.accumulated_shift) for shift in shifts]
+
+
+@torch.no_grad()
+def multiply(gradients: list[Any], factor: float) -> None:
+    """In place. Entries may be None, or DTensors."""
+    if factor != 1 and (found := [local(each) for each in gradients if each is not None]):
+        torch._foreach_mul_(found, factor)
