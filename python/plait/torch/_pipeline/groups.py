@@ -28,7 +28,7 @@ class PipelineGroups:
 
     Attributes:
         stages: The ranks of this replica.
-        replicas: The ranks that hold this rank's stages and have other batches; None if it is alone.
+        replicas: The ranks that hold this rank's stages and have other batches; or None.
         tensor: Those that hold them and have the same batch, under tensor parallelism; or None.
     """
 

@@ -68,7 +68,7 @@ class Lockstep:
             step.input_error = step.input_error or error
 
     def finish(self, step: Step) -> Error | None:
-        """The step's failure, on all ranks of this replica. Only after a NodeError can one go on."""
+        """The step's failure, on all ranks of this replica. Only a NodeError allows more steps."""
         try:
             counted = f"a count of {step.weight}, scaled by {step.divisor} {step.shifts}"
             subject = "the loss, which loss_fn must give whole on each tensor-parallel rank"

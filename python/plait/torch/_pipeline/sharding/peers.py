@@ -49,10 +49,16 @@ def mesh_dimensions(modules: nn.Module) -> Iterator[tuple[Any, list[int], list[i
         mesh, data_mesh = parameter.device_mesh, data_meshes.get(id(parameter))  # type: ignore[attr-defined]
         if (mesh, data_mesh) not in seen:
             seen.add((mesh, data_mesh))
-            data = set() if data_mesh is None else set(data_mesh.mesh.flatten().tolist())
-            every = range(mesh.ndim)
-            of_data = [each for each in every if data.issuperset(_ranks_along(mesh, [each]))]
-            yield mesh, of_data, [each for each in every if each not in of_data]
+            data = [each for each in range(mesh.ndim) if _is_data(mesh, each, data_mesh)]
+            yield mesh, data, [each for each in range(mesh.ndim) if each not in data]
+
+
+def _is_data(mesh: Any, dimension: int, data_mesh: Any) -> bool:
+    if data_mesh is None:
+        return False
+    if mesh.size(dimension) == 1:
+        return bool(dimension < data_mesh.ndim)  # FSDP puts its own dimensions first.
+    return set(_ranks_along(mesh, [dimension])) <= set(data_mesh.mesh.flatten().tolist())
 
 
 def _ranks_along(mesh: Any, dimensions: list[int]) -> list[int]:
