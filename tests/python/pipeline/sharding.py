@@ -82,7 +82,9 @@ def parallelize(stage, mesh, style="plain"):
     for name, layer in stage.named_children():
         if style == "plain":
             if isinstance(layer, Block):
-                parallelize_module(layer, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+                parallelize_module(
+                    layer, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()}
+                )
         elif name == "embedding":
             rows = {"input_layouts": Replicate(), "output_layouts": Shard(1)}
             parallelize_module(layer, mesh, RowwiseParallel(**rows, use_local_output=False))
@@ -102,9 +104,7 @@ def parallelize(stage, mesh, style="plain"):
 def shard(stage, mesh, where="both", **options):
     """`where` is "stage", "layers", "both", or "blocks", which leaves the other layers plain."""
     for layer in stage:
-        if isinstance(layer, Block) and where != "stage":
-            fully_shard(layer, mesh=mesh, **options)
-        elif where == "layers":
+        if (isinstance(layer, Block) and where != "stage") or where == "layers":
             fully_shard(layer, mesh=mesh, **options)
     return fully_shard(stage, mesh=mesh, **options) if where in ("stage", "both") else stage
 

@@ -144,6 +144,31 @@ def test_replicas_must_all_train_or_all_evaluate():
             (pipe.step if world.rank else pipe.evaluate)(*batch(4))
 
 
+@pytest.mark.parametrize("trainer", [0, 1])
+def test_stages_must_all_train_or_all_evaluate(trainer):
+    @on_ranks(2)
+    def _(world):
+        pipe = Pipeline(linear(), 2, mse_loss)
+        with pytest.raises(plait.MismatchError, match=r"some called step\(\), and the rest"):
+            (pipe.step if world.rank == trainer else pipe.evaluate)(*batch(4))
+
+
+def test_all_ranks_must_clip_alike():
+    @on_ranks(4)
+    def _(world):
+        stage = linear()
+        pipe = Pipeline(stage, 2, mse_loss, replicas=2)
+        pipe.step(*batch(4))
+        before = stage.weight.grad.clone()
+        for odd in [(0.02, 2), (0.01, 1), (0.01, float("inf")), (0.01, -1)]:
+            with pytest.raises(plait.MismatchError, match=r"max_norm=0\.01, norm_type=2\.0"):
+                pipe.clip_grad_norm_(*odd if world.rank == 3 else (0.01, 2))
+        with pytest.raises(plait.ArgumentError, match="must be above 0"):
+            pipe.clip_grad_norm_(1, 0)
+        assert stage.weight.grad.equal(before)
+        assert pipe.clip_grad_norm_(0.01) > pipe.clip_grad_norm_(0.01)
+
+
 def test_replicas_must_have_the_same_shapes():
     @on_ranks(2)
     def _(world):

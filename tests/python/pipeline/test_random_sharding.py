@@ -53,6 +53,7 @@ class Case:
         self.is_tied = self.stages > 1 and pick([False, True])
         self.reentrant = [pick([None, None, False, True]) for _ in range(self.stages)]
         self.frozen = pick([None, None, "embedding", "block0", "block0.up"])
+        self.freezes_tie = self.is_tied and self.frozen == "embedding"
         # Its peers shard their stages, but this one stays as it is.
         self.plain_stage = pick([None, None, 1]) if self.style != "sequence" else None
         self.norm_type = pick([1, 2, 2, math.inf])
@@ -61,8 +62,6 @@ class Case:
         model = sharding.language_model(self.stages, self.is_tied)
         for block, reentrant in zip(model[1:-1], self.reentrant, strict=True):
             block.reentrant = reentrant
-        if self.frozen:
-            model.get_submodule(self.frozen).requires_grad_(False)
         self.reference = copy.deepcopy(model)
 
         pp, replicate, shard, tp = self.grid
@@ -82,6 +81,10 @@ class Case:
                 sharding.parallelize(stage, mesh["tp"], self.style)
             if index != self.plain_stage and self.fsdp:
                 sharding.shard(stage, data, self.fsdp, reshard_after_forward=self.reshards)
+        if self.frozen:  # SequenceParallel would undo an earlier freezing.
+            for each in (model, self.reference):
+                for name in {self.frozen, "head"} if self.freezes_tie else {self.frozen}:
+                    each.get_submodule(name).requires_grad_(False)
         ends = [layer for stage in self.own for layer in stage if not isinstance(layer, Block)]
         return Pipeline(
             self.own,
@@ -142,9 +145,9 @@ class Case:
                     self.fail_a_step(pipe)
                 batches = self.draw_batches(pipe)
                 loss = expect(self.reference, batches)
-                assert_close(pipe.step(*batches[self.copy]), loss)
                 if pick([False, False, True]):
                     assert_close(pipe.evaluate(*batches[self.copy]), loss)
+                assert_close(pipe.step(*batches[self.copy]), loss)
             limit = pick([0.05, 100])
             norm = nn.utils.clip_grad_norm_(self.reference.parameters(), limit, self.norm_type)
             assert_close(pipe.clip_grad_norm_(limit, self.norm_type), norm)

@@ -4,6 +4,8 @@
 
 import itertools
 import weakref
+from collections import UserDict
+from types import MappingProxyType
 
 import pytest
 
@@ -341,6 +343,38 @@ def test_replicas_weigh_mean_losses_by_rows_and_keep_sparse_gradients():
             assert_close(pipe.step(tokens[own], targets[own]), expect(reference, tokens, targets))
         assert stages[0].weight.grad.is_sparse
         assert_close(stages[0].weight.grad.to_dense(), reference[0].weight.grad.to_dense())
+
+
+def test_replicas_end_each_step_with_the_first_ones_buffers():
+    def forward(s, x):
+        s.cache = torch.zeros(len(x))  # Its shape differs among the replicas.
+        return s.norm(x)
+
+    @on_ranks(2)
+    def _(world):
+        for has_cache in (False, True):
+            norm, reference = nn.BatchNorm1d(WIDTH), nn.BatchNorm1d(WIDTH)
+            stage = Function(forward, norm=norm)
+            if has_cache:
+                stage.register_buffer("cache", torch.zeros(0))
+            pipe = Pipeline(stage, 1, mse_loss, replicas=2)
+            batches = [batch(4), batch(6)]
+            pipe.step(*batches[world.rank])
+            reference(batches[0][0])
+            assert_close(norm.state_dict(), reference.state_dict())
+            assert_close(pipe.predict(batches[1][0]), [reference.eval()(batches[1][0])])
+
+
+def test_any_mapping_is_cut_like_a_dict():
+    @on_ranks(2)
+    def _(world):
+        first = Function(lambda s, named: s.own(named["x"]) * named["more"]["y"], own=linear())
+        stages, reference = with_reference([first, linear()])
+        (x, y), (targets, _) = batch(7), batch(7)
+        inputs = UserDict(x=x, more=MappingProxyType({"y": y}))
+        pipe = Pipeline(stages[world.rank], 3, lambda out, named: mse_loss(out, named["to"]))
+        assert_close(pipe.step(inputs, UserDict(to=targets)), expect(reference, inputs, targets))
+        assert_same_gradients(stages[world.rank], reference[world.rank])
 
 
 def test_best_cuts_match_an_exhaustive_search():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from plait import _core
+from plait.torch._pipeline import autocast
 from plait.torch._pipeline.dtensors import describe_part, from_local, local, part_of, waited, whole
 from plait.torch._pipeline.groups import gather
 
@@ -26,7 +27,8 @@ def _exchange_flat(tensors: Iterable[Tensor], exchange: Callable[[Tensor], objec
     for tensor in tensors:
         by_type.setdefault(tensor.dtype, []).append(tensor)
     for alike in by_type.values():
-        flat = torch.cat([tensor.reshape(-1).cpu() for tensor in alike])
+        with autocast.turned_off():
+            flat = torch.cat([tensor.reshape(-1).cpu() for tensor in alike])
         exchange(flat)
         parts = flat.split([tensor.numel() for tensor in alike])  # type: ignore[no-untyped-call]
         for tensor, part in zip(alike, parts, strict=True):

@@ -30,6 +30,7 @@ class PipelineGroups:
         stages: The ranks of this replica.
         replicas: The ranks that hold this rank's stages and have other batches; or None.
         tensor: Those that hold them and have the same batch, under tensor parallelism; or None.
+        global_ranks: If stages are sharded, torch's number for each member of `stages`.
     """
 
     def __init__(self, group: _core.Group, replicas: int) -> None:
@@ -39,6 +40,7 @@ class PipelineGroups:
         self._releases: list[Callable[[], None]] = []
         self.replicas: _core.Group | None = None
         self.tensor: _core.Group | None = None
+        self.global_ranks: dict[int, int] = {}
         if replicas > 1:
             name = f"replicas of pipeline rank {position}"
             self.replicas = group.split(position, name=name)

@@ -29,6 +29,17 @@ def require_none_training(training: Runner, stages: _core.Group, timeout: float 
     _sum_over_stages(stages, Step(1), training=False)
 
 
+def with_global_rank(error: NodeError, groups: PipelineGroups) -> NodeError:
+    """On another backend than Plait, the copies of a sharded pipeline all count ranks from 0."""
+    own = error.ranks[0]
+    if (rank := groups.global_ranks.get(own, own)) == own:
+        return error
+    text = str(error).replace(f" on rank {own} ", f" on rank {rank} ", 1)
+    renamed = NodeError(text, [rank], error.node)
+    renamed.__cause__ = error.__cause__
+    return renamed
+
+
 def agree_on_outcome(
     groups: PipelineGroups, step: Step, training: bool, error: Error | None
 ) -> tuple[Tensor, float] | Error:

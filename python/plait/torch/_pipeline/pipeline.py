@@ -20,7 +20,12 @@ from plait.torch._pipeline.gradients import Gradients
 from plait.torch._pipeline.graphs import streaming_graph, training_graph
 from plait.torch._pipeline.groups import PipelineGroups
 from plait.torch._pipeline.joining import AnyGroup, join
-from plait.torch._pipeline.outcome import agree_on_outcome, require_none_training, stages_disagree
+from plait.torch._pipeline.outcome import (
+    agree_on_outcome,
+    require_none_training,
+    stages_disagree,
+    with_global_rank,
+)
 from plait.torch._pipeline.schedules import Schedule
 from plait.torch._pipeline.settings import Settings, agree, positive, read_settings
 from plait.torch._pipeline.sharding.peers import join_peers
@@ -322,7 +327,7 @@ class Pipeline:
         except NodeError as error:
             if self._lockstep is not None:
                 raise Error(str(error), error.ranks) from error  # The peers may not know of it.
-            return error
+            return with_global_rank(error, self._groups)
         except MismatchError as error:
             raise stages_disagree() from error
         finally:

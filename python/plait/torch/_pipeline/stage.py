@@ -21,6 +21,7 @@ SAVED, NOTHING, OUTPUT, FIRST_SKIP = range(4)
 WEIGHT_GRADIENTS = -1
 
 _NEVER_MODIFY_INPUT = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.Embedding)
+_NO_STEP = Step(1)
 
 
 class Saved(NamedTuple):
@@ -44,7 +45,7 @@ class Stage:
         self._is_last = index == stages - 1
         self._skips_out = skips_out
         self._takes_one_argument = type(module).forward is nn.Sequential.forward
-        self._step = Step(1)
+        self._step = _NO_STEP
         self._device: torch.device | None = None
         self._may_change_input = True
 
@@ -60,7 +61,7 @@ class Stage:
         self._may_change_input = type(layer) not in _NEVER_MODIFY_INPUT or step.under_autocast
 
     def leave(self) -> None:
-        self._step = Step(1)
+        self._step = _NO_STEP
 
     def forward(self, firing: Firing, *values: Any) -> tuple[Any, ...]:
         """Takes the previous stage's output, then the values that skipped to here.

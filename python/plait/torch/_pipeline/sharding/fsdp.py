@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 from plait import _core
+from plait.torch._pipeline import autocast
 from plait.torch._pipeline.sharding.peers import fsdp_modules, parameter_groups
 from plait.torch._pipeline.step import multiply
 
@@ -89,7 +90,8 @@ class Fsdp:
                     _replace_gradient(each, earlier + _gradient(each))
             self._unreduced = {}
             self._end_passes()
-            self._run_empty_backward_pass()
+            with autocast.turned_off():
+                self._run_empty_backward_pass()
 
     def _run_empty_backward_pass(self) -> None:
         """FSDP reduces all that is pending when a backward pass that it has seen ends."""
@@ -105,7 +107,7 @@ class Fsdp:
             state._modules_to_run_forward.clear()
             state._state_ctx.iter_forward_root = None
             state._state_ctx.post_backward_final_callback_queued = False
-            state._comm_ctx.__dict__.get("post_forward_order", []).clear()
+            getattr(state._comm_ctx, "post_forward_order", []).clear()
         for group in self._groups:
             group._training_state = TrainingState.IDLE
             group._post_forward_indices.clear()

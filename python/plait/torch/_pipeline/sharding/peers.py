@@ -107,6 +107,7 @@ def join_peers(
     A rank whose stages are not sharded has peers too. It learns them from one that knows its own.
     """
     members = gather(group, dist.get_rank())
+    groups.global_ranks = dict(zip(group.members, members, strict=True))
     for kind, word in _WORDS.items():
         known = {rank: each[kind] for rank, each in enumerate(found) if kind in each}
         if not known:
