@@ -125,6 +125,7 @@ SECTIONS = {
         "Simulated traffic between hosts of 8 ranks", "count", traffic.between_hosts, ("simulator",)
     ),
     "pipeline": Section("1F1B step, 2 stages, 16 micro-batches", "speed-up", pipeline.steps),
+    "schedules": Section("A step of 4 micro-batches", "share of the time", pipeline.schedules),
     "actors": Section("C++, a chain of 8 actors, against oneTBB", "speed-up", pipeline.hops),
 }
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import statistics
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,16 +16,36 @@ from plait import _core
 from plait.bench._measure import collect
 
 
-def steps(session: Session) -> Iterator[Row]:
+def _time_steps(session: Session, workload: str) -> dict[str, list[float]]:
     require_torch()
     script = str(build.REPOSITORY / "bench/pipeline_step.py")
-    targets = {"wide": {"limit": 0.95}, "narrow": {"torch on gloo": 3}}
+    times: dict[str, list[float]] = collect([script, str(session.rounds), workload], 2)
+    return times
+
+
+def steps(session: Session) -> Iterator[Row]:
+    targets = {"wide": {"limit": 0.95}, "narrow": {"1F1B on gloo": 4}}
     for workload, target in targets.items():
-        times = collect([script, str(session.rounds), workload], 2)
-        for peer in ("limit", "torch on gloo"):
-            ratios = speed_ups(times, "plait", [peer])
+        times = _time_steps(session, workload)
+        for peer in ("limit", "1F1B on gloo"):
+            ratios = speed_ups(times, "1f1b", [peer])
             name = f"{workload}, over {peer}"
             yield Row(name, 2, 0, ratios, at_least=target.get(peer), round_seconds=times)
+
+
+def schedules(session: Session) -> Iterator[Row]:
+    times = _time_steps(session, "short")
+    theirs = [name for name in times if " on " in name]
+    best = min(theirs, key=lambda name: statistics.median(times[name]))
+    for name in [name for name in times if name not in ("1f1b", "limit")]:
+        shares = speed_ups(times, "1f1b", [name])
+        target = None if name in theirs else 0.9
+        shown = {"its": times[name], "other's": times["1f1b"]}
+        yield Row(f"{name}, of 1f1b", 2, 0, shares, at_most=target, round_seconds=shown)
+    for name in ("zero-bubble", "zero-bubble-v"):
+        shares = speed_ups(times, best, [name])
+        shown = {"its": times[name], "other's": times[best]}
+        yield Row(f"{name}, of {best}", 2, 0, shares, at_most=1, round_seconds=shown)
 
 
 def _hop_program(session: Session) -> Path:

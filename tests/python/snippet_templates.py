@@ -273,6 +273,13 @@ TEMPLATES["pipeline.md", "python"] = {
         SNIPPET
         assert loss < first_loss
     """),
+    "class Eager": Template("""
+        import plait.torch, torch
+        from plait.torch import Pipeline
+        stage, loss_fn = torch.nn.Linear(4, 4), torch.nn.functional.mse_loss
+        SNIPPET
+        assert pipe.step(*torch.randn(2, 8, 4)).isfinite()
+    """),
     "tied=": Template(
         """
         import plait, torch

@@ -52,6 +52,22 @@ def chain(*functions, buffer=2):
     return graph
 
 
+def test_the_firing_order_is_what_a_runner_of_fixed_order_does():
+    @on_ranks(2)
+    def _(world):
+        graph, fired = Graph(), []
+        out = graph.source("out", lambda _: fired.append("out"), priority=1)
+        far = graph.compute("far", lambda *_: fired.append("far"), rank=1)
+        back = graph.sink("back", lambda *_: fired.append("back"))
+        for producer, consumer in [(out, far), (far, back), (out, back)]:
+            graph.connect(producer, consumer)
+        Runner(graph, fixed_order=True).step(3)
+        assert fired == [node.name for node in graph.firing_order(3) if node.rank == world.rank]
+        assert " ".join(fired) == ["out out back out back back", "far far far"][world.rank]
+        with pytest.raises(plait.ArgumentError, match="microbatches is -1"):
+            graph.firing_order(-1)
+
+
 def test_fan_out_fan_in_and_an_edge_that_skips_a_stage():
     @on_ranks(3)
     def results(world):

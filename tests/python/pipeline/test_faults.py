@@ -89,6 +89,10 @@ def test_bad_and_unequal_settings_are_refused():
         for options, message in [
             ({"stage": torch.sin}, r"must be an nn\.Module"),
             ({"stage": [stage, linear()]}, 'need schedule="interleaved"'),
+            (
+                {"schedule": "zero-bubble-v"},
+                "has 2 of the stages on each rank, but this rank gave 1",
+            ),
             ({"microbatches": 0}, "microbatches is 0"),
             ({"microbatches": 2.0}, "must be an integer"),
             ({"loss_fn": "mse"}, "must be callable"),

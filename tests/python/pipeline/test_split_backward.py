@@ -48,6 +48,12 @@ def written_into_a_view(layer, x):
 
 LAYERS = [
     lambda layer, x: layer(x).tanh(),
+    lambda layer, x: layer(x[None])[0],
+    lambda layer, x: nn.functional.linear(x, layer.weight),
+    lambda layer, x: nn.functional.linear(x, layer.weight, x.cos()),
+    lambda layer, x: nn.functional.linear(x, layer.weight, layer.bias * 2),
+    lambda layer, x: torch.addmm(layer.bias, x, layer.weight.t(), alpha=2, beta=3),
+    lambda layer, x: (layer.weight @ x.t()).t(),
     lambda layer, x: x + layer.bias,
     lambda layer, x: x * layer.bias.exp().sum(),
     lambda layer, x: x + layer(x).relu_(),
@@ -89,6 +95,8 @@ def test_random_stages_get_the_gradients_of_a_whole_pass():
         for seed in range(300):
             stage = random_stage(random.Random(seed))
             reference = copy.deepcopy(stage)
+            for each in (stage, reference):
+                each.weights[1].weight.register_hook(lambda gradient: gradient * 3)
             ours = [torch.randn(3, WIDTH, requires_grad=True) for _ in range(2)]
             theirs = copy.deepcopy(ours)
             outputs = stage(*ours)
@@ -123,6 +131,7 @@ def test_each_half_does_its_own_products_and_the_second_frees_the_activations():
         assert all(parameter.grad is None for parameter in layers.parameters())
         assert activations() is not None
 
+        layers[0].weight.register_hook(lambda _: None)  # This takes the path of any other node.
         with FlopCounterMode(display=False) as second:
             remaining.accumulate()
         assert second.get_total_flops() == 3 * product

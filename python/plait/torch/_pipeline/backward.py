@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from plait.torch._pipeline import linear_gradients
+
 Children = dict[Node, list[Node]]
 
 # A private function, which a later PyTorch may lack.
@@ -26,8 +28,21 @@ _NEED_WHOLE_PASS = frozenset({"CheckpointFunctionBackward", "CompiledFunctionBac
 
 class _Fork(NamedTuple):
     node: Node
-    edges: dict[int, GradientEdge]  # Those that lead only to weights, by position.
-    arrived: list[tuple[Tensor | None, ...]]  # The node's gradients, once the first half has run.
+    positions: list[int]  # Of its edges that lead only to weights.
+    arrived: list[tuple[Any, ...]]  # The node's gradients, once the first half has run.
+
+    def edges(self) -> list[GradientEdge]:
+        children: Any = self.node.next_functions
+        return [GradientEdge(*children[position]) for position in self.positions]
+
+    def call(self) -> None:
+        results = self.node(*self.arrived.pop())  # type: ignore[operator]
+        if not isinstance(results, tuple):
+            results = (results,)
+        pairs = zip(self.edges(), (results[i] for i in self.positions), strict=True)
+        if found := [(edge, result) for edge, result in pairs if result is not None]:
+            # The graph is kept, since forks may share the nodes on the way to a weight.
+            backward(*zip(*found, strict=True), retain_graph=True)  # type: ignore[misc]
 
 
 class WeightGradients:
@@ -37,28 +52,30 @@ class WeightGradients:
         self._forks = forks
 
     def accumulate(self) -> None:
-        """Adds the weights' gradients to their `.grad`.
-
-        A node computes only the results that the running pass asks for. So the forks are called
-        from a hook, within a pass that asks for their edges to weights but itself reaches nothing.
-        Starting a pass at each fork instead would walk the graph once for each, and repeat hooks.
-        """
+        """Adds the weights' gradients to their `.grad`."""
+        forks, self._forks = self._forks, []
+        with torch.no_grad():
+            for fork in forks:
+                node, positions, arrived = fork
+                if not arrived or all(gradient is None for gradient in arrived[0]):
+                    continue
+                if linear_gradients.accumulate(node, positions, arrived[0][0]):
+                    arrived.clear()
+                else:
+                    self._forks.append(fork)
+        if not self._forks:
+            return
+        # A node computes only the results that the running pass asks for. So the forks are called
+        # from a hook, in a pass that asks for their edges to weights but itself reaches nothing.
+        # Starting a pass at each fork instead would walk the graph once for each, and repeat hooks.
         trigger = torch.zeros((), device="cpu", requires_grad=True)
         trigger.register_hook(self._call_forks)  # type: ignore[no-untyped-call]
-        edges = [edge for fork in self._forks for edge in fork.edges.values()]
+        edges = [edge for fork in self._forks for edge in fork.edges()]
         torch.autograd.grad(trigger, [trigger, *edges], allow_unused=True)  # type: ignore[arg-type]
 
     def _call_forks(self, _: Tensor) -> None:
         while self._forks:
-            node, edges, arrived = self._forks.pop()
-            if not arrived or all(gradient is None for gradient in arrived[0]):
-                continue
-            results = node(*arrived.pop())  # type: ignore[operator]
-            if not isinstance(results, tuple):
-                results = (results,)
-            if found := [(edges[i], results[i]) for i in edges if results[i] is not None]:
-                # The graph is kept, since forks may share the nodes on the way to a weight.
-                backward(*zip(*found, strict=True), retain_graph=True)  # type: ignore[misc]
+            self._forks.pop().call()
 
 
 def backward(
@@ -142,12 +159,12 @@ def _find_forks(children: Children, roots: list[Node], targets: set[Node]) -> li
         targets.update(_leaves(_graph_below(early)))
 
 
-def _edges_that_leave(node: Node, upstream: set[Node]) -> dict[int, GradientEdge]:
-    return {
-        position: GradientEdge(child, number)
-        for position, (child, number) in enumerate(node.next_functions)
+def _edges_that_leave(node: Node, upstream: set[Node]) -> list[int]:
+    return [
+        position
+        for position, (child, _) in enumerate(node.next_functions)
         if child is not None and child not in upstream
-    }
+    ]
 
 
 def _can_run_twice(node: Node) -> bool:

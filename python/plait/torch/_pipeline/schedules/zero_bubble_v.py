@@ -7,7 +7,7 @@ class ZeroBubbleV(Schedule):
     """The stages go down the ranks and up again, so that rank 0 has the first and the last.
 
     A rank's early stage holds its activations long and its late one briefly, so all ranks need the
-    same memory.
+    same memory, that of the first under 1F1B.
     """
 
     name = "zero-bubble-v"
@@ -20,15 +20,12 @@ class ZeroBubbleV(Schedule):
     def max_in_flight(self, stage: int, ranks: int, stages: int) -> int:
         return stages - stage - (stage < ranks)
 
-    def max_held(self, stage: int, ranks: int, stages: int) -> int:
-        return self.max_in_flight(stage, ranks, stages) + (stage >= ranks)
-
     def priority(self, kind: str, stage: int, ranks: int, stages: int) -> int:
         """Only the late stage puts its weights passes off.
 
-        The early stage's follow its backward passes closely. So the order stays good for stage 0,
+        The early stage's follow its backward passes at once. So the order is as good for stage 0,
         which has no inputs' gradients to send and does both in one pass.
         """
-        late = {"forward": 5, "backward": 3, "weights": 0}
-        early = {"forward": 4, "weights": 2, "backward": 1}
+        late = {"forward": 5, "backward": 1, "weights": 0}
+        early = {"forward": 4, "backward": 3, "weights": 2}
         return (early if stage < ranks else late)[kind]
