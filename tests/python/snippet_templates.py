@@ -319,6 +319,28 @@ TEMPLATES["pipeline.md", "python"] = {
     """),
 }
 
+TEMPLATES["pipeline-sharding.md", "python"] = {
+    "fully_shard": Template("""
+        import plait.torch, torch
+        torch.manual_seed(0)
+        stages, loss_fn = [torch.nn.Linear(4, 4) for _ in range(2)], torch.nn.functional.mse_loss
+        batches = torch.randn(2, 2, 8, 4)
+        expected = loss_fn(stages[1](stages[0](batches[:, 0])), batches[:, 1])
+        SNIPPET
+        torch.testing.assert_close(loss, expected)
+    """),
+    "dcp.save": Template("""
+        import plait.torch, torch
+        torch.distributed.init_process_group("plait")
+        torch.manual_seed(torch.distributed.get_rank())
+        stage = torch.nn.Linear(4, 4)
+        pipe, before = plait.torch.Pipeline(stage), stage.weight.clone()
+        optimizer = torch.optim.AdamW(pipe.parameters())
+        SNIPPET
+        assert stage.weight.equal(before)
+    """),
+}
+
 TEMPLATES["pipeline.md", "cpp"] = {
     "graph.source": Template("""
         plait::Context context;

@@ -31,9 +31,9 @@ from .sharding import Block, assert_gradients, expect, mesh_of, on_torch_ranks, 
 
 # The sizes of pp, replicate, shard and tp. Without FSDP, Pipeline's replicas take the middle two.
 GRIDS = {
-    4: [(2, 1, 2, 1), (2, 1, 2, 1), (2, 1, 1, 2), (2, 1, 1, 2), (1, 2, 2, 1), (1, 1, 2, 2), (4, 1, 1, 1)],
-    8: [(2, 1, 2, 2), (2, 1, 2, 2), (2, 2, 2, 1), (4, 1, 2, 1), (4, 1, 1, 2)],
-}  # fmt: skip
+    4: [(2, 1, 2, 1), (2, 1, 1, 2)] * 2 + [(1, 2, 2, 1), (1, 1, 2, 2), (4, 1, 1, 1)],
+    8: [(2, 1, 2, 2)] * 2 + [(2, 2, 2, 1), (4, 1, 2, 1), (4, 1, 1, 2)],
+}
 SEEDS_IN_A_JOB = 25
 
 

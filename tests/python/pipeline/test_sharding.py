@@ -213,8 +213,8 @@ def test_a_checkpoint_loads_at_another_number_of_stages(tmp_path):
             ]
             if how:
                 how(stage, mesh["other"])
-            ends = [getattr(stage, name, None) for name in ("embedding", "head")]
-            tied = {"words": each.weight for each in ends if each is not None}
+            ends = [layer.weight for layer in stage if hasattr(layer, "weight")]
+            tied = {"words": ends} if ends else None
             pipe = Pipeline(stage, 2, summed_loss, tied=tied, group=mesh["pp"].get_group())
             optimizer = torch.optim.AdamW(pipe.parameters(), 99 if run else 0.01, foreach=False)
             if run:

@@ -12,7 +12,7 @@ is_on = torch._C._is_any_autocast_enabled
 
 def turned_off() -> AbstractContextManager[Any]:
     """For backward passes. A checkpoint turns autocast on again for what it recomputes."""
-    return torch._C._DisableAutocast()  # type: ignore[attr-defined,no-any-return]
+    return torch._C._DisableAutocast()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from plait import _core, _sharing
 from plait._context import init
@@ -57,7 +57,7 @@ def join_ranks(
     world = dist.distributed_c10d._get_default_group()
     if timeout is None:
         timeout = min([_core.default_timeout(), *_timeouts_of(world)])
-    store = dist.PrefixStore(f"plait {name} {ranks}", world.get_group_store())
+    store = PrefixStore(f"plait {name} {ranks}", world.get_group_store())
     context = _meet(store, ranks.index(world.rank()), len(ranks), f"{name} {ranks}", timeout)
     return context.world(), context.close
 

@@ -71,7 +71,7 @@ def _sum_over_stages(group: _core.Group, step: Step, training: bool) -> list[flo
     own = [step.loss_sum, step.weight, step.is_double, step.divisor, training]
     totals = np.array(own, np.float64)
     group.all_reduce(totals)
-    *sums, trainers = totals.tolist()
+    *sums, trainers = map(float, totals.tolist())
     if 0 < trainers < group.size:
         raise stages_disagree()
     return sums

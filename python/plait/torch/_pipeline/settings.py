@@ -58,9 +58,8 @@ def read_settings(
     stages = ranks * len(modules)
     layout = Layout(ranks, stages, schedule, _read_skips(skips, stages))
     _check_placement(layout)
-    peers = find_peers(
-        nn.ModuleList([*modules, loss_fn if isinstance(loss_fn, nn.Module) else None])
-    )
+    losses = [loss_fn] if isinstance(loss_fn, nn.Module) else []
+    peers = find_peers(nn.ModuleList(modules + losses))
     return Settings(modules, layout, size // ranks, _read_ties(tied, modules), peers)
 
 

@@ -72,7 +72,8 @@ class State:
         }
 
     def load_optimizer(self, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
-        groups, states = [], []
+        groups = []
+        states: list[Any] = []
         for group in optimizer.param_groups:
             names = [names[0] for _, names in self._named(group["params"])]
             _require(state, names)
