@@ -56,6 +56,20 @@ def test_a_failed_step_is_named_everywhere_and_leaves_the_gradients(replicas):
             assert_same_gradients(stages[position], reference[position])
 
 
+def test_a_step_can_be_tried_again_while_a_checkpoints_error_is_handled():
+    @on_ranks(1)
+    def _(world):
+        stages, reference = with_reference(perceptron(2))
+        pipe = Pipeline(stages, 2, mse_loss, "gpipe", recompute=True)
+        inputs, targets = batch(4)
+        with pytest.raises(NodeError, match="shapes cannot be multiplied") as raised:
+            pipe.step(inputs[:, 1:], targets)
+        assert raised.value.__cause__.__traceback__
+        pipe.step(inputs, targets)
+        mse_loss(unsplit(reference, inputs), targets).backward()
+        assert_same_gradients(stages, reference)
+
+
 def test_bad_batches_and_losses_are_named_on_all_ranks():
     @on_ranks(2)
     def _(world):

@@ -1,6 +1,7 @@
 """Gives all ranks of all replicas the same end of a step: its loss, or its error."""
 
 import math
+import traceback
 
 import numpy as np
 import torch
@@ -40,6 +41,16 @@ def with_global_rank(error: NodeError, groups: PipelineGroups) -> NodeError:
     return renamed
 
 
+def _end_checkpoints(error: Error) -> None:
+    """In PyTorch 2.11 a checkpoint that raises keeps its hooks on while its frame exists.
+
+    They would take the saved tensors of the next step.
+    """
+    for frame, _ in traceback.walk_tb(error.__cause__ and error.__cause__.__traceback__):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            frame.clear()
+
+
 def agree_on_outcome(
     groups: PipelineGroups, step: Step, training: bool, error: Error | None
 ) -> tuple[Tensor, float] | Error:
@@ -47,6 +58,8 @@ def agree_on_outcome(
 
     All ranks of this replica must pass the same `error`.
     """
+    if error is not None:
+        _end_checkpoints(error)
     *sums, divisor = [0.0] * 4 if error else _sum_over_stages(groups.stages, step, training)
     if (group := groups.replicas) is not None:
         totals = np.array([*sums, training, error is not None], np.float64)

@@ -313,7 +313,10 @@ class Pipeline:
         if isinstance(outcome, Error):
             if not isinstance(outcome, NodeError):
                 self._broken = Error(str(outcome), outcome.ranks)
-            raise outcome
+            try:
+                raise outcome
+            finally:
+                del outcome, error  # Or a cycle would keep the failed pass's activations alive.
         return outcome
 
     def _run_passes(self, step: Step, count: int | None, training: bool) -> Error | None:
