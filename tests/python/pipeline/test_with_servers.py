@@ -60,7 +60,7 @@ def test_a_table_in_the_first_stage_of_two_replicas_equals_one_process(recompute
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_tables_are_clipped_if_a_table_optimizer_trains_them(mode):
     def growing_counts(output, targets):
-        """Each micro-batch doubles the divisor, so the table's gradients are of several scales."""
+        """The divisor grows with the counts, so the table's gradients are of several scales."""
         kept = targets[:, 0] > 0
         return mse_loss(output[kept], targets[kept], reduction="sum"), kept.sum()
 

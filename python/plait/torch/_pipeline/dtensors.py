@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 
 def is_dtensor(value: Any) -> bool:
-    return type(value) is not Tensor and hasattr(value, "device_mesh")
+    return type(value) not in (Tensor, Parameter) and hasattr(value, "device_mesh")
 
 
 def waited(tensor: Any) -> Any:

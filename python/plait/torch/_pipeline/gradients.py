@@ -55,8 +55,10 @@ class Gradients:
 
     def accumulators(self) -> tuple[list[nn.Parameter], list[Tensor]]:
         """The parameters that the passes use, and sums of their gradients that FSDP has taken."""
-        parameters = [p for p in dense(self._modules.parameters()) if p.requires_grad]
-        return parameters, [] if self._fsdp is None else self._fsdp.separate_sums()
+        if self._fsdp is None:
+            return [parameter for parameter, _ in self._earlier], []
+        gathered = [p for p in dense(self._modules.parameters()) if p.requires_grad]
+        return gathered, self._fsdp.separate_sums()
 
     def discard(self) -> None:
         """Brings back the gradients from before the step."""

@@ -101,8 +101,11 @@ class Stage:
             gradients = (first, *gradients[1:])
         if not (step.shifts or step.under_autocast):
             return self._backward(saved, gradients)
-        with step.backward_pass(firing.microbatch):
+        if step.prepare_backward(firing.microbatch):
             result = self._backward(saved, gradients)
+        else:
+            with step.adjusted_backward(firing.microbatch):
+                result = self._backward(saved, gradients)
         if self.index > 0 and firing.microbatch in step.shifts:
             result[0] = result[0], step.shifts[firing.microbatch]
         return result
@@ -127,9 +130,9 @@ class Stage:
     def weights(self, firing: Firing, remaining: WeightGradients | None, _nothing: None) -> None:
         if remaining is None:
             return
-        if not (self._step.shifts or self._step.under_autocast):
+        if self._step.prepare_backward(firing.microbatch):
             return remaining.accumulate()
-        with self._step.backward_pass(firing.microbatch):
+        with self._step.adjusted_backward(firing.microbatch):
             remaining.accumulate()
 
     def _detach(self, value: Any, leaves: list[list[Tensor]]) -> Any:

@@ -51,7 +51,7 @@ class Step:
     # Tensors whose history lies outside the stages' parameters, each with a detached alias.
     deferred: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     held: list[Any] = field(default_factory=list)  # Gradients of tables.
-    held_shifts: dict[int, int] = field(default_factory=dict)  # By their index.
+    held_shifts: list[int] = field(default_factory=list)  # The rest have `accumulated_shift`.
 
     def defer(self, tensor: Tensor) -> Tensor:
         """Returns a detached alias. finish_deferred() scales its gradient and passes that on."""
@@ -114,47 +114,57 @@ class Step:
             return 0.0
         self.loss_sum += total
         self.weight += count
-        wanted = abs(self.weight) * self.replicas
-        if (safe := abs(self.loss_sum) / _ORDINARY_LOSS) > max(wanted, self.divisor):
-            likely = wanted * firing.microbatches / (firing.microbatch + 1)
+        wanted = seen = abs(self.weight) * self.replicas
+        likely = seen * firing.microbatches / (firing.microbatch + 1)
+        if (safe := abs(self.loss_sum) / _ORDINARY_LOSS) > max(seen, self.divisor):
             most = sum(each.numel() for each in tensors_in(self.targets)) * self.replicas
             for_each = abs(total) / max(count, 1) / _ORDINARY_LOSS
-            wanted = max(wanted, min(safe, max(likely, min(for_each, most or math.inf))))
-        if not 0 < wanted < math.inf:
-            wanted = 1
-        if not self.divisor:
-            self.divisor = 2.0 ** math.ceil(math.log2(wanted))
-        while self.divisor < wanted:
-            self.divisor *= 2
-            self.doublings += 1
+            wanted = max(seen, min(safe, max(likely, min(for_each, most or math.inf))))
+        if not self.divisor or self.divisor < wanted < math.inf:
+            wanted = max(wanted, min(likely, 2 * seen))  # Each change costs a pass over gradients.
+            exponent = math.ceil(math.log2(wanted)) if 0 < wanted < math.inf else 0
+            if self.divisor:
+                self.doublings += exponent - round(math.log2(self.divisor))
+            self.divisor = math.ldexp(1, exponent)
         return 1 / self.divisor
 
+    def prepare_backward(self, microbatch: int) -> bool:
+        """Scales the gradients so far to the micro-batch's shift, if that is larger.
+
+        Returns whether the pass can accumulate as it is. If not, it needs adjusted_backward().
+        """
+        shift = self.shifts.get(microbatch, 0)
+        if shift > self.accumulated_shift:
+            leaves, sums = self._leaves_and_sums()
+            ratio = math.ldexp(1, self.accumulated_shift - shift)
+            multiply([*sums, *(leaf.grad for leaf in leaves)], ratio)
+            self._mark_held(self.accumulated_shift)
+            self.accumulated_shift = shift
+        return shift == self.accumulated_shift and not self.under_autocast
+
     @contextmanager
-    def backward_pass(self, microbatch: int) -> Iterator[None]:
-        """Surrounds a pass that accumulates gradients, if there are shifts or autocast is on."""
-        shift, first_held = self.shifts.get(microbatch, 0), len(self.held)
-        with ExitStack() as stack:
-            if self.under_autocast:
-                stack.enter_context(autocast.turned_off())
-            if shift != self.accumulated_shift:
-                parameters, sums = self.accumulators()
-                leaves = [*parameters, *(alias for _, alias in self.deferred)]
-                ratio = 0.5 ** abs(shift - self.accumulated_shift)
-                if shift > self.accumulated_shift:
-                    multiply([*sums, *(leaf.grad for leaf in leaves)], ratio)
-                    self.accumulated_shift = shift
-                else:  # Another stage of this rank, or another kind of pass, is ahead.
-                    for leaf in leaves:
-                        stack.enter_context(
-                            leaf.register_hook(lambda own: None if own is None else own * ratio)
-                        )
+    def adjusted_backward(self, microbatch: int) -> Iterator[None]:
+        """Turns autocast off, and scales down what the pass adds if another pass was ahead."""
+        shift = self.shifts.get(microbatch, 0)
+        ratio = math.ldexp(1, shift - self.accumulated_shift)
+        self._mark_held(self.accumulated_shift)
+        with autocast.turned_off(), ExitStack() as hooks:
+            for leaf in self._leaves_and_sums()[0] if ratio != 1 else ():
+                hooks.enter_context(leaf.register_hook(lambda g: None if g is None else g * ratio))
             yield
-        self.held_shifts.update(dict.fromkeys(range(first_held, len(self.held)), shift))
+        self._mark_held(shift)
 
     def held_factors(self, factor: float) -> list[float]:
         """For each of the tables' gradients, what `factor` is for those of the parameters."""
-        shifts = (self.held_shifts.get(index, 0) for index in range(len(self.held)))
-        return [math.ldexp(factor, shift - self.accumulated_shift) for shift in shifts]
+        self._mark_held(self.accumulated_shift)
+        return [math.ldexp(factor, shift - self.accumulated_shift) for shift in self.held_shifts]
+
+    def _mark_held(self, shift: int) -> None:
+        self.held_shifts += [shift] * (len(self.held) - len(self.held_shifts))
+
+    def _leaves_and_sums(self) -> tuple[list[Any], list[Tensor]]:
+        parameters, sums = self.accumulators()
+        return [*parameters, *(alias for _, alias in self.deferred)], sums
 
 
 @torch.no_grad()
