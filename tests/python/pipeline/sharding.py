@@ -23,7 +23,7 @@ from pytorch import jobs
 WORDS, WIDTH, LENGTH = 10, 6, 4
 
 
-def on_torch_ranks(size, backend="plait"):
+def on_torch_ranks(size, backend="plait", killed=()):
     """Runs the decorated `body()` at once in a default process group, in float64."""
     if backend == "plait":
         plait.torch.build_adapter()
@@ -34,7 +34,7 @@ def on_torch_ranks(size, backend="plait"):
             torch.manual_seed(0)
             return body()
 
-        return jobs.run(size, main, backend)
+        return jobs.run(size, main, backend, killed)
 
     return launch
 

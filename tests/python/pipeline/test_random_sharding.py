@@ -161,12 +161,14 @@ class Case:
             assert_close(torch.cat([whole(each) for each in outputs]), self.reference(ids))
 
 
+# Between them these seeds have every schedule, and every way of sharding.
 @pytest.mark.parametrize(
-    ("size", "backend", "seeds"), [(4, "plait", "0-7"), (4, "gloo", "8-10"), (8, "plait", "0")]
+    ("size", "backend", "seeds"),
+    [(4, "plait", [7, 14, 16, 17, 21, 28, 57]), (4, "gloo", [40, 47]), (8, "plait", [20])],
 )
 def test_random_options_equal_one_process(size, backend, seeds):
-    first, _, last = os.environ.get("PLAIT_PIPELINE_SEEDS", seeds).partition("-")
-    chosen = range(int(first), int(last or first) + 1)
+    first, _, last = os.environ.get("PLAIT_PIPELINE_SEEDS", "").partition("-")
+    chosen = range(int(first), int(last or first) + 1) if first else seeds
     for start in range(0, len(chosen), SEEDS_IN_A_JOB):
 
         @on_torch_ranks(size, backend)

@@ -19,6 +19,7 @@ import plait
 from plait.pipeline import NodeError
 from plait.torch import Pipeline
 from plait.torch._pipeline.sharding import lockstep
+from ranks import die
 
 from .models import WIDTH, Function, assert_close, linear, on_ranks, with_reference
 from .sharding import (
@@ -147,6 +148,19 @@ def test_a_failure_on_one_tensor_peer_is_named_everywhere(backend):
             assert not isinstance(raised.value, NodeError)
         end = 0 if dist.get_rank() < 2 else -1  # Its gradient needs no collective to be read.
         assert_close(stage[end].weight.grad, reference[end].weight.grad)
+
+
+@pytest.mark.parametrize("how", [shard, parallelize])
+def test_a_dead_peer_is_named_everywhere(how):
+    @on_torch_ranks(4, killed=[3])
+    def _():
+        mesh = mesh_of(pp=2, peers=2)
+        stage, _, group = two_stages(mesh)
+        pipe = Pipeline(how(stage, mesh["peers"]), 4, summed_loss, group=group)
+        if dist.get_rank() == 3:
+            stage[0].up.register_forward_hook(lambda *_: die())
+        with pytest.raises(plait.PeerError, match="rank 3"):
+            pipe.step(*tokens(8))
 
 
 def test_dtensors_skip_stages_and_reach_a_plain_stage_whole():

@@ -59,7 +59,7 @@ def join_ranks(
         timeout = min([_core.default_timeout(), *_timeouts_of(world)])
     store = PrefixStore(f"plait {name} {ranks}", world.get_group_store())
     context = _meet(store, ranks.index(world.rank()), len(ranks), f"{name} {ranks}", timeout)
-    return context.world(), context.close
+    return context.world().split(0, name=name), context.close
 
 
 def _meet(store: Store, rank: int, size: int, name: str, timeout: float) -> _core.Context:

@@ -329,7 +329,7 @@ class Pipeline:
             self._runners[training].step(count, timeout=self._timeout)
         except NodeError as error:
             if self._lockstep is not None:
-                raise Error(str(error), error.ranks) from error  # The peers may not know of it.
+                raise self._lockstep.as_fatal(error) from error
             return with_global_rank(error, self._groups)
         except MismatchError as error:
             raise stages_disagree() from error

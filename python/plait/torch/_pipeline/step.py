@@ -121,7 +121,8 @@ class Step:
             for_each = abs(total) / max(count, 1) / _ORDINARY_LOSS
             wanted = max(seen, min(safe, max(likely, min(for_each, most or math.inf))))
         if not self.divisor or self.divisor < wanted < math.inf:
-            wanted = max(wanted, min(likely, 2 * seen))  # Each change costs a pass over gradients.
+            # Each change costs a pass over the gradients, so it leaves some room.
+            wanted = max(wanted, min(likely, 2 * seen) or 1)
             exponent = math.ceil(math.log2(wanted)) if 0 < wanted < math.inf else 0
             if self.divisor:
                 self.doublings += exponent - round(math.log2(self.divisor))

@@ -83,6 +83,13 @@ class Lockstep:
         error.__cause__, self._cause = self._cause, None
         return error
 
+    def as_fatal(self, error: NodeError) -> Error:
+        """For an error that has reached the runner after all, as when a peer has died."""
+        if (own := self._peers.error()) is not None:
+            return own
+        self._stages.barrier()  # If another stage has lost a peer, this names that peer.
+        return Error(str(error), error.ranks)
+
     def abort(self) -> None:
         """Ends the peers' waits in the stages' collectives, for good."""
         self._has_aborted = True
