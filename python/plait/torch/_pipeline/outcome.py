@@ -46,7 +46,7 @@ def _end_checkpoints(error: Error) -> None:
 
     They would take the saved tensors of the next step.
     """
-    for frame, _ in traceback.walk_tb(error.__cause__ and error.__cause__.__traceback__):
+    for frame, _ in traceback.walk_tb(getattr(error.__cause__, "__traceback__", None)):
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             frame.clear()
 
