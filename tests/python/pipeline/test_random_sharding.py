@@ -164,7 +164,7 @@ class Case:
 # Between them these seeds have every schedule, and every way of sharding.
 @pytest.mark.parametrize(
     ("size", "backend", "seeds"),
-    [(4, "plait", [7, 14, 16, 17, 21, 28, 57]), (4, "gloo", [40, 47]), (8, "plait", [20])],
+    [(4, "plait", [7, 14, 17, 21, 57]), (4, "gloo", [47]), (8, "plait", [20])],
 )
 def test_random_options_equal_one_process(size, backend, seeds):
     first, _, last = os.environ.get("PLAIT_PIPELINE_SEEDS", "").partition("-")

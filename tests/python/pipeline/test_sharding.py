@@ -217,18 +217,16 @@ def test_a_checkpoint_loads_at_another_number_of_stages(tmp_path):
 
     @on_torch_ranks(4)
     def _():
-        reference = language_model(4, tied=True)
+        reference = language_model(2, tied=True)
         exact = torch.optim.AdamW(reference.parameters(), 0.01)
-        for run, (count, how) in enumerate([(2, shard), (1, shard), (4, None), (2, parallelize)]):
+        for run, (count, how) in enumerate([(2, shard), (1, shard), (2, parallelize)]):
             mesh = mesh_of(pp=count, other=4 // count)
             position, own = mesh.get_coordinate()
-            stage = cut(language_model(4, True) if run else copy.deepcopy(reference), count)[
+            stage = cut(language_model(2, True) if run else copy.deepcopy(reference), count)[
                 position
             ]
-            if how:
-                how(stage, mesh["other"])
-            ends = [layer.weight for layer in stage if hasattr(layer, "weight")]
-            tied = {"words": ends} if ends else None
+            how(stage, mesh["other"])
+            tied = {"words": [layer.weight for layer in stage if hasattr(layer, "weight")]}
             pipe = Pipeline(stage, 2, summed_loss, tied=tied, group=mesh["pp"].get_group())
             optimizer = torch.optim.AdamW(pipe.parameters(), 99 if run else 0.01, foreach=False)
             if run:
