@@ -273,6 +273,13 @@ TEMPLATES["pipeline.md", "python"] = {
         SNIPPET
         assert loss < first_loss
     """),
+    "pipe.timeline()": Template("""
+        import os, plait, plait.torch, torch
+        rank, (inputs, targets) = plait.init().world.rank, torch.randn(2, 4, 4)
+        pipe = plait.torch.Pipeline(torch.nn.Linear(4, 4), 2, torch.nn.functional.mse_loss)
+        SNIPPET
+        assert rank != 0 or os.path.getsize("step.svg")
+    """),
     "tied=": Template(
         """
         import plait, torch

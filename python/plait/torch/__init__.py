@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from plait.torch._embedding import Embedding, EmbeddingBag
     from plait.torch._embedding_collection import EmbeddingBagCollection
     from plait.torch._embedding_outputs import PooledEmbeddings
-    from plait.torch._pipeline import Pipeline, Schedule, split_sequential
+    from plait.torch._pipeline import Pipeline, Schedule, Timeline, split_sequential
     from plait.torch._table_optimizer import TableOptimizer
 else:
 
@@ -29,6 +29,7 @@ else:
         homes |= {"EmbeddingBagCollection": "_embedding_collection"}
         homes |= {"PooledEmbeddings": "_embedding_outputs", "TableOptimizer": "_table_optimizer"}
         homes |= {"Pipeline": "_pipeline", "Schedule": "_pipeline", "split_sequential": "_pipeline"}
+        homes |= {"Timeline": "_pipeline"}
         homes |= {"CompressionState": "_compression", "compress_hook": "_compression"}
         homes |= {"Elastic": "_elastic", "ElasticEvent": "_elastic"}
         if name not in homes:
@@ -47,6 +48,7 @@ __all__ = [
     "PooledEmbeddings",
     "Schedule",
     "TableOptimizer",
+    "Timeline",
     "build_adapter",
     "compress_hook",
     "failed_ranks",

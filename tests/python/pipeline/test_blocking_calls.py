@@ -34,6 +34,12 @@ def make_pipeline(**options):
     return Pipeline(nn.Linear(2, 2), 2, mse_loss, **options)
 
 
+def stepped_pipeline():
+    pipe = make_pipeline()
+    pipe.step(X, X)
+    return pipe
+
+
 def split():
     split_sequential(nn.Sequential(nn.Linear(2, 2)), 1, X)
 
@@ -52,14 +58,14 @@ def calling(action, make=lambda: None):
     return BlockingCall(prepare, timeout=0.05)
 
 
-def on_pipeline(action, **options):
+def on_pipeline(action, make=make_pipeline, **options):
     def with_timeout(pipe, timeout):
         pipe._timeout = timeout
         for group in pipe._groups._owned:
             group.timeout = timeout
         action(pipe)
 
-    return calling(with_timeout, lambda: make_pipeline(**options))
+    return calling(with_timeout, lambda: make(**options))
 
 
 CALLS = {
@@ -75,6 +81,7 @@ CALLS = {
     "evaluate": on_pipeline(lambda pipe: pipe.evaluate(X, X)),
     "predict": on_pipeline(lambda pipe: pipe.predict(X)),
     "clip_grad_norm_": on_pipeline(lambda pipe: pipe.clip_grad_norm_(1)),
+    "timeline": on_pipeline(lambda pipe: pipe.timeline(), stepped_pipeline),
 }
 
 

@@ -12,7 +12,10 @@ from typing import NamedTuple
 
 from plait.pipeline import Graph, Node
 from plait.torch._pipeline.schedules import Schedule
-from plait.torch._pipeline.stage import FIRST_SKIP, NOTHING, OUTPUT, SAVED, WEIGHT_GRADIENTS, Stage
+from plait.torch._pipeline.stage import FIRST_SKIP, NOTHING, OUTPUT, SAVED, WEIGHT_GRADIENTS
+
+# This rank's stages by number, each with a method for each kind of pass.
+Stages = Mapping[int, object]
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Pass(NamedTuple):
     microbatch: int
 
 
-def _add_nodes(graph: Graph, kind: str, layout: Layout, own: Mapping[int, Stage]) -> list[Node]:
+def _add_nodes(graph: Graph, kind: str, layout: Layout, own: Stages) -> list[Node]:
     def add(stage: int) -> Node:
         make = graph.compute
         if kind == "forward":
@@ -65,7 +68,7 @@ def _edges(layout: Layout) -> list[tuple[int, int, int, int]]:
     return edges
 
 
-def training_graph(layout: Layout, own: Mapping[int, Stage]) -> Graph:
+def training_graph(layout: Layout, own: Stages) -> Graph:
     graph = Graph()
     forward = _add_nodes(graph, "forward", layout, own)
     backward = _add_nodes(graph, "backward", layout, own)
@@ -84,7 +87,7 @@ def training_graph(layout: Layout, own: Mapping[int, Stage]) -> Graph:
     return graph
 
 
-def streaming_graph(layout: Layout, own: Mapping[int, Stage]) -> Graph:
+def streaming_graph(layout: Layout, own: Stages) -> Graph:
     """Forward only. An edge holds a micro-batch for each stage that it spans, and two more."""
     graph = Graph()
     forward = _add_nodes(graph, "forward", layout, own)

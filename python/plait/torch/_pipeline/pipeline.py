@@ -23,6 +23,7 @@ from plait.torch._pipeline.joining import AnyGroup, join
 from plait.torch._pipeline.schedules import Schedule
 from plait.torch._pipeline.settings import Settings, agree, positive, read_settings
 from plait.torch._pipeline.stage import Stage, Step
+from plait.torch._pipeline.timelines import Recorder, Timeline
 
 
 class Pipeline:
@@ -111,6 +112,7 @@ class Pipeline:
         if self._is_last and isinstance(loss_fn, nn.Module):
             self._modules.append(loss_fn)
         self._gradients = Gradients(self._modules, self._groups, settings.tied, holders)
+        self._recorder = Recorder(layout, self._stages)
         # Both are made now, so that a first step has no wait that its timeout does not bound.
         self._runners = {training: self._make_runner(training) for training in (True, False)}
         self._broken: Error | None = None
@@ -150,6 +152,7 @@ class Pipeline:
             self._groups.using_timeout(self._timeout),
             torch.enable_grad(),
         ):
+            self._recorder.begin_step()
             self._gradients.begin_step()
             try:
                 with tables.deferring_pushes(self._modules) as push:
@@ -157,6 +160,7 @@ class Pipeline:
                 self._gradients.commit(factor)
             finally:
                 self._gradients.discard()
+            self._recorder.end_step()
         step.finish_deferred(factor)
         push(factor)
         return loss
@@ -180,6 +184,13 @@ class Pipeline:
             raise ArgumentError(f"plait: norm_type is {norm_type}, but must be above 0")
         with self._aborting_on_errors():
             return self._gradients.clip(float(max_norm), float(norm_type))
+
+    def timeline(self) -> Timeline:
+        """The last step() of this rank's replica, as planned and as measured. All ranks call it."""
+        if self._broken is None:
+            self._recorder.require_step()
+        with self._aborting_on_errors(), self._groups.using_timeout(self._timeout):
+            return self._recorder.gather(self._groups)
 
     def to_graphviz(self) -> str:
         """The training graph of one replica, in the DOT language."""
@@ -226,7 +237,8 @@ class Pipeline:
                 module.training = mode
 
     def _make_runner(self, training: bool) -> Runner:
-        graph = (training_graph if training else streaming_graph)(self._layout, self._stages)
+        stages = self._recorder.stages if training else self._stages
+        graph = (training_graph if training else streaming_graph)(self._layout, stages)
         return self._resources.enter_context(Runner(graph, self._groups.stages, fixed_order=True))
 
     def _run(self, step: Step, inputs: Any, training: bool) -> tuple[Tensor, float]:

@@ -13,7 +13,7 @@ from plait._errors import ArgumentError, MismatchError
 from plait.pipeline._graph import as_integer
 from plait.torch._pipeline.graphs import Layout
 from plait.torch._pipeline.groups import require_agreement
-from plait.torch._pipeline.schedules import find_schedule
+from plait.torch._pipeline.schedules import Schedule, find_schedule
 from plait.torch._pipeline.split import TIES
 
 
@@ -41,10 +41,14 @@ def read_settings(
     ranks, left_over = divmod(size, positive("replicas", replicas))
     if left_over:
         raise ArgumentError(f"plait: {size} ranks cannot be divided among {replicas} replicas")
-    stages = ranks * len(modules)
+    layout = read_layout(ranks, ranks * len(modules), schedule, skips)
+    return Settings(modules, layout, size // ranks, _read_ties(tied, modules))
+
+
+def read_layout(ranks: int, stages: int, schedule: Schedule, skips: Any) -> Layout:
     layout = Layout(ranks, stages, schedule, _read_skips(skips, stages))
     _check_placement(layout)
-    return Settings(modules, layout, size // ranks, _read_ties(tied, modules))
+    return layout
 
 
 def _check_placement(layout: Layout) -> None:
