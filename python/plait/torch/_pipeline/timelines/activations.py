@@ -19,10 +19,11 @@ def activation_bytes(inputs: list[Tensor], outputs: list[Tensor], others: Iterab
     kept = [*inputs, *outputs]
     for node in _graph_below(each.grad_fn for each in outputs if each.grad_fn is not None):
         for name in _saved_tensors_of(type(node)):
-            saved = getattr(node, name)
-            for each in saved if isinstance(saved, tuple) else (saved,):
+            with suppress(RuntimeError):  # An output may come from a graph that has been freed.
+                saved = getattr(node, name)
+                listed = saved if isinstance(saved, tuple) else (saved,)
                 # With hooks, `data` is whatever they packed the tensor into.
-                kept += tensors_in(each.data) if each is not None else []
+                kept += tensors_in([each.data for each in listed if each is not None])
     # A parameter need not be the stage's own: it may be the loss's, or one that FSDP has gathered.
     weights = [x for x in kept if isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter)]
     left_out = _storages([*weights, *others])
