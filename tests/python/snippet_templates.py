@@ -280,6 +280,13 @@ TEMPLATES["pipeline.md", "python"] = {
         SNIPPET
         assert pipe.step(*torch.randn(2, 8, 4)).isfinite()
     """),
+    "pipe.timeline()": Template("""
+        import os, plait, plait.torch, torch
+        rank, (inputs, targets) = plait.init().world.rank, torch.randn(2, 4, 4)
+        pipe = plait.torch.Pipeline(torch.nn.Linear(4, 4), 2, torch.nn.functional.mse_loss)
+        SNIPPET
+        assert rank != 0 or os.path.getsize("step.svg")
+    """),
     "tied=": Template(
         """
         import plait, torch

@@ -32,6 +32,7 @@ from plait.torch._pipeline.sharding.peers import join_peers
 from plait.torch._pipeline.stage import Stage
 from plait.torch._pipeline.state import State
 from plait.torch._pipeline.step import Step
+from plait.torch._pipeline.timelines import Recorder, Timeline
 
 
 class Pipeline:
@@ -134,6 +135,7 @@ class Pipeline:
         self._state = State(self.stages, loss_module, settings.tied, self._groups.stages)
         has_buffers = any(part._buffers for part in self._modules.modules())
         self._buffers_group = self._groups.replicas if has_buffers else None
+        self._recorder = Recorder(layout, self._stages)
         # Both are made now, so that a first step has no wait that its timeout does not bound.
         self._runners = {training: self._make_runner(training) for training in (True, False)}
         self._broken: Error | None = None
@@ -174,6 +176,7 @@ class Pipeline:
             self._groups.using_timeout(self._timeout),
             torch.enable_grad(),
         ):
+            self._recorder.begin_step()
             self._gradients.begin_step()
             try:
                 with tables.deferring_pushes(self._modules, step.held):
@@ -183,6 +186,7 @@ class Pipeline:
                 self._gradients.discard()
                 if self._fsdp is not None:
                     self._fsdp.release()
+            self._recorder.end_step()
         step.finish_deferred(factor)
         if step.held:  # Tensor peers push the same gradients.
             pushers = self._groups.copies // self._replicas
@@ -231,6 +235,13 @@ class Pipeline:
     ) -> None:
         """The inverse of optimizer_state_dict(). Entries of other stages are left alone."""
         self._state.load_optimizer(optimizer, state)
+
+    def timeline(self) -> Timeline:
+        """The last step() of this rank's replica, as planned and as measured. All ranks call it."""
+        if self._broken is None:
+            self._recorder.require_step()
+        with self._aborting_on_errors(), self._groups.using_timeout(self._timeout):
+            return self._recorder.gather(self._groups)
 
     def to_graphviz(self) -> str:
         """The training graph of one replica, in the DOT language."""
@@ -283,7 +294,8 @@ class Pipeline:
                 self._fsdp.release()
 
     def _make_runner(self, training: bool) -> Runner:
-        graph = (training_graph if training else streaming_graph)(self._layout, self._stages)
+        stages = self._recorder.stages if training else self._stages
+        graph = (training_graph if training else streaming_graph)(self._layout, stages)
         return self._resources.enter_context(Runner(graph, self._groups.stages, fixed_order=True))
 
     def _run(self, step: Step, inputs: Any, training: bool) -> tuple[Tensor, float]:
