@@ -98,6 +98,8 @@ class RecordedStage:
 
     def _after_forward(self, firing: Firing, values: tuple[Any, ...], result: Any) -> None:
         """Keeps the bytes of the step's largest micro-batch, and counts them if its size is new."""
+        if type(result) is not tuple:  # A tensor-parallel stage skips its passes after a failure.
+            return
         if not values:
             value = self._stage._step.inputs[firing.microbatch]
         else:
