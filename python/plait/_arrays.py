@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -94,6 +95,13 @@ def _export_dlpack(x: Any) -> object:
         return x.__dlpack__()
 
 
+def waited(tensor: Any) -> Any:
+    """The plain result of a functional collective, detached. Anything else stays as it is."""
+    if not hasattr(tensor, "trigger_wait"):
+        return tensor
+    return tensor.trigger_wait().detach().requires_grad_(tensor.requires_grad)
+
+
 def resolve_dtype(dtype: Any) -> Any:
     """Returns a torch dtype as it is and anything else as a NumPy dtype."""
     torch = sys.modules.get("torch")
@@ -117,6 +125,11 @@ def view_bytes(memory: NDArray[np.uint8], shape: Sequence[int], dtype: Any) -> A
         return torch.empty(shape, dtype=dtype, device="cpu")
     # Detached, the tensor is no view in autograd's eyes.
     return torch.frombuffer(memory, dtype=dtype).view(shape).detach()
+
+
+def tensor_from_dlpack(capsule: Any, requires_grad: bool) -> Any:
+    tensor = (sys.modules.get("torch") or import_module("torch"))._C._from_dlpack(capsule)
+    return tensor.requires_grad_() if requires_grad else tensor
 
 
 def from_bytes(memory: NDArray[np.uint8], shape: Sequence[int], type_name: str) -> Any:

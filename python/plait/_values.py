@@ -24,7 +24,6 @@ Received = tuple[NDArray[np.uint8], Sequence[int]]  # An array's bytes, and its 
 _JSON_TYPES = frozenset({type(None), bool, float, str})
 _BASE_TYPES = (np.ndarray, int, float, complex, str, bytes, bytearray)
 _DECIMAL_BITS = 2048  # Python may refuse to write a longer integer in decimal.
-_SHORT_NOTE_BYTES = 128
 # Tensors of these types go by way of NumPy, which is the cheapest way in and out.
 _NUMPY_TYPES = {
     name: np.dtype(name)
@@ -43,30 +42,13 @@ def encode(value: Any, simplify: bool = False) -> tuple[bytes, list[Any]]:
     """
     arrays: list[Any] = []
     try:
-        described = _describe(value, arrays, simplify)
-        if type(described) is tuple:
-            return _tensor_note(described), arrays
-        return _to_json(described).encode(), arrays
+        return _to_json(_describe(value, arrays, simplify)).encode(), arrays
     except RecursionError:
         raise ArgumentError("plait: a value contains itself, or is nested too deeply") from None
 
 
 def decode(note: bytes, arrays: list[Received]) -> Any:
-    parse = _parse_short if len(note) <= _SHORT_NOTE_BYTES else _parse
-    return _rebuild(parse(note), iter(arrays))
-
-
-def _parse(note: bytes) -> Any:
-    return _from_json(note.decode())[0]
-
-
-# Most of a pipeline's messages are one tensor, and have the same note as the one before.
-_parse_short = lru_cache(maxsize=256)(_parse)
-
-
-@lru_cache(maxsize=256)
-def _tensor_note(described: tuple[Any, ...]) -> bytes:
-    return _to_json(described).encode()
+    return _rebuild(_from_json(note.decode())[0], iter(arrays))
 
 
 def _describe(value: Any, arrays: list[Any], simplify: bool) -> Any:
@@ -76,6 +58,7 @@ def _describe(value: Any, arrays: list[Any], simplify: bool) -> Any:
         return value
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
+        value = value if simplify else _arrays.waited(value)
         name = _type_name(value.dtype)
         if simplify and not value.is_quantized:
             arrays.append(value)  # The native code refuses all but dense tensors on the CPU.

@@ -198,6 +198,8 @@ class TensorReader {
     return reader = new TensorReader(*table, parts);
   }
 
+  bool is_plain_tensor(nb::handle object) const { return object.type().is(tensor_type_); }
+
   // Sets `storage` to what keeps the memory alive. Returns nothing for anything unusual, which
   // plait._arrays then takes or refuses.
   std::optional<Array> read(nb::handle object, nb::object& storage) const {
@@ -266,6 +268,19 @@ Array from_description(nb::handle object, nb::object& description) {
   return from_dlpack(description);
 }
 
+bool is_wide_float(DataType type) {
+  return type == DataType::float32 || type == DataType::bfloat16 || type == DataType::float16 ||
+         type == DataType::float64;
+}
+
+// Keeps the array's memory alive for Python.
+nb::capsule make_owner(const Array& array) {
+  return {new Array(array), [](void* copy) noexcept {
+            const WithoutGil released;
+            delete static_cast<Array*>(copy);
+          }};
+}
+
 }  // namespace
 
 Array borrow_array(nb::handle object, bool outlives_call) {
@@ -287,12 +302,38 @@ Array require_array(const std::string& name, nb::handle object, bool outlives_ca
   }
 }
 
+std::optional<Array> borrow_float_tensor(nb::handle object) {
+  // Its name rules out most objects, also in a program that never imports PyTorch.
+  if (std::string_view(Py_TYPE(object.ptr())->tp_name) != "Tensor") return std::nullopt;
+  const TensorReader* const reader = TensorReader::get();
+  if (reader == nullptr || !reader->is_plain_tensor(object)) return std::nullopt;
+  std::shared_ptr<PythonRef> ref = make_ref(false);
+  std::optional<Array> array = reader->read(object, ref->object);
+  if (!array || !is_wide_float(array->type()) || array->size_bytes() == 0) return std::nullopt;
+  array->set_owner(std::move(ref));
+  return array;
+}
+
+nb::object export_float_tensor(const Array& array, bool requires_grad) {
+  using Code = nb::dlpack::dtype_code;
+  if (!is_wide_float(array.type())) {
+    throw Error("received a tensor of the unexpected type " + std::string(name(array.type())));
+  }
+  const nb::dlpack::dtype type{
+      static_cast<uint8_t>(array.type() == DataType::bfloat16 ? Code::Bfloat : Code::Float),
+      static_cast<uint8_t>(8 * size_bytes(array.type())), 1};
+  const auto& sizes = array.shape();
+  const std::vector<size_t> shape(sizes.begin(), sizes.end());
+  const nb::ndarray<> exported(array.data(), shape.size(), shape.data(), make_owner(array), nullptr,
+                               type, nb::device::cpu::value);
+  static nb::handle cached;
+  return call_python(arrays_function(cached, "tensor_from_dlpack"), nb::cast(exported),
+                     nb::bool_(requires_grad));
+}
+
 nb::object export_bytes(const Array& array) {
-  const nb::capsule owner(new Array(array), [](void* copy) noexcept {
-    const WithoutGil released;
-    delete static_cast<Array*>(copy);
-  });
-  return nb::cast(nb::ndarray<nb::numpy, uint8_t>(array.data(), {array.size_bytes()}, owner));
+  return nb::cast(
+      nb::ndarray<nb::numpy, uint8_t>(array.data(), {array.size_bytes()}, make_owner(array)));
 }
 
 nb::tuple export_with_shape(const Array& array) {

@@ -2,6 +2,7 @@
 
 // Converts between Python's arrays and plait::Array without copying. All functions need the GIL.
 
+#include <optional>
 #include <string>
 
 #include "gil.h"
@@ -19,6 +20,12 @@ struct NotAnArray {
 Array borrow_array(nb::handle object, bool outlives_call);
 // The same, but throws an ArgumentError that calls the object `name`.
 Array require_array(const std::string& name, nb::handle object, bool outlives_call);
+
+// Like borrow_array() for a dense CPU tensor of PyTorch's own class that has floating-point
+// elements of 16 bits or more. Returns nothing for any other object.
+std::optional<Array> borrow_float_tensor(nb::handle object);
+// The inverse, for a contiguous array that the library made. Throws Error for another type.
+nb::object export_float_tensor(const Array& array, bool requires_grad);
 
 // The bytes of a contiguous array that the library made, as a NumPy array that shares its owner.
 nb::object export_bytes(const Array& array);

@@ -1,6 +1,5 @@
 // Binds the graph and the runner of plait.pipeline. The runner's threads take the GIL to fire a
-// node, and the GIL guards `Callbacks`. In Python a message is `(value,)` on an edge within a rank,
-// and `(note, arrays)` from plait._values between ranks.
+// node, and the GIL guards `Callbacks`.
 
 #include "plait/pipeline.h"
 
@@ -14,6 +13,7 @@
 #include "arrays.h"
 #include "bindings.h"
 #include "errors.h"
+#include "pipeline_messages.h"
 #include "python_ref.h"
 
 namespace plait::python {
@@ -23,48 +23,30 @@ using pipeline::Firing;
 using pipeline::Message;
 using pipeline::NodeId;
 
-// Borrowed for one step. If the graph owned them, Python's garbage collector could not see
-// reference cycles through it.
 struct Callbacks {
+  // Borrowed for one step. If the graph owned them, Python's garbage collector could not see
+  // reference cycles through it.
   nb::handle fire;      // (node, step, microbatch, microbatches, iteration, inputs) -> outputs
   nb::handle describe;  // (node, exception) -> bytes
+  std::vector<std::vector<bool>> leaves_rank;  // For each output of each node.
 };
-
-nb::object to_tuple(const Message& message) {
-  if (message.object) return static_cast<PythonRef*>(message.object.get())->object;
-  nb::list arrays;
-  for (const Array& array : message.arrays) arrays.append(export_with_shape(array));
-  return nb::make_tuple(nb::bytes(message.note.data(), message.note.size()), arrays);
-}
-
-Message to_message(nb::handle tuple) {
-  Message message;
-  if (nb::len(tuple) == 1) {
-    const std::shared_ptr<PythonRef> ref = make_ref(false);
-    ref->object = nb::borrow(tuple);
-    message.object = ref;
-    return message;
-  }
-  const auto note = nb::cast<nb::bytes>(tuple[0]);
-  message.note.assign(note.c_str(), note.size());
-  for (const nb::handle array : nb::cast<nb::list>(tuple[1])) {
-    message.arrays.push_back(borrow_array(array, false));
-  }
-  return message;
-}
 
 void fire(const Callbacks& callbacks, uint32_t node, Firing& firing) {
   const WithGil held;
   release_dropped_refs();
   try {
     nb::list inputs;
-    for (const Message& message : firing.inputs) inputs.append(to_tuple(message));
+    for (const Message& message : firing.inputs) inputs.append(to_value(message));
     const nb::object result = call_python(
         callbacks.fire, nb::cast(node), nb::cast(firing.step), nb::cast(firing.microbatch),
         nb::cast(firing.microbatches), nb::cast(firing.iteration), inputs);
     firing.leave_loop = nb::cast<bool>(result[0]);
     const nb::object outputs = result[1];
-    for (size_t i = 0; i < firing.outputs.size(); ++i) firing.outputs[i] = to_message(outputs[i]);
+    for (size_t i = 0; i < firing.outputs.size(); ++i) {
+      const nb::object value = outputs[i];
+      firing.outputs[i] =
+          callbacks.leaves_rank[node][i] ? to_remote_message(value) : to_local_message(value);
+    }
   } catch (const NotAnArray& refused) {
     throw std::runtime_error("an array that it returned " + refused.reason);
   } catch (const nb::python_error& raised) {
@@ -76,14 +58,14 @@ void fire(const Callbacks& callbacks, uint32_t node, Firing& firing) {
 struct PyGraph {
   pipeline::Graph graph;
   std::shared_ptr<Callbacks> callbacks = std::make_shared<Callbacks>();
-  uint32_t nodes = 0;
+  std::vector<int> ranks;  // Of each node.
 
   void add(const std::string& kind, const std::string& name, std::optional<int64_t> every, int rank,
            int thread, int priority, bool runs_here) {
     const pipeline::Placement place{rank, thread, priority};
     pipeline::Action action;
-    if (runs_here)
-      action = [to = callbacks, node = nodes](Firing& firing) { fire(*to, node, firing); };
+    const auto node = static_cast<uint32_t>(ranks.size());
+    if (runs_here) action = [to = callbacks, node](Firing& firing) { fire(*to, node, firing); };
     if (kind == "source") {
       graph.source(name, action, place);
     } else if (kind == "amplifier") {
@@ -95,7 +77,13 @@ struct PyGraph {
     } else {
       graph.compute(name, action, place);
     }
-    ++nodes;
+    ranks.push_back(rank);
+    callbacks->leaves_rank.emplace_back();
+  }
+
+  void connect(uint32_t from, uint32_t to, std::optional<int64_t> buffer) {
+    graph.connect(NodeId{from}, NodeId{to}, buffer.value_or(pipeline::kWholeStep));
+    callbacks->leaves_rank[from].push_back(ranks[from] != ranks[to]);
   }
 };
 
@@ -110,9 +98,10 @@ struct PyRunner {
     const std::optional<Seconds> limit = arguments.timeout(timeout);
     if (callbacks->fire.is_valid()) arguments.refuse("step: this runner is already in a step");
     arguments.throw_if_refused();
-    *callbacks = {fire, describe};
+    callbacks->fire = fire;
+    callbacks->describe = describe;
     const std::unique_ptr<Callbacks, void (*)(Callbacks*)> until_return(
-        callbacks.get(), [](Callbacks* borrowed) { *borrowed = {}; });
+        callbacks.get(), [](Callbacks* borrowed) { borrowed->fire = borrowed->describe = {}; });
     try {
       without_gil([&] { runner->step(microbatches, limit); });
     } catch (const pipeline::NodeError& error) {
@@ -135,12 +124,7 @@ void bind_pipeline(nb::module_& module) {
       .def(nb::init<>())
       .def("add", &PyGraph::add, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg())
-      .def(
-          "connect",
-          [](PyGraph& self, uint32_t from, uint32_t to, std::optional<int64_t> buffer) {
-            self.graph.connect(NodeId{from}, NodeId{to}, buffer.value_or(pipeline::kWholeStep));
-          },
-          nb::arg(), nb::arg(), nb::arg().none())
+      .def("connect", &PyGraph::connect, nb::arg(), nb::arg(), nb::arg().none())
       .def("check", [](const PyGraph& self) { self.graph.check(); })
       .def("firing_order",
            [](const PyGraph& self, int64_t microbatches) {

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
-from plait import _core, _values
+from plait import _core
 from plait._context import init
 from plait._errors import ArgumentError, Error
-from plait.pipeline._graph import Edge, Firing, Function, Graph, Node, as_integer
+from plait.pipeline._graph import Firing, Function, Graph, Node, as_integer
 
 
 class NodeError(Error):
@@ -36,27 +36,20 @@ class _Actor:
         self.kind = node._kind
         self.function = function
         self.inputs = 0
-        self.outputs: list[Edge] = []
+        self.selects: list[Hashable] = []  # Of each output.
         self.results: list[Any] = []
 
     def fire(self, firing: Firing, values: list[Any]) -> tuple[bool, list[Any]]:
-        """Returns whether to leave the loop, and a message for each output."""
-        if self.kind == "loop":
-            return bool(self.function(firing, values[0])), self._messages(values[0])
+        """Returns whether to leave the loop, and a value for each output."""
         if self.kind == "amplifier":
             count = len(values) // self.inputs
             values = [values[start : start + count] for start in range(0, len(values), count)]
-        result = self.function(firing, *values)
-        if self.kind == "sink":
+        leaves, result = False, self.function(firing, *values)
+        if self.kind == "loop":
+            leaves, result = bool(result), values[0]
+        elif self.kind == "sink":
             self.results.append(result)
-        return False, self._messages(result)
-
-    def _messages(self, result: Any) -> list[Any]:
-        messages: list[Any] = []
-        for producer, consumer, _, select in self.outputs:
-            value = result if select is None else result[select]
-            messages.append((value,) if consumer.rank == producer.rank else _values.encode(value))
-        return messages
+        return leaves, [result if select is None else result[select] for select in self.selects]
 
 
 class Runner:
@@ -93,7 +86,7 @@ class Runner:
         for edge in graph._edges:
             edge.add_to(native)
             if producer := self._actors.get(edge.producer._index):
-                producer.outputs.append(edge)
+                producer.selects.append(edge.select)
             if consumer := self._actors.get(edge.consumer._index):
                 consumer.inputs += 1
         self._native = _core.PipelineRunner.open(native, group, bool(fixed_order))
@@ -144,9 +137,8 @@ class Runner:
         self.close()
 
     def _fire(
-        self, node: int, step: int, microbatch: int, count: int, iteration: int, inputs: list[Any]
+        self, node: int, step: int, microbatch: int, count: int, iteration: int, values: list[Any]
     ) -> tuple[bool, list[Any]]:
-        values = [each[0] if len(each) == 1 else _values.decode(*each) for each in inputs]
         return self._actors[node].fire(Firing(step, microbatch, count, iteration), values)
 
     def _describe(self, node: int, error: BaseException) -> bytes:

@@ -107,6 +107,7 @@ def test_bad_and_unequal_settings_are_refused():
                 {"schedule": "zero-bubble-v"},
                 "has 2 of the stages on each rank, but this rank gave 1",
             ),
+            ({"stage": nn.LazyLinear(2)}, "has lazy parameters"),
             ({"microbatches": 0}, "microbatches is 0"),
             ({"microbatches": 2.0}, "must be an integer"),
             ({"loss_fn": "mse"}, "must be callable"),

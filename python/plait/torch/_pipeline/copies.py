@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from plait import _core
+from plait._arrays import waited
 from plait.torch._pipeline import autocast
-from plait.torch._pipeline.dtensors import describe_part, from_local, local, part_of, waited, whole
+from plait.torch._pipeline.dtensors import describe_part, from_local, local, part_of, whole
 from plait.torch._pipeline.groups import gather
 
 

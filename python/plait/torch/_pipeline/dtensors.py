@@ -6,16 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
+from plait._arrays import waited
+
 
 def is_dtensor(value: Any) -> bool:
     return type(value) not in (Tensor, Parameter) and hasattr(value, "device_mesh")
-
-
-def waited(tensor: Any) -> Any:
-    """The plain result of a functional collective, detached. Anything else stays as it is."""
-    if not hasattr(tensor, "trigger_wait"):
-        return tensor
-    return tensor.trigger_wait().detach().requires_grad_(tensor.requires_grad)
 
 
 def local(tensor: Any) -> Any:

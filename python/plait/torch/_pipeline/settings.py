@@ -51,6 +51,8 @@ def read_settings(
     modules = list(stage) if isinstance(stage, (list, tuple, nn.ModuleList)) else [stage]
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise ArgumentError("plait: stage must be an nn.Module, or a list of one or more")
+    if any(nn.parameter.is_lazy(each) for module in modules for each in module.parameters()):
+        raise ArgumentError("plait: a stage has lazy parameters; call it once to give them shapes")
     schedule = find_schedule(schedule)
     ranks, left_over = divmod(size, positive("replicas", replicas))
     if left_over:

@@ -20,10 +20,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from plait._arrays import waited
 from plait._errors import Error, MismatchError
 from plait.pipeline import Firing, NodeError
 from plait.torch._pipeline.batches import map_tensors
-from plait.torch._pipeline.dtensors import waited
 from plait.torch._pipeline.groups import PipelineGroups, gather, require_agreement
 from plait.torch._pipeline.sharding.peers import mesh_dimensions
 from plait.torch._pipeline.stage import Stage
