@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -114,6 +115,26 @@ class Pipeline:
         # Both are made now, so that a first step has no wait that its timeout does not bound.
         self._runners = {training: self._make_runner(training) for training in (True, False)}
         self._broken: Error | None = None
+
+    @staticmethod
+    def from_pretrained(name_or_folder: Any, microbatches: int = 1, **options: Any) -> Any:
+        """Opens a causal language model of Transformers in stages. Each rank reads only its own.
+
+        Every rank calls it. The result is a Pipeline whose step() takes a batch of `input_ids` and
+        unshifted labels, and that also has generate() and save_pretrained().
+
+        Args:
+            name_or_folder: A model, or a LoRA adapter, on the hub or on disk.
+            options: `schedule`, `recompute`, `replicas`, `group` and `timeout` as for Pipeline;
+                `dtype`, `revision`, `attn_implementation` and the like as for Transformers; and
+                `device`, `peft_config`, `stages_per_rank`, `cuts`, `loss_fn` and `parallelize`.
+
+        Example:
+            >>> pipe = plait.torch.Pipeline.from_pretrained(name, microbatches=8)
+            >>> loss = pipe.step(dict(input_ids=ids, attention_mask=mask), labels)
+        """
+        module = import_module("plait.torch._pipeline.pretrained.pipeline")  # Imports Transformers.
+        return module.PretrainedPipeline(name_or_folder, microbatches, **options)
 
     @property
     def microbatches(self) -> int:
