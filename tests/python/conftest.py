@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
-pytest.register_assert_rewrite("ranks", "pytorch.helpers")
+pytest.register_assert_rewrite("ranks", "pytorch.helpers", "pretrained.models")
 
 
 def pytest_addoption(parser):

@@ -5,6 +5,7 @@ Import it only in a forked process: it imports Transformers, which later tests m
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 transformers.logging.set_verbosity_error()
@@ -70,7 +71,7 @@ def assert_same_gradients(pipe, model):
         assert (gradient is None) == (expected is None), name
         if gradient is not None:
             tolerance = 1e-6 + 2e-4 * float(expected.abs().max())
-            torch.testing.assert_close(gradient, expected, rtol=0, atol=tolerance, msg=name)
+            torch.testing.assert_close(gradient.cpu(), expected, rtol=0, atol=tolerance, msg=name)
 
 
 def assert_same_step(pipe, model, rows=slice(None)):
@@ -90,3 +91,7 @@ def assert_same_tokens(pipe, model, **options):
     tokens = pipe.generate(make_prompts(), **options)
     assert tokens.tolist() == model.eval().generate(**make_prompts(), **options).tolist()
     return tokens
+
+
+def stored_keys(folder):
+    return sorted(key for path in folder.glob("*.safetensors") for key in load_file(path))

@@ -25,9 +25,9 @@ LAYERS = 4
 SMALL = models.SIZES | {
     name: value
     for value, names in {
-        0: "num_nextn_predict_layers num_mtp_layers",
-        1: "n_group topk_group first_k_dense_replace o_groups",
-        2: "num_experts_per_tok moe_k moe_topk n_head linear_num_key_heads linear_num_value_heads "
+        0: "num_kv_shared_layers num_nextn_predict_layers num_mtp_layers",
+        1: "n_shared_experts num_expert_group index_num_heads n_group topk_group first_k_dense_replace o_groups",
+        2: "num_experts_per_token num_experts_per_tok moe_k moe_topk n_head linear_num_key_heads linear_num_value_heads "
         "linear_num_heads index_n_heads zero_expert_num swa_num_attention_heads "
         "swa_num_key_value_heads",
         4: "num_experts num_local_experts n_routed_experts moe_num_experts n_layer num_layers "
@@ -40,6 +40,15 @@ SMALL = models.SIZES | {
         models.VOCABULARY: "vocab_size_per_layer_input",
     }.items()
     for name in names.split()
+}
+
+_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+SPECIAL = {
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
+    "dots3_note_text": {"per_layer_config": {}, "shared_experts_intermediate_size": 32},
+    "kolibri1_1": {"index_pool_size": 16, "index_compression": 2, "index_topk": 8},
+    "longcat_flash": {"head_dim": 8, "num_hidden_layers": 2 * LAYERS},
+    "mimo_v2_flash": {"num_attention_heads": 4, "head_dim": 24},
 }
 
 
@@ -59,7 +68,7 @@ def shrink(config_class):
             settings[name] = value | {key: SMALL[key] for key in SMALL.keys() & value.keys()}
     if (rope := known.get("rope_parameters")) and "mrope_section" in rope:
         settings["rope_parameters"] = rope | {"mrope_section": [2, 1, 1]}
-    return config_class(**settings)
+    return config_class(**settings | SPECIAL.get(config_class.model_type, {}))
 
 
 def prepare(kind, folder):
@@ -69,6 +78,7 @@ def prepare(kind, folder):
         size = models.AutoModelForCausalLM.from_config(config).num_parameters()
     assert size < 3e7, f"it keeps {size} weights"
     model = models.whole(models.save_random(config, folder))
+    model.save_pretrained(folder)  # Loading zeroes the padding token's embedding in one model.
     batch, labels = models.make_batch()
     model(**batch, labels=labels, use_cache=False).loss.backward()
     model.generate(**models.make_prompts(), max_new_tokens=2)

@@ -32,7 +32,8 @@ def choose_cuts(model: Any, structure: Structure, stages: int, given: Any) -> li
 
 def _cost(model: Any, path: str) -> float:
     """How many weights a token is multiplied by. Of a stack of experts it meets only a few."""
-    chosen = getattr(model.config, "num_experts_per_tok", None)
+    names = ("num_experts_per_tok", "num_experts_per_token")
+    chosen = next((getattr(model.config, n) for n in names if hasattr(model.config, n)), None)
     return sum(
         weight.numel() * chosen / len(weight)
         if isinstance(chosen, int) and weight.dim() == 3 and "experts" in name

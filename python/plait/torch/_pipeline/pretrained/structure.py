@@ -101,7 +101,8 @@ class StandIn(nn.Module):
         return getattr(self._original, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        value: Tensor = args[0] if args else next(iter(kwargs.values()))
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        value = next((each for each in tensors if each.is_floating_point()), tensors[0])
         if not value.is_floating_point():
             table = self.weight
             value = torch.zeros(*value.shape, table.shape[1], dtype=table.dtype, device=value.device)
