@@ -4,9 +4,11 @@ The imports take seconds, so they are made once. They are not made in pytest's o
 the ranks of all later tests would inherit them.
 """
 
+import contextlib
 import importlib
 import multiprocessing
 import os
+import sys
 from functools import partial
 
 import pytest
@@ -21,6 +23,11 @@ _PRELOADED = [
 ]
 
 
+def _run(test, arguments):
+    with contextlib.redirect_stdout(sys.stdout):  # Keeps it open when a rank replaces it.
+        test(**arguments)
+
+
 def _serve(connection):
     os.environ["HF_HUB_OFFLINE"] = "1"
     for name in _PRELOADED:
@@ -29,7 +36,8 @@ def _serve(connection):
     models = importlib.import_module("pretrained.models")
     while True:
         test, arguments = connection.recv()
-        process = Process(partial(test, models=models, **arguments), dict(os.environ), "the test")
+        run = partial(_run, test, arguments | {"models": models})
+        process = Process(run, dict(os.environ), "the test")
         process.exit_code = os.waitstatus_to_exitcode(os.waitpid(process.pid, 0)[1])
         connection.send((process.exit_code, process.output()))
         process.close()
