@@ -17,7 +17,11 @@ from ranks import Process
 
 _PRELOADED = [
     "peft",
+    "peft.utils.transformers_weight_conversion",
     "torch._dynamo",
+    "torch.distributed.tensor.parallel",
+    "plait.torch._pipeline.sharding.stages",
+    "transformers.models.auto.tokenization_auto",
     "plait.torch._pipeline.pretrained.pipeline",
     "transformers.models.llama.modeling_llama",
 ]
@@ -30,6 +34,7 @@ def _run(test, arguments):
 
 def _serve(connection):
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or no forked process could use CUDA.
     for name in _PRELOADED:
         importlib.import_module(name)
     importlib.import_module("torch").set_num_threads(1)

@@ -70,6 +70,7 @@ def assert_same_gradients(pipe, model):
         gradient, expected = parameter.grad, model.get_parameter(name).grad
         assert (gradient is None) == (expected is None), name
         if gradient is not None:
+            gradient = gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient
             tolerance = 1e-6 + 2e-4 * float(expected.abs().max())
             torch.testing.assert_close(gradient.cpu(), expected, rtol=0, atol=tolerance, msg=name)
 

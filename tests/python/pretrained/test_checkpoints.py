@@ -10,7 +10,7 @@ import pytest
 
 import plait
 from blocking_calls import BlockingCall, check_blocking_call
-from ranks import Job, Latch, die, on_ranks, run, run_command
+from ranks import Job, Latch, die, on_ranks, run
 
 torch = pytest.importorskip("torch")
 
@@ -68,6 +68,10 @@ def test_what_cannot_be_opened_is_refused_on_every_rank(models, tmp_path):
                 Pipeline.from_pretrained(folder, **options)
         with pytest.raises(plait.MismatchError, match=r"cut at \[1\].* cut at \[2\]"):
             Pipeline.from_pretrained(good, cuts=[1 + world.rank])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "peft", None)
+            with pytest.raises(plait.ArgumentError, match="LoRA needs PEFT"):
+                Pipeline.from_pretrained(good, peft_config="lora")
         assert Pipeline.from_pretrained(good).cuts == [2]
         assert Pipeline.from_pretrained(tiny(f"head {world.rank}", vocab_size=800)).cuts == [4]
 
@@ -126,7 +130,7 @@ def test_saving_over_a_checkpoint_leaves_only_the_new_one(models, tmp_path):
             parameter.data *= 2
         pipe.save_pretrained(tmp_path)
 
-    for size in (2, 2, 3):
+    for size in (2, 2, 1):
         run(size, double)
         expected = {name: 2 * tensor for name, tensor in expected.items()}
         assert_holds(models, tmp_path, expected)
@@ -200,7 +204,7 @@ def test_a_peer_lost_amid_generation_breaks_the_pipeline(models, tmp_path, fault
     expected = plait.PeerError if fault == signal.SIGKILL else plait.TimeoutError
 
     def body(world):
-        pipe = Pipeline.from_pretrained(tmp_path, timeout=1 if fault == signal.SIGSTOP else None)
+        pipe = Pipeline.from_pretrained(tmp_path, timeout=2 if fault == signal.SIGSTOP else None)
         if world.rank == 1:
             pipe.stages[1].register_forward_hook(lambda *_: signal.raise_signal(fault))
         for call in (pipe.generate, pipe.step):
@@ -222,10 +226,8 @@ def test_a_rank_needs_little_more_memory_than_its_weights(models, tmp_path):
     config.save_pretrained(tmp_path / "in")
     tensors = {name: torch.ones(parameter.shape) for name, parameter in shapes}
     save_file(tensors, tmp_path / "in" / "model.safetensors")
-    tiny = models.save_tiny(tmp_path / "tiny")
 
     def body(dtype, _):
-        measure(tiny, tmp_path / "out", dtype)  # Brings in the libraries' pages.
         return measure(tmp_path / "in", tmp_path / "out", dtype)
 
     for dtype in ("auto", "bfloat16"):
@@ -234,15 +236,12 @@ def test_a_rank_needs_little_more_memory_than_its_weights(models, tmp_path):
 
 
 def test_transformers_and_peft_are_optional():
-    program = """if True:
-        import sys
-        from plait.torch import Pipeline
+    @on_ranks(1)
+    def _(_):
         assert not {"transformers", "peft"} & sys.modules.keys()
         sys.modules["transformers"] = None
-        Pipeline.from_pretrained("model")
-    """
-    output = run_command(sys.executable, "-c", program, check=False)[1]
-    assert "needs Transformers: pip install 'plait[transformers]'" in output
+        with pytest.raises(ModuleNotFoundError, match=r"pip install 'plait\[transformers\]'"):
+            Pipeline.from_pretrained("model")
 
 
 @pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")

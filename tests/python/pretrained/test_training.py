@@ -13,6 +13,7 @@ from ranks import on_ranks
 torch = pytest.importorskip("torch")
 
 from plait.torch import Pipeline  # noqa: E402
+from pytorch import jobs  # noqa: E402
 
 SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 TIED = {"tie_word_embeddings": True}
@@ -28,26 +29,43 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "settings", "size", "options"), CASES, ids=[c[0] for c in CASES])
-def test_stages_equal_the_whole_model(models, tmp_path, kind, settings, size, options):
-    folder = models.save_tiny(tmp_path / "in", kind, "20KB", **settings)
-    model = models.whole(folder, attn_implementation=options.get("attn_implementation"))
+def for_each_case(cases, check):
+    """Calls `check(number, case, group)` on as many ranks as the case's last but one item says.
 
-    @on_ranks(size)
-    def held(world):
-        pipe = Pipeline.from_pretrained(folder, microbatches=4, **options)
-        rows = [slice(2), slice(2, 6)][world.rank // 2] if "replicas" in options else slice(None)
-        models.assert_same_step(pipe, model, rows)
-        models.assert_same_tokens(pipe, model)
-        pipe.save_pretrained(tmp_path / "out")
-        return list(models.own_parameters(pipe))
+    They share one job, because starting a rank costs more than a case.
+    """
 
-    assert {name for names in held for name in names} >= dict(model.named_parameters()).keys()
-    assert sum("model.layers.1.input_layernorm.weight" in names for names in held) == options.get(
-        "replicas", 1
-    )
-    torch.testing.assert_close(models.whole(tmp_path / "out").state_dict(), model.state_dict())
-    assert models.stored_keys(tmp_path / "out") == models.stored_keys(folder)
+    @on_ranks(4)
+    def _(world):
+        for number, case in enumerate(cases):
+            if world.rank < (size := case[-2]):
+                print("case", case)
+                check(number, case, world.subgroup(range(size), name=f"case {number}"))
+
+
+def test_stages_equal_the_whole_model(models, tmp_path):
+    wholes = []
+    for kind, settings, _, options in CASES:
+        folder = models.save_tiny(tmp_path / kind, kind, "20KB", **settings)
+        wholes.append(models.whole(folder, attn_implementation=options.get("attn_implementation")))
+
+    def check(number, case, group):
+        kind, _, _, options = case
+        replicas = options.get("replicas", 1)
+        rows = [slice(2), slice(2, 6)][group.rank // 2] if replicas > 1 else slice(None)
+        with Pipeline.from_pretrained(tmp_path / kind, 4, group=group, **options) as pipe:
+            models.assert_same_step(pipe, wholes[number], rows)
+            models.assert_same_tokens(pipe, wholes[number])
+            pipe.save_pretrained(tmp_path / kind / "out")
+        held = torch.tensor([sum(".layers." in name for name in models.own_parameters(pipe))])
+        group.all_reduce(held)
+        assert held == replicas * len(list(wholes[number].model.layers.parameters()))
+
+    for_each_case(CASES, check)
+    for (kind, *_), model in zip(CASES, wholes, strict=True):
+        saved = tmp_path / kind / "out"
+        torch.testing.assert_close(models.whole(saved).state_dict(), model.state_dict())
+        assert models.stored_keys(saved) == models.stored_keys(tmp_path / kind)
 
 
 def test_batches_come_in_many_forms_and_bad_ones_fail_everywhere(models, tmp_path):
@@ -123,39 +141,73 @@ def test_generation_follows_its_options(models, tmp_path):
     assert samples[0][0] == samples[0][1] != samples[0][2]
 
 
-@pytest.mark.parametrize(
-    ("settings", "size", "options"),
-    [
-        ({"target_modules": "all-linear"}, 4, {"replicas": 2}),
-        ({"layers_to_transform": [3], "modules_to_save": ["lm_head"]}, 3, {}),
-        ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, 2, {}),
-        ({"target_modules": ["embed_tokens", "v_proj"]}, 2, {"schedule": "zero-bubble-v"}),
-    ],
-    ids=["replicas", "frozen stages", "tied copies", "embedding"],
-)
-def test_lora_trains_and_saves_an_ordinary_adapter(models, tmp_path, settings, size, options):
+LORA_CASES = [
+    ({"target_modules": "all-linear"}, 4, {"replicas": 2}),
+    ({"layers_to_transform": [3], "modules_to_save": ["lm_head"]}, 3, {}),  # Two frozen stages.
+    ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, 2, {}),
+    ({"target_modules": ["embed_tokens", "v_proj"]}, 2, {"schedule": "zero-bubble-v"}),
+]
+
+
+def test_lora_trains_and_saves_an_ordinary_adapter(models, tmp_path):
     import peft
 
-    base, saved = models.save_tiny(tmp_path / "base", **TIED), tmp_path / "adapter"
+    base = models.save_tiny(tmp_path / "base", **TIED)
 
-    @on_ranks(size)
-    def _(world):
-        torch.manual_seed(world.rank)
-        config = peft.LoraConfig(r=2, **settings)
-        pipe = Pipeline.from_pretrained(base, 2, peft_config=config, **options)
-        first = pipe.step(*models.make_batch())
-        torch.optim.SGD(pipe.parameters(), 0.1).step()
-        assert pipe.evaluate(*models.make_batch()) < first
-        pipe.save_pretrained(saved)
-        model = peft.PeftModel.from_pretrained(models.whole(base), saved, is_trainable=True)
-        models.assert_same_step(pipe, model.get_base_model())
-        models.assert_same_tokens(pipe, model, max_new_tokens=2)
-        models.assert_same_step(Pipeline.from_pretrained(saved, 2), model.get_base_model())
+    def check(number, case, group):
+        settings, _, options = case
+        saved, config = tmp_path / str(number), peft.LoraConfig(r=2, **settings)
+        torch.manual_seed(group.rank)
+        with Pipeline.from_pretrained(base, peft_config=config, group=group, **options) as pipe:
+            first = pipe.step(*models.make_batch())
+            torch.optim.SGD(pipe.parameters(), 0.1).step()
+            assert pipe.evaluate(*models.make_batch()) < first
+            pipe.save_pretrained(saved)
+            model = peft.PeftModel.from_pretrained(models.whole(base), saved, is_trainable=True)
+            models.assert_same_step(pipe, model.get_base_model())
+            models.assert_same_tokens(pipe, model, max_new_tokens=2)
+        with Pipeline.from_pretrained(saved, group=group) as pipe:
+            models.assert_same_step(pipe, model.get_base_model())
+        files = sorted(path.name for path in saved.iterdir())
+        assert files == ["adapter_config.json", "adapter_model.safetensors"]
 
-    assert {path.name for path in saved.iterdir()} == {
-        "adapter_config.json",
-        "adapter_model.safetensors",
-    }
+    for_each_case(LORA_CASES, check)
+
+
+def test_sharded_stages_train_and_save(models, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    folder = models.save_tiny(tmp_path / "in", **TIED)
+    model = models.whole(folder)
+
+    def body():
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stages", "peers"))
+        peers, group = mesh["peers"], mesh.get_group("stages")
+
+        def shard(stage):
+            for layer in (*stage.layers, stage):
+                fully_shard(layer, mesh=peers)
+
+        def split(stage):
+            plan = dict.fromkeys(["gate_proj", "up_proj"], parallel.ColwiseParallel())
+            plan["down_proj"] = parallel.RowwiseParallel()
+            for layer in stage.layers:
+                parallel.parallelize_module(layer.mlp, peers, plan)
+
+        own_rows = [slice(2), slice(2, 6)][peers.get_local_rank()]
+        for how, schedule, rows in [(shard, "zero-bubble-v", own_rows), (split, "1f1b", slice(6))]:
+            options = {"schedule": schedule, "group": group, "parallelize": how}
+            with Pipeline.from_pretrained(folder, 2, **options) as pipe:
+                models.assert_same_step(pipe, model, rows)
+                with pytest.raises(plait.ArgumentError, match="sharded stages cannot generate"):
+                    pipe.generate(models.make_prompts())
+                pipe.save_pretrained(tmp_path / how.__name__)
+
+    jobs.run(4, body, "gloo")
+    for name in ("shard", "split"):
+        torch.testing.assert_close(models.whole(tmp_path / name).state_dict(), model.state_dict())
 
 
 def test_the_example_learns_and_its_checkpoint_gives_the_same_text(models, tmp_path):

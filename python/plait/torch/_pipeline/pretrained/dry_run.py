@@ -5,6 +5,7 @@ Autograd then tells which earlier results its arguments came from. A cut between
 if each layer needs only the result of the one before it.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,8 @@ from plait.torch._pipeline.pretrained.structure import (
     refusal,
     with_replacements,
 )
+
+_OUTPUT = "the output"
 
 
 @dataclass
@@ -90,27 +93,32 @@ def find_structure(model: Any) -> Structure:
     else:
         reason = "its forward code does not run without the weights of other stages"
         raise refusal(model, f"{reason} ({type(errors[0]).__name__}: {errors[0]})") from errors[0]
+    record.needs[_OUTPUT] = record.sources(logits)
+    after = _check_record(model, record, paths)
+    if not torch.allclose(loss, expected.to(loss.dtype), rtol=8 * torch.finfo(loss.dtype).eps):
+        raise refusal(model, "its loss is not the cross entropy of the next token alone")
+    before = tuple(path for path in others if path not in after)
+    return Structure(layers, len(paths), before, after, returns_pair)
 
-    if [path for path in record.calls if path in paths] != paths:
+
+def _check_record(model: Any, record: _Record, layers: list[str]) -> tuple[str, ...]:
+    """Returns the modules that ran after the layers."""
+    if not layers or [path for path in record.calls if path in layers] != layers:
         raise refusal(model, "it does not run each of its layers once, in order")
-    start, end = record.calls.index(paths[0]), record.calls.index(paths[-1]) + 1
-    if between := [path for path in record.calls[start:end] if path not in paths]:
+    start, end = record.calls.index(layers[0]), record.calls.index(layers[-1]) + 1
+    if between := [path for path in record.calls[start:end] if path not in layers]:
         raise refusal(model, f"it runs {between[0]} between its layers")
-    after = record.calls[end:]
+    after = tuple(dict.fromkeys(record.calls[end:]))
     if twice := set(after) & set(record.calls[:start]):
         raise refusal(model, f"it runs {min(twice)} both before and after its layers")
     if record.stores:
         raise refusal(model, f"its layers share state through their argument {record.stores[0]}")
-    record.needs["the output"] = record.sources(logits)
-    allowed = {path: {previous} for previous, path in zip(paths, paths[1:], strict=False)}
-    allowed |= {path: {paths[-1], *after} for path in (*after, "the output")}
+    allowed = {path: {previous} for previous, path in itertools.pairwise(layers)}
+    allowed |= {path: {layers[-1], *after} for path in (*after, _OUTPUT)}
     for path, sources in allowed.items():
         if distant := record.needs[path] - sources:
             raise refusal(model, f"{path} uses a value from {min(distant)}, past other layers")
-    if not torch.allclose(loss.float(), expected.float(), rtol=1e-2 * (loss.element_size() < 4) + 1e-5):
-        raise refusal(model, "its loss is not the cross entropy of the next token alone")
-    before = tuple(path for path in others if path not in after)
-    return Structure(layers, len(paths), before, tuple(dict.fromkeys(after)), returns_pair)
+    return after
 
 
 def _check_config(model: Any) -> None:

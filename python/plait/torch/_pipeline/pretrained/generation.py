@@ -42,7 +42,9 @@ class Generation:
         graph.connect(source, loop)
         for index in range(self._count):
             run = partial(self._run_stage, index)
-            node = graph.compute(f"stage {index} generate", run, rank=rank_of(index), priority=index)
+            node = graph.compute(
+                f"stage {index} generate", run, rank=rank_of(index), priority=index
+            )
             graph.connect(previous, node, buffer=in_flight)
             previous = node
         graph.connect(previous, loop, buffer=in_flight)
@@ -63,8 +65,8 @@ class Generation:
         return len(self._prompts)
 
     def end(self) -> None:
-        for kept in (*self._caches.values(), self._decoders, self._running, self._prompts):
-            kept.clear()  # type: ignore[attr-defined]
+        self._caches = {index: {} for index in self._stages}
+        self._decoders, self._running, self._prompts = {}, set(), []
 
     def _first_message(self, batch: dict[str, Tensor]) -> _Message:
         tokens = batch["input_ids"].cpu().long()

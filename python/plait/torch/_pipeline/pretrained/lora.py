@@ -59,7 +59,9 @@ class Adapter:
         if getattr(self.config, "ensure_weight_tying", False) and any(
             "lora_embedding" in name for name, _ in model.named_parameters()
         ):
-            raise ArgumentError("plait: ensure_weight_tying is not supported for LoRA on embeddings")
+            raise ArgumentError(
+                "plait: ensure_weight_tying is not supported for LoRA on embeddings"
+            )
         if self._file is not None:
             self._load(self._file)
 

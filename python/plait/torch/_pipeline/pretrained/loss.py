@@ -11,7 +11,9 @@ IGNORED = -100
 
 def next_token_loss(model: Any, logits: Tensor, labels: Any) -> tuple[Tensor, Tensor]:
     if labels is None:
-        raise ArgumentError('plait: pass labels as the second argument, or as the batch\'s "labels"')
+        raise ArgumentError(
+            'plait: pass labels as the second argument, or as the batch\'s "labels"'
+        )
     if not isinstance(labels, Tensor) or labels.shape != logits.shape[:2]:
         found = tuple(labels.shape) if isinstance(labels, Tensor) else type(labels).__name__
         raise ArgumentError(

@@ -27,8 +27,8 @@ class Opened:
     Attributes:
         model: The whole model. The weights of other ranks are on the meta device.
         parts: The paths of the modules that this rank holds.
-        tied: The names of each weight that other ranks hold too. The first is one of this rank's.
-        repeated: The names of tied weights that a checkpoint leaves out.
+        ties: The names of each weight that has several, the one that checkpoints use first.
+        names: Those of all weights and saved buffers, as they were when the model was opened.
     """
 
     model: Any
@@ -36,8 +36,19 @@ class Opened:
     cuts: list[int]
     stages: list[nn.Module]
     parts: list[str]
-    tied: list[list[str]]
-    repeated: set[str]
+    ties: list[list[str]]
+    names: set[str]
+
+    def tied_parameters(self) -> dict[str, list[nn.Parameter]]:
+        """This rank's copies of each weight that has other copies. Sharding may have made those."""
+        prefixes = tuple(f"{path}." for path in self.parts)
+        tied = {}
+        for names in self.ties:
+            own = [self.model.get_parameter(name) for name in names if name.startswith(prefixes)]
+            copies = list(dict.fromkeys(own))
+            if len(copies) > 1 or 0 < len(own) < len(names):
+                tied[names[0]] = copies
+        return tied
 
 
 def open_stages(
@@ -68,7 +79,7 @@ def open_stages(
         if adapter is not None:
             adapter.attach(model, hub.get("revision"))
 
-    tied, repeated = _find_ties(model, parts)
+    ties = _find_ties(model)
     for path in structure.parts:
         if path not in parts:
             model.get_submodule(path).to("meta")  # Frees PEFT's copies of tied weights.
@@ -76,7 +87,7 @@ def open_stages(
     modules: list[nn.Module] = [
         ModelStage(model, structure, layers[index], index == stages - 1).to(device) for index in own
     ]
-    return Opened(model, adapter, cuts, modules, parts, tied, repeated)
+    return Opened(model, adapter, cuts, modules, parts, ties, set(model.state_dict()))
 
 
 def _find_base(
@@ -95,12 +106,7 @@ def _find_base(
     return base, hub | {"revision": adapter.config.revision, "subfolder": ""}, adapter
 
 
-def _find_ties(model: Any, parts: list[str]) -> tuple[list[list[str]], set[str]]:
-    prefixes = tuple(f"{path}." for path in parts)
-    tied, repeated = [], set()
-    for names in aliases(dict(model.named_parameters(remove_duplicate=False))).values():
-        repeated.update(sorted(names, key=lambda name: name in model.all_tied_weights_keys)[1:])
-        own = [name for name in names if name.startswith(prefixes)]
-        if 0 < len(own) < len(names):
-            tied.append([*own, *(name for name in names if name not in own)])
-    return tied, repeated
+def _find_ties(model: Any) -> list[list[str]]:
+    places = aliases(dict(model.named_parameters(remove_duplicate=False))).values()
+    is_repeated = model.all_tied_weights_keys.__contains__
+    return [sorted(names, key=is_repeated) for names in places if len(names) > 1]

@@ -11,9 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from plait import _core
-from plait._errors import ArgumentError, MismatchError
+from plait._errors import ArgumentError, Error, MismatchError
 from plait.pipeline import NodeError, Runner
 from plait.torch._pipeline.joining import AnyGroup, join
+from plait.torch._pipeline.outcome import agree_on_outcome
 from plait.torch._pipeline.pipeline import Pipeline
 from plait.torch._pipeline.pretrained import saving
 from plait.torch._pipeline.pretrained.decoding import read_options
@@ -23,6 +24,7 @@ from plait.torch._pipeline.pretrained.opening import Opened, open_stages
 from plait.torch._pipeline.pretrained.together import SharedError, together
 from plait.torch._pipeline.schedules import find_schedule
 from plait.torch._pipeline.settings import positive
+from plait.torch._pipeline.step import Step
 
 
 class PretrainedPipeline(Pipeline):
@@ -71,7 +73,7 @@ class PretrainedPipeline(Pipeline):
                 microbatches,
                 partial(_loss, loss_fn or partial(next_token_loss, model)),
                 schedule,
-                tied={min(names): model.get_parameter(names[0]) for names in self._opened.tied},
+                tied=self._opened.tied_parameters(),
                 recompute=recompute,
                 replicas=replicas,
                 group=ranks,
@@ -82,8 +84,7 @@ class PretrainedPipeline(Pipeline):
             self._generation = Generation(model, self.stages, layout.stages)
             rank_of = partial(find_schedule(schedule).rank_of, ranks=layout.ranks)
             runner = Runner(self._generation.graph(rank_of, layout.ranks), self._groups.stages)
-            self._runners["generate"] = self._resources.enter_context(runner)  # type: ignore[index]
-            self._generator = runner
+            self._generator = self._resources.enter_context(runner)
             joined.enter_context(self._resources.pop_all())  # So that these close first.
             self._resources.enter_context(joined.pop_all())
 
@@ -117,6 +118,11 @@ class PretrainedPipeline(Pipeline):
 
         def begin() -> Any:
             nonlocal config
+            if self._fsdp is not None or self._lockstep is not None:
+                raise ArgumentError(
+                    "plait: sharded stages cannot generate; save the model, and open it again "
+                    "without parallelize"
+                )
             config = read_options(self._opened.model, generation_config, options)
             count = self._generation.begin(config, inputs, self.microbatches)
             settings = {k: repr(v) for k, v in vars(config).items() if not k.startswith("_")}
@@ -138,45 +144,57 @@ class PretrainedPipeline(Pipeline):
         Every rank calls it with the same folder, on a file system that they share. An older
         checkpoint there stays whole until the new one is.
         """
-        replicas = self._groups.replicas
-        position = self._groups.stages.rank if replicas is None or replicas.rank == 0 else None
+        stages, *copies = self._every_group()
+        position = None if any(group.rank for group in copies) else stages.rank
         with self._on_all_ranks(), self._groups.using_timeout(self._timeout):
-            saving.save(self._opened, folder, position, partial(self._together, "save_pretrained()"))
+            saving.save(
+                self._opened, folder, position, partial(self._together, "save_pretrained()")
+            )
 
     def _run_generation(self, count: int) -> list[Tensor]:
         results, failure = {}, None
         try:
             results = self._generator.step(count, timeout=self._timeout)
         except NodeError as error:
-            if self._groups.replicas is None:
-                raise
             failure = error
-        self._sum_over_replicas([], False, failure)
+        if isinstance(outcome := agree_on_outcome(self._groups, Step(1), False, failure), Error):
+            raise outcome
         return results[RESULT.format(self._groups.stages.rank)]
 
     def _together(self, subject: str, work: Callable[[], Any]) -> list[Any]:
-        groups = [self._groups.stages, self._groups.replicas]
-        return together([group for group in groups if group is not None], subject, work)
+        return together(self._every_group(), subject, work)
+
+    def _every_group(self) -> list[_core.Group]:
+        groups = (self._groups.stages, self._groups.tensor, self._groups.replicas)
+        return [group for group in groups if group is not None]
 
     @contextmanager
     def _on_all_ranks(self) -> Iterator[None]:
         """Like _aborting_on_errors(), but an error that all ranks share breaks nothing."""
         error = None
-        with self._aborting_on_errors():
-            try:
-                yield
-            except SharedError as shared:
-                error = shared.error
+        try:
+            with self._aborting_on_errors():
+                try:
+                    yield
+                except SharedError as shared:
+                    error = shared.error
+        finally:
+            if self._broken is not None:
+                self._generator.close()
         if error is not None:
             raise error
 
 
-def _place(ranks: _core.Group, schedule: Any, per_rank: Any, replicas: Any) -> tuple[list[int], int]:
+def _place(
+    ranks: _core.Group, schedule: Any, per_rank: Any, replicas: Any
+) -> tuple[list[int], int]:
     """This rank's stages, and how many there are in all."""
     found = find_schedule(schedule)
     size, left_over = divmod(ranks.size, positive("replicas", replicas))
     if left_over:
-        raise ArgumentError(f"plait: {ranks.size} ranks cannot be divided among {replicas} replicas")
+        raise ArgumentError(
+            f"plait: {ranks.size} ranks cannot be divided among {replicas} replicas"
+        )
     if per_rank is None:
         per_rank = found.stages_per_rank or (2 if found.name == "interleaved" else 1)
     if found.stages_per_rank not in (None, positive("stages_per_rank", per_rank)):
@@ -204,7 +222,8 @@ def _require_equal(settings: list[dict[str, str]]) -> None:
 
 def _apply(parallelize: Callable[[nn.Module], object], opened: Opened) -> None:
     for stage in opened.stages:
-        parallelize(stage)
+        if parallelize(stage) not in (None, stage):
+            raise ArgumentError("plait: parallelize must change the stage in place")
 
 
 def _loss(loss_fn: Callable[[Tensor, Any], Any], output: Any, targets: Any) -> Any:

@@ -18,10 +18,12 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from plait._errors import ArgumentError
-from plait.torch._pipeline.pretrained.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from plait.torch._pipeline.dtensors import is_dtensor, whole
+from plait.torch._pipeline.pretrained.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from plait.torch._pipeline.pretrained.opening import Opened
 
 _STAGING = ".plait-saving-"
@@ -48,28 +50,30 @@ def save(
     def prepare() -> str | None:
         if not isinstance(folder, (str, os.PathLike)):
             raise ArgumentError(f"plait: folder must be a path, not a {type(folder).__name__}")
-        _require_whole_weights(opened)
+        _require_known_weights(opened)
         return _make_staging(opened, Path(folder)) if leads else None
 
     name = together(prepare)[0]
     staging = Path(folder, name or "")
     try:
-        shards = together(lambda: [] if position is None else _write(opened, staging, position))
-        together(lambda: _commit(opened, staging, [s for own in shards for s in own]) if leads else 0)
+        shards = together(lambda: _write(opened, staging, position))
+        listed = [shard for own in shards for shard in own]
+        together(lambda: _commit(opened, staging, listed) if leads else None)
     finally:
         if leads:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _require_whole_weights(opened: Opened) -> None:
+def _require_known_weights(opened: Opened) -> None:
     known = {id(parameter) for parameter in opened.model.parameters()}
+    changed = opened.names ^ opened.model.state_dict().keys()
     for stage in opened.stages:
-        for name, parameter in stage.named_parameters():
-            if id(parameter) not in known or type(parameter.data) is not Tensor:
-                raise ArgumentError(
-                    f"plait: {name} is sharded or was replaced; save the stages with "
-                    "torch.distributed.checkpoint instead"
-                )
+        changed |= {name for name, each in stage.named_parameters() if id(each) not in known}
+    if changed:
+        raise ArgumentError(
+            f"plait: {min(changed)} was added, renamed or replaced after the model was opened, so "
+            "Transformers could not read it; save state_dict() instead"
+        )
 
 
 def _make_staging(opened: Opened, folder: Path) -> str:
@@ -87,40 +91,55 @@ def _make_staging(opened: Opened, folder: Path) -> str:
     return name
 
 
-def _write(opened: Opened, staging: Path, position: int) -> list[tuple[str, list[str], int]]:
+def _write(opened: Opened, staging: Path, position: int | None) -> list[tuple[str, list[str], int]]:
     """Returns the name, the keys and the bytes of each shard."""
-    if not staging.is_dir():
-        raise ArgumentError(
-            f"plait: this rank does not see what the first rank wrote to {staging.parent}; all "
-            "ranks must give the same folder, on a file system that they share"
-        )
-    shards: list[tuple[str, list[str], int]] = []
-    for tensors in [opened.adapter.tensors()] if opened.adapter else _shards(opened):
-        if tensors:
-            name = f"{position}-{len(shards)}"
-            shards.append((name, list(tensors), sum(each.nbytes for each in tensors.values())))
+    written: list[tuple[str, list[str], int]] = []
+    shards = _adapter_shards(opened.adapter) if opened.adapter else _model_shards(opened)
+    try:
+        if position is None:
+            return written
+        if not staging.is_dir():
+            raise ArgumentError(
+                f"plait: this rank does not see what the first rank wrote to {staging.parent}; all "
+                "ranks must give the same folder, on a file system that they share"
+            )
+        for tensors in filter(None, shards):
+            name = f"{position}-{len(written)}"
+            written.append((name, list(tensors), sum(each.nbytes for each in tensors.values())))
             _write_file(tensors, staging / name)
             tensors.clear()
-    return shards
+        return written
+    finally:
+        for tensors in shards:  # Sharded weights are gathered by all their holders.
+            tensors.clear()
 
 
-def _shards(opened: Opened) -> Iterator[_Tensors]:
+def _adapter_shards(adapter: Adapter) -> Iterator[_Tensors]:
+    yield {key: whole(tensor) for key, tensor in adapter.tensors().items()}
+
+
+def _model_shards(opened: Opened) -> Iterator[_Tensors]:
     """The rank's tensors, in the layout and under the keys that they were loaded from."""
+    repeated = {name for names in opened.ties for name in names[1:]}
     parts = []
     for path in opened.parts:
         state = opened.model.get_submodule(path).state_dict(prefix=f"{path}.")
-        parts.append({name: t for name, t in state.items() if name not in opened.repeated})
+        parts.append({name: tensor for name, tensor in state.items() if name not in repeated})
     own = [tensor for part in parts for tensor in part.values()]
-    storages = {_storage(tensor) for tensor in own}
+    storages = {_storage(tensor) for tensor in own if not is_dtensor(tensor)}
     most_copied = _COPIED_SHARE * sum(tensor.nbytes for tensor in own)
     shard: _Tensors = {}
     size = copied = 0
     for part in parts:
-        for key, tensor in revert_weight_conversion(opened.model, part).items():
-            shard[key] = tensor
-            size += tensor.nbytes
-            if not tensor.is_contiguous() or _storage(tensor) not in storages:
-                copied += tensor.nbytes
+        stored = revert_weight_conversion(opened.model, {n: whole(t) for n, t in part.items()})
+        size += sum(tensor.nbytes for tensor in stored.values())
+        copied += sum(
+            tensor.nbytes
+            for tensor in stored.values()
+            if not (tensor.is_cpu and tensor.is_contiguous() and _storage(tensor) in storages)
+        )
+        shard |= stored
+        del stored
         if size >= _SHARD_BYTES or copied >= most_copied:
             yield shard
             shard, size, copied = {}, 0, 0
@@ -168,9 +187,11 @@ def _commit_model(model: Any, staging: Path, shards: list[Any]) -> None:
     (staging / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
+    if model._auto_class is not None:  # Its code came with the checkpoint.
+        custom_object_save(model, staging, config)
     config.save_pretrained(staging)
     model.generation_config.save_pretrained(staging)
-    descriptions = [path for path in staging.iterdir() if path.suffix == ".json"]
+    descriptions = [path for path in staging.iterdir() if path.suffix in (".json", ".py")]
     for path in descriptions:
         _sync(path)
 

@@ -51,7 +51,9 @@ def find_layers(model: Any) -> str:
     base = model.base_model
     lists = [name for name in plan if isinstance(getattr(base, name, None), nn.ModuleList)]
     if len(lists) != 1 or base is model:
-        raise refusal(model, f"its base_model_pp_plan, {list(plan)}, names no single list of layers")
+        raise refusal(
+            model, f"its base_model_pp_plan, {list(plan)}, names no single list of layers"
+        )
     return f"{model.base_model_prefix}.{lists[0]}"
 
 
@@ -105,5 +107,7 @@ class StandIn(nn.Module):
         value = next((each for each in tensors if each.is_floating_point()), tensors[0])
         if not value.is_floating_point():
             table = self.weight
-            value = torch.zeros(*value.shape, table.shape[1], dtype=table.dtype, device=value.device)
+            value = torch.zeros(
+                *value.shape, table.shape[1], dtype=table.dtype, device=value.device
+            )
         return (value, None) if self._returns_pair else value

@@ -15,9 +15,7 @@ class SharedError(Exception):
         self.error = error
 
 
-def together(
-    groups: Sequence[_core.Group], subject: str, work: Callable[[], Any], opinion: str = ""
-) -> list[Any]:
+def together(groups: Sequence[_core.Group], subject: str, work: Callable[[], Any]) -> list[Any]:
     """Runs `work` on every rank, and returns the results from the members of the first group.
 
     If it raises anywhere, every rank raises SharedError. Ranks that are not in this rank's first
@@ -33,7 +31,7 @@ def together(
         failure = [groups[0].members[groups[0].rank], isinstance(error, ArgumentError), text]
     results = None
     for group in groups:
-        answers = require_agreement(group, subject, opinion, [failure, result])
+        answers = require_agreement(group, subject, "", [failure, result])
         failure = next((each for each, _ in answers if each), None)
         results, result = results or [each for _, each in answers], None
     if failure:
