@@ -261,6 +261,20 @@ TEMPLATES["joining.md", "python"] = {
     """),
 }
 
+TEMPLATES["language-models.md", "python"] = {
+    "from_pretrained": Template(
+        """
+        from pretrained import models
+        name, prompts = models.save_tiny("tiny"), models.make_prompts()
+        batches = [models.make_batch()]
+        SNIPPET
+        assert tokens.equal(models.whole("tuned").generate(**prompts, max_new_tokens=20))
+        """,
+        ranks=1,
+        needs=("transformers",),
+    ),
+}
+
 TEMPLATES["pipeline.md", "python"] = {
     "split_sequential": Template("""
         import torch

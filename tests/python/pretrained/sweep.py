@@ -2,8 +2,8 @@
 
     PYTHONPATH=tests/python python -m pretrained.sweep [model types]
 
-Each is shrunk, and run with one layer a stage and with two stages, all on one rank. It must give the
-same loss, gradients, greedy tokens and checkpoint, or be refused.
+Each is shrunk, and run with one layer a stage and with two stages, all on one rank. It must give
+the same loss, gradients, greedy tokens and checkpoint, or be refused.
 """
 
 import sys
@@ -26,10 +26,11 @@ SMALL = models.SIZES | {
     name: value
     for value, names in {
         0: "num_kv_shared_layers num_nextn_predict_layers num_mtp_layers",
-        1: "n_shared_experts num_expert_group index_num_heads n_group topk_group first_k_dense_replace o_groups",
-        2: "num_experts_per_token num_experts_per_tok moe_k moe_topk n_head linear_num_key_heads linear_num_value_heads "
-        "linear_num_heads index_n_heads zero_expert_num swa_num_attention_heads "
-        "swa_num_key_value_heads",
+        1: "n_shared_experts num_expert_group index_num_heads "
+        "n_group topk_group first_k_dense_replace o_groups",
+        2: "num_experts_per_token num_experts_per_tok moe_k moe_topk n_head linear_num_key_heads "
+        "linear_num_value_heads linear_num_heads index_n_heads zero_expert_num "
+        "swa_num_attention_heads swa_num_key_value_heads",
         4: "num_experts num_local_experts n_routed_experts moe_num_experts n_layer num_layers "
         "sliding_window sliding_window_size index_topk",
         8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input",

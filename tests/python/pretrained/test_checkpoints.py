@@ -1,4 +1,4 @@
-"""Loading and saving: what is refused, what a failure leaves behind, and how much memory it takes."""
+"""Loading and saving: what is refused, what a failure leaves behind, and the memory taken."""
 
 import json
 import resource
@@ -54,6 +54,8 @@ def test_what_cannot_be_opened_is_refused_on_every_rank(models, tmp_path):
         (rewrite(tiny("odd"), lambda t: t | {norm: torch.ones(3)}), {}, r"shape \(3,\).* \(32,\)"),
         (cut_short.parent, {}, "model.safetensors is damaged"),
         (tmp_path / "sharded", {}, "lacks its shard"),
+        (tmp_path, {}, "holds no config.json"),
+        (tmp_path / "absent", {}, "is no folder"),
         (good, {"cuts": [0]}, "a list of 1 rising layer numbers from 1 to 4"),
         (good, {"dtype": "int8"}, "floating-point"),
         (good, {"device_map": "auto"}, "device_map is no argument"),

@@ -37,7 +37,7 @@ class _Record:
     def sources(self, value: Any) -> set[str]:
         """The modules whose results the value was computed from."""
         tensors = [each for each in _tensors(value) if each.requires_grad]
-        pending = [torch.autograd.graph.get_gradient_edge(each).node for each in tensors]
+        pending: list[Any] = [torch.autograd.graph.get_gradient_edge(each).node for each in tensors]
         seen = set()
         while pending:
             if (node := pending.pop()) is not None and node not in seen:

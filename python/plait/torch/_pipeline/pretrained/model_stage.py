@@ -60,6 +60,9 @@ class ModelStage(nn.Module):
         layer_numbers: Which of the model's layers it holds.
     """
 
+    _view: nn.Module
+    _entry: _Entry | None
+
     def __init__(self, model: Any, structure: Structure, layers: range, is_last: bool) -> None:
         super().__init__()
         self.layer_numbers = layers

@@ -46,6 +46,8 @@ def _read_config(name: str, hub: dict[str, Any], options: dict[str, Any], trust:
     if "quantization_config" in options:
         raise ArgumentError("plait: quantised models cannot be split into stages")
     if (config := copy.deepcopy(options.pop("config", None))) is None:
+        if find_file(name, CONFIG_NAME, hub) is None:
+            raise ArgumentError(f"plait: {name} holds no {CONFIG_NAME}")
         config, options = transformers.AutoConfig.from_pretrained(
             name, return_unused_kwargs=True, trust_remote_code=trust, **hub, **options
         )

@@ -26,7 +26,10 @@ _CHUNK_ELEMENTS = 1 << 19
 
 def find_file(name: str, file: str, hub: dict[str, Any]) -> str | None:
     """Downloads the file if need be. None if the checkpoint has no such file."""
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise ArgumentError(f"plait: {name} is no folder")
+    path: str | None = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+    return path
 
 
 class Weights:

@@ -21,7 +21,8 @@ def together(groups: Sequence[_core.Group], subject: str, work: Callable[[], Any
     If it raises anywhere, every rank raises SharedError. Ranks that are not in this rank's first
     group are reached through the further ones. The results must be JSON.
     """
-    result, cause, failure = None, None, None
+    result = cause = None
+    failure: list[Any] | None = None
     try:
         result = work()
     except Exception as error:
