@@ -1,6 +1,7 @@
 """Gives all ranks of all replicas the same end of a step: its loss, or its error."""
 
 import math
+import traceback
 
 import numpy as np
 import torch
@@ -29,6 +30,27 @@ def require_none_training(training: Runner, stages: _core.Group, timeout: float 
     _sum_over_stages(stages, Step(1), training=False)
 
 
+def with_global_rank(error: NodeError, groups: PipelineGroups) -> NodeError:
+    """On another backend than Plait, the copies of a sharded pipeline all count ranks from 0."""
+    own = error.ranks[0]
+    if (rank := groups.global_ranks.get(own, own)) == own:
+        return error
+    text = str(error).replace(f" on rank {own} ", f" on rank {rank} ", 1)
+    renamed = NodeError(text, [rank], error.node)
+    renamed.__cause__ = error.__cause__
+    return renamed
+
+
+def _end_checkpoints(error: Error) -> None:
+    """In PyTorch 2.11 a checkpoint that raises keeps its hooks on while its frame exists.
+
+    They would take the saved tensors of the next step.
+    """
+    for frame, _ in traceback.walk_tb(error.__cause__ and error.__cause__.__traceback__):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            frame.clear()
+
+
 def agree_on_outcome(
     groups: PipelineGroups, step: Step, training: bool, error: Error | None
 ) -> tuple[Tensor, float] | Error:
@@ -36,6 +58,8 @@ def agree_on_outcome(
 
     All ranks of this replica must pass the same `error`.
     """
+    if error is not None:
+        _end_checkpoints(error)
     *sums, divisor = [0.0] * 4 if error else _sum_over_stages(groups.stages, step, training)
     if (group := groups.replicas) is not None:
         totals = np.array([*sums, training, error is not None], np.float64)
@@ -60,7 +84,7 @@ def _sum_over_stages(group: _core.Group, step: Step, training: bool) -> list[flo
     own = [step.loss_sum, step.weight, step.is_double, step.divisor, training]
     totals = np.array(own, np.float64)
     group.all_reduce(totals)
-    *sums, trainers = totals.tolist()
+    *sums, trainers = map(float, totals.tolist())
     if 0 < trainers < group.size:
         raise stages_disagree()
     return sums
