@@ -3,6 +3,7 @@
 PYTHONPATH=tests/python plait run -n 2 python -m pretrained.memory NAME FOLDER [dtype]
 """
 
+import ctypes
 import re
 import sys
 import tempfile
@@ -16,20 +17,22 @@ def _status_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _peaks(name, folder, dtype):
+def _peaks(name, folder, dtype, **options):
+    ctypes.CDLL(None).malloc_trim(0)  # Or memory that was freed earlier would hide growth.
     before = _status_bytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
-    with Pipeline.from_pretrained(name, dtype=dtype) as pipe:
+    with Pipeline.from_pretrained(name, dtype=dtype, **options) as pipe:
         loading = _status_bytes("VmHWM") - before
         pipe.save_pretrained(folder)
         return sum(p.nbytes for p in pipe.parameters()), loading, _status_bytes("VmHWM") - before
 
 
-def measure(name, folder, dtype):
+def measure(name, folder, dtype, **options):
     """Returns the bytes of the weights, and the growth at the peak of the load and of the save."""
     with tempfile.TemporaryDirectory() as tiny:  # It brings in the libraries' code.
-        _peaks(models.save_tiny(tiny), folder, dtype)
-    return _peaks(name, folder, dtype)
+        kind = models.AutoConfig.from_pretrained(name).model_type
+        _peaks(models.save_tiny(tiny, kind), folder, dtype)
+    return _peaks(name, folder, dtype, **options)
 
 
 if __name__ == "__main__":

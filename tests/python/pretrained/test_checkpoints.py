@@ -221,16 +221,17 @@ def test_a_peer_lost_amid_generation_breaks_the_pipeline(models, tmp_path, fault
 def test_a_rank_needs_little_more_memory_than_its_weights(models, tmp_path):
     from pretrained.memory import measure
 
-    sizes = {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 16384}
-    config = models.AutoConfig.for_model("llama", **models.SIZES | sizes, tie_word_embeddings=True)
+    sizes = {"hidden_size": 512, "intermediate_size": 256, "vocab_size": 16384}
+    settings = models.SIZES | sizes | {"num_local_experts": 16, "num_hidden_layers": 2}
+    config = models.AutoConfig.for_model("mixtral", **settings, tie_word_embeddings=True)
     with torch.device("meta"):
-        shapes = models.AutoModelForCausalLM.from_config(config).named_parameters()
-    config.save_pretrained(tmp_path / "in")
-    tensors = {name: torch.ones(parameter.shape) for name, parameter in shapes}
-    save_file(tensors, tmp_path / "in" / "model.safetensors")
+        model = models.AutoModelForCausalLM.from_config(config)
+    model.to_empty(device="cpu").tie_weights()
+    model.save_pretrained(tmp_path / "in")
+    del model
 
     def body(dtype, _):
-        return measure(tmp_path / "in", tmp_path / "out", dtype)
+        return measure(tmp_path / "in", tmp_path / "out", dtype, cuts=[1])
 
     for dtype in ("auto", "bfloat16"):
         for size, _, peak in run(2, partial(body, dtype)):

@@ -1,11 +1,9 @@
 """Reads one rank's weights into the skeleton, through Transformers' conversions of their keys."""
 
-import copy
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from transformers.core_model_loading import (
 )
 
 from plait._errors import ArgumentError
+from plait.torch._pipeline.pretrained.conversions import to_model
 from plait.torch._pipeline.pretrained.source import Weights
 
 # For a name in the model: the checkpoint's keys that make it, each with its converter's pattern.
@@ -42,22 +41,22 @@ def load_parts(model: Any, weights: Weights, parts: Sequence[str], device: torch
     for name, keys in sources.items():
         if id(empty[name]) not in missing:
             continue
-        read = partial(weights.read, dtype=_dtype_of(model, name, empty[name]), device=device)
+        dtype = _dtype_of(model, name, empty[name])
         key, pattern = keys[0]
         if pattern is None:
-            values = {name: read(key)}
+            values = {name: weights.read(key, dtype, device)}
         else:
-            converter = copy.deepcopy(by_pattern[pattern])
-            for key, pattern in keys:
-                converter.add_tensor(name, key, pattern, partial(read, key))
             try:
-                values = converter.convert(name, model=model, config=model.config)
+                values = to_model(
+                    model, by_pattern[pattern], name, keys, weights, dtype=dtype, device=device
+                )
+            except (ArgumentError, OSError):
+                raise
             except Exception as error:
                 raise ArgumentError(
                     f"plait: the tensors of {weights.name} do not fit together as {name}: {error}"
                 ) from error
         for target, value in values.items():
-            value = value[0] if isinstance(value, list) else value
             if (old := empty.get(target)) is None:
                 continue
             if value.shape != old.shape:

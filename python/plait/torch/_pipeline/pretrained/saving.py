@@ -17,12 +17,12 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from plait._errors import ArgumentError
 from plait.torch._pipeline.dtensors import is_dtensor, whole
+from plait.torch._pipeline.pretrained.conversions import to_checkpoint
 from plait.torch._pipeline.pretrained.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from plait.torch._pipeline.pretrained.opening import Opened
 
@@ -131,7 +131,7 @@ def _model_shards(opened: Opened) -> Iterator[_Tensors]:
     shard: _Tensors = {}
     size = copied = 0
     for part in parts:
-        stored = revert_weight_conversion(opened.model, {n: whole(t) for n, t in part.items()})
+        stored = to_checkpoint(opened.model, {n: whole(t) for n, t in part.items()})
         size += sum(tensor.nbytes for tensor in stored.values())
         copied += sum(
             tensor.nbytes

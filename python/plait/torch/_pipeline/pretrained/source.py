@@ -59,35 +59,39 @@ class Weights:
             )
 
     def first_float_type(self) -> torch.dtype:
-        types = (self._describe(key).dtype for key in self.files)
+        types = (self.describe(key).dtype for key in self.files)
         return next((each for each in types if each.is_floating_point), torch.float32)
 
     def read(self, key: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Needs little memory beyond the result, and leaves no page of the file mapped."""
-        stored = self._describe(key)
-        if stored.dtype == dtype or stored.numel() <= _CHUNK_ELEMENTS:
+        stored = self.describe(key)
+        if stored.dtype == dtype:
             with self._open(self.files[key], "pread") as file:
                 whole: Tensor = file.get_tensor(key)
-            return whole.to(device, dtype)
+            return whole.to(device)
         result = torch.empty_like(stored, dtype=dtype, device=device)
-        for rows in _chunks(stored):
-            result[rows] = self._read_rows(key, rows)
+        self.read_into(key, result)
         return result
 
+    def read_into(self, key: str, target: Tensor) -> None:
+        """`target` must have the stored shape."""
+        for rows in _chunks(target):
+            target[rows] = self._read_rows(key, rows)
+
     def are_equal(self, key: str, other: str) -> bool:
-        stored = self._describe(key)
-        return stored.shape == self._describe(other).shape and all(
+        stored = self.describe(key)
+        return stored.shape == self.describe(other).shape and all(
             self._read_rows(key, rows).equal(self._read_rows(other, rows))
             for rows in _chunks(stored)
         )
 
-    def _read_rows(self, key: str, rows: slice) -> Tensor:
+    def _read_rows(self, key: str, rows: Any) -> Tensor:
         """Maps the file anew, because touched pages count as memory until it is unmapped."""
         with self._open(self.files[key]) as file:
             part: Tensor = file.get_slice(key)[rows]
             return part
 
-    def _describe(self, key: str) -> Tensor:
+    def describe(self, key: str) -> Tensor:
         """A tensor of the stored shape and type, without data."""
         with self._open(self.files[key]) as file:
             if key not in file.keys():  # noqa: SIM118 (it is no dict)
@@ -105,7 +109,9 @@ class Weights:
             raise ArgumentError(f"plait: {self._paths[file]} is damaged: {error}") from None
 
 
-def _chunks(tensor: Tensor) -> list[slice]:
+def _chunks(tensor: Tensor) -> list[Any]:
+    if tensor.numel() <= _CHUNK_ELEMENTS:
+        return [...]
     rows = len(tensor)
     step = max(1, _CHUNK_ELEMENTS * rows // tensor.numel())
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
