@@ -170,7 +170,7 @@ def test_a_failed_save_fails_everywhere_and_keeps_the_older_checkpoint(models, t
     def die_in_save(victim, path_ends, world):
         pipe = open_changed()
         if world.rank == victim:
-            saving._sync = lambda path: path.name.endswith(path_ends) and die()
+            saving.sync_to_disk = lambda path: path.name.endswith(path_ends) and die()
         with pytest.raises(plait.PeerError):
             pipe.save_pretrained(folder)
 

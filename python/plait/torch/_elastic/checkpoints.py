@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from plait._errors import ArgumentError, summarize
+from plait._files import sync_to_disk
 from plait._state_codec import Snapshot
 from plait.torch._elastic import checkpoint_file
 from plait.torch._elastic.events import warn
@@ -91,7 +92,7 @@ class Checkpoints:
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
-            _sync_folder(self.folder)
+            sync_to_disk(self.folder)
         except OSError as error:
             _remove(draft)
             # A rank that was dropped may still be writing. Whoever is further removes its draft.
@@ -124,11 +125,3 @@ class Checkpoints:
 def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -21,6 +21,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from plait._errors import ArgumentError
+from plait._files import sync_to_disk
 from plait.torch._pipeline.dtensors import is_dtensor, whole
 from plait.torch._pipeline.pretrained.conversions import to_checkpoint
 from plait.torch._pipeline.pretrained.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
@@ -159,7 +160,7 @@ def _write_file(tensors: _Tensors, path: Path) -> None:
         seen.add(tensor.data_ptr())
     save_file(separate, path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask.
-    _sync(path)
+    sync_to_disk(path)
 
 
 def _commit(opened: Opened, staging: Path, shards: list[Any]) -> None:
@@ -168,10 +169,10 @@ def _commit(opened: Opened, staging: Path, shards: list[Any]) -> None:
     merged = {key: t for name, _, _ in shards for key, t in load_file(staging / name).items()}
     _write_file(merged, staging / ADAPTER_WEIGHTS)
     opened.adapter.save_config(staging)
-    _sync(staging / ADAPTER_CONFIG)
+    sync_to_disk(staging / ADAPTER_CONFIG)
     for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
         (staging / name).replace(staging.parent / name)
-    _sync(staging.parent)
+    sync_to_disk(staging.parent)
 
 
 def _commit_model(model: Any, staging: Path, shards: list[Any]) -> None:
@@ -193,26 +194,18 @@ def _commit_model(model: Any, staging: Path, shards: list[Any]) -> None:
     model.generation_config.save_pretrained(staging)
     descriptions = [path for path in staging.iterdir() if path.suffix in (".json", ".py")]
     for path in descriptions:
-        _sync(path)
+        sync_to_disk(path)
 
     for name, (written, _, _) in zip(names, shards, strict=True):
         (staging / written).replace(folder / name)
-    _sync(folder)
+    sync_to_disk(folder)
     for path in descriptions:
         path.replace(folder / path.name)
-    _sync(folder)
+    sync_to_disk(folder)
     # Transformers prefers a single file to an index, and puts an adapter on top of either.
     for name in (SAFE_WEIGHTS_NAME, ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         (folder / name).unlink(missing_ok=True)
     for path in folder.iterdir():
         if _SHARD.fullmatch(path.name) and path.name not in names:
             path.unlink()
-    _sync(folder)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync_to_disk(folder)
