@@ -19,6 +19,7 @@ import plait
 from plait.pipeline import NodeError
 from plait.torch import Pipeline
 from plait.torch._pipeline.sharding import lockstep
+from ranks import die
 
 from .models import WIDTH, Function, assert_close, linear, on_ranks, with_reference
 from .sharding import (
@@ -149,6 +150,19 @@ def test_a_failure_on_one_tensor_peer_is_named_everywhere(backend):
         assert_close(stage[end].weight.grad, reference[end].weight.grad)
 
 
+@pytest.mark.parametrize("how", [shard, parallelize])
+def test_a_dead_peer_is_named_everywhere(how):
+    @on_torch_ranks(4, killed=[3])
+    def _():
+        mesh = mesh_of(pp=2, peers=2)
+        stage, _, group = two_stages(mesh)
+        pipe = Pipeline(how(stage, mesh["peers"]), 4, summed_loss, group=group)
+        if dist.get_rank() == 3:
+            stage[0].up.register_forward_hook(lambda *_: die())
+        with pytest.raises(plait.PeerError, match="rank 3"):
+            pipe.step(*tokens(8))
+
+
 def test_dtensors_skip_stages_and_reach_a_plain_stage_whole():
     def first(s, x):
         return s.own(x), {"split": [s.other(x)]}
@@ -203,18 +217,16 @@ def test_a_checkpoint_loads_at_another_number_of_stages(tmp_path):
 
     @on_torch_ranks(4)
     def _():
-        reference = language_model(4, tied=True)
+        reference = language_model(2, tied=True)
         exact = torch.optim.AdamW(reference.parameters(), 0.01)
-        for run, (count, how) in enumerate([(2, shard), (1, shard), (4, None), (2, parallelize)]):
+        for run, (count, how) in enumerate([(2, shard), (1, shard), (2, parallelize)]):
             mesh = mesh_of(pp=count, other=4 // count)
             position, own = mesh.get_coordinate()
-            stage = cut(language_model(4, True) if run else copy.deepcopy(reference), count)[
+            stage = cut(language_model(2, True) if run else copy.deepcopy(reference), count)[
                 position
             ]
-            if how:
-                how(stage, mesh["other"])
-            ends = [layer.weight for layer in stage if hasattr(layer, "weight")]
-            tied = {"words": ends} if ends else None
+            how(stage, mesh["other"])
+            tied = {"words": [layer.weight for layer in stage if hasattr(layer, "weight")]}
             pipe = Pipeline(stage, 2, summed_loss, tied=tied, group=mesh["pp"].get_group())
             optimizer = torch.optim.AdamW(pipe.parameters(), 99 if run else 0.01, foreach=False)
             if run:

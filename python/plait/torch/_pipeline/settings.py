@@ -13,7 +13,7 @@ from plait._errors import ArgumentError, MismatchError
 from plait.pipeline._graph import as_integer
 from plait.torch._pipeline.graphs import Layout
 from plait.torch._pipeline.groups import require_agreement
-from plait.torch._pipeline.schedules import find_schedule
+from plait.torch._pipeline.schedules import Schedule, find_schedule
 from plait.torch._pipeline.sharding.peers import Peers, find_peers
 from plait.torch._pipeline.split import TIES
 
@@ -55,12 +55,16 @@ def read_settings(
     ranks, left_over = divmod(size, positive("replicas", replicas))
     if left_over:
         raise ArgumentError(f"plait: {size} ranks cannot be divided among {replicas} replicas")
-    stages = ranks * len(modules)
-    layout = Layout(ranks, stages, schedule, _read_skips(skips, stages))
-    _check_placement(layout)
+    layout = read_layout(ranks, ranks * len(modules), schedule, skips)
     losses = [loss_fn] if isinstance(loss_fn, nn.Module) else []
     peers = find_peers(nn.ModuleList(modules + losses))
     return Settings(modules, layout, size // ranks, _read_ties(tied, modules), peers)
+
+
+def read_layout(ranks: int, stages: int, schedule: Schedule, skips: Any) -> Layout:
+    layout = Layout(ranks, stages, schedule, _read_skips(skips, stages))
+    _check_placement(layout)
+    return layout
 
 
 def _check_placement(layout: Layout) -> None:
