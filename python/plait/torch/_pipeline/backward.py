@@ -53,16 +53,17 @@ class WeightGradients:
 
     def accumulate(self) -> None:
         """Adds the weights' gradients to their `.grad`."""
-        forks, self._forks = self._forks, []
-        with torch.no_grad():
-            for fork in forks:
-                node, positions, arrived = fork
-                if not arrived or all(gradient is None for gradient in arrived[0]):
-                    continue
-                if linear_gradients.accumulate(node, positions, arrived[0][0]):
-                    arrived.clear()
-                else:
-                    self._forks.append(fork)
+        forks, self._forks, layers = self._forks, [], []
+        for fork in forks:
+            node, positions, arrived = fork
+            if not arrived or all(gradient is None for gradient in arrived[0]):
+                continue
+            if layer := linear_gradients.as_linear(node, positions, arrived[0][0]):
+                layers.append(layer)
+                arrived.clear()
+            else:
+                self._forks.append(fork)
+        linear_gradients.accumulate(layers)
         if not self._forks:
             return
         # A node computes only the results that the running pass asks for. So the forks are called
@@ -106,7 +107,7 @@ def backward_to_inputs(
 
     A weight whose gradient cannot be put off gets it now. If all do, the result is None.
     """
-    roots = [get_gradient_edge(output).node for output in outputs]
+    roots = [output.grad_fn or get_gradient_edge(output).node for output in outputs]
     children = _graph_below(roots) if inputs else {}
     own = {id(each) for each in inputs}
     targets = {node for node in _leaves(children) if id(getattr(node, "variable", None)) in own}

@@ -4,47 +4,58 @@ Autograd would write the product to a temporary of the weight's size, and then a
 this pays for what splitting a backward pass costs.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 
-def accumulate(node: Any, positions: list[int], gradient: Tensor) -> bool:
-    """Does the node's edges at `positions`. Returns False, having done nothing, unless the node is
-    a plain linear layer's and those edges are its weight and its bias.
-    """
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    rows: Tensor  # The layer's input.
+    gradient: Tensor  # Of its output.
+
+
+def as_linear(node: Any, positions: list[int], gradient: Tensor) -> Linear | None:
+    """None unless the node is a plain linear layer's, with its parameters at `positions`."""
     kind = type(node).__name__
-    if type(gradient) is not Tensor or gradient.is_complex() or gradient.is_sparse:
-        return False
-    children = node.next_functions
-    bias = None
     if kind == "MmBackward0" and positions == [1]:
         rows = node._saved_self
     elif kind == "AddmmBackward0" and positions in ([2], [0, 2]):
         rows = node._saved_mat1
         if node._saved_alpha != 1 or node._saved_beta != 1:
-            return False
-        if positions[0] == 0 and (bias := _plain_parameter(children[0][0], 1)) is None:
-            return False
+            return None
     else:
-        return False
-    transpose = children[-1][0]
-    if type(transpose).__name__ != "TBackward0" or type(rows) is not Tensor:
-        return False
-    if (weight := _plain_parameter(transpose.next_functions[0][0], 2)) is None:
-        return False
-    if rows.layout is not torch.strided or (bias is not None and len(bias) != len(weight)):
-        return False
+        return None
+    children = [child for child, _ in node.next_functions]
+    if type(children[-1]).__name__ != "TBackward0" or not (_is_plain(rows) and _is_plain(gradient)):
+        return None
+    if (weight := _plain_parameter(children[-1].next_functions[0][0], 2)) is None:
+        return None
+    if positions[0] != 0:
+        return Linear(weight, None, rows, gradient)
+    bias = _plain_parameter(children[0], 1)
+    is_broadcast = bias is None or bias.shape[0] != weight.shape[0]
+    return None if is_broadcast else Linear(weight, bias, rows, gradient)
 
-    if weight.grad is None:
-        weight.grad = gradient.t().mm(rows)
-    else:
-        weight.grad.addmm_(gradient.t(), rows)
-    if bias is not None:
-        total = gradient.sum(0)
-        bias.grad = total if bias.grad is None else bias.grad.add_(total)
-    return True
+
+@torch.no_grad()
+def accumulate(layers: list[Linear]) -> None:
+    """Each product empties the caches, so as little Python as possible runs between two."""
+    for _, bias, _, gradient in layers:
+        if bias is not None:
+            summed = gradient.sum(0)
+            bias.grad = summed if bias.grad is None else bias.grad.add_(summed)
+    for weight, columns, rows in [(each.weight, each.gradient.t(), each.rows) for each in layers]:
+        if (total := weight.grad) is None:
+            weight.grad = columns.mm(rows)
+        else:
+            total.addmm_(columns, rows)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_complex()
 
 
 def _plain_parameter(node: Any, dimensions: int) -> Tensor | None:
