@@ -3,10 +3,13 @@
 Because of this file pytest puts its folder on the module path, so any test can import `ranks`.
 """
 
+import os
 from importlib.util import find_spec
 
 import pytest
 
+# Without this, an import that checks for a GPU initialises CUDA, which breaks it in forked ranks.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 pytest.register_assert_rewrite("ranks", "pytorch.helpers")
 
 

@@ -183,15 +183,13 @@ def test_awkward_parameters_buffers_and_losses():
     assert run(3, main) == [expected] * 3
 
 
+@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 def test_a_cuda_model():
     def main(_rank=0):
-        if not torch.cuda.is_available():
-            return None
         torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
         return [train_awkward_model(counts, False, "cuda") for counts in (False, True)]
 
-    if (expected := alone(main)) is None:
-        pytest.skip("needs a GPU")
+    expected = alone(main)
     assert run(2, main) == [expected] * 2
     assert run(3, main) == [expected] * 3
 

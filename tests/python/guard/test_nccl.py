@@ -1,29 +1,27 @@
-"""The guard around NCCL. With one GPU, two ranks share it, which takes NCCL 2.30."""
+"""The guard around NCCL. Ranks share GPUs if there are too few."""
 
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from guard.jobs import Weight, report_of, run, run_cleanly, site
-from pytorch.test_training import network, train
+from guard.random_calls import make_calls
+from pytorch.helpers import prepare_nccl
+from pytorch.test_training import compiled_functional_collectives, network, sharded, train
 from ranks import die
 
-GPUS = torch.cuda.device_count()
 pytestmark = pytest.mark.skipif(
-    GPUS == 0
-    or not dist.is_nccl_available()
-    or (GPUS == 1 and torch.cuda.nccl.version() < (2, 30)),
-    reason="needs two GPUs, or one with NCCL 2.30",
+    not torch.cuda.device_count() or not dist.is_nccl_available(), reason="needs a GPU and NCCL"
 )
-NCCL = {"backend": "nccl", "NCCL_MULTI_RANK_GPU_ENABLE": 1, "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def connect(rank, *groups):
     """NCCL connects in a group's first call, which blocks the thread. Later calls block none."""
-    torch.cuda.set_device(rank % GPUS)
+    prepare_nccl(rank, dist.get_world_size())
     for group in (None, *groups):
         dist.all_reduce(ones(1), group=group)
     torch.cuda.synchronize()
@@ -50,7 +48,44 @@ def test_ddp_and_batched_messages_raise_no_alarm(mode):
         assert received.tolist() == [1 - rank] * 4
         return [weight.cpu() for weight in weights]
 
-    torch.testing.assert_close(*run_cleanly(2, body, mode=mode, **NCCL))
+    torch.testing.assert_close(*run_cleanly(2, body, mode=mode, backend="nccl"))
+
+
+def test_fsdp_and_compiled_collectives_give_the_same_results():
+    def body(rank):
+        connect(rank)
+        torch.set_default_device("cuda")
+        model = sharded(init_device_mesh("cuda", (2,)))
+        weights = [parameter.full_tensor().cpu() for parameter in train(model)]
+        return weights, compiled_functional_collectives().cpu()
+
+    guarded, plain = (run_cleanly(2, body, mode=mode, backend="nccl") for mode in ("1", None))
+    torch.testing.assert_close(guarded, plain)
+
+
+@pytest.mark.parametrize("mode", ["1", "strict"])
+def test_random_calls_raise_no_alarm(mode):
+    def body(rank):
+        connect(rank)
+        torch.set_default_device("cuda")
+        return make_calls(1, rank, 3, 500)
+
+    assert sum(run_cleanly(3, body, mode=mode, backend="nccl")) >= 500
+
+
+def test_a_call_can_be_captured_in_a_cuda_graph():
+    def body(rank):
+        connect(rank)
+        x, graph = ones(8), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            dist.all_reduce(x)
+            dist.all_reduce(x, async_op=True).wait()
+        for _ in range(2):
+            graph.replay()
+            Weight().step()
+        return x[0].item()
+
+    assert run_cleanly(2, body, backend="nccl") == [16, 16]
 
 
 def test_a_mismatch_is_reported_and_no_rank_steps():
@@ -60,7 +95,7 @@ def test_a_mismatch_is_reported_and_no_rank_steps():
         torch.cuda.synchronize()
         Weight().step()
 
-    outcomes = run(2, body, **NCCL)
+    outcomes = run(2, body, backend="nccl")
     assert f"rank 0: all_reduce(float32[8], sum) at {site(body, 'call')}" in report_of(outcomes)
     assert not any("stepped" in outcome.output for outcome in outcomes)
 
@@ -75,7 +110,7 @@ def test_a_batched_send_that_does_not_fit_is_reported_and_no_rank_steps():
             work.wait()
         Weight().step()
 
-    outcomes = run(2, body, **NCCL)
+    outcomes = run(2, body, backend="nccl")
     assert "a send does not fit its receive" in report_of(outcomes)
     assert not any("stepped" in outcome.output for outcome in outcomes)
 
@@ -89,7 +124,7 @@ def test_ddp_is_freed_from_a_rank_that_has_left():
             torch.cuda.synchronize()
         Weight().step()
 
-    error = run(2, body, **NCCL)[0].error
+    error = run(2, body, backend="nccl")[0].error
     assert site(body, "backward") in error
     assert "left the job" in error
 
@@ -102,7 +137,9 @@ def test_strict_leaves_the_output_untouched():
             dist.all_reduce(x, dist.ReduceOp.AVG if rank else dist.ReduceOp.SUM)
         return x.tolist()
 
-    assert [outcome.result for outcome in run(2, body, mode="strict", **NCCL)] == [[1] * 8] * 2
+    assert [outcome.result for outcome in run(2, body, mode="strict", backend="nccl")] == [
+        [1] * 8
+    ] * 2
 
 
 def test_groups_called_in_different_orders_are_a_cycle():
@@ -113,7 +150,7 @@ def test_groups_called_in_different_orders_are_a_cycle():
             dist.all_reduce(ones(8), group=group)
         Weight().step()
 
-    outcomes = run(2, body, **NCCL)
+    outcomes = run(2, body, backend="nccl")
     assert report_of(outcomes).startswith("plait: ranks wait for one another")
     assert not any("stepped" in outcome.output for outcome in outcomes)
 
@@ -128,6 +165,6 @@ def test_a_dead_rank_is_named_and_the_survivor_is_freed():
         torch.cuda.synchronize()
         Weight().step()
 
-    survivor, _ = run(2, body, **NCCL)
+    survivor, _ = run(2, body, backend="nccl")
     assert "cannot finish all_reduce(float32[8], sum)" in survivor.error
     assert "stepped" not in survivor.output

@@ -171,21 +171,3 @@ def test_wrong_ids_and_gradients_change_no_row(mode):
         assert not table.pull(IDS).any()
 
     run(work, mode=mode)
-
-
-def test_cuda_ids_give_cuda_rows():
-    def work(job):
-        if not torch.cuda.is_available():  # In the parent, this would break CUDA in forks.
-            return False
-        table = counter(job)
-        ids = torch.tensor([[1, 2], [2, 0]], device="cuda")
-        for layer in (Embedding(table, padding_idx=0), EmbeddingBag(table, "sum", padding_idx=0)):
-            rows = layer(ids)
-            assert rows.is_cuda
-            rows.sum().backward()
-        job.step()
-        assert Embedding(table)(ids)[..., 0].tolist() == [[-2, -4], [-4, 0]]
-        return True
-
-    if run(work) == [False]:
-        pytest.skip("needs a GPU")

@@ -1,13 +1,9 @@
 """Prepares this process for forking ranks that use the PyTorch backend."""
 
-import os
-
 import pytest
 
 import plait.torch
 
-# Without this, an import that checks for a GPU initialises CUDA, which breaks it in forked ranks.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 pytest.importorskip("torch")
 
 

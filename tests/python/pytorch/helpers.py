@@ -35,6 +35,18 @@ def start_backend(store, backend="plait", **options):
     dist.init_process_group(backend, store=store, **place | {"timeout": TIMEOUT} | options)
 
 
+def prepare_nccl(rank, size):
+    """Picks this rank's GPU and keeps NCCL on loopback. Call it before NCCL's first call.
+
+    NCCL refuses two ranks of one host on one GPU, so ranks that share one pose as separate hosts.
+    """
+    gpus = torch.cuda.device_count()
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_NET_PLUGIN="none")
+    if gpus < size:
+        os.environ["NCCL_HOSTID"] = f"host-of-rank-{rank}"
+    torch.cuda.set_device(rank % gpus)
+
+
 def cpu_backend(group=None):
     return (group or dist.group.WORLD)._get_backend(torch.device("cpu"))
 

@@ -9,20 +9,23 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import plait.torch
+
 from .helpers import (
     all_gather_single,
     assert_equal,
     assert_usable,
     finish,
     kill_and_shrink,
+    prepare_nccl,
     reduce_scatter_single,
 )
 from .jobs import TIMEOUT, distributed_test, fork, run
 from .test_collectives import LAYOUTS, data
+from .test_ddp_buckets import on_hosts
 from .test_training import embedding, network, train
 
-GPUS = torch.cuda.device_count()
-pytestmark = pytest.mark.skipif(GPUS == 0, reason="needs a GPU")
+pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 
 
 def keep_stream_busy():
@@ -160,6 +163,28 @@ def test_ddp_equals_gloo():
     torch.testing.assert_close(run(2, training, "plait"), run(2, training, "gloo"))
 
 
+@pytest.mark.parametrize("compress", ["int8", "bfloat16"])
+def test_the_compressing_hook_gives_what_it_gives_on_the_cpu(compress):
+    def averages(device):
+        """The gradient of the weight is the input, so it has the same bits on both devices."""
+        model = DistributedDataParallel(nn.Linear(90_000, 1, bias=False, device=device))
+        model.register_comm_hook(plait.torch.CompressionState(compress), plait.torch.compress_hook)
+        torch.manual_seed(dist.get_rank())
+        inputs, results = torch.randn(90_000).to(device), []
+        for _ in range(4):
+            model.zero_grad()
+            model(inputs).backward()
+            results.append(model.module.weight.grad.cpu())
+        return results
+
+    def body():
+        on_gpu = averages("cuda")
+        assert_equal(on_gpu, averages("cpu"))
+        assert not on_gpu[-1].equal(on_gpu[-2])  # The error of one step is fed into the next.
+
+    on_hosts(2, body)
+
+
 @distributed_test(2)
 def test_fsdp_equals_ddp():
     def batch():
@@ -197,20 +222,19 @@ def test_a_bound_device_subgroups_and_shrinking():
 def test_nccl_keeps_the_cuda_tensors():
     def body():
         rank = dist.get_rank()
-        torch.cuda.set_device(rank % GPUS)
+        prepare_nccl(rank, 2)
         assert_usable()
         assert_usable(dist.new_group())
         ranks = [None] * 2
         dist.all_gather_object(ranks, rank)
         assert ranks == [0, 1]
 
-        # NCCL wants a GPU for each rank.
-        group = dist.group.WORLD if GPUS > 1 else dist.new_subgroups(1)[0]
+        group = dist.group.WORLD
         assert group._get_backend(torch.device("cpu")).name() == "plait"
         assert group._get_backend(torch.device("cuda")).name().startswith("nccl")
         for device in ("cpu", "cuda"):
-            model = DistributedDataParallel(nn.Linear(1, 1).to(device), process_group=group)
+            model = DistributedDataParallel(nn.Linear(1, 1).to(device))
             model(torch.tensor([float(rank)], device=device)).backward()
-            assert model.module.weight.grad.item() == (0.5 if GPUS > 1 else rank)
+            assert model.module.weight.grad.item() == 0.5
 
     run(2, body, "cpu:plait,cuda:nccl")
