@@ -122,6 +122,9 @@ class PLAIT_API Guard {
   // Waits until this rank's calls so far, and all calls that fed them, are known to agree. It
   // checks. It does nothing in Mode::warn.
   void verify();
+  // Call it before shutting down a backend that cannot be aborted meanwhile. Gives the last calls
+  // up to two seconds to be compared, and waits for the aborts that findings have started.
+  void await_aborts();
   // Gives the last calls up to two seconds to be compared, and leaves the job. Returns the
   // report of a finding that ends the job, if this rank has never raised it.
   std::optional<std::string> close();

@@ -72,7 +72,9 @@ void Enforcer::probe_devices(Seconds patience, std::function<void(bool)> done) {
 
 void Enforcer::free_rank(Seconds patience, const std::vector<uint64_t>& groups,
                          const std::function<bool()>& is_stuck, const std::string& report) {
-  run([=, this] {
+  ++freeing_;
+  const std::shared_ptr<void> counted(nullptr, [this](void*) { --freeing_; });
+  run([this, counted, patience, groups, is_stuck, report] {
     // An optimiser's step may be queued behind a sound call, and must not get its aborted result.
     devices_finish(patience);
     // Each abort has a thread, since NCCL's of one communicator may wait for that of another.
@@ -95,6 +97,10 @@ void Enforcer::free_rank(Seconds patience, const std::vector<uint64_t>& groups,
     }
     for (std::thread& thread : threads) thread.join();
   });
+}
+
+void Enforcer::await_aborts() const {
+  while (!becomes_true([this] { return freeing_ == 0; }, kAbortWait)) continue;
 }
 
 void Enforcer::close() {

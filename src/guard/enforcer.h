@@ -29,6 +29,8 @@ class Enforcer {
   // status 1.
   void free_rank(Seconds patience, const std::vector<uint64_t>& groups,
                  const std::function<bool()>& is_stuck, const std::string& report);
+  // Waits until every free_rank() so far has aborted its groups, or ended the process.
+  void await_aborts() const;
   // Cuts a probe short, and waits for the threads. Later requests are dropped.
   void close();
 
@@ -42,6 +44,7 @@ class Enforcer {
 
   const GuardOptions& options_;
   std::atomic<bool> closed_{false};
+  std::atomic<int> freeing_{0};  // The threads of free_rank() that have not finished.
   Mutex mutex_;
   std::vector<Task> tasks_ PLAIT_GUARDED_BY(mutex_);
 };

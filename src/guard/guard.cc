@@ -131,12 +131,17 @@ class Guard::Impl final : private Agent::Delegate {
     return std::nullopt;
   }
 
+  void await_aborts() {
+    if (!acts()) return;
+    compare_last_calls();
+    loop_.locked_noexcept([] {});  // The agent holds this lock from a finding to its free_rank().
+    enforcer_.await_aborts();
+  }
+
   std::optional<std::string> close() {
     if (closed_) return std::nullopt;
     const ScopeExit end([this] { stop(); });
-    if (!recorder_.has_failure() && !recorder_.is_verified() && !loop_.failed()) {
-      await(WaitState::Kind::verification, nullptr, own_thread(), kClosingWait);
-    }
+    compare_last_calls();
     // After a finding for the whole job, every rank frees itself.
     if (!recorder_.job_has_failed() &&
         (recorder_.has_failure() || !enforcer_.devices_finish(kClosingWait))) {
@@ -149,6 +154,12 @@ class Guard::Impl final : private Agent::Delegate {
  private:
   bool has_finding(const RecordPtr& record) const {
     return agent_->findings() > 0 || (record && recorder_.has_failed(*record->group));
+  }
+
+  void compare_last_calls() {
+    if (!recorder_.has_failure() && !recorder_.is_verified() && !loop_.failed()) {
+      await(WaitState::Kind::verification, nullptr, own_thread(), kClosingWait);
+    }
   }
 
   void flush() {
@@ -275,6 +286,8 @@ std::optional<std::string> Guard::explain(const RecordPtr& call, Stage stage) {
 void Guard::check(const RecordPtr& call) { impl_->check(call->group.get()); }
 
 void Guard::verify() { impl_->verify(); }
+
+void Guard::await_aborts() { impl_->await_aborts(); }
 
 std::optional<std::string> Guard::close() { return impl_->close(); }
 

@@ -148,6 +148,7 @@ def _open(group: Any, store: Store | None, broadcast: Callable[[str], str] | Non
         for name in adapter.install_guard_kernels():
             _warn(f"the guard does not know {name} of PyTorch {torch.__version__}, and skips it")
         _guard_hooks.follow_batches(adapter)
+        _guard_hooks.abort_before_shutdown(adapter)
         _guard_hooks.hide_estimates(adapter)
         _adapter = adapter
     mode, timeout = _MODES[str(_setting)], longest_timeout() or math.inf

@@ -1,4 +1,4 @@
-"""Tells the guard what does not pass PyTorch's dispatcher: batches, and simulated calls."""
+"""Tells the guard what does not pass PyTorch's dispatcher: batches, simulations, shutdowns."""
 
 import contextlib
 import functools
@@ -27,6 +27,19 @@ def follow_batches(adapter: Any) -> None:
         return work
 
     group_class._start_coalescing, group_class._end_coalescing = start_batch, end_batch
+
+
+def abort_before_shutdown(adapter: Any) -> None:
+    """NCCL's shutdown waits for stuck calls, and holds a lock that its abort needs."""
+    group_class: Any = dist.ProcessGroup
+    shutdown = group_class.shutdown
+
+    def await_aborts_and_shut_down(group: Any) -> None:
+        if any("ccl" in group._get_backend(device).name() for device in group._device_types):
+            adapter.await_aborts()
+        shutdown(group)
+
+    group_class.shutdown = await_aborts_and_shut_down
 
 
 def hide_estimates(adapter: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import plait.torch
-from guard.backends import hanging_group, needs_backends_in_python
+from guard.backends import Backend, hanging_group, mock_group, needs_backends_in_python
 from guard.jobs import IMPATIENT, Weight, report_of, run, run_cleanly
 from ranks import Latch, die
 
@@ -172,6 +172,25 @@ def test_a_rank_that_cannot_be_freed_ends_with_the_report():
         assert outcome.exit_code == 1
         assert "rank 1: all_reduce(int32[4], sum)" in outcome.output
         assert "this rank ends, since it is stuck in a backend that did not abort" in outcome.output
+
+
+@needs_backends_in_python
+def test_a_backend_is_aborted_before_it_is_shut_down():
+    class Slow(Backend):
+        def abort(self):
+            time.sleep(0.1)
+            print("aborted")
+
+        def shutdown(self):
+            print("shut down")
+
+    def body(rank):
+        mismatch(rank, mock_group(Slow))
+        dist.destroy_process_group()
+
+    outcomes = run(2, body)
+    assert "ranks disagree" in report_of(outcomes)
+    assert all(outcome.output.endswith("aborted\nshut down\n") for outcome in outcomes), outcomes
 
 
 @needs_backends_in_python

@@ -17,6 +17,9 @@ from ranks import die
 pytestmark = pytest.mark.skipif(
     not torch.cuda.device_count() or not dist.is_nccl_available(), reason="needs a GPU and NCCL"
 )
+# NCCL's sockets notice a departure, or too long a message. By default PyTorch's watchdog then
+# stalls the group for a minute, and ends the process.
+SURVIVABLE = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 0, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 10}
 
 
 def connect(rank, *groups):
@@ -88,6 +91,36 @@ def test_a_call_can_be_captured_in_a_cuda_graph():
     assert run_cleanly(2, body, backend="nccl") == [16, 16]
 
 
+def launch_a_new_kernel(x):
+    """CUDA loads a kernel at its first launch, and waits for the device to do so."""
+    x.erfinv()
+
+
+def fill_the_launch_queue(x):
+    for _ in range(5000):
+        x.fill_(0)
+
+
+def destroy_the_group(_x):
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "then", [torch.Tensor.cpu, launch_a_new_kernel, fill_the_launch_queue, destroy_the_group]
+)
+def test_a_stuck_gpu_is_freed_wherever_its_host_waits(then):
+    def body(rank):
+        connect(rank)
+        x = ones(8)
+        dist.broadcast(x, 1 - rank)  # Both wait, and neither sends.
+        then(x)
+        Weight().step()
+
+    outcomes = run(2, body, backend="nccl")
+    assert "ranks disagree" in report_of(outcomes)
+    assert not any("stepped" in outcome.output for outcome in outcomes)
+
+
 def test_a_mismatch_is_reported_and_no_rank_steps():
     def body(rank):
         connect(rank)
@@ -95,7 +128,7 @@ def test_a_mismatch_is_reported_and_no_rank_steps():
         torch.cuda.synchronize()
         Weight().step()
 
-    outcomes = run(2, body, backend="nccl")
+    outcomes = run(2, body, backend="nccl", **SURVIVABLE)
     assert f"rank 0: all_reduce(float32[8], sum) at {site(body, 'call')}" in report_of(outcomes)
     assert not any("stepped" in outcome.output for outcome in outcomes)
 
@@ -124,7 +157,7 @@ def test_ddp_is_freed_from_a_rank_that_has_left():
             torch.cuda.synchronize()
         Weight().step()
 
-    error = run(2, body, backend="nccl")[0].error
+    error = run(2, body, backend="nccl", **SURVIVABLE)[0].error
     assert site(body, "backward") in error
     assert "left the job" in error
 
@@ -165,6 +198,6 @@ def test_a_dead_rank_is_named_and_the_survivor_is_freed():
         torch.cuda.synchronize()
         Weight().step()
 
-    survivor, _ = run(2, body, backend="nccl")
+    survivor, _ = run(2, body, backend="nccl", **SURVIVABLE)
     assert "cannot finish all_reduce(float32[8], sum)" in survivor.error
     assert "stepped" not in survivor.output

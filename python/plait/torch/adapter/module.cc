@@ -80,6 +80,13 @@ void verify_calls() {
   }
 }
 
+void await_aborts() {
+  const WithoutGil unlocked;
+  if (const std::shared_ptr<GuardSession> session = GuardSession::current()) {
+    GuardSession::raising([&] { session->guard().await_aborts(); });
+  }
+}
+
 std::optional<std::string> stop_guard() {
   const WithoutGil unlocked;
   const std::shared_ptr<GuardSession> session = GuardSession::current();
@@ -113,6 +120,7 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
   module.def("suspend_guard", &suspend_guard);
   module.def("start_guard", &start_guard);
   module.def("verify_calls", &verify_calls);
+  module.def("await_aborts", &await_aborts);
   module.def("stop_guard", &stop_guard);
 }
 
