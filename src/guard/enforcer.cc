@@ -56,7 +56,7 @@ void Enforcer::run(std::function<void()> body) {
   tasks_.push_back({start_thread("plait-guard", finish), done});
 }
 
-bool Enforcer::devices_finish(Seconds patience) const {
+bool Enforcer::poll_devices(Seconds patience) const {
   try {
     const std::function<bool()> finished = options_.mark_devices();
     return becomes_true([&] { return closed_ || finished(); }, patience);
@@ -64,6 +64,18 @@ bool Enforcer::devices_finish(Seconds patience) const {
     warn(str_format("the guard could not ask a device for its state: {}", error.what()));
     return true;  // A device that has failed holds nothing up.
   }
+}
+
+// A thread that waits for a stuck device may hold a lock of the driver's, as when CUDA loads a
+// kernel. Then a question to that device blocks too, so another thread asks it.
+bool Enforcer::devices_finish(Seconds patience) {
+  const auto finished = std::make_shared<std::atomic<bool>>(false);
+  try {
+    run([this, patience, finished] { *finished = poll_devices(patience); });
+  } catch (const std::exception&) {  // No thread could start.
+    return poll_devices(patience);
+  }
+  return becomes_true([&] { return closed_ || *finished; }, patience);
 }
 
 void Enforcer::probe_devices(Seconds patience, std::function<void(bool)> done) {

@@ -21,7 +21,7 @@ class Enforcer {
   ~Enforcer() { close(); }
 
   // Whether the devices finish their present work within `patience`. It blocks the caller.
-  bool devices_finish(Seconds patience) const;
+  bool devices_finish(Seconds patience);
   // The same on another thread, which then calls `done`.
   void probe_devices(Seconds patience, std::function<void(bool)> done);
   // Gives the devices `patience` to finish their work, and aborts those groups. If 5 s later an
@@ -41,6 +41,7 @@ class Enforcer {
   };
 
   void run(std::function<void()> body);
+  bool poll_devices(Seconds patience) const;
 
   const GuardOptions& options_;
   std::atomic<bool> closed_{false};
