@@ -17,6 +17,8 @@ from elastic.jobs import STEPS, Training, alone, assert_calm, bits_of, calm, run
 from plait.torch import Elastic
 from plait.torch._elastic import seeds
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+
 
 @pytest.mark.parametrize(
     ("size", "shards"), [(2, 8), (3, 8), (8, 8), (3, 13), (4, 13), (4, 3), (2, 1)]
@@ -183,7 +185,7 @@ def test_awkward_parameters_buffers_and_losses():
     assert run(3, main) == [expected] * 3
 
 
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+@needs_gpu
 def test_a_cuda_model():
     def main(_rank=0):
         torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
@@ -208,19 +210,22 @@ def test_narrow_types_are_summed_in_float32_and_a_count_may_be_zero():
     run(2, main)
 
 
-def test_a_grad_scaler_works_also_on_a_rank_without_shards():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_grad_scaler_works_also_on_a_rank_without_shards(device):
     def main(_rank=0):
         torch.manual_seed(0)
-        model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu", growth_interval=2)
-        optimizer = torch.optim.Adam(model.parameters())
+        model, on_gpu = nn.Linear(3, 1, device=device), device == "cuda"
+        scaler = torch.amp.GradScaler(device, init_scale=8, growth_interval=2)
+        optimizer = torch.optim.Adam(model.parameters(), fused=on_gpu)
         trainer = Elastic(model, optimizer, shards=2, state={"scaler": scaler})
 
         def loss(step, shard):
             overflow = torch.inf if (step, shard) == (2, 1) else 1
-            return scaler.scale(model(torch.randn(3)).sum() * overflow)
+            return scaler.scale(model(torch.randn(3, device=device)).sum() * overflow)
 
         for _ in trainer.steps(4):
-            trainer.backward(loss)
+            with torch.autocast(device, enabled=on_gpu):
+                trainer.backward(loss)
             scaler.step(optimizer)
             scaler.update()
         assert optimizer.state[model.weight]["step"] == 3
