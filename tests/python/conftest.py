@@ -10,7 +10,7 @@ import pytest
 
 # Without this, an import that checks for a GPU initialises CUDA, which breaks it in forked ranks.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-pytest.register_assert_rewrite("ranks", "pytorch.helpers")
+pytest.register_assert_rewrite("ranks", "pytorch.helpers", "pretrained.models")
 
 
 def pytest_addoption(parser):

@@ -261,6 +261,20 @@ TEMPLATES["joining.md", "python"] = {
     """),
 }
 
+TEMPLATES["language-models.md", "python"] = {
+    "from_pretrained": Template(
+        """
+        from pretrained import models
+        name, prompts = models.save_tiny("tiny"), models.make_prompts()
+        batches = [models.make_batch()]
+        SNIPPET
+        assert tokens.equal(models.whole("tuned").generate(**prompts, max_new_tokens=20))
+        """,
+        ranks=1,
+        needs=("transformers",),
+    ),
+}
+
 TEMPLATES["pipeline.md", "python"] = {
     "split_sequential": Template("""
         import torch
@@ -279,6 +293,13 @@ TEMPLATES["pipeline.md", "python"] = {
         stage, loss_fn = torch.nn.Linear(4, 4), torch.nn.functional.mse_loss
         SNIPPET
         assert pipe.step(*torch.randn(2, 8, 4)).isfinite()
+    """),
+    "pipe.timeline()": Template("""
+        import os, plait, plait.torch, torch
+        rank, (inputs, targets) = plait.init().world.rank, torch.randn(2, 4, 4)
+        pipe = plait.torch.Pipeline(torch.nn.Linear(4, 4), 2, torch.nn.functional.mse_loss)
+        SNIPPET
+        assert rank != 0 or os.path.getsize("step.svg")
     """),
     "tied=": Template(
         """
@@ -316,6 +337,28 @@ TEMPLATES["pipeline.md", "python"] = {
         SNIPPET
         if plait.init().world.rank == 1:
             assert results == {"store": list(range(0, -200, -2))}
+    """),
+}
+
+TEMPLATES["pipeline-sharding.md", "python"] = {
+    "fully_shard": Template("""
+        import plait.torch, torch
+        torch.manual_seed(0)
+        stages, loss_fn = [torch.nn.Linear(4, 4) for _ in range(2)], torch.nn.functional.mse_loss
+        batches = torch.randn(2, 2, 8, 4)
+        expected = loss_fn(stages[1](stages[0](batches[:, 0])), batches[:, 1])
+        SNIPPET
+        torch.testing.assert_close(loss, expected)
+    """),
+    "dcp.save": Template("""
+        import plait.torch, torch
+        torch.distributed.init_process_group("plait")
+        torch.manual_seed(torch.distributed.get_rank())
+        stage = torch.nn.Linear(4, 4)
+        pipe, before = plait.torch.Pipeline(stage), stage.weight.clone()
+        optimizer = torch.optim.AdamW(pipe.parameters())
+        SNIPPET
+        assert stage.weight.equal(before)
     """),
 }
 

@@ -56,6 +56,20 @@ def test_a_failed_step_is_named_everywhere_and_leaves_the_gradients(replicas):
             assert_same_gradients(stages[position], reference[position])
 
 
+def test_a_step_can_be_tried_again_while_a_checkpoints_error_is_handled():
+    @on_ranks(1)
+    def _(world):
+        stages, reference = with_reference(perceptron(2))
+        pipe = Pipeline(stages, 2, mse_loss, "gpipe", recompute=True)
+        inputs, targets = batch(4)
+        with pytest.raises(NodeError, match="shapes cannot be multiplied") as raised:
+            pipe.step(inputs[:, 1:], targets)
+        assert raised.value.__cause__.__traceback__
+        pipe.step(inputs, targets)
+        mse_loss(unsplit(reference, inputs), targets).backward()
+        assert_same_gradients(stages, reference)
+
+
 def test_bad_batches_and_losses_are_named_on_all_ranks():
     @on_ranks(2)
     def _(world):
@@ -93,6 +107,7 @@ def test_bad_and_unequal_settings_are_refused():
                 {"schedule": "zero-bubble-v"},
                 "has 2 of the stages on each rank, but this rank gave 1",
             ),
+            ({"stage": nn.LazyLinear(2)}, "has lazy parameters"),
             ({"microbatches": 0}, "microbatches is 0"),
             ({"microbatches": 2.0}, "must be an integer"),
             ({"loss_fn": "mse"}, "must be callable"),
@@ -146,6 +161,31 @@ def test_replicas_must_all_train_or_all_evaluate():
         pipe = Pipeline(linear(), 2, mse_loss, replicas=2)
         with pytest.raises(plait.MismatchError, match="1 of 2 called step"):
             (pipe.step if world.rank else pipe.evaluate)(*batch(4))
+
+
+@pytest.mark.parametrize("trainer", [0, 1])
+def test_stages_must_all_train_or_all_evaluate(trainer):
+    @on_ranks(2)
+    def _(world):
+        pipe = Pipeline(linear(), 2, mse_loss)
+        with pytest.raises(plait.MismatchError, match=r"some called step\(\), and the rest"):
+            (pipe.step if world.rank == trainer else pipe.evaluate)(*batch(4))
+
+
+def test_all_ranks_must_clip_alike():
+    @on_ranks(4)
+    def _(world):
+        stage = linear()
+        pipe = Pipeline(stage, 2, mse_loss, replicas=2)
+        pipe.step(*batch(4))
+        before = stage.weight.grad.clone()
+        for odd in [(0.02, 2), (0.01, 1), (0.01, float("inf")), (0.01, -1)]:
+            with pytest.raises(plait.MismatchError, match=r"max_norm=0\.01, norm_type=2\.0"):
+                pipe.clip_grad_norm_(*odd if world.rank == 3 else (0.01, 2))
+        with pytest.raises(plait.ArgumentError, match="must be above 0"):
+            pipe.clip_grad_norm_(1, 0)
+        assert stage.weight.grad.equal(before)
+        assert pipe.clip_grad_norm_(0.01) > pipe.clip_grad_norm_(0.01)
 
 
 def test_replicas_must_have_the_same_shapes():
