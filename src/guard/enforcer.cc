@@ -56,7 +56,7 @@ void Enforcer::run(std::function<void()> body) {
   tasks_.push_back({start_thread("plait-guard", finish), done});
 }
 
-bool Enforcer::devices_finish(Seconds patience) const {
+bool Enforcer::poll_devices(Seconds patience) const {
   try {
     const std::function<bool()> finished = options_.mark_devices();
     return becomes_true([&] { return closed_ || finished(); }, patience);
@@ -66,13 +66,27 @@ bool Enforcer::devices_finish(Seconds patience) const {
   }
 }
 
+// A thread that waits for a stuck device may hold a lock of the driver's, as when CUDA loads a
+// kernel. Then a question to that device blocks too, so another thread asks it.
+bool Enforcer::devices_finish(Seconds patience) {
+  const auto finished = std::make_shared<std::atomic<bool>>(false);
+  try {
+    run([this, patience, finished] { *finished = poll_devices(patience); });
+  } catch (const std::exception&) {  // No thread could start.
+    return poll_devices(patience);
+  }
+  return becomes_true([&] { return closed_ || *finished; }, patience);
+}
+
 void Enforcer::probe_devices(Seconds patience, std::function<void(bool)> done) {
   run([this, patience, done = std::move(done)] { done(devices_finish(patience)); });
 }
 
 void Enforcer::free_rank(Seconds patience, const std::vector<uint64_t>& groups,
                          const std::function<bool()>& is_stuck, const std::string& report) {
-  run([=, this] {
+  ++freeing_;
+  const std::shared_ptr<void> counted(nullptr, [this](void*) { --freeing_; });
+  run([this, counted, patience, groups, is_stuck, report] {
     // An optimiser's step may be queued behind a sound call, and must not get its aborted result.
     devices_finish(patience);
     // Each abort has a thread, since NCCL's of one communicator may wait for that of another.
@@ -95,6 +109,10 @@ void Enforcer::free_rank(Seconds patience, const std::vector<uint64_t>& groups,
     }
     for (std::thread& thread : threads) thread.join();
   });
+}
+
+void Enforcer::await_aborts() const {
+  while (!becomes_true([this] { return freeing_ == 0; }, kAbortWait)) continue;
 }
 
 void Enforcer::close() {

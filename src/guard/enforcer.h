@@ -21,7 +21,7 @@ class Enforcer {
   ~Enforcer() { close(); }
 
   // Whether the devices finish their present work within `patience`. It blocks the caller.
-  bool devices_finish(Seconds patience) const;
+  bool devices_finish(Seconds patience);
   // The same on another thread, which then calls `done`.
   void probe_devices(Seconds patience, std::function<void(bool)> done);
   // Gives the devices `patience` to finish their work, and aborts those groups. If 5 s later an
@@ -29,6 +29,8 @@ class Enforcer {
   // status 1.
   void free_rank(Seconds patience, const std::vector<uint64_t>& groups,
                  const std::function<bool()>& is_stuck, const std::string& report);
+  // Waits until every free_rank() so far has aborted its groups, or ended the process.
+  void await_aborts() const;
   // Cuts a probe short, and waits for the threads. Later requests are dropped.
   void close();
 
@@ -39,9 +41,11 @@ class Enforcer {
   };
 
   void run(std::function<void()> body);
+  bool poll_devices(Seconds patience) const;
 
   const GuardOptions& options_;
   std::atomic<bool> closed_{false};
+  std::atomic<int> freeing_{0};  // The threads of free_rank() that have not finished.
   Mutex mutex_;
   std::vector<Task> tasks_ PLAIT_GUARDED_BY(mutex_);
 };
