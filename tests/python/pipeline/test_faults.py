@@ -96,6 +96,17 @@ def test_bad_batches_and_losses_are_named_on_all_ranks():
             pipe.step(x, y)
 
 
+def test_pipelines_with_different_replicas_share_a_group():
+    @on_ranks(4)
+    def _(world):
+        pipes = [Pipeline(linear(), 2, mse_loss, replicas=replicas) for replicas in (1, 2, 4, 1)]
+        for last in (1, 3):
+            stage = linear()
+            tied = {"w": stage.weight} if world.rank in (0, last) else None
+            pipes.append(Pipeline(stage, 2, mse_loss, tied=tied))
+        assert all(pipe.step(*batch(4)).isfinite() for pipe in pipes)
+
+
 def test_bad_and_unequal_settings_are_refused():
     @on_ranks(2)
     def _(world):

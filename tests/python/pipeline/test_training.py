@@ -12,8 +12,10 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.functional import cross_entropy, mse_loss
 
+from plait.pipeline import Graph, Runner
 from plait.torch import Pipeline, split_sequential
 from plait.torch._pipeline.split import best_cuts
 
@@ -224,6 +226,24 @@ def test_nested_values_and_outputs_that_are_unused_or_need_no_gradient():
         assert reference[0].unused.weight.grad is None
         if world.rank == 0:
             assert_close(ours.grad, theirs.grad)
+
+
+def test_a_single_tensor_of_any_layout_and_type_arrives_as_it_was_sent():
+    @on_ranks(2)
+    def _(world):
+        x = torch.randn(6, 300)
+        values = [x.to(each) for each in (torch.float16, torch.bfloat16, torch.float32, torch.int8)]
+        values += [x, x.T, x[::2, 1:], x[0].expand(3, 300), x[0, 0], x[:0], (x * 1j).conj().imag]
+        values += [x.clone().requires_grad_(), nn.Parameter(x), AsyncCollectiveTensor(x)]
+        graph = Graph()
+        source = graph.source("source", lambda firing: values[firing.microbatch])
+        graph.connect(source, graph.sink("sink", lambda _, value: value, rank=1))
+        results = Runner(graph).step(len(values))
+        if world.rank == 1:
+            for received, sent in zip(results["sink"], values, strict=True):
+                assert type(received) is torch.Tensor
+                assert (received.dtype, received.requires_grad) == (sent.dtype, sent.requires_grad)
+                assert torch.equal(received, sent)
 
 
 def test_stages_without_parameters_or_gradients_and_that_work_in_place():

@@ -35,14 +35,16 @@ class PipelineGroups:
 
     def __init__(self, group: _core.Group, replicas: int) -> None:
         replica, position = divmod(group.rank, group.size // replicas)
-        self.stages = group.split(replica, name=f"pipeline replica {replica}")
+        # Open groups of one name must have the same members, also those of another Pipeline.
+        out_of = f" of {replicas}" if replicas > 1 else ""
+        self.stages = group.split(replica, name=f"pipeline replica {replica}{out_of}")
         self._owned = [self.stages]
         self._releases: list[Callable[[], None]] = []
         self.replicas: _core.Group | None = None
         self.tensor: _core.Group | None = None
         self.global_ranks: dict[int, int] = {}
         if replicas > 1:
-            name = f"replicas of pipeline rank {position}"
+            name = f"{replicas} replicas of pipeline rank {position}"
             self.replicas = group.split(position, name=name)
             self._owned.append(self.replicas)
 

@@ -1,8 +1,6 @@
 """Draws a Timeline with Matplotlib. Lengths are in inches, from the top left corner."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from matplotlib import style
 from matplotlib.axes import Axes
@@ -11,10 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from plait.torch._pipeline.timelines import text
+from plait.torch._pipeline.timelines.data import TimelineData
 from plait.torch._pipeline.timelines.track import Span, Track
-
-if TYPE_CHECKING:
-    from plait.torch._pipeline.timelines.timeline import Timeline
 
 # A box's colour and its label's. They differ in brightness too, for readers who miss the hues.
 _COLOURS = {
@@ -33,14 +29,14 @@ _ABOVE, _BELOW = 0.35, 0.3  # Around each panel's rows.
 _DIGIT = 0.068  # The width of a character in a box.
 
 
-def write(timeline: Timeline, file: BinaryIO, file_format: str) -> None:
+def write(timeline: TimelineData, file: BinaryIO, file_format: str) -> None:
     # The user's style could make the background transparent, or the text white.
     with style.context(["default", _STYLE]):
         _Picture(timeline).figure.savefig(file, format=file_format, dpi=130)
 
 
 class _Picture:
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: TimelineData) -> None:
         self._timeline = timeline
         tracks = [track for track in (timeline.planned, timeline.measured) if track]
         rows = [row for track in tracks for row in track.passes]

@@ -1,20 +1,15 @@
 """A Timeline as a table for a terminal, and the words that its picture shares."""
 
-from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from plait.torch._pipeline.timelines.data import TimelineData
 from plait.torch._pipeline.timelines.track import Span
-
-if TYPE_CHECKING:
-    from plait.torch._pipeline.timelines.timeline import Timeline
 
 GPU_NOTE = "On a GPU, a pass that sends nothing to another rank ends when its kernels are launched."
 # For a rank's passes as letters. A plan's table leaves more room.
 _MEASURED_COLUMNS, _PLANNED_COLUMNS = 48, 72
 
 
-def title(timeline: Timeline) -> str:
+def title(timeline: TimelineData) -> str:
     # Control characters would spoil a terminal, and XML forbids them.
     name = "".join(each if each.isprintable() else " " for each in str(timeline.schedule))
     parts = [
@@ -32,7 +27,7 @@ def time_unit(seconds: float) -> tuple[str, float]:
     return ("s", 1.0) if seconds >= 1 else ("ms", 1e3)
 
 
-def duration(timeline: Timeline, time: float) -> str:
+def duration(timeline: TimelineData, time: float) -> str:
     if timeline.measured is None:
         return f"{time:,.0f} units of time"
     unit, factor = time_unit(time)
@@ -44,7 +39,7 @@ def size(count: int) -> str:
     return f"{_rounded(count / 1024**power)} {'KMG'[power - 1]}iB" if power else f"{count} B"
 
 
-def table(timeline: Timeline) -> str:
+def table(timeline: TimelineData) -> str:
     planned, measured, peaks = timeline.planned, timeline.measured, timeline.peak_bytes
     shown = measured or planned
     times = f"planned: {duration(timeline, planned.duration)}"
@@ -71,7 +66,7 @@ def table(timeline: Timeline) -> str:
     return "\n".join([title(timeline), times, *lines, *[GPU_NOTE] * timeline.on_gpu])
 
 
-def _columns_per_time(timeline: Timeline) -> float:
+def _columns_per_time(timeline: TimelineData) -> float:
     """0 if the passes are too many to be told apart."""
     if (measured := timeline.measured) is None:
         return min(_PLANNED_COLUMNS // timeline.planned.duration, 2)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,28 +13,16 @@ from plait.torch._pipeline.graphs import planned_order
 from plait.torch._pipeline.schedules import Schedule, find_schedule
 from plait.torch._pipeline.settings import positive, read_layout
 from plait.torch._pipeline.timelines import text
-from plait.torch._pipeline.timelines.track import Track, lay_out, most_held
+from plait.torch._pipeline.timelines.data import TimelineData
+from plait.torch._pipeline.timelines.track import lay_out, most_held
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
 
-@dataclass(frozen=True, repr=False)
-class Timeline:
+class Timeline(TimelineData):
     """What each rank does during a training step. Pipeline.timeline() and plan() make one.
 
-    It prints as a table, and shows as a picture in a notebook.
-
-    Attributes:
-        schedule: The schedule's name.
-        ranks: The rank of each row, as errors name it.
-        stages: The stages of each row.
-        planned: The step if messages took no time, and each kind of pass of a stage always took its
-            measured mean. Without a measured step, the unit of time is a forward pass.
-        held: For each stage, the most micro-batches whose activations it holds at once.
-        measured: The step as it ran, in seconds.
-        peak_bytes: For each stage, `held` times the activations of its largest micro-batch.
-        replica: Which copy of the pipeline this is, if there are several.
-        on_gpu: A stage is on a GPU, so some passes are timed only until their kernels are launched.
+    It prints as a table, and shows as a picture in a notebook. TimelineData has its attributes.
 
     Example:
         >>> timeline = pipe.timeline()
@@ -44,17 +31,6 @@ class Timeline:
     """
 
     __module__ = "plait.torch"
-
-    schedule: str
-    microbatches: int
-    ranks: list[int]
-    stages: list[list[int]]
-    planned: Track
-    held: list[int]
-    measured: Track | None = None
-    peak_bytes: list[int] | None = None
-    replica: int | None = None
-    on_gpu: bool = False
 
     @classmethod
     def plan(
