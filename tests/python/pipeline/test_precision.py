@@ -1,4 +1,4 @@
-"""Pipelines in float16 and under autocast."""
+"""Pipelines in float16 and under autocast, and gradients that are scaled or summed in place."""
 
 # ruff: noqa: E402
 
@@ -133,3 +133,29 @@ def test_autocast_reaches_only_forward_passes_and_keeps_no_stale_weights():
             pairs = zip(*(m[world.rank].parameters() for m in (stages, reference)), strict=True)
             for ours, theirs in pairs:
                 torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+def test_gradients_that_autograd_makes_views_of_one_tensor_are_kept_apart():
+    """With one row, the gradients of `a` and `b` are views of that of their sum."""
+    forwards = [
+        lambda s, x: (s.own(x) + s.a[None] + s.b[None]).tanh(),
+        lambda s, x: (x.flatten() + s.a)[None],
+        lambda s, x: s.own(x + s.a[None]) + s.b[None] + s.a[None],
+        lambda s, x: (lambda both: s.own(x + both) * both)(s.a[None] + s.b[None]),
+    ]
+
+    @on_ranks(2)
+    def _(world):
+        for forward, name in itertools.product(forwards, ("interleaved", "zero-bubble-v")):
+            vectors = [{key: nn.Parameter(torch.randn(WIDTH)) for key in "ab"} for _ in range(4)]
+            stages, reference = with_reference(
+                Function(forward, own=linear(), **each) for each in vectors
+            )
+            inputs, targets = batch(6)
+            rows = [unsplit(reference, row) for row in inputs.split(1)]
+            mse_loss(torch.cat(rows), targets).backward()
+            own = SCHEDULES[name].stages_of(world.rank, 2, 4)
+            with Pipeline([stages[index] for index in own], 6, mse_loss, name) as pipe:
+                pipe.step(inputs, targets)
+            for index in own:
+                assert_same_gradients(stages[index], reference[index])

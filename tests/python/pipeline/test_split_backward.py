@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 
 import copy
+import functools
 import random
 import weakref
 
@@ -11,7 +12,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 from plait.torch._pipeline.backward import backward_to_inputs
@@ -32,6 +33,30 @@ class Product(torch.autograd.Function):
         Product.calls += 1
         x, weight = ctx.saved_tensors
         return gradient @ weight.T, x.T @ gradient
+
+
+class Sine(torch.autograd.Function):
+    """Its backward pass can run only once."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slopes = [x.detach().cos()]
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slopes.pop()
+
+
+def selectively_checkpointed(function, x):
+    contexts = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
+    )
+    return checkpoint(function, x, use_reentrant=False, context_fn=contexts)
+
+
+def used_twice(weight, x):
+    return (x * weight).sin() * weight
 
 
 def doubled_by_a_hook(layer, x):
@@ -66,6 +91,9 @@ LAYERS = [
     lambda layer, x: Product.apply(x, layer.weight),
     lambda layer, x: checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False),
     lambda layer, x: checkpoint(lambda x: layer(x).sin(), x, use_reentrant=True),
+    lambda layer, x: used_twice(Sine.apply(layer.bias), x),
+    lambda layer, x: used_twice(selectively_checkpointed(layer, layer.weight)[0], x),
+    lambda layer, x: selectively_checkpointed(lambda x: (x + layer(layer.weight)[0]).sin(), x),
     doubled_by_a_hook,
     written_into_a_view,
 ]
@@ -111,7 +139,7 @@ def test_random_stages_get_the_gradients_of_a_whole_pass():
             assert_same_gradients(stage, reference)
         return count
 
-    assert splits[0] > 100
+    assert splits[0] > 80
 
 
 def test_each_half_does_its_own_products_and_the_second_frees_the_activations():

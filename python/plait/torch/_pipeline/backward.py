@@ -7,7 +7,7 @@ runs the upstream nodes without those edges, and keeps the gradient that arrives
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ class _Fork(NamedTuple):
         return [GradientEdge(*children[position]) for position in self.positions]
 
     def call(self) -> None:
-        results = self.node(*self.arrived.pop())  # type: ignore[operator]
+        results = self.node(*self.arrived[0])  # type: ignore[operator]
         if not isinstance(results, tuple):
             results = (results,)
         pairs = zip(self.edges(), (results[i] for i in self.positions), strict=True)
@@ -51,8 +51,11 @@ class WeightGradients:
     def __init__(self, forks: list[_Fork]) -> None:
         self._forks = forks
 
-    def accumulate(self) -> None:
-        """Adds the weights' gradients to their `.grad`."""
+    def accumulate(self, after_each: Callable[[], None] = lambda: None) -> None:
+        """Adds the weights' gradients to their `.grad`.
+
+        `after_each` follows each fork that autograd has run, before its gradient is dropped.
+        """
         forks, self._forks, layers = self._forks, [], []
         for fork in forks:
             node, positions, arrived = fork
@@ -70,13 +73,16 @@ class WeightGradients:
         # from a hook, in a pass that asks for their edges to weights but itself reaches nothing.
         # Starting a pass at each fork instead would walk the graph once for each, and repeat hooks.
         trigger = torch.zeros((), device="cpu", requires_grad=True)
-        trigger.register_hook(self._call_forks)  # type: ignore[no-untyped-call]
+        trigger.register_hook(lambda _: self._call_forks(after_each))  # type: ignore[no-untyped-call]
         edges = [edge for fork in self._forks for edge in fork.edges()]
         torch.autograd.grad(trigger, [trigger, *edges], allow_unused=True)  # type: ignore[arg-type]
 
-    def _call_forks(self, _: Tensor) -> None:
+    def _call_forks(self, after_each: Callable[[], None]) -> None:
         while self._forks:
-            self._forks.pop().call()
+            fork = self._forks.pop()
+            fork.call()
+            after_each()
+            fork.arrived.clear()
 
 
 def backward(
@@ -154,6 +160,10 @@ def _find_forks(children: Children, roots: list[Node], targets: set[Node]) -> li
                     forks.append(node)
         single_use = [
             child for node in forks if not _can_run_twice(node) for child in children[node]
+        ]
+        # A node on the way to a weight runs once for each fork above it.
+        single_use += [
+            node for node in children if node not in upstream and not _can_run_twice(node)
         ]
         if not (early := [node for node in (*roots, *single_use) if node not in upstream]):
             return [_Fork(node, _edges_that_leave(node, upstream), []) for node in forks]

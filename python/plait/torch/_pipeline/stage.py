@@ -124,16 +124,18 @@ class Stage:
             remaining = backward_to_inputs(tuple(tensors), tuple(seeds), inputs)
         elif tensors:
             backward(tuple(tensors), tuple(seeds))
+        self._step.separate_new_gradients()
         found = [[_dense(leaf.grad) for leaf in leaves] for leaves in saved.inputs]
         return [*(each[0] if len(each) == 1 else each for each in found), remaining]
 
     def weights(self, firing: Firing, remaining: WeightGradients | None, _nothing: None) -> None:
         if remaining is None:
             return
-        if self._step.prepare_backward(firing.microbatch):
-            return remaining.accumulate()
-        with self._step.adjusted_backward(firing.microbatch):
-            remaining.accumulate()
+        step = self._step
+        if step.prepare_backward(firing.microbatch):
+            return remaining.accumulate(step.separate_new_gradients)
+        with step.adjusted_backward(firing.microbatch):
+            remaining.accumulate(step.separate_new_gradients)
 
     def _detach(self, value: Any, leaves: list[list[Tensor]]) -> Any:
         """Starts a new autograd graph at the value's tensors, and appends their list."""

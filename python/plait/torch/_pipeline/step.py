@@ -48,6 +48,7 @@ class Step:
     shifts: dict[int, int] = field(default_factory=dict)  # By micro-batch, unless it is 0.
     doublings: int = 0  # Of the divisor.
     accumulated_shift: int = 0
+    without_gradient: list[Any] | None = None  # Of the leaves; None before the first backward pass.
     # Tensors whose history lies outside the stages' parameters, each with a detached alias.
     deferred: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     held: list[Any] = field(default_factory=list)  # Gradients of tables.
@@ -155,6 +156,21 @@ class Step:
             yield
         self._mark_held(shift)
 
+    def separate_new_gradients(self) -> None:
+        """Gives each leaf's first gradient memory of its own, since it will change in place.
+
+        Autograd keeps a view as it is. After `x + a[None] + b[None]` on a single row, `a.grad` and
+        `b.grad` are one piece of memory, which may also be on its way to the stage before.
+        """
+        if (leaves := self.without_gradient) is None:
+            leaves = self._leaves_and_sums()[0]
+        self.without_gradient = []
+        for leaf in leaves:
+            if (gradient := leaf.grad) is None:
+                self.without_gradient.append(leaf)
+            elif _shares_memory(local(gradient)):
+                leaf.grad = gradient.clone()
+
     def held_factors(self, factor: float) -> list[float]:
         """For each of the tables' gradients, what `factor` is for those of the parameters."""
         self._mark_held(self.accumulated_shift)
@@ -166,6 +182,13 @@ class Step:
     def _leaves_and_sums(self) -> tuple[list[Any], list[Tensor]]:
         parameters, sums = self.accumulators()
         return [*parameters, *(alias for _, alias in self.deferred)], sums
+
+
+def _shares_memory(tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided:
+        return False
+    # The tensor and the storage's Python object are two users.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
 @torch.no_grad()
