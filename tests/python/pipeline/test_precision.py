@@ -99,6 +99,15 @@ def test_a_divisor_that_grows_reaches_shared_weights_skips_and_deferred_inputs(s
                 assert_close(ours.grad, theirs.grad)
 
 
+def test_equal_counts_give_the_final_scale_at_once():
+    @on_ranks(1)
+    def _(_):
+        stage, outside = linear(), torch.tensor(2.0, requires_grad=True)
+        inputs, _ = batch(6)
+        Pipeline(stage, 3, lambda output, _: (output.sum() * outside, 7)).step(inputs)
+        assert_close(outside.grad, stage(inputs).sum() / 21)
+
+
 def test_autocast_reaches_only_forward_passes_and_keeps_no_stale_weights():
     def forward(s, x):
         x = checkpoint(s.kept, s.low(x), use_reentrant=True) if s.reentrant else s.low(x)

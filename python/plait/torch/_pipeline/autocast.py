@@ -9,6 +9,11 @@ import torch
 is_on = torch._C._is_any_autocast_enabled
 
 
+def is_float16(device: torch.device) -> bool:
+    kind = device.type
+    return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) is torch.float16
+
+
 def turned_off() -> AbstractContextManager[Any]:
     """For backward passes. A checkpoint turns autocast on again for what it recomputes."""
     return torch._C._DisableAutocast()

@@ -24,7 +24,7 @@ class Step:
     """The loss is `loss_sum / weight` over all replicas, and that weight is known only at the end.
 
     So backward passes divide by a provisional `divisor`, and the gradients are corrected
-    afterwards. With `(sum, count)` losses the divisor is a power of two that grows with the counts.
+    afterwards. With `(sum, count)` losses the divisor doubles as the counts grow.
     A micro-batch's *shift* is how often it had doubled by then. The shift travels with the
     micro-batch's gradients, and a rank keeps what it has accumulated at the largest one so far.
     """
@@ -89,7 +89,7 @@ class Step:
         self.is_double = loss.dtype is torch.float64
         gradient = None
         if count is not None:
-            gradient = self._add_sum(firing, loss.item(), count)
+            gradient = self._add_sum(firing, loss.item(), count, output)
         elif rows := self.rows[microbatch]:  # The mean of no rows is NaN.
             self.divisor = self.divisor or sum(self.rows) * self.replicas
             self.loss_sum += loss.item() * rows
@@ -104,7 +104,7 @@ class Step:
             seed = self.seeds[gradient] = torch.full_like(loss, gradient)
         return loss, seed
 
-    def _add_sum(self, firing: Firing, total: float, count: float) -> float:
+    def _add_sum(self, firing: Firing, total: float, count: float, output: Any) -> float:
         """Returns the gradient of `total`, after raising the divisor as far as float16 needs.
 
         The counts so far are a lower bound on the final weight, so dividing by them loses no small
@@ -121,13 +121,16 @@ class Step:
             most = sum(each.numel() for each in tensors_in(self.targets)) * self.replicas
             for_each = abs(total) / max(count, 1) / _ORDINARY_LOSS
             wanted = max(seen, min(safe, max(likely, min(for_each, most or math.inf))))
-        if not self.divisor or self.divisor < wanted < math.inf:
-            # Each change costs a pass over the gradients, so it leaves some room.
-            wanted = max(wanted, min(likely, 2 * seen) or 1)
-            exponent = math.ceil(math.log2(wanted)) if 0 < wanted < math.inf else 0
-            if self.divisor:
-                self.doublings += exponent - round(math.log2(self.divisor))
-            self.divisor = math.ldexp(1, exponent)
+        # Each change costs a pass over the gradients, so it leaves some room.
+        roomy = max(wanted, min(likely, 2 * seen))
+        if not self.divisor:
+            # Wider types can afford the best guess, which is final if the counts are equal.
+            first = roomy if _has_float16(output) else max(wanted, likely)
+            self.divisor = first if 0 < first < math.inf else 1.0
+        elif self.divisor < wanted <= roomy < math.inf:
+            doublings = math.ceil(math.log2(roomy / self.divisor))
+            self.doublings += doublings
+            self.divisor = math.ldexp(self.divisor, doublings)
         return 1 / self.divisor
 
     def prepare_backward(self, microbatch: int) -> bool:
@@ -182,6 +185,13 @@ class Step:
     def _leaves_and_sums(self) -> tuple[list[Any], list[Tensor]]:
         parameters, sums = self.accumulators()
         return [*parameters, *(alias for _, alias in self.deferred)], sums
+
+
+def _has_float16(output: Any) -> bool:
+    return any(
+        each.dtype is torch.float16 or autocast.is_float16(each.device)
+        for each in tensors_in(output)
+    )
 
 
 def _shares_memory(tensor: Tensor) -> bool:

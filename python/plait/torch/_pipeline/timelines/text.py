@@ -1,6 +1,5 @@
 """A Timeline as a table for a terminal, and the words that its picture shares."""
 
-
 from plait.torch._pipeline.timelines.data import TimelineData
 from plait.torch._pipeline.timelines.track import Span
 
