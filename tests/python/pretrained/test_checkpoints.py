@@ -36,6 +36,8 @@ def assert_holds(models, folder, expected):
 
 
 def test_what_cannot_be_opened_is_refused_on_every_rank(models, tmp_path):
+    import peft
+
     def tiny(name, *arguments, **settings):
         return models.save_tiny(tmp_path / name, *arguments, **settings)
 
@@ -44,7 +46,17 @@ def test_what_cannot_be_opened_is_refused_on_every_rank(models, tmp_path):
     cut_short.write_bytes(cut_short.read_bytes()[:-9])
     models.transformers.ViTConfig().save_pretrained(tmp_path / "vit")
     max(tiny("sharded", "llama", "20KB").glob("*.safetensors")).unlink()
+    marked = tiny("marked") / "config.json"
+    marked.write_text(marked.read_text(), encoding="utf-8-sig")
+    (tiny("cloned") / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    pissa = peft.LoraConfig(init_lora_weights="pissa_niter_4")
     cases = [
+        (marked.parent, {}, "byte-order mark"),
+        (tmp_path / "cloned", {}, "Git LFS pointer"),
+        (good / "model.safetensors", {}, "give the checkpoint's folder"),
+        ("absent/model", {}, "is no folder, and no config.json"),
+        (good, {"peft_config": pissa}, "init_lora_weights='pissa_niter_4' is not supported"),
+        (good, {"resize_token_embeddings": 0}, "resize_token_embeddings"),
         (tiny("gpt2", "gpt2"), {}, "GPT2Config has no base_model_pp_plan"),
         (tmp_path / "vit", {}, "not a causal language model"),
         (tiny("shallow", num_hidden_layers=1), {}, "1 layers, which is fewer than the 2 stages"),
@@ -70,6 +82,8 @@ def test_what_cannot_be_opened_is_refused_on_every_rank(models, tmp_path):
                 Pipeline.from_pretrained(folder, **options)
         with pytest.raises(plait.MismatchError, match=r"cut at \[1\].* cut at \[2\]"):
             Pipeline.from_pretrained(good, cuts=[1 + world.rank])
+        with pytest.raises(plait.MismatchError, match=r"70 tokens.* 71 tokens"):
+            Pipeline.from_pretrained(good, resize_token_embeddings=70 + world.rank)
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(sys.modules, "peft", None)
             with pytest.raises(plait.ArgumentError, match="LoRA needs PEFT"):

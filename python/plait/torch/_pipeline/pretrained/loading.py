@@ -64,7 +64,7 @@ def load_parts(model: Any, weights: Weights, parts: Sequence[str], device: torch
                     f"plait: {target} has shape {tuple(value.shape)} in {weights.name}, but the "
                     f"configuration needs {tuple(old.shape)}"
                 )
-            _assign(model, places[id(old)], old, value.contiguous())
+            assign(model, places[id(old)], old, value.contiguous())
             missing.pop(id(old), None)
     if missing:
         first, *more = missing.values()
@@ -112,7 +112,7 @@ def _untie_differing(model: Any, weights: Weights, sources: _Sources) -> None:
         stored = [name for name in names if name in sources]
         for name in stored[1:]:
             if not weights.are_equal(sources[stored[0]][0][0], sources[name][0][0]):
-                _assign(model, [name], state[name], torch.empty_like(state[name]))
+                assign(model, [name], state[name], torch.empty_like(state[name]))
 
 
 def _dtype_of(model: Any, name: str, empty: Tensor) -> torch.dtype:
@@ -122,7 +122,7 @@ def _dtype_of(model: Any, name: str, empty: Tensor) -> torch.dtype:
     return next(kept, empty.dtype)
 
 
-def _assign(model: nn.Module, names: list[str], old: Tensor, value: Tensor) -> None:
+def assign(model: nn.Module, names: list[str], old: Tensor, value: Tensor) -> None:
     if isinstance(old, nn.Parameter):
         value = nn.Parameter(value, requires_grad=value.is_floating_point())
     for name in names:

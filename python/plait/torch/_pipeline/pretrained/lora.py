@@ -20,6 +20,8 @@ _UNSUPPORTED = (
     "layer_replication",
     "trainable_token_indices",
 )
+# PEFT computes these from every layer's weights, and a rank has only its own.
+_UNSUPPORTED_INITS = ("astra", "corda", "loftq", "mica", "olora", "pissa")
 
 
 def _import_peft() -> Any:
@@ -31,16 +33,22 @@ def _import_peft() -> Any:
 
 
 class Adapter:
-    """A new adapter, or with `file` one that was saved."""
+    """A new adapter, or with `file` one that was saved.
+
+    Attributes:
+        holds_embeddings: The model's embedding and head are saved with it.
+    """
 
     def __init__(self, config: Any, file: str | None = None) -> None:
         if not isinstance(config, _import_peft().LoraConfig) or config.peft_type != "LORA":
             raise ArgumentError(f"plait: only LoRA is supported, not {type(config).__name__}")
         if used := [name for name in _UNSUPPORTED if getattr(config, name, None)]:
             raise ArgumentError(f"plait: LoRA with {used[0]} is not supported")
+        if (init := str(config.init_lora_weights)).lower().startswith(_UNSUPPORTED_INITS):
+            raise ArgumentError(f"plait: LoRA with init_lora_weights={init!r} is not supported")
         self.config = copy.deepcopy(config)
         self._file = file
-        self._holds_embeddings = False
+        self.holds_embeddings = False
 
     @classmethod
     def find(cls, name: str, hub: dict[str, Any]) -> "Adapter | None":
@@ -77,12 +85,24 @@ class Adapter:
 
     def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = _import_peft().get_peft_model_state_dict(
-            self._model, save_embedding_layers=self._holds_embeddings
+            self._model, save_embedding_layers=self.holds_embeddings
         )
         return state
 
+    def _require_same_vocabulary(self, stored: dict[str, Tensor], file: str) -> None:
+        embedding = self._model.get_input_embeddings()
+        path = next(path for path, each in self._model.named_modules() if each is embedding)
+        saved = stored.get(f"{path}.weight", stored.get(f"{path}.base_layer.weight"))
+        if saved is not None and len(saved) != len(embedding.weight):
+            raise ArgumentError(
+                f"plait: {file} has {len(saved)} tokens, but the model has "
+                f"{len(embedding.weight)}; pass resize_token_embeddings={len(saved)}"
+            )
+
     def _load(self, file: str) -> None:
-        stored = load_file(file)
+        # With added tokens, PEFT writes a trained embedding again under a key that it never reads.
+        stored = {key: t for key, t in load_file(file).items() if ".modules_to_save." not in key}
+        self._require_same_vocabulary(stored, file)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*to a meta parameter")
             result = _import_peft().set_peft_model_state_dict(self._model, stored)
@@ -91,4 +111,4 @@ class Adapter:
         if result.unexpected_keys:
             raise ArgumentError(f"plait: the model has no {result.unexpected_keys[0]} of {file}")
         # PEFT may have saved the embeddings too. The next save must not lose them.
-        self._holds_embeddings = any("lora_" not in key for key in stored.keys() - self._state())
+        self.holds_embeddings |= any("lora_" not in key for key in stored.keys() - self._state())

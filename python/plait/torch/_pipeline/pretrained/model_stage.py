@@ -15,7 +15,23 @@ from torch import Tensor, nn
 from plait._errors import ArgumentError
 from plait.torch._pipeline.pretrained.structure import StandIn, Structure, with_replacements
 
-_BATCH_KEYS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "labels")
+_PLAIN_KEYS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "labels")
+# DataCollatorWithFlattening adds these on request. They describe one row of packed sequences.
+_BOUNDS_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_BATCH_KEYS = (*_PLAIN_KEYS, "seq_idx", *_BOUNDS_KEYS)
+
+
+def prepare_batch(batch: Any) -> Any:
+    """Returns a batch that can be cut by rows, or else a list of micro-batches."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(ids, Tensor) or ids.dim() != 2:
+        return batch
+    if any(batch.get(key) is not None for key in _BOUNDS_KEYS):
+        return [{"input_ids": ids, **batch}]  # The first tensor gives the number of rows.
+    positions = batch.get("position_ids")
+    if isinstance(positions, Tensor) and positions.shape[:-1] == (1,):
+        return {**batch, "position_ids": positions.expand(len(ids), -1)}
+    return batch
 
 
 def read_batch(batch: Any, keys: tuple[str, ...] = _BATCH_KEYS) -> dict[str, Tensor]:
@@ -32,6 +48,8 @@ def read_batch(batch: Any, keys: tuple[str, ...] = _BATCH_KEYS) -> dict[str, Ten
             f"plait: input_ids must be an integer tensor of shape (rows, tokens), not {what}"
         )
     for key, value in found.items():
+        if key in _BOUNDS_KEYS:
+            continue
         if not isinstance(value, Tensor) or (value.dim() == 2 and value.shape[1] != ids.shape[1]):
             raise ArgumentError(f"plait: {key} must be a tensor with as many tokens as input_ids")
     return found

@@ -18,6 +18,8 @@ from plait.torch._pipeline.pretrained.lora import Adapter
 from plait.torch._pipeline.pretrained.model_stage import ModelStage, stage_parts
 from plait.torch._pipeline.pretrained.skeleton import build_skeleton
 from plait.torch._pipeline.pretrained.source import HUB_ARGUMENTS, find_file
+from plait.torch._pipeline.pretrained.vocabulary import resize_vocabulary
+from plait.torch._pipeline.settings import positive
 
 
 @dataclass
@@ -60,6 +62,7 @@ def open_stages(
     dtype: Any = None,
     device: Any = None,
     peft_config: Any = None,
+    resize_token_embeddings: Any = None,
     **options: Any,
 ) -> Opened:
     """Loads the stages `own` of `stages`."""
@@ -76,7 +79,10 @@ def open_stages(
         layers = [range(a, b) for a, b in itertools.pairwise([0, *cuts, structure.count])]
         parts = [p for i in own for p in stage_parts(structure, layers[i], i == stages - 1)]
         load_parts(model, weights, parts, device)
+        if resize_token_embeddings is not None:
+            resize_vocabulary(model, positive("resize_token_embeddings", resize_token_embeddings))
         if adapter is not None:
+            adapter.holds_embeddings = resize_token_embeddings is not None
             adapter.attach(model, hub.get("revision"))
 
     ties = _find_ties(model)

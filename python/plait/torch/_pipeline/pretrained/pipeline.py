@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from plait import _core
 from plait._errors import ArgumentError, Error, MismatchError
@@ -20,6 +21,7 @@ from plait.torch._pipeline.pretrained import saving
 from plait.torch._pipeline.pretrained.decoding import read_options
 from plait.torch._pipeline.pretrained.generation import RESULT, Generation, join_rows
 from plait.torch._pipeline.pretrained.loss import next_token_loss
+from plait.torch._pipeline.pretrained.model_stage import prepare_batch
 from plait.torch._pipeline.pretrained.opening import Opened, open_stages
 from plait.torch._pipeline.pretrained.together import SharedError, together
 from plait.torch._pipeline.schedules import find_schedule
@@ -55,7 +57,11 @@ class PretrainedPipeline(Pipeline):
             self._opened = opened = open_stages(name_or_folder, own, count, **options)
             config = opened.model.config
             adapter = "with" if opened.adapter else "without"
-            return f"{config.model_type} in {config.dtype} cut at {opened.cuts}, {adapter} LoRA"
+            tokens = config.get_text_config().vocab_size
+            return (
+                f"{config.model_type} of {tokens} tokens in {config.dtype} cut at {opened.cuts}, "
+                f"{adapter} LoRA"
+            )
 
         with ExitStack() as joined:
             is_duration = isinstance(timeout, (int, float)) and timeout >= 0
@@ -93,9 +99,60 @@ class PretrainedPipeline(Pipeline):
         """The defaults of generate(). save_pretrained() writes them too."""
         return self._opened.model.generation_config
 
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """This rank's parameters, each once, named as the whole model's named_parameters() does.
+
+        All copies of a tied weight have one name. A rule that goes by names thus treats them
+        alike, and they stay equal.
+        """
+        usual = {name: names[0] for names in self._opened.ties for name in names}
+        names = {
+            parameter: usual.get(name, name)
+            for stage in self.stages.values()
+            for name, parameter in stage.named_parameters()
+        }
+        return ((name, parameter) for parameter, name in names.items())
+
+    def train(self, mode: bool = True) -> PretrainedPipeline:
+        """Sets the mode in which step() runs this rank's stages."""
+        self._modules.train(mode)
+        return self
+
+    def eval(self) -> PretrainedPipeline:
+        """Is train(False). evaluate(), predict() and generate() do not need it."""
+        return self.train(False)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Resets the gradients of this rank's parameters."""
+        self._modules.zero_grad(set_to_none)
+
+    def gradient_checkpointing_enable(
+        self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        """Each layer keeps only its inputs, and runs again in the backward pass.
+
+        Args:
+            gradient_checkpointing_kwargs: For torch's checkpoint(), which is not reentrant here.
+        """
+        # A reentrant one would give LoRA no gradients behind a frozen embedding.
+        options = {**(gradient_checkpointing_kwargs or {}), "use_reentrant": False}
+        self._opened.model._set_gradient_checkpointing(True, partial(checkpoint, **options))
+
+    def gradient_checkpointing_disable(self) -> None:
+        """Undoes gradient_checkpointing_enable()."""
+        self._opened.model._set_gradient_checkpointing(False)
+
+    def step(self, inputs: Any = None, targets: Any = None) -> Tensor:
+        """Pipeline.step() for token ids or a tokenizer's result, and unshifted labels."""
+        return super().step(prepare_batch(inputs), targets)
+
+    def evaluate(self, inputs: Any = None, targets: Any = None) -> Tensor:
+        """Returns the mean loss of the counted tokens, in evaluation mode and without gradients."""
+        return super().evaluate(prepare_batch(inputs), targets)
+
     def predict(self, inputs: Any = None) -> list[Any] | None:
         """Returns each micro-batch's logits; None before the last stage."""
-        outputs = super().predict(inputs)
+        outputs = super().predict(prepare_batch(inputs))
         return outputs and [logits for logits, _ in outputs]
 
     def generate(

@@ -1,6 +1,8 @@
 """Builds the whole model with its weights on the meta device, where they take no memory."""
 
+import codecs
 import copy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from plait._errors import ArgumentError
-from plait.torch._pipeline.pretrained.source import Weights, find_file
+from plait.torch._pipeline.pretrained.source import Weights, find_file, starts_with
 
 _MODEL_ARGUMENTS = ("attn_implementation", "experts_implementation", "trust_remote_code")
 
@@ -46,8 +48,7 @@ def _read_config(name: str, hub: dict[str, Any], options: dict[str, Any], trust:
     if "quantization_config" in options:
         raise ArgumentError("plait: quantised models cannot be split into stages")
     if (config := copy.deepcopy(options.pop("config", None))) is None:
-        if find_file(name, CONFIG_NAME, hub) is None:
-            raise ArgumentError(f"plait: {name} holds no {CONFIG_NAME}")
+        _require_config(name, hub)
         config, options = transformers.AutoConfig.from_pretrained(
             name, return_unused_kwargs=True, trust_remote_code=trust, **hub, **options
         )
@@ -64,6 +65,22 @@ def _read_config(name: str, hub: dict[str, Any], options: dict[str, Any], trust:
         raise ArgumentError(f"plait: {name} is a {config.model_type}, not a causal language model")
     config.name_or_path = name
     return config
+
+
+def _require_config(name: str, hub: dict[str, Any]) -> None:
+    path = find_file(name, CONFIG_NAME, hub)
+    if path is None and Path(name).is_dir():
+        raise ArgumentError(f"plait: {name} holds no {CONFIG_NAME}")
+    if path is None:
+        raise ArgumentError(
+            f"plait: {name} is no folder, and no {CONFIG_NAME} of a model of that name is in the "
+            "cache or could be downloaded"
+        )
+    if starts_with(path, codecs.BOM_UTF8):
+        raise ArgumentError(
+            f"plait: {path} starts with a byte-order mark, which Transformers cannot read; save it "
+            "as plain UTF-8"
+        )
 
 
 def _compute_buffers(model: Any) -> None:

@@ -26,6 +26,8 @@ _CHUNK_ELEMENTS = 1 << 19
 
 def find_file(name: str, file: str, hub: dict[str, Any]) -> str | None:
     """Downloads the file if need be. None if the checkpoint has no such file."""
+    if Path(name).is_file():
+        raise ArgumentError(f"plait: {name} is a file; give the checkpoint's folder")
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise ArgumentError(f"plait: {name} is no folder")
     path: str | None = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
@@ -106,7 +108,16 @@ class Weights:
         try:
             return safe_open(self._paths[file], "pt", backend=backend)
         except SafetensorError as error:
+            if starts_with(self._paths[file], b"version https://git-lfs"):
+                raise ArgumentError(
+                    f"plait: {self._paths[file]} is only a Git LFS pointer; run `git lfs pull`"
+                ) from None
             raise ArgumentError(f"plait: {self._paths[file]} is damaged: {error}") from None
+
+
+def starts_with(path: str, prefix: bytes) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(len(prefix)) == prefix
 
 
 def _chunks(tensor: Tensor) -> list[Any]:
