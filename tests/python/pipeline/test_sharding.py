@@ -199,7 +199,7 @@ def test_sharding_that_cannot_be_right_is_refused():
         with pytest.raises(plait.ArgumentError, match="holds a DistributedDataParallel"):
             Pipeline(nn.Sequential(wrapped), group=group)
 
-        early = Pipeline(stage, 1, summed_loss, group=group)
+        early = Pipeline(stage, 2, summed_loss, group=group)
         shard(stage, mesh["dp"])
         with pytest.raises(plait.ArgumentError, match="before you make its Pipeline"):
             early.step(*tokens(3))

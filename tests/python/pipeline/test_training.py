@@ -260,6 +260,19 @@ def test_stages_without_parameters_or_gradients_and_that_work_in_place():
         assert head[1].weight.grad is None
 
 
+def test_an_output_whose_rows_are_not_those_of_the_batch():
+    @on_ranks(3)
+    def _(world):
+        folded = nn.Sequential(linear(), nn.Flatten(0, 1))
+        unfolded = nn.Sequential(linear(), nn.Unflatten(0, (-1, 2)))
+        stages, reference = with_reference([folded, unfolded, linear()])
+        pipe = Pipeline(stages[world.rank], 3, mse_loss)
+        for rows in (6, 7, 9):
+            inputs, targets = batch(rows, 2)
+            assert_close(pipe.step(inputs, targets), expect(reference, inputs, targets))
+        assert_same_gradients(stages[world.rank], reference[world.rank])
+
+
 class Saved:
     """Counts the tensors that autograd keeps for backward passes."""
 

@@ -13,6 +13,7 @@ from plait.torch._pipeline.copies import Tie, copy_from_first, sum_gradients
 from plait.torch._pipeline.dtensors import is_dtensor, place_gradient
 from plait.torch._pipeline.groups import PipelineGroups
 from plait.torch._pipeline.step import multiply
+from plait.torch._pipeline.walks import parameters_in
 from plait.torch._placeholder import dense
 
 if TYPE_CHECKING:
@@ -46,10 +47,10 @@ class Gradients:
             if name in tied and len(holders[name]) * len(tied[name]) > 1
         ]
 
-    def begin_step(self) -> None:
+    def begin_step(self, layers: list[nn.Module]) -> None:
         if self._fsdp is not None:
             self._fsdp.release()  # A forward call of the program's own may have left them gathered.
-        self._earlier = [(p, p.grad) for p in dense(self._modules.parameters()) if p.requires_grad]
+        self._earlier = [(p, p.grad) for p in parameters_in(layers) if p.requires_grad]
         for parameter, _ in self._earlier:
             parameter.grad = None
 

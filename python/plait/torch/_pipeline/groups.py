@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from plait import _core
@@ -70,13 +70,16 @@ class PipelineGroups:
         self._owned.append(self.stages.subgroup(positions, name=name))
         return self._owned[-1]
 
-    @contextmanager
-    def using_timeout(self, timeout: float | None) -> Iterator[None]:
+    def using_timeout(self, timeout: float | None) -> AbstractContextManager[None]:
         """Sets `timeout` on all the groups for the block, unless it is None."""
+        return nullcontext() if timeout is None else self._using_timeout(timeout)
+
+    @contextmanager
+    def _using_timeout(self, timeout: float) -> Iterator[None]:
         usual = self.stages.timeout
         try:
             for group in self._owned:
-                group.timeout = usual if timeout is None else timeout
+                group.timeout = timeout
             yield
         finally:
             for group in self._owned:

@@ -34,6 +34,7 @@ from plait.torch._pipeline.stage import Stage
 from plait.torch._pipeline.state import State
 from plait.torch._pipeline.step import Step
 from plait.torch._pipeline.timelines import Recorder, Timeline
+from plait.torch._pipeline.walks import layers_of
 
 
 class Pipeline:
@@ -198,9 +199,10 @@ class Pipeline:
             torch.enable_grad(),
         ):
             self._recorder.begin_step()
-            self._gradients.begin_step()
+            layers = layers_of(self._modules)
+            self._gradients.begin_step(layers)
             try:
-                with tables.deferring_pushes(self._modules, step.held):
+                with tables.deferring_pushes(layers, step.held):
                     loss, factor = self._run(step, inputs, training=True)
                 self._gradients.commit(factor)
             finally:

@@ -1,6 +1,5 @@
 """The passes of one stage, each as the firing of a node."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from plait.pipeline import Firing
 from plait.torch._pipeline.backward import WeightGradients, backward, backward_to_inputs
 from plait.torch._pipeline.batches import map_tensors, tensors_in
 from plait.torch._pipeline.step import Step
-from plait.torch._placeholder import Placeholder
+from plait.torch._pipeline.walks import layers_of, parameters_in
 
 # The indices in a forward firing's result. The values that skip stages come last.
 SAVED, NOTHING, OUTPUT, FIRST_SKIP = range(4)
@@ -51,12 +50,11 @@ class Stage:
 
     def enter(self, step: Step) -> None:
         self._step = step
-        tensors = itertools.chain(self.module.parameters(), self.module.buffers())
-        first = next((each for each in tensors if not isinstance(each, Placeholder)), None)
+        first = next(iter(parameters_in(layers_of(self.module)) or self.module.buffers()), None)
         self._device = None if first is None else first.device
-        layer = self.module
-        while type(layer) is nn.Sequential and len(layer) > 0:
-            layer = next(layer.children())
+        layer: Any = self.module
+        while type(layer) is nn.Sequential and layer._modules:
+            layer = next(iter(layer._modules.values()))
         # Autocast would cache the casts of inputs that are leaves until the step's end.
         self._may_change_input = type(layer) not in _NEVER_MODIFY_INPUT or step.under_autocast
 
@@ -66,7 +64,7 @@ class Stage:
     def forward(self, firing: Firing, *values: Any) -> tuple[Any, ...]:
         """Takes the previous stage's output, then the values that skipped to here.
 
-        For a step's first micro-batch, that output comes paired with every micro-batch's row count.
+        For a step's first micro-batch, that output comes as _pack_first() has packed it.
         """
         step, is_first = self._step, firing.microbatch == 0
         leaves: list[list[Tensor]] = []
@@ -77,7 +75,7 @@ class Stage:
         else:
             inputs = list(values)
             if is_first:
-                inputs[0], step.rows = values[0]
+                inputs[0], step.rows = unpack_first(values[0], firing.microbatches)
             inputs = [self._detach(each, leaves) for each in inputs]
 
         if self.recompute and torch.is_grad_enabled():
@@ -86,9 +84,11 @@ class Stage:
             output = self._run(inputs)
         if self._is_last:
             return self._finish_last_stage(firing, output, leaves), None
-        output, *skipping = self._split_off_skips(output)
-        ends = [[x for x in tensors_in(each) if x.requires_grad] for each in (output, *skipping)]
-        return Saved(leaves, ends), None, (output, step.rows) if is_first else output, *skipping
+        results = self._split_off_skips(output) if self._skips_out else [output]
+        saved = Saved(leaves, [*map(_needing_gradients, results)])
+        if is_first:
+            results[0] = _pack_first(results[0], step.rows)
+        return saved, None, *results
 
     def backward(self, firing: Firing, saved: Saved, *gradients: Any) -> list[Any]:
         """Takes and returns each edge's gradients: a list, or the only one by itself.
@@ -124,9 +124,9 @@ class Stage:
             remaining = backward_to_inputs(tuple(tensors), tuple(seeds), inputs)
         elif tensors:
             backward(tuple(tensors), tuple(seeds))
-        self._step.separate_new_gradients()
-        found = [[_dense(leaf.grad) for leaf in leaves] for leaves in saved.inputs]
-        return [*(each[0] if len(each) == 1 else each for each in found), remaining]
+        if self._step.without_gradient != []:
+            self._step.separate_new_gradients()
+        return [*map(_gradients_of, saved.inputs), remaining]
 
     def weights(self, firing: Firing, remaining: WeightGradients | None, _nothing: None) -> None:
         if remaining is None:
@@ -140,7 +140,7 @@ class Stage:
     def _detach(self, value: Any, leaves: list[list[Tensor]]) -> Any:
         """Starts a new autograd graph at the value's tensors, and appends their list."""
         if self.inputs_are_copies:
-            leaves.append([tensor for tensor in tensors_in(value) if tensor.requires_grad])
+            leaves.append(_needing_gradients(value))
             return value
         found: list[Tensor] = []
         leaves.append(found)
@@ -183,17 +183,15 @@ class Stage:
         on_device = torch.empty(0, device=self._device)
         return checkpoint(lambda _: self._run(values), on_device, use_reentrant=False)
 
-    def _split_off_skips(self, output: Any) -> tuple[Any, ...]:
+    def _split_off_skips(self, output: Any) -> list[Any]:
         """The next stage's value, then those that skip it."""
         count = self._skips_out
-        if count == 0:
-            return (output,)
         if not isinstance(output, tuple) or len(output) < count:
             raise ArgumentError(
                 f"plait: stage {self.index} starts {count} of the skips, so it must return a tuple "
                 "that ends with a value for each"
             )
-        return output[:-count], *output[-count:]
+        return [output[:-count], *output[-count:]]
 
     def _finish_last_stage(self, firing: Firing, output: Any, leaves: list[list[Tensor]]) -> Any:
         step = self._step
@@ -201,6 +199,29 @@ class Stage:
             return step.outputs.append(output)
         loss, seed = step.take_loss(firing, output, self._to_device)
         return Saved(leaves, [[loss]], seed)
+
+
+def _pack_first(output: Any, rows: list[int]) -> Any:
+    """Pairs the output with each micro-batch's rows, unless its own shape tells them.
+
+    A bare tensor reaches another rank sooner, and that rank is waiting for it.
+    """
+    has_rows = type(output) is Tensor and not output.is_nested and output.dim() > 0
+    return output if has_rows and rows.count(output.shape[0]) == len(rows) else (output, rows)
+
+
+def unpack_first(packed: Any, microbatches: int) -> tuple[Any, list[int]]:
+    return packed if type(packed) is tuple else (packed, [packed.shape[0]] * microbatches)
+
+
+def _needing_gradients(value: Any) -> list[Tensor]:
+    if type(value) is Tensor:
+        return [value] if value.requires_grad else []
+    return [tensor for tensor in tensors_in(value) if tensor.requires_grad]
+
+
+def _gradients_of(leaves: list[Tensor]) -> Any:
+    return _dense(leaves[0].grad) if len(leaves) == 1 else [_dense(leaf.grad) for leaf in leaves]
 
 
 def _dense(gradient: Tensor | None) -> Tensor | None:

@@ -1,7 +1,7 @@
 """A pipeline's embedding tables: their gradients wait for the step's scale, and can be clipped."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import nn
 
@@ -9,13 +9,19 @@ from plait._errors import ArgumentError
 from plait.ps import Table, _job
 from plait.ps._waiting import Gradients
 from plait.torch._pipeline.groups import PipelineGroups
-from plait.torch._table_layer import layers_in, tables_in
+from plait.torch._table_layer import TableLayer, layers_in, tables_in
+
+
+def deferring_pushes(
+    layers: list[nn.Module], held: list[Gradients]
+) -> AbstractContextManager[None]:
+    """Appends to `held` what the embeddings' backward passes would send."""
+    tables = [t for each in layers if isinstance(each, TableLayer) for t in each._trainable_tables]
+    return _deferring(tables, held) if tables else nullcontext()
 
 
 @contextmanager
-def deferring_pushes(modules: nn.Module, held: list[Gradients]) -> Iterator[None]:
-    """Appends to `held` what the embeddings' backward passes would send."""
-    tables = tables_in(modules)
+def _deferring(tables: list[Table], held: list[Gradients]) -> Iterator[None]:
     for table in tables:
         table._deferred = held
     try:

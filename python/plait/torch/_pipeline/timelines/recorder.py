@@ -12,7 +12,7 @@ from plait.pipeline import Firing
 from plait.torch._pipeline.batches import tensors_in
 from plait.torch._pipeline.graphs import Layout
 from plait.torch._pipeline.groups import PipelineGroups, require_agreement
-from plait.torch._pipeline.stage import SAVED, Saved, Stage
+from plait.torch._pipeline.stage import SAVED, Saved, Stage, unpack_first
 from plait.torch._pipeline.timelines.activations import activation_bytes
 from plait.torch._pipeline.timelines.measured import PassRecord, StageRecord, measure
 from plait.torch._pipeline.timelines.timeline import Timeline
@@ -103,7 +103,7 @@ class RecordedStage:
         if not values:
             value = self._stage._step.inputs[firing.microbatch]
         else:
-            value = values[0] if firing.microbatch else values[0][0]  # Without the row counts.
+            value = values[0] if firing.microbatch else unpack_first(values[0], 1)[0]
         size = value.numel() if type(value) is Tensor else _elements(value)
         if size > self._largest_input:
             self._largest_input = size
