@@ -49,7 +49,7 @@ WORKLOADS = {
         rows=64,
         layers=4,
         width=512,
-        steps_per_round=12,
+        steps_per_round=24,
         ours={"1f1b": ONE, "zero-bubble": ONE, "zero-bubble-v": V},
         theirs={
             "1F1B": ONE,
