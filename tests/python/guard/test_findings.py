@@ -76,14 +76,20 @@ def test_ranks_that_differ_all_raise_and_none_steps(kind, where):
         weight.step()
 
     outcomes = run(3, body, where=where)
-    lines = report_of(outcomes).splitlines()
+    # Gloo never fails a message that is under way when its connection closes. Rarely that leaves a
+    # rank waiting, which the guard then ends.
+    ended = [each for each in outcomes if "stuck in a backend that did not abort" in each.output]
+    assert len(ended) <= 1, outcomes
+    raised = [each for each in outcomes if each not in ended]
+    lines = report_of(raised).splitlines()
     assert lines[0] == f"plait: ranks disagree on collective #2 of {WORLD}"
     assert re.fullmatch(rf"  ranks? [01].*: {re.escape(usual_text)} at {__file__}:\d+", lines[1])
     assert re.fullmatch(rf"  rank 2: {re.escape(odd_text)} at {__file__}:\d+", lines[2])
     assert lines[-1] == f"  the call before was barrier() at {site(body, 'before')}"
     assert not any("stepped" in outcome.output for outcome in outcomes)
-    assert not any("timeout" in outcome.error for outcome in outcomes)
-    assert sum("ranks disagree" in outcome.output for outcome in outcomes) == 1
+    assert not any("timeout" in outcome.error for outcome in raised)
+    printers = [rank for rank, each in enumerate(outcomes) if "ranks disagree" in each.output]
+    assert printers == [rank for rank, each in enumerate(outcomes) if rank == 0 or each in ended]
 
 
 def test_splits_that_differ_are_listed(where):
