@@ -42,7 +42,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "wide": Workload(16, 64, 4, 512, 6, {"1f1b": ONE}, {"1F1B": ONE}),
+    "wide": Workload(16, 64, 4, 512, 16, {"1f1b": ONE}, {"1F1B": ONE}),
     "narrow": Workload(16, 4, 1, 16, 40, {"1f1b": ONE}, {"1F1B": ONE}),
     "short": Workload(
         microbatches=4,

@@ -45,7 +45,7 @@ def peak(order, freeing):
     [
         ("1f1b", 1, lambda ranks, _: ranks),
         ("gpipe", 1, lambda _, microbatches: microbatches),
-        ("zero-bubble", 1 / 3, lambda ranks, _: ranks),
+        ("zero-bubble", 1 / 3, lambda ranks, _: ranks + 1),
         ("zero-bubble-v", 1 / 6, lambda ranks, _: 2 * ranks),
     ],
 )
@@ -72,7 +72,7 @@ def test_the_last_stage_sends_its_gradient_before_it_has_its_weights_gradients()
         Pipeline(stage, 4, mse_loss, "zero-bubble").step(*batch(4))
         return "".join(seen)
 
-    assert events == ["FFBWFBWFBWBW", "FBFBWFBWFBWW"]
+    assert events == ["FFFBWFBWBWBW", "FBFBFBWFBWWW"]
 
 
 class Reversed(Schedule):

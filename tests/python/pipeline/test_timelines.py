@@ -80,7 +80,7 @@ def test_a_plan_has_the_known_bubbles_and_memory():
     for name, duration, held in [
         ("gpipe", 33, [8, 8, 8, 8]),
         ("1f1b", 33, [4, 3, 2, 1]),
-        ("zero-bubble", 27, [4, 4, 4, 4]),
+        ("zero-bubble", 27, [5, 5, 5, 5]),
     ]:
         plan = Timeline.plan(name, 4, 8)
         assert (plan.planned.duration, plan.held, plan.measured) == (duration, held, None)

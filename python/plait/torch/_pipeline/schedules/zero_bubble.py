@@ -1,16 +1,21 @@
-"""ZB-H1, of Qi and others, "Zero Bubble Pipeline Parallelism" (2024)."""
+"""After ZB-H1, of Qi and others, "Zero Bubble Pipeline Parallelism" (2024)."""
 
-from plait.torch._pipeline.schedules.one_f_one_b import OneFOneB
+from plait.torch._pipeline.schedules.schedule import Schedule
 
 
-class ZeroBubble(OneFOneB):
+class ZeroBubble(Schedule):
     """1F1B whose weights passes wait, to fill the time in which a rank would be idle.
 
-    Every stage may hold as many micro-batches as the first does under 1F1B.
+    Stages hold one micro-batch more than in ZB-H1. With no idle time left, a slow pass on any rank
+    would otherwise hold up all the others.
     """
 
     name = "zero-bubble"
+    stages_per_rank = 1
     splits_backward = True
 
+    def max_in_flight(self, stage: int, ranks: int, stages: int) -> int:
+        return stages - stage + (stage < stages - 1)
+
     def max_held(self, stage: int, ranks: int, stages: int) -> int:
-        return stages
+        return stages + (stages > 1)
