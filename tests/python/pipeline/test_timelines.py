@@ -85,7 +85,7 @@ def test_a_plan_has_the_known_bubbles_and_memory():
         plan = Timeline.plan(name, 4, 8)
         assert (plan.planned.duration, plan.held, plan.measured) == (duration, held, None)
         assert plan.planned.idle == pytest.approx([1 - 24 / duration] * 4)
-    assert Timeline.plan("zero-bubble", 4, 8, recompute=True).held == [4, 3, 2, 1]
+    assert Timeline.plan("zero-bubble", 4, 8, recompute=True).held == [5, 4, 3, 1]
     assert Timeline.plan("1f1b", 4, 8, skips=[(0, 3)]).planned.duration == 33
     for arguments, options, cause in [
         (("2f2b", 2, 2), {}, "schedule is '2f2b'"),
