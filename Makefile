@@ -17,9 +17,10 @@ install := $(python) -m pip install --quiet --no-build-isolation --no-deps -Cbui
 demo: install
 	$(python) -m plait demo $(ARGS)
 
+# Many Python tests wait for a timeout, so there is one more worker than cores.
 test: install-with-tests .venv/has-test
 	ctest --test-dir build/python --parallel $(JOBS) --output-on-failure
-	$(python) -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(python) -m pytest --numprocesses $$(($(JOBS) + 1)) --dist loadfile $(ARGS)
 
 bench: install
 	$(python) bench/run.py $(ARGS)
