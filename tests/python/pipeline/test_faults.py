@@ -141,11 +141,13 @@ def test_bad_and_unequal_settings_are_refused():
             split_sequential(nn.Sequential(linear()), 2, None)
 
 
-def test_a_dead_rank_ends_the_step_in_all_replicas_and_each_names_it():
+@pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble", "zero-bubble-v"])
+def test_a_dead_rank_ends_the_step_in_all_replicas_and_each_names_it(schedule):
     @on_ranks(4)
     def _(world):
         stage = Function(lambda s, x: die() if world.rank == 3 else s.own(x), own=linear())
-        pipe = Pipeline(stage, 4, mse_loss, replicas=2)
+        stages = [linear(), stage] if schedule == "zero-bubble-v" else stage
+        pipe = Pipeline(stages, 4, mse_loss, schedule, replicas=2)
         for _ in range(2):
             with pytest.raises(plait.PeerError, match=r"^plait: [^\n]*rank 3 \(") as raised:
                 pipe.step(*batch(8))
@@ -220,13 +222,14 @@ def test_a_step_ends_when_the_rank_that_it_waits_for_goes_on_to_shrink():
         assert world.shrink().members == [0, 1]
 
 
-def test_a_deadline_ends_the_step():
+@pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
+def test_a_deadline_ends_the_step(schedule):
     timed_out = Latch()
 
     @on_ranks(2)
     def _(world):
         stage = Function(lambda _, x: timed_out.wait() or x) if world.rank == 1 else linear()
-        pipe = Pipeline(stage, 2, mse_loss, timeout=0.2 if world.rank == 0 else None)
+        pipe = Pipeline(stage, 2, mse_loss, schedule, timeout=0.2 if world.rank == 0 else None)
         with pytest.raises(
             plait.TimeoutError, match=r"did not end in 0\.2 s: rank 0 waits for rank 1"
         ):
