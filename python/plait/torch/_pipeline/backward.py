@@ -7,7 +7,7 @@ runs the upstream nodes without those edges, and keeps the gradient that arrives
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -114,7 +114,7 @@ def backward_to_inputs(
     A weight whose gradient cannot be put off gets it now. If all do, the result is None.
     """
     roots = [output.grad_fn or get_gradient_edge(output).node for output in outputs]
-    children = _graph_below(roots) if inputs else {}
+    children = graph_below(roots) if inputs else {}
     own = {id(each) for each in inputs}
     targets = {node for node in _leaves(children) if id(getattr(node, "variable", None)) in own}
     forks = []
@@ -129,7 +129,7 @@ def backward_to_inputs(
     return WeightGradients(forks)
 
 
-def _graph_below(roots: Iterable[Node]) -> Children:
+def graph_below(roots: Iterable[Node]) -> Children:
     """Each node comes after its children."""
     graph: Children = {}
     pending: list[tuple[Node, list[Node] | None]] = [(root, None) for root in roots]
@@ -167,7 +167,7 @@ def _find_forks(children: Children, roots: list[Node], targets: set[Node]) -> li
         ]
         if not (early := [node for node in (*roots, *single_use) if node not in upstream]):
             return [_Fork(node, _edges_that_leave(node, upstream), []) for node in forks]
-        targets.update(_leaves(_graph_below(early)))
+        targets.update(_leaves(graph_below(early)))
 
 
 def _edges_that_leave(node: Node, upstream: set[Node]) -> list[int]:
@@ -185,13 +185,16 @@ def _can_run_twice(node: Node) -> bool:
     """
     if isinstance(node, BackwardCFunction) or type(node).__name__ in ("CppFunction", "CopySlices"):
         return False
-    for name in _saved_tensors_of(type(node)):
+    return not any(each.unpack_hook for each in saved_tensors(node))
+
+
+def saved_tensors(node: Node) -> Iterator[Any]:
+    """The node's SavedTensor objects. Reading them unpacks nothing."""
+    for name in _saved_attributes(type(node)):
         saved = getattr(node, name)
-        if any(each.unpack_hook for each in (saved if isinstance(saved, tuple) else (saved,))):
-            return False
-    return True
+        yield from saved if isinstance(saved, tuple) else (saved,)
 
 
 @functools.cache
-def _saved_tensors_of(kind: type) -> list[str]:
+def _saved_attributes(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]

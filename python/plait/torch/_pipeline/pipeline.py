@@ -28,7 +28,7 @@ from plait.torch._pipeline.outcome import (
     with_global_rank,
 )
 from plait.torch._pipeline.schedules import Schedule
-from plait.torch._pipeline.settings import Settings, agree, positive, read_settings
+from plait.torch._pipeline.settings import Settings, agree, is_duration, positive, read_settings
 from plait.torch._pipeline.sharding.peers import join_peers
 from plait.torch._pipeline.stage import Stage
 from plait.torch._pipeline.state import State
@@ -89,15 +89,14 @@ class Pipeline:
     ) -> None:
         self._resources = ExitStack()
         self._close = weakref.finalize(self, self._resources.close)
-        is_duration = isinstance(timeout, (int, float)) and timeout >= 0
-        ranks, release = join(group, "pipeline", timeout if is_duration else None)
+        ranks, release = join(group, "pipeline", timeout if is_duration(timeout) else None)
         self._resources.callback(release)
         settings: Settings | ArgumentError
         try:
             self.microbatches = microbatches
             if loss_fn is not None and not callable(loss_fn):
                 raise ArgumentError(f"plait: loss_fn must be callable, not {loss_fn!r}")
-            if timeout is not None and not is_duration:
+            if timeout is not None and not is_duration(timeout):
                 raise ArgumentError(f"plait: timeout must be 0 or more seconds, not {timeout!r}")
             settings = read_settings(ranks.size, stage, loss_fn, schedule, replicas, tied, skips)
         except ArgumentError as refusal:

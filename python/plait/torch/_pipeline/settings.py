@@ -45,6 +45,17 @@ def positive(name: str, value: Any) -> int:
     return number
 
 
+def is_duration(timeout: Any) -> bool:
+    return isinstance(timeout, (int, float)) and timeout >= 0
+
+
+def ranks_per_replica(size: int, replicas: Any) -> int:
+    ranks, left_over = divmod(size, positive("replicas", replicas))
+    if left_over:
+        raise ArgumentError(f"plait: {size} ranks cannot be divided among {replicas} replicas")
+    return ranks
+
+
 def read_settings(
     size: int, stage: Any, loss_fn: Any, schedule: Any, replicas: Any, tied: Any, skips: Any
 ) -> Settings:
@@ -54,9 +65,7 @@ def read_settings(
     if any(nn.parameter.is_lazy(each) for module in modules for each in module.parameters()):
         raise ArgumentError("plait: a stage has lazy parameters; call it once to give them shapes")
     schedule = find_schedule(schedule)
-    ranks, left_over = divmod(size, positive("replicas", replicas))
-    if left_over:
-        raise ArgumentError(f"plait: {size} ranks cannot be divided among {replicas} replicas")
+    ranks = ranks_per_replica(size, replicas)
     layout = read_layout(ranks, ranks * len(modules), schedule, skips)
     losses = [loss_fn] if isinstance(loss_fn, nn.Module) else []
     peers = find_peers(nn.ModuleList(modules + losses))

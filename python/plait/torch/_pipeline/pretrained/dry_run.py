@@ -6,7 +6,7 @@ if each layer needs only the result of the one before it.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence
+from collections.abc import MutableMapping, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from plait._errors import ArgumentError
+from plait.torch._pipeline.backward import graph_below
+from plait.torch._pipeline.batches import tensors_in
 from plait.torch._pipeline.pretrained.loss import next_token_loss
 from plait.torch._pipeline.pretrained.structure import (
     StandIn,
@@ -36,23 +38,10 @@ class _Record:
 
     def sources(self, value: Any) -> set[str]:
         """The modules whose results the value was computed from."""
-        tensors = [each for each in _tensors(value) if each.requires_grad]
-        pending: list[Any] = [torch.autograd.graph.get_gradient_edge(each).node for each in tensors]
-        seen = set()
-        while pending:
-            if (node := pending.pop()) is not None and node not in seen:
-                seen.add(node)
-                pending += [following for following, _ in node.next_functions]
-        leaves: list[Any] = [getattr(node, "variable", None) for node in seen]
+        tensors = [each for each in tensors_in(value) if each.requires_grad]
+        nodes = graph_below(torch.autograd.graph.get_gradient_edge(each).node for each in tensors)
+        leaves: list[Any] = [getattr(node, "variable", None) for node in nodes]
         return {self.makers[leaf] for leaf in leaves if leaf in self.makers}
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (Mapping, tuple, list)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
 
 
 class _Spy(StandIn):

@@ -25,7 +25,7 @@ from plait.torch._pipeline.pretrained.model_stage import prepare_batch
 from plait.torch._pipeline.pretrained.opening import Opened, open_stages
 from plait.torch._pipeline.pretrained.together import SharedError, together
 from plait.torch._pipeline.schedules import find_schedule
-from plait.torch._pipeline.settings import positive
+from plait.torch._pipeline.settings import is_duration, positive, ranks_per_replica
 from plait.torch._pipeline.step import Step
 
 
@@ -64,8 +64,7 @@ class PretrainedPipeline(Pipeline):
             )
 
         with ExitStack() as joined:
-            is_duration = isinstance(timeout, (int, float)) and timeout >= 0
-            ranks, release = join(group, "pipeline", timeout if is_duration else None)
+            ranks, release = join(group, "pipeline", timeout if is_duration(timeout) else None)
             joined.callback(release)
             try:
                 _require_one_model(ranks, together([ranks], "from_pretrained()", load))
@@ -88,8 +87,9 @@ class PretrainedPipeline(Pipeline):
             self.config, self.cuts = model.config, self._opened.cuts
             layout = self._layout
             self._generation = Generation(model, self.stages, layout.stages)
-            rank_of = partial(find_schedule(schedule).rank_of, ranks=layout.ranks)
-            runner = Runner(self._generation.graph(rank_of, layout.ranks), self._groups.stages)
+            runner = Runner(
+                self._generation.graph(layout.rank_of, layout.ranks), self._groups.stages
+            )
             self._generator = self._resources.enter_context(runner)
             joined.enter_context(self._resources.pop_all())  # So that these close first.
             self._resources.enter_context(joined.pop_all())
@@ -247,11 +247,7 @@ def _place(
 ) -> tuple[list[int], int]:
     """This rank's stages, and how many there are in all."""
     found = find_schedule(schedule)
-    size, left_over = divmod(ranks.size, positive("replicas", replicas))
-    if left_over:
-        raise ArgumentError(
-            f"plait: {ranks.size} ranks cannot be divided among {replicas} replicas"
-        )
+    size = ranks_per_replica(ranks.size, replicas)
     if per_rank is None:
         per_rank = found.stages_per_rank or (2 if found.name == "interleaved" else 1)
     if found.stages_per_rank not in (None, positive("stages_per_rank", per_rank)):

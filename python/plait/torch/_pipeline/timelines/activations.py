@@ -10,20 +10,17 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
 
-from plait.torch._pipeline.backward import _graph_below, _saved_tensors_of
+from plait.torch._pipeline.backward import graph_below, saved_tensors
 from plait.torch._pipeline.batches import tensors_in
 
 
 def activation_bytes(inputs: list[Tensor], outputs: list[Tensor], others: Iterable[Tensor]) -> int:
     """Of the storages that the tensors and their graph keep, except parameters and `others`."""
     kept = [*inputs, *outputs]
-    for node in _graph_below(each.grad_fn for each in outputs if each.grad_fn is not None):
-        for name in _saved_tensors_of(type(node)):
-            with suppress(RuntimeError):  # An output may come from a graph that has been freed.
-                saved = getattr(node, name)
-                listed = saved if isinstance(saved, tuple) else (saved,)
-                # With hooks, `data` is whatever they packed the tensor into.
-                kept += tensors_in([each.data for each in listed if each is not None])
+    for node in graph_below(each.grad_fn for each in outputs if each.grad_fn is not None):
+        with suppress(RuntimeError):  # An output may come from a graph that has been freed.
+            # With hooks, `data` is whatever they packed the tensor into.
+            kept += tensors_in([each.data for each in saved_tensors(node) if each is not None])
     # A parameter need not be the stage's own: it may be the loss's, or one that FSDP has gathered.
     weights = [x for x in kept if isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter)]
     left_out = _storages([*weights, *others])
