@@ -113,6 +113,10 @@ SECTIONS = {
         links.every_call,
         ("links", "layouts"),
     ),
+    "tls": Section("PLAIT_TLS=1 on 1 Gbit/s", "ratio", links.encryption),
+    "tcp-tls": Section(
+        "PLAIT_TLS=1 on loopback, against Gloo in the clear", "speed-up", network.encrypted
+    ),
     "compress": Section("all_reduce on 1 Gbit/s, against Gloo", "speed-up", links.compression),
     "compress-demo": Section(
         "The demo's validation loss, against the uncompressed one",

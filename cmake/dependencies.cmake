@@ -3,7 +3,7 @@
 include(FetchContent)
 find_package(Threads REQUIRED)
 
-find_package(OpenSSL 1.1.1 QUIET COMPONENTS Crypto)
+find_package(OpenSSL 1.1.1 QUIET COMPONENTS Crypto SSL)
 if(NOT OpenSSL_FOUND)
   message(FATAL_ERROR "Plait needs OpenSSL's headers: install libssl-dev or openssl-devel.")
 endif()

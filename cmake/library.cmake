@@ -8,7 +8,7 @@ foreach(target IN LISTS layer_targets)
   target_sources(plait PRIVATE $<TARGET_OBJECTS:${target}>)
 endforeach()
 set_target_properties(plait PROPERTIES LINKER_LANGUAGE CXX)
-target_link_libraries(plait PRIVATE Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS} rt)
+target_link_libraries(plait PRIVATE Threads::Threads OpenSSL::SSL ${CMAKE_DL_LIBS} rt)
 target_link_options(plait PRIVATE -Wl,-Bsymbolic-functions)
 target_compile_features(plait PUBLIC cxx_std_20)
 target_include_directories(plait PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from harness import BenchError, SkipSectionError, pytorch, wire
 from harness.build import REPOSITORY
@@ -107,6 +109,10 @@ def shaped_link(session: Session) -> Iterator[Row]:
         yield Row(f"against {peer}", 4, _LARGE, ratios, at_least=target, round_seconds=times)
 
 
+def _payload_rate(link: Link) -> float:
+    return link.bits_per_second / 8 * wire.PAYLOAD_BYTES / wire.MTU
+
+
 def _crossing_share(op: str, dtype: str, hosts: int, per_host: int) -> float:
     """The bytes through the busiest direction of any host's link, over those of the array."""
     foreign = (hosts - 1) / hosts
@@ -133,17 +139,35 @@ def every_call(session: Session, *, links: Sequence[str], layouts: Sequence[str]
     ]
     for name in links:
         link, target = LINKS[name]
-        goodput = link.bits_per_second / 8 * wire.PAYLOAD_BYTES / wire.MTU
         for layout in layouts:
             hosts, per_host = LAYOUTS[layout]
             found = _time_calls(layout, link, cases, size, min(session.rounds, 3))
             for (op, dtype, _), times in zip(cases, found, strict=True):
-                bound = size * _crossing_share(op, dtype, hosts, per_host) / goodput
+                bound = size * _crossing_share(op, dtype, hosts, per_host) / _payload_rate(link)
                 times["link"] = [bound] * len(times["plait"])
                 for peer, wanted in (("link", target), ("gloo", 1)):
                     label = f"{name} {layout} {op} {dtype}, against {peer}"
                     ratios = speed_ups(times, "plait", [peer])
                     yield Row(label, hosts * per_host, size, ratios, wanted, round_seconds=times)
+
+
+def encryption(session: Session) -> Iterator[Row]:
+    """The share is of the link's payload without TLS, whose records take another 0.14%."""
+    size = (session.sizes or [_LARGE])[0]
+    cases = [(op, "float32", ["plait"]) for op in ("all_reduce", "broadcast", "send_recv")]
+    for layout in ("2x1", "2x2"):
+        found = {}
+        for name, tls in (("clear", "0"), ("tls", "1")):
+            with mock.patch.dict(os.environ, PLAIT_TLS=tls, PLAIT_SECRET=secrets.token_hex()):
+                found[name] = _time_calls(layout, GIGABIT, cases, size, session.rounds)
+        hosts, per_host = LAYOUTS[layout]
+        for index, (op, _, _) in enumerate(cases):
+            times = {name: each[index]["plait"] for name, each in found.items()}
+            times["link"] = [size / _payload_rate(GIGABIT)] * session.rounds
+            for peer, target in (("link", 0.9), ("clear", None)):
+                ratios = speed_ups(times, "tls", [peer])
+                label = f"{layout} {op}, against {peer}"
+                yield Row(label, hosts * per_host, size, ratios, target, round_seconds=times)
 
 
 def compression(session: Session) -> Iterator[Row]:

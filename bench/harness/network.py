@@ -1,6 +1,7 @@
 """The sections on TCP over loopback, and on the start of a large job."""
 
 import os
+import secrets
 import sys
 import time
 from collections.abc import Iterator
@@ -41,6 +42,14 @@ def against_gloo(session: Session) -> Iterator[Row]:
     for cell, times in cells.items():
         target = 1.5 if cell == ("all_reduce", 2, _LARGE) else None
         yield Row(*cell, speed_ups(times, "plait", ["gloo"]), at_least=target, round_seconds=times)
+
+
+def encrypted(session: Session) -> Iterator[Row]:
+    """Loopback has no limit of its own, so this shows what encrypting costs the cores."""
+    with mock.patch.dict(os.environ, OVER_TCP, PLAIT_TLS="1", PLAIT_SECRET=secrets.token_hex()):
+        cells = pytorch.measure_cells(session, ["float32"], [8, MIB, _LARGE])
+    for cell, times in cells.items():
+        yield Row(*cell, speed_ups(times, "plait", ["gloo"]), round_seconds=times)
 
 
 def large_start(session: Session) -> Iterator[Row]:

@@ -23,6 +23,7 @@ Process Process::read(Reader& reader) {
   process.machine = reader.get<uint64_t>();
   process.core_mask = reader.get_list<uint8_t>();
   process.cpu_quota = reader.get<double>();
+  process.uses_tls = reader.get<uint8_t>() != 0;
   return process;
 }
 
@@ -30,7 +31,7 @@ void Process::write(Writer& writer) const {
   writer.put(protocol_version).put(rank).put(pid).put_text(host_name);
   writer.put(world_size).put_text(address).put(host_id).put(relayed);
   writer.put_text(network_address).put_text(fabric_address);
-  writer.put(machine).put_list(core_mask).put(cpu_quota);
+  writer.put(machine).put_list(core_mask).put(cpu_quota).put(uses_tls);
 }
 
 const std::string& Process::address_for(const Process& other) const {

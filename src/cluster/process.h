@@ -32,6 +32,7 @@ struct Process {
   uint64_t machine = 0;
   std::vector<uint8_t> core_mask = {};  // One bit for each core on which it may run.
   double cpu_quota = 0;                 // Its CPU time limit, in cores; 0 is no limit.
+  bool uses_tls = false;                // PLAIT_TLS
 
   // If the process has another protocol version, reads only the first four fields. Throws Error if
   // the record is malformed.

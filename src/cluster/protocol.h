@@ -14,7 +14,7 @@ namespace plait {
 
 // Raise it with any change to a message, to the layout of a Workspace (a group's shared memory) or
 // to an algorithm. All ranks of a job must have the same version.
-inline constexpr uint32_t kProtocolVersion = 7;
+inline constexpr uint32_t kProtocolVersion = 8;
 
 inline constexpr size_t kMaxNameBytes = 1024;
 

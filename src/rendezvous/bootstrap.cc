@@ -103,7 +103,7 @@ Bootstrap::Bootstrap(const ContextOptions& options, const NetworkSettings& setti
                      std::optional<Launch::Spread> spread, std::vector<Ip> preferred)
     : settings_(settings),
       preferred_(std::move(preferred)),
-      waiter_(loop, poller, timeout, settings.host_timeout) {
+      waiter_(loop, poller, timeout, settings) {
   const std::optional<Launch> given = given_launch(options);
   if (given && spread) {
     launch = {given->rank, given->size, *spread};
@@ -315,7 +315,7 @@ bool Bootstrap::join_from_other_host(const BootstrapInfo& info, std::string& rea
   const bool may_be_stale = rendezvous_->may_be_stale();
   const auto replaced = [&] { return may_be_stale && fetch_info() != info.text(); };
   DialResult result = waiter_.dial(*info.endpoint, key, replaced);
-  while (!result.socket) {
+  while (!result.socket.fd) {
     reason = result.detail;
     const bool opens_later = info.listens_later && result.cause != DisconnectCause::unreachable;
     if (may_be_stale || !opens_later) return false;
@@ -323,9 +323,9 @@ bool Bootstrap::join_from_other_host(const BootstrapInfo& info, std::string& rea
     result = waiter_.dial(*info.endpoint, key);
   }
   // The address that has reached rank 0 is the most likely to reach the other ranks too.
-  open_tcp({Ip::local_end(result.socket).value_or(Ip())}, /*deferred=*/false);
+  open_tcp({Ip::local_end(result.socket.fd).value_or(Ip())}, /*deferred=*/false);
   Endpoint leader = *info.endpoint;
-  if (const std::optional<Ip> reached = Ip::remote_end(result.socket)) {
+  if (const std::optional<Ip> reached = Ip::remote_end(result.socket.fd)) {
     leader.ips = {*reached};
     leader_ip = reached->text();
   }

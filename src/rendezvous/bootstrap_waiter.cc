@@ -23,7 +23,7 @@ constexpr int kTickMilliseconds = kTick / std::chrono::milliseconds(1);
 
 // Receives the outcome of one dial from the loop's thread.
 struct DialOutcome final : Connector::Owner {
-  void on_connected(uint64_t /*id*/, Fd socket) override {
+  void on_connected(uint64_t /*id*/, AuthenticatedSocket socket) override {
     result.socket = std::move(socket);
     done = true;
   }
@@ -73,8 +73,13 @@ class UnattendedWait final : private PendingOperation::Owner, private Loop::Poll
 
 }  // namespace
 
-BootstrapWaiter::BootstrapWaiter(Loop& loop, Poller& poller, Seconds timeout, Seconds host_timeout)
-    : loop_(loop), poller_(poller), host_timeout_(host_timeout), wait_(loop, timeout) {}
+BootstrapWaiter::BootstrapWaiter(Loop& loop, Poller& poller, Seconds timeout,
+                                 const NetworkSettings& settings)
+    : loop_(loop),
+      poller_(poller),
+      host_timeout_(settings.host_timeout),
+      wants_tls_(settings.tls),
+      wait_(loop, timeout) {}
 
 WaitReport BootstrapWaiter::report() const {
   if (awaited_ == Awaited::running_job) {
@@ -197,7 +202,7 @@ int BootstrapWaiter::await_connection(const Fd& socket, const std::string& detai
 
 DialResult BootstrapWaiter::dial(const Endpoint& endpoint, const JobKey& key,
                                  const std::function<bool()>& give_up) {
-  const RemoteOptions options{key, host_timeout_};
+  const RemoteOptions options = remote_options(key);
   DialOutcome outcome;
   std::optional<Connector> connector;
   const ScopeExit destroy_under_lock([&] {

@@ -11,14 +11,16 @@
 #include "base/loop.h"
 #include "base/poller.h"
 #include "rendezvous/launch.h"
+#include "rendezvous/network_settings.h"
 #include "transport/remote_transport.h"
 #include "transport/tcp/endpoint.h"
+#include "transport/tcp/tls.h"
 
 namespace plait {
 
 // The outcome of BootstrapWaiter::dial().
 struct DialResult {
-  Fd socket = {};  // Authenticated. If it is empty, the other fields say why.
+  AuthenticatedSocket socket = {};  // If it is empty, the other fields say why.
   DisconnectCause cause = DisconnectCause::never_connected;
   std::string detail = {};
 };
@@ -32,11 +34,11 @@ class BootstrapWaiter {
  public:
   enum class Awaited : uint8_t { launcher, leader, all, running_job };
 
-  BootstrapWaiter(Loop& loop, Poller& poller, Seconds timeout, Seconds host_timeout);
+  BootstrapWaiter(Loop& loop, Poller& poller, Seconds timeout, const NetworkSettings& settings);
 
   Loop& loop() const { return loop_; }
   Poller& poller() const { return poller_; }
-  Seconds host_timeout() const { return host_timeout_; }
+  RemoteOptions remote_options(const JobKey& key) const { return {key, host_timeout_, wants_tls_}; }
   // Whom the reports name. At first that is the launcher.
   void set_awaited(Awaited awaited) { awaited_ = awaited; }
   // Ends the pending operation, after the last wait.
@@ -90,6 +92,7 @@ class BootstrapWaiter {
   Loop& loop_;
   Poller& poller_;
   const Seconds host_timeout_;
+  const bool wants_tls_;
   BlockingWait wait_;
   Awaited awaited_ = Awaited::launcher;
 };

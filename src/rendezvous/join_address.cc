@@ -26,12 +26,14 @@ bool consists_of_letters_or(std::string_view text, std::string_view others) {
 }  // namespace
 
 JoinAddress JoinAddress::parse(std::string_view setting, std::string_view text,
-                               std::string_view secret) {
+                               const NetworkSettings& settings) {
   const auto refusal = [&](std::string_view reason) {
     return ArgumentError(
         str_format("{} is {}, but {}", setting, quote(shorten(text, 200)), reason));
   };
-  JoinAddress address{.text = std::string(text), .key = JobKey(str_format("join/{}", secret))};
+  JoinAddress address{.text = std::string(text),
+                      .key = JobKey(str_format("join/{}", settings.secret)),
+                      .wants_tls = settings.tls};
   if (consists_of_letters_or(text, "._-")) return address;
 
   constexpr const char* kForms =
@@ -49,7 +51,7 @@ JoinAddress JoinAddress::parse(std::string_view setting, std::string_view text,
   if (address.hosts.size() > kMaxJoinHosts) {
     throw refusal(str_format("may list at most {} hosts", kMaxJoinHosts));
   }
-  if (secret.empty()) throw refusal("PLAIT_SECRET is not set, and a port needs one");
+  if (settings.secret.empty()) throw refusal("PLAIT_SECRET is not set, and a port needs one");
   return address;
 }
 

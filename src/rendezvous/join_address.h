@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "rendezvous/network_settings.h"
 #include "transport/job_key.h"
 
 namespace plait {
@@ -21,11 +22,12 @@ struct JoinAddress {
   std::vector<std::string> hosts = {};  // Where newcomers look, besides their own host.
   uint16_t port = 0;                    // 0 if `text` is a name.
   JobKey key = JobKey();
+  bool wants_tls = false;
 
   // `text` is a name, or "host,host:port". Throws ArgumentError, which names `setting`, if it is
-  // neither, or if it has a port and `secret` is empty.
+  // neither, or if it has a port and there is no secret.
   static JoinAddress parse(std::string_view setting, std::string_view text,
-                           std::string_view secret);
+                           const NetworkSettings& settings);
 
   // It does not depend on the secret, so that a newcomer with a wrong one can be told so.
   std::string socket_name(int slot) const;

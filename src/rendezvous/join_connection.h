@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,7 +20,8 @@
 //   newcomer: its own, a u32. That is the application; a process that only looks sends nothing
 //   member:   a JoinOffer, once the job grows
 //
-// The first three stay the same in all protocol versions, so that another can be refused by name.
+// If the Handshake has set up TLS, the rest goes through that. The first three stay the same in all
+// protocol versions, so that another can be refused by name.
 
 namespace plait {
 
@@ -64,7 +66,8 @@ class JoinConnection {
 
   const Fd& socket() const { return socket_; }
   Handshake& handshake() { return handshake_; }
-  // 0 while the connection is open. Else the errno that ended it, or ECONNRESET if the peer did.
+  // 0 while the connection is open. Else the errno that ended it, ECONNRESET if the peer did, or
+  // EBADMSG if TLS has refused its data.
   int error() const { return error_; }
 
   // Sends what the handshake has to send, and gives it what has arrived.
@@ -73,7 +76,9 @@ class JoinConnection {
   template <Plain T>
   std::optional<T> read() {
     if (!fill(sizeof(T))) return std::nullopt;
-    return Reader(std::exchange(input_, {})).get<T>();
+    const T value = Reader(input_).get<T>();
+    input_.erase(input_.begin(), input_.begin() + sizeof(T));
+    return value;
   }
   // Every message fits into the socket's buffer.
   void write(Bytes message);
@@ -81,10 +86,13 @@ class JoinConnection {
   bool has_ended() const { return error_ != 0 || is_readable(socket_); }
 
  private:
+  std::vector<std::byte> receive(size_t max_bytes);
+  void send(Bytes bytes);
   bool fill(size_t size_bytes);
 
   Fd socket_;
   Handshake handshake_;
+  std::unique_ptr<TlsSession> tls_;
   std::vector<std::byte> input_;
   int error_ = 0;
 };

@@ -65,7 +65,8 @@ void JoinDialler::dial(Host& host, Time now) {
   host.next_dial = now + std::max(kRedialPeriod, retry_period());
   if (!dialling) return on_error(host, error);
   host.dials.push_back(
-      {{std::move(socket), Handshake::dial(address_.key, id_, kJoinListenerId)}, now});
+      {{std::move(socket), Handshake::dial(address_.key, id_, kJoinListenerId, address_.wants_tls)},
+       now});
 }
 
 void JoinDialler::on_error(Host& host, int error) const {
@@ -77,6 +78,8 @@ void JoinDialler::on_error(Host& host, int error) const {
   if (refused && host.refusals < kRefusalsForAbsence) host.next_dial = {};
   if (error == EPROTO) {
     host.outcome = "another program listens there";
+  } else if (error == EBADMSG) {
+    host.outcome = "TLS has refused its data";
   } else if (error == ECONNREFUSED) {
     host.outcome = "no member listens";
   } else {
@@ -94,6 +97,10 @@ bool JoinDialler::advance(Host& host, Dial& dial, Time now) const {
   connection.advance_handshake();
   const Handshake::State state = connection.handshake().state();
   if (state == denied) throw refusal("refuses this process, since it has another PLAIT_SECRET");
+  if (state == accepted && connection.handshake().differs_in_tls()) {
+    throw refusal(address_.wants_tls ? "lacks the PLAIT_TLS=1 that this process has"
+                                     : "has PLAIT_TLS=1, and this process has not");
+  }
   if (const auto version = state == accepted ? connection.read<uint32_t>() : std::nullopt) {
     if (version != protocol_version_) {
       throw refusal(str_format(
@@ -107,6 +114,7 @@ bool JoinDialler::advance(Host& host, Dial& dial, Time now) const {
     return true;
   }
   int error = state == wrong_peer ? EPROTO : connection.error();
+  if (state == tls_failed) error = EBADMSG;
   if (error == 0 && now >= dial.since + kJoinAnswerTime) error = ETIMEDOUT;
   if (error != 0) on_error(host, error);
   return error == 0;

@@ -38,7 +38,7 @@ class JoinDialler {
   // Replaces the addresses of other hosts.
   void set_ips(const std::vector<Ip>& ips);
   // Dials where that is due, and reads what has come. Throws MismatchError if a member has another
-  // secret or protocol version.
+  // secret, PLAIT_TLS or protocol version.
   std::optional<Admitted> advance(Time now);
   // Until advance() may have something to do, but at most `longest`.
   void wait(Duration longest) const;

@@ -21,7 +21,11 @@ constexpr size_t kMaxIncomingJoins = 128;
 
 JoinListener::JoinListener(Poller& poller, const JoinAddress& address, const std::string& interface,
                            uint32_t protocol_version, std::atomic<int>& waiting)
-    : poller_(poller), key_(address.key), protocol_version_(protocol_version), waiting_(waiting) {
+    : poller_(poller),
+      key_(address.key),
+      wants_tls_(address.wants_tls),
+      protocol_version_(protocol_version),
+      waiting_(waiting) {
   if (address.port != 0) {
     tcp_listener_ =
         TcpListener::open({.interface = interface, .port = address.port, .shared = true}).socket;
@@ -52,7 +56,7 @@ void JoinListener::accept_tcp() {
 void JoinListener::add(Fd socket) {
   if (incoming_.size() == kMaxIncomingJoins) drop(incoming_, incoming_.begin());
   const auto connection = incoming_.emplace(incoming_.end(), std::move(socket),
-                                            Handshake::accept(key_, kJoinListenerId));
+                                            Handshake::accept(key_, kJoinListenerId, wants_tls_));
   poller_.watch(connection->socket(), [this, connection] { on_readable(connection); });
   connection->advance_handshake();
 }
@@ -68,7 +72,8 @@ void JoinListener::on_readable(Connections::iterator connection) {
   }
   if (handshake.state() == accepted) {
     const std::optional<uint32_t> version = connection->read<uint32_t>();
-    if (version == protocol_version_) return on_application(connection);
+    if (version == protocol_version_ && !handshake.differs_in_tls())
+      return on_application(connection);
     if (version) return drop(incoming_, connection);
   }
   const bool refused = handshake.state() != accepted && handshake.state() != awaiting_proof;

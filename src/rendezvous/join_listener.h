@@ -39,6 +39,7 @@ class JoinListener {
 
   Poller& poller_;
   const JobKey key_;
+  const bool wants_tls_;
   const uint32_t protocol_version_;
   std::atomic<int>& waiting_;
   Fd unix_listener_;  // Empty if all slots are taken.

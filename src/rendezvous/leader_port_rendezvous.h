@@ -18,7 +18,7 @@ class LeaderPortRendezvous final : public Rendezvous, private Connector::Owner {
                        uint64_t generation)
       : waiter_(waiter),
         leader_(std::move(leader)),
-        options_{JobKey(secret), waiter.host_timeout()},
+        options_(waiter.remote_options(JobKey(secret))),
         id_(hash_mix(hash_text("leader"), generation)) {}
   ~LeaderPortRendezvous() override {
     const Loop::Lock lock(waiter_.loop());
@@ -51,12 +51,14 @@ class LeaderPortRendezvous final : public Rendezvous, private Connector::Owner {
     detail = "the host name " + quote(leader_.host) + " resolves to nothing";
     if (ips.empty()) return std::nullopt;
     const DialResult result = waiter_.dial({id_, leader_.port, ips}, options_.key, give_up);
-    detail = result.socket ? "it has not sent its ticket" : result.detail;
+    detail = result.socket.fd ? "it has not sent its ticket" : result.detail;
     return receive_info(waiter_, result.socket, detail);
   }
 
  private:
-  void on_connected(uint64_t /*id*/, Fd socket) override { send_info(socket, info_); }
+  void on_connected(uint64_t /*id*/, AuthenticatedSocket socket) override {
+    send_info(socket, info_);
+  }
 
   BootstrapWaiter& waiter_;
   const HostPort leader_;

@@ -18,6 +18,7 @@ struct NetworkSettings {
   Seconds host_timeout{30};                // PLAIT_HOST_TIMEOUT
   std::optional<HostPort> leader;          // PLAIT_LEADER
   std::string secret;                      // PLAIT_SECRET
+  bool tls = false;                        // PLAIT_TLS
   std::string file;                        // PLAIT_FILE
 };
 

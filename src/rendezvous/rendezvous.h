@@ -3,7 +3,9 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "base/failure.h"
 #include "rendezvous/bootstrap_info.h"
 #include "rendezvous/bootstrap_waiter.h"
 
@@ -30,15 +32,32 @@ class Rendezvous {
 
 // For a rendezvous over sockets. The info always fits in a new connection's buffer. A failure
 // means that the other rank has gone, and is ignored.
-inline void send_info(const Fd& socket, const std::string& info) {
-  ::send(socket.get(), info.data(), info.size(), MSG_NOSIGNAL);
+inline void send_info(const AuthenticatedSocket& socket, const std::string& info) {
+  Bytes bytes = std::as_bytes(std::span(info));
+  std::vector<std::byte> record;
+  if (socket.tls) {
+    socket.tls->encrypt(bytes, record);
+    bytes = record;
+  }
+  ::send(socket.fd.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
 }
 
 // The other end of send_info(). Nothing if `socket` is empty, or closes before any data.
-inline std::optional<std::string> receive_info(BootstrapWaiter& waiter, const Fd& socket,
+inline std::optional<std::string> receive_info(BootstrapWaiter& waiter,
+                                               const AuthenticatedSocket& socket,
                                                const std::string& detail) {
-  if (!socket) return std::nullopt;
-  const std::string text = waiter.read(socket.get(), BootstrapInfo::kMaxBytes + 1, detail);
+  if (!socket.fd) return std::nullopt;
+  constexpr size_t kLimit = BootstrapInfo::kMaxBytes + TlsSession::kRecordOverheadBytes + 1;
+  std::string text = waiter.read(socket.fd.get(), kLimit, detail);
+  if (socket.tls) {
+    std::vector<std::byte> plaintext;
+    try {
+      socket.tls->decrypt_all(std::as_bytes(std::span(text)), plaintext);
+    } catch (const Error& error) {
+      throw Error("cannot start the job: rank 0's ticket: " + Failure::from(error).text);
+    }
+    text.assign(reinterpret_cast<const char*>(plaintext.data()), plaintext.size());
+  }
   return text.empty() ? std::nullopt : std::optional(text);
 }
 

@@ -24,7 +24,7 @@ class UnixSocketRendezvous final : public Rendezvous {
     listener_ = listen_unix(name_);
     if (!listener_) throw MismatchError("cannot start the job: it has another rank 0 already");
     const auto answer_all = [this, info] {
-      while (const Fd socket = accept_unix(listener_)) send_info(socket, info);
+      while (Fd socket = accept_unix(listener_)) send_info({std::move(socket)}, info);
     };
     waiter_.loop().locked([&] { waiter_.poller().watch_listener(listener_, answer_all); });
   }
@@ -38,7 +38,7 @@ class UnixSocketRendezvous final : public Rendezvous {
       return std::nullopt;
     }
     detail = "Unix socket @" + name_ + " does not answer";
-    return receive_info(waiter_, socket, detail);
+    return receive_info(waiter_, {std::move(socket)}, detail);
   }
 
  private:

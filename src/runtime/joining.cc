@@ -41,6 +41,12 @@ ContextPointer share_with(const std::optional<Group>& group) {
   return group ? GroupHandle::of(*group).context()->open_sibling() : nullptr;
 }
 
+// A context that wants TLS must not get a runtime without it, nor the other way round.
+bool has_tls_as_wanted(Runtime& runtime, const Settings& settings) {
+  const Loop::Lock access(runtime.loop());
+  return runtime.stack().messenger().roster().self().uses_tls == settings.tls;
+}
+
 // A new group of `context` with the members of `group`.
 Group form_copy(const ContextPointer& context, const Group& group, std::string name,
                 Seconds timeout) {
@@ -59,7 +65,7 @@ bool has_leftovers(Runtime& runtime) {
 // The new world, on the runtime of `options.share`. Nothing unless that group's members are the job
 // that `options` describes. Every rank comes to the same conclusion: all see the same size, and
 // they compare ranks before they go on.
-std::optional<Group> join_same_job(const ContextOptions& options, Seconds timeout) {
+std::optional<Group> join_same_job(const ContextOptions& options, const Settings& settings) {
   const ContextPointer context = share_with(options.share);
   if (!context || options.rank.has_value() != options.size.has_value()) return {};
   const Group& group = *options.share;
@@ -76,10 +82,11 @@ std::optional<Group> join_same_job(const ContextOptions& options, Seconds timeou
     return {};
   }
   try {
-    std::array<int32_t, 1> agreed = {has_its_rank && !has_leftovers(runtime) ? 1 : 0};
-    form_copy(context, group, "init", timeout).all_reduce(agreed, ReduceOp::min);
+    const bool fits = has_its_rank && has_tls_as_wanted(runtime, settings);
+    std::array<int32_t, 1> agreed = {fits && !has_leftovers(runtime) ? 1 : 0};
+    form_copy(context, group, "init", settings.timeout).all_reduce(agreed, ReduceOp::min);
     if (agreed[0] == 0) return {};
-    return form_copy(context, group, kWorldName, timeout);
+    return form_copy(context, group, kWorldName, settings.timeout);
   } catch (const PeerError& error) {
     // A peer that has closed its context is starting a new runtime, and waits there for this rank.
     // So only a lost peer is an error.
@@ -128,7 +135,8 @@ Group join_through_store(ContextOptions options, const Settings& settings) {
   StoreExchange exchange(options, settings);
   const Rank rank = options.rank.value_or(0);
   ContextPointer context = share_with(options.share);
-  const std::string offer = context ? offer_of(context->runtime()) : "";
+  const bool fits = context && has_tls_as_wanted(context->runtime(), settings);
+  const std::string offer = fits ? offer_of(context->runtime()) : "";
   if (rank == 0) {
     if (const std::string members = members_of(exchange.gather(offer)); !members.empty()) {
       exchange.answer(kMembersFollow + members);
@@ -172,12 +180,11 @@ std::optional<Group> join_or_start(const ContextOptions& options, const Settings
     return std::nullopt;
   }
   if (has_store) throw ArgumentError("join and store cannot both be set");
-  JoinRequest request{
-      .settings = std::make_shared<const JoinSettings>(JoinSettings{
-          JoinAddress::parse(options.join ? "join" : "PLAIT_JOIN", where, settings.secret),
-          settings,
-          {options.check_interrupt, options.call_site}}),
-      .timeout = settings.timeout};
+  JoinRequest request{.settings = std::make_shared<const JoinSettings>(JoinSettings{
+                          JoinAddress::parse(options.join ? "join" : "PLAIT_JOIN", where, settings),
+                          settings,
+                          {options.check_interrupt, options.call_site}}),
+                      .timeout = settings.timeout};
   const bool join_only = options.join_only.value_or(settings.join_only);
   request.launch_rank = launch_rank(options, join_only);
   if (!join_only) {
@@ -198,7 +205,7 @@ Group join_job(const ContextOptions& options) {
   if (std::optional<Group> world = join_or_start(options, settings)) return std::move(*world);
   if (options.broadcast) return start_runtime(options, settings);
   if (options.store.set || options.store.find) return join_through_store(options, settings);
-  std::optional<Group> world = join_same_job(options, settings.timeout);
+  std::optional<Group> world = join_same_job(options, settings);
   return world ? std::move(*world) : start_runtime(options, settings);
 }
 

@@ -20,6 +20,7 @@ std::unique_ptr<RemoteTransport> open_fabric(Loop& loop, Poller& poller,
                                              const RemoteOptions& options,
                                              std::optional<TransportKind> wanted,
                                              bool expects_one_host) {
+  if (options.wants_tls) return nullptr;  // UCX has no encryption.
   if (wanted) return wanted == TransportKind::ucx ? open_ucx(loop, poller, options) : nullptr;
   if (expects_one_host) return nullptr;
   try {
@@ -51,7 +52,7 @@ Network::Network(Loop& loop, Poller& poller, const SharedDoorbell& doorbell,
   self.host_id = bootstrap.host_id;
   if (!bootstrap.tcp) return;
   auto router = std::make_unique<Router>(std::move(transport_));
-  const RemoteOptions options{bootstrap.key, settings.host_timeout};
+  const RemoteOptions options{bootstrap.key, settings.host_timeout, settings.tls};
   auto tcp = std::make_unique<TcpTransport>(loop, poller, options, std::move(*bootstrap.tcp));
   tcp_ = tcp.get();
   self.network_address = tcp->address();

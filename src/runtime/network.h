@@ -13,7 +13,7 @@ namespace plait {
 
 // Opens and owns a process's transports and presents them as one Transport. There is always shared
 // memory, and TCP if `Bootstrap` has bound a port. UCX joins TCP if PLAIT_TRANSPORT asks for it, or
-// by default if the job may span hosts and UCX can use an RDMA device.
+// by default if the job may span hosts and UCX can use an RDMA device; but never with PLAIT_TLS.
 //
 // It has no lock of its own: callers hold the event loop's lock.
 class Network {

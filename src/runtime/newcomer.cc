@@ -37,7 +37,7 @@ class Newcomer {
     loop_.pending().set_call_site_hook(settings_.hooks.call_site);
     loop_.pending().set_warnings({.after = settings_.settings.warn_after});
     poller_.start(loop_);
-    waiter_.emplace(loop_, poller_, request.timeout, settings_.settings.host_timeout);
+    waiter_.emplace(loop_, poller_, request.timeout, settings_.settings);
     waiter_->set_awaited(BootstrapWaiter::Awaited::running_job);
   }
   Newcomer(const Newcomer&) = delete;

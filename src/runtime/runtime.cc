@@ -128,7 +128,8 @@ std::shared_ptr<GroupCore> Runtime::join(const ContextOptions& options, const Se
                       start.preferred);
   allow_descriptors_for(bootstrap.launch.size);
   leader_ip_ = bootstrap.leader_ip;
-  Process self{.rank = bootstrap.launch.rank, .world_size = bootstrap.launch.size};
+  Process self{
+      .rank = bootstrap.launch.rank, .world_size = bootstrap.launch.size, .uses_tls = settings.tls};
   describe_this_process(self);
   const Time listen_at = self.rank == 0 ? loop_.now() + kListenDelay : kNever;
   auto world = form(

@@ -13,6 +13,8 @@ using environment::refuse;
 using environment::variable;
 
 constexpr int kMaxThreads = 4096;
+// A recorded handshake lets guesses of the secret be tested.
+constexpr size_t kMinTlsSecretBytes = 16;
 
 Seconds seconds(const char* name, Seconds otherwise) {
   if (variable(name).empty()) return otherwise;
@@ -52,6 +54,18 @@ std::optional<HostPort> host_and_port(const char* name) {
   return parsed;
 }
 
+void check_tls(const Settings& settings) {
+  if (settings.secret.size() < kMinTlsSecretBytes) {
+    throw ArgumentError(str_format(
+        "PLAIT_TLS is 1, but PLAIT_SECRET {}; give all ranks one from `openssl rand -hex 32`",
+        settings.secret.empty() ? "is not set"
+                                : str_format("has fewer than {} characters", kMinTlsSecretBytes)));
+  }
+  if (settings.transport == TransportKind::ucx) {
+    refuse("PLAIT_TRANSPORT", "auto or tcp with PLAIT_TLS=1, since UCX does not encrypt");
+  }
+}
+
 }  // namespace
 
 Settings Settings::from_environment() {
@@ -68,6 +82,8 @@ Settings Settings::from_environment() {
   settings.host_timeout = plait::host_timeout("PLAIT_HOST_TIMEOUT", settings.host_timeout);
   settings.leader = host_and_port("PLAIT_LEADER");
   settings.secret = variable("PLAIT_SECRET");
+  settings.tls = integer("PLAIT_TLS", 0, 1) == 1;
+  if (settings.tls) check_tls(settings);
   settings.file = variable("PLAIT_FILE");
   settings.join = variable("PLAIT_JOIN");
   settings.join_only = integer("PLAIT_JOIN_ONLY", 0, 1) == 1;

@@ -8,14 +8,10 @@
 #include <openssl/hmac.h>
 
 #include "base/hash.h"
+#include "transport/openssl.h"
 
 namespace plait {
 namespace {
-
-// The loop's thread may still be signing while the process exits, so OpenSSL is asked not to free
-// its state at exit. If another library has started OpenSSL first, that request comes too late;
-// this then returns false after the cleanup, when any other call could crash.
-bool start_openssl() { return ::OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1; }
 
 [[noreturn]] void throw_openssl_error() {
   ::ERR_clear_error();  // Other users of OpenSSL on this thread would take the error for theirs.

@@ -19,6 +19,8 @@ struct RemoteOptions {
   JobKey key;
   // A host that has answered nothing for this long is unreachable.
   Seconds host_timeout{30};
+  // PLAIT_TLS. Only TCP can; a TCP connection uses TLS if either end wants it.
+  bool wants_tls = false;
 };
 
 // The interface of a transport between hosts (TCP or UCX), which has no shared memory. Callers hold

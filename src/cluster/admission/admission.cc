@@ -226,6 +226,11 @@ std::optional<std::string> Admission::refusal_reason(const Process& applicant) c
         "everywhere",
         applicant.protocol_version, self_.protocol_version);
   }
+  if (applicant.uses_tls != self_.uses_tls) {
+    return str_format("{}; set it on all ranks or on none",
+                      applicant.uses_tls ? "it has PLAIT_TLS=1, and rank 0 has not"
+                                         : "rank 0 has PLAIT_TLS=1, and it has not");
+  }
   if (applicant.world_size != self_.world_size) {
     return str_format("its world size is {}, and rank 0's is {}", applicant.world_size,
                       self_.world_size);

@@ -77,7 +77,7 @@ void Connector::listen() {
 // Sends the handshake's output and feeds it input, until it awaits no more bytes or the socket
 // would block. Returns 0 or an errno.
 int Connector::step_handshake(PendingHandshake& pending) {
-  std::array<std::byte, 64> input{};
+  std::array<std::byte, Handshake::kMaxWantedBytes> input;
   while (true) {
     // These few bytes always fit in a new connection's buffer.
     const std::vector<std::byte> output = pending.handshake.take_output();
@@ -85,7 +85,7 @@ int Connector::step_handshake(PendingHandshake& pending) {
         ::send(pending.socket.get(), output.data(), output.size(), MSG_NOSIGNAL) < 0) {
       return errno;
     }
-    const size_t wanted = std::min(pending.handshake.wanted_bytes(), input.size());
+    const size_t wanted = pending.handshake.wanted_bytes();
     if (wanted == 0) return 0;
     const ssize_t received = ::recv(pending.socket.get(), input.data(), wanted, 0);
     if (received == 0) return ECONNRESET;
@@ -94,9 +94,9 @@ int Connector::step_handshake(PendingHandshake& pending) {
   }
 }
 
-Fd Connector::remove(Handshakes& list, Handshakes::iterator pending) {
+AuthenticatedSocket Connector::remove(Handshakes& list, Handshakes::iterator pending) {
   poller_.unwatch(pending->socket);
-  Fd socket = std::move(pending->socket);
+  AuthenticatedSocket socket{std::move(pending->socket), pending->handshake.take_tls()};
   list.erase(pending);
   return socket;
 }
@@ -134,9 +134,10 @@ void Connector::accept_some() {
     }
     if (incoming_.size() == kMaxIncoming) remove(incoming_, incoming_.begin());
     prepare_socket(socket, options_.host_timeout);
-    incoming_.push_back({.socket = std::move(socket),
-                         .handshake = Handshake::accept(options_.key, listener_.endpoint.id),
-                         .since = loop_.now()});
+    incoming_.push_back(
+        {.socket = std::move(socket),
+         .handshake = Handshake::accept(options_.key, listener_.endpoint.id, options_.wants_tls),
+         .since = loop_.now()});
     const auto incoming = std::prev(incoming_.end());
     poller_.watch(incoming->socket, [this, incoming] { on_incoming_readable(incoming); });
     on_incoming_readable(incoming);
@@ -164,9 +165,9 @@ void Connector::on_incoming_readable(Handshakes::iterator incoming) {
     handshake.answer(is_monitor || (!owner_.was_connected(id) && yields_to(id)));
   }
   const bool accepted = step_handshake(*incoming) == 0 && handshake.state() == State::accepted;
-  Fd socket = remove(incoming_, incoming);
+  AuthenticatedSocket socket = remove(incoming_, incoming);
   if (!accepted) return;
-  if (is_monitor) return owner_.on_monitor(~id, std::move(socket));
+  if (is_monitor) return owner_.on_monitor(~id, std::move(socket.fd));
   end_dial(id);
   owner_.on_connected(id, std::move(socket));
 }
@@ -202,7 +203,8 @@ bool Connector::start_attempt(Dial& dial, size_t ip_index, uint64_t own_id) {
   }
   prepare_socket(socket, options_.host_timeout);
   dial.attempts.push_back(
-      {std::move(socket), Handshake::dial(options_.key, own_id, dial.endpoint.id), ip_index});
+      {std::move(socket),
+       Handshake::dial(options_.key, own_id, dial.endpoint.id, options_.wants_tls), ip_index});
   const auto attempt = std::prev(dial.attempts.end());
   poller_.watch(attempt->socket, [this, &dial, attempt] { on_attempt_readable(dial, attempt); });
   return true;
@@ -220,8 +222,8 @@ void Connector::abandon_attempts(Dial& dial) {
 // The first accepted attempt is the connection, and the second is its monitor.
 void Connector::on_accepted(Dial& dial, Handshakes::iterator attempt) {
   const size_t ip_index = attempt->ip_index;
-  Fd socket = remove(dial.attempts, attempt);
-  if (std::exchange(dial.accepted, true)) return finish(dial, std::move(socket));
+  AuthenticatedSocket socket = remove(dial.attempts, attempt);
+  if (std::exchange(dial.accepted, true)) return finish(dial, std::move(socket.fd));
   abandon_attempts(dial);
   dial.connection = std::move(socket);
   if (!owner_.wants_monitors() || !start_attempt(dial, ip_index, ~listener_.endpoint.id)) {
@@ -233,9 +235,9 @@ void Connector::on_accepted(Dial& dial, Handshakes::iterator attempt) {
 // empty.
 void Connector::finish(Dial& dial, Fd monitor) {
   const uint64_t id = dial.endpoint.id;
-  Fd connection = std::move(dial.connection);
+  AuthenticatedSocket connection = std::move(dial.connection);
   end_dial(id);
-  if (connection) owner_.on_connected(id, std::move(connection));
+  if (connection.fd) owner_.on_connected(id, std::move(connection));
   if (monitor) owner_.on_monitor(id, std::move(monitor));
 }
 
@@ -248,6 +250,9 @@ void Connector::on_attempt_readable(Dial& dial, Handshakes::iterator attempt) {
   std::string& outcome = dial.outcomes[attempt->ip_index];
   if (state == State::denied || state == State::wrong_peer) {
     outcome = state == State::denied ? kWrongKeyDetail : "something else listens there";
+    dial.refused = true;
+  } else if (state == State::tls_failed) {
+    outcome = attempt->handshake.tls_error();
     dial.refused = true;
   } else {
     outcome = error == 0 ? "it is busy" : error_text(error);
@@ -262,7 +267,7 @@ void Connector::on_attempt_readable(Dial& dial, Handshakes::iterator attempt) {
 void Connector::advance(Dial& dial) {
   const Time now = loop_.now();
   if (dial.accepted) {
-    if (dial.connection && now - dial.last_start >= kWaitForMonitor) {
+    if (dial.connection.fd && now - dial.last_start >= kWaitForMonitor) {
       owner_.on_connected(dial.endpoint.id, std::move(dial.connection));
     }
     return;

@@ -27,7 +27,7 @@ class Connector {
     // Whether the owner has, or had, a connection with that process. If so, that process's next
     // handshake is answered with `busy`.
     virtual bool was_connected(uint64_t /*id*/) const { return false; }
-    virtual void on_connected(uint64_t id, Fd socket) = 0;
+    virtual void on_connected(uint64_t id, AuthenticatedSocket socket) = 0;
     virtual void on_dial_failed(uint64_t /*id*/, DisconnectCause, const std::string& /*detail*/) {}
     virtual bool wants_monitors() const { return false; }
     // Follows on_connected(), unless the monitor cannot be made.
@@ -73,12 +73,12 @@ class Connector {
     // `connection` is withheld from the owner until that attempt ends, so that no data is sent
     // without a monitor, but for at most a second.
     bool accepted = false;
-    Fd connection = {};
+    AuthenticatedSocket connection = {};
   };
 
   int step_handshake(PendingHandshake& pending);
   // Stops watching the socket, and returns it.
-  Fd remove(Handshakes& list, Handshakes::iterator pending);
+  AuthenticatedSocket remove(Handshakes& list, Handshakes::iterator pending);
   void on_timer();
   void start_timer();
 

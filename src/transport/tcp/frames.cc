@@ -33,6 +33,10 @@ iovec iovec_of(const void* data, size_t size_bytes) {
   return {const_cast<void*>(data), size_bytes};
 }
 
+void release_if_large(std::vector<std::byte>& bytes) {
+  if (bytes.empty() && bytes.capacity() > 4 * kMaxMessageBytes) bytes.shrink_to_fit();
+}
+
 }  // namespace
 
 std::optional<size_t> FrameReader::message_bytes() const {
@@ -74,7 +78,7 @@ void FrameReader::release_buffer(SpareBuffers& spares) {
 
 void FrameWriter::gather(ByteSpans message) {
   header_ = total_bytes(message);
-  parts_ = {iovec_of(queue_.data() + sent_, queued_bytes()), iovec_of(&header_, kHeaderBytes)};
+  parts_ = {iovec_of(queue_.data() + sent_, unsent_bytes()), iovec_of(&header_, kHeaderBytes)};
   for (const Bytes part : message) {
     if (!part.empty()) parts_.push_back(iovec_of(part.data(), part.size()));
   }
@@ -82,14 +86,15 @@ void FrameWriter::gather(ByteSpans message) {
 }
 
 void FrameWriter::queue_remainder(size_t sent_bytes) {
-  const size_t of_queue = std::min(sent_bytes, queued_bytes());
+  const size_t of_queue = std::min(sent_bytes, unsent_bytes());
   sent_ += of_queue;
   sent_bytes -= of_queue;
   drop_sent();
+  std::vector<std::byte>& frames = tls_ != nullptr ? unencrypted_ : queue_;
   for (const iovec& each : std::span(parts_).subspan(1)) {
     const size_t skipped = std::min(sent_bytes, each.iov_len);
     const auto* const data = static_cast<const std::byte*>(each.iov_base);
-    queue_.insert(queue_.end(), data + skipped, data + each.iov_len);
+    frames.insert(frames.end(), data + skipped, data + each.iov_len);
     sent_bytes -= skipped;
   }
 }
@@ -105,9 +110,14 @@ size_t FrameWriter::bytes_written(ssize_t result) {
 
 // Compacts the queue once at least half of it is written, so the copying is amortised.
 void FrameWriter::drop_sent() {
-  if (sent_ < queued_bytes()) return;
+  if (sent_ < unsent_bytes()) return;
   queue_.erase(queue_.begin(), queue_.begin() + static_cast<ptrdiff_t>(std::exchange(sent_, 0)));
-  if (queue_.empty() && queue_.capacity() > 4 * kMaxMessageBytes) queue_.shrink_to_fit();
+  release_if_large(queue_);
+}
+
+void FrameWriter::encrypt_with(TlsSession& tls) {
+  tls_ = &tls;
+  unencrypted_ = std::exchange(queue_, {});
 }
 
 void FrameWriter::queue(ByteSpans message) {
@@ -116,6 +126,11 @@ void FrameWriter::queue(ByteSpans message) {
 }
 
 void FrameWriter::write(int socket, ByteSpans message) {
+  if (tls_ != nullptr) {
+    queue(message);
+    flush(socket);
+    return;
+  }
   gather(message);
   msghdr header{};
   header.msg_iov = parts_.data();
@@ -124,10 +139,15 @@ void FrameWriter::write(int socket, ByteSpans message) {
 }
 
 bool FrameWriter::flush(int socket) {
-  if (queued_bytes() == 0) return false;
+  if (!unencrypted_.empty()) {
+    tls_->encrypt(unencrypted_, queue_);
+    unencrypted_.clear();
+    release_if_large(unencrypted_);
+  }
+  if (unsent_bytes() == 0) return false;
   const size_t sent_bytes =
-      bytes_written(::send(socket, queue_.data() + sent_, queued_bytes(), MSG_NOSIGNAL));
-  sent_ += std::min(sent_bytes, queued_bytes());
+      bytes_written(::send(socket, queue_.data() + sent_, unsent_bytes(), MSG_NOSIGNAL));
+  sent_ += std::min(sent_bytes, unsent_bytes());
   drop_sent();
   return sent_bytes != 0;
 }

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "transport/tcp/tls.h"
 #include "transport/transport.h"
 
 // Carries messages over a TCP stream as frames: the message's size in 8 bytes, the message, and
@@ -45,9 +46,13 @@ class FrameReader {
 // Writes frames to a socket, and queues what the socket has no room for.
 class FrameWriter {
  public:
-  size_t queued_bytes() const { return queue_.size() - sent_; }
+  size_t queued_bytes() const { return unsent_bytes() + unencrypted_.size(); }
   // The errno that broke the connection, or 0. It is kept because the kernel reports it only once.
   int error() const { return error_; }
+
+  // Call it before anything is written. All frames then go through `tls`, which is borrowed, also
+  // those that are already queued.
+  void encrypt_with(TlsSession& tls);
 
   // Copies the message's frame to the queue, without writing.
   void queue(ByteSpans message);
@@ -57,6 +62,7 @@ class FrameWriter {
   bool flush(int socket);
 
  private:
+  size_t unsent_bytes() const { return queue_.size() - sent_; }
   // Sets parts_ to what is queued, followed by the message's frame.
   void gather(ByteSpans message);
   // Queues what follows the first `sent_bytes` of parts_.
@@ -69,6 +75,10 @@ class FrameWriter {
   int error_ = 0;
   uint64_t header_ = 0;  // Of the frame in parts_.
   std::vector<iovec> parts_;
+  // With TLS, queue_ holds records. Frames wait here until flush(), so that small ones share a
+  // record.
+  std::vector<std::byte> unencrypted_;
+  TlsSession* tls_ = nullptr;
 };
 
 }  // namespace plait

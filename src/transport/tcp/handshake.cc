@@ -4,6 +4,7 @@
 
 #include "transport/tcp/handshake.h"
 
+#include "base/failure.h"
 #include "base/random.h"
 
 namespace plait {
@@ -19,14 +20,16 @@ constexpr size_t kAnswerBytes = 40;
 
 }  // namespace
 
-Handshake Handshake::accept(const JobKey& key, uint64_t own_id) {
-  Handshake handshake(key, State::awaiting_proof, own_id, /*peer_id=*/0);
+Handshake Handshake::accept(const JobKey& key, uint64_t own_id, bool wants_tls) {
+  Handshake handshake(key, State::awaiting_proof, own_id, /*peer_id=*/0, wants_tls);
   handshake.nonces_[0] = random_value<Nonce>();
   handshake.emit(Writer().put(kMagic).put(handshake.nonces_[0]));
   return handshake;
 }
 
+// The sides take turns in TLS's handshake too, so nothing else can be in the socket meanwhile.
 size_t Handshake::wanted_bytes() const {
+  if (in_tls_handshake_) return kMaxWantedBytes;
   if (state_ == State::awaiting_challenge) return kChallengeBytes - input_.size();
   if (state_ == State::awaiting_proof) return kProofBytes - input_.size();
   return state_ == State::awaiting_answer ? kAnswerBytes - input_.size() : 0;
@@ -43,6 +46,7 @@ void Handshake::emit(const Writer& message) {
 void Handshake::receive(Bytes bytes) {
   if (bytes.empty()) return;
   Reader::require(bytes.size() <= wanted_bytes());
+  if (in_tls_handshake_) return advance_tls(bytes);
   input_.insert(input_.end(), bytes.begin(), bytes.end());
   if (wanted_bytes() != 0) return;
   const std::vector<std::byte> whole = std::exchange(input_, {});
@@ -57,7 +61,7 @@ void Handshake::on_challenge(Reader& message) {
   if (message.get<uint64_t>() != kMagic) return;
   nonces_ = {message.get<Nonce>(), random_value<Nonce>()};
   ids_ = {own_id_, peer_id_};
-  emit(Writer().put(nonces_[1]).put(ids_).put(key_->sign(signed_bytes(Code::proof).bytes())));
+  emit(Writer().put(nonces_[1]).put(ids_).put(sign(wants_tls_ ? Code::tls_proof : Code::proof)));
   state_ = State::awaiting_answer;
 }
 
@@ -65,9 +69,19 @@ void Handshake::on_proof(Reader& message) {
   nonces_[1] = message.get<Nonce>();
   ids_ = message.get<std::array<uint64_t, 2>>();
   const bool is_for_this_process = ids_[1] == own_id_ && ids_[0] != own_id_;
-  if (is_for_this_process &&
-      key_->verify(signed_bytes(Code::proof).bytes(), message.get<Digest>())) {
+  const auto signature = message.get<Digest>();
+  const auto is_signed_as = [&](Code code) {
+    return key_->verify(signed_bytes(code).bytes(), signature);
+  };
+  const bool is_plain_proof = is_signed_as(Code::proof);
+  if (is_for_this_process && (is_plain_proof || is_signed_as(Code::tls_proof))) {
     peer_id_ = ids_[0];
+    peer_wants_tls_ = !is_plain_proof;
+    if (wants_tls_ || peer_wants_tls_) {
+      const Code code = wants_tls_ ? Code::tls_wanted : Code::tls_granted;
+      emit(Writer().put(code).put(sign(code)));
+      return start_tls(TlsSession::Role::server);
+    }
     state_ = State::authenticated;
     return;
   }
@@ -78,7 +92,7 @@ void Handshake::on_proof(Reader& message) {
 
 void Handshake::answer(bool accepted) {
   const Code code = accepted ? Code::accepted : Code::busy;
-  emit(Writer().put(code).put(key_->sign(signed_bytes(code).bytes())));
+  emit(Writer().put(code).put(sign(code)));
   state_ = accepted ? State::accepted : State::busy;
 }
 
@@ -86,8 +100,32 @@ void Handshake::on_answer(Reader& message) {
   const auto code = message.get<Code>();
   state_ = code == Code::denied ? State::denied : State::wrong_peer;
   if (!key_->verify(signed_bytes(code).bytes(), message.get<Digest>())) return;
+  if (!tls_ && (code == Code::tls_wanted || code == Code::tls_granted)) {
+    peer_wants_tls_ = code == Code::tls_wanted;
+    state_ = State::awaiting_answer;
+    return start_tls(TlsSession::Role::client);
+  }
+  if (wants_tls_ && !tls_) return;
   if (code == Code::accepted) state_ = State::accepted;
   if (code == Code::busy) state_ = State::busy;
+}
+
+// The pre-shared key covers both nonces, so it ties the session to this handshake.
+void Handshake::start_tls(TlsSession::Role role) {
+  tls_ = std::make_unique<TlsSession>(role, sign(Code::tls_key));
+  in_tls_handshake_ = true;
+  advance_tls({});
+}
+
+void Handshake::advance_tls(Bytes input) {
+  try {
+    if (!tls_->advance_handshake(input, output_)) return;
+    if (state_ == State::awaiting_proof) state_ = State::authenticated;
+  } catch (const Error& error) {
+    tls_error_ = Failure::from(error).text;
+    state_ = State::tls_failed;
+  }
+  in_tls_handshake_ = false;
 }
 
 }  // namespace plait

@@ -89,10 +89,15 @@ bool TcpTransport::was_connected(uint64_t id) const {
   return found != ids_.end() && connection(found->second).state >= State::connected;
 }
 
-void TcpTransport::on_connected(uint64_t id, Fd socket) {
+void TcpTransport::on_connected(uint64_t id, AuthenticatedSocket socket) {
   const PeerId peer = peer_with_id(id);
   Connection& with = connection(peer);
-  with.socket = std::move(socket);
+  with.socket = std::move(socket.fd);
+  with.tls = std::move(socket.tls);
+  if (with.tls) {
+    with.writer.encrypt_with(*with.tls);
+    records_.resize(kMaxMessageBytes);
+  }
   with.state = State::connected;
   with.round_trip = shortest_round_trip(with.socket);
   if (with.ends_with_reset) reset_on_close(with.socket);
@@ -217,7 +222,7 @@ bool TcpTransport::has_room(PeerId peer, size_t /*size_bytes*/) {
 // Reads once and delivers the whole messages. Returns false if the socket had nothing.
 bool TcpTransport::read(PeerId peer) {
   Connection& from = connection(peer);
-  const std::span<std::byte> space = from.reader.space(spares_);
+  const std::span<std::byte> space = from.tls ? records_ : from.reader.space(spares_);
   const ssize_t received = ::recv(from.socket.get(), space.data(), space.size(), 0);
   const int error = received < 0 ? errno : 0;
   if (error == EAGAIN || error == EINTR) {
@@ -229,13 +234,30 @@ bool TcpTransport::read(PeerId peer) {
     return true;
   }
   try {
-    from.reader.commit(received);
-    while (const auto message = from.reader.next()) receiver_->on_message(peer, *message);
+    Reader::require(from.state != State::reset);  // A monitor carries no data, and has no TLS.
+    from.tls ? decrypt_and_deliver(peer, space.first(received)) : deliver(peer, received);
     from.reader.release_buffer(spares_);
   } catch (const Error& failure) {
     drop(peer, DisconnectCause::unreachable, Failure::from(failure).text);
   }
   return true;
+}
+
+// Delivers the messages that the reader's newest `size_bytes` complete.
+void TcpTransport::deliver(PeerId peer, size_t size_bytes) {
+  FrameReader& reader = connection(peer).reader;
+  reader.commit(size_bytes);
+  while (const auto message = reader.next()) receiver_->on_message(peer, *message);
+}
+
+// Leaves no whole record in the session, since nothing would wake the loop for it.
+void TcpTransport::decrypt_and_deliver(PeerId peer, Bytes records) {
+  Connection& from = connection(peer);
+  while (from.tls) {  // The receiver may close the transport.
+    const size_t size_bytes = from.tls->decrypt(records, from.reader.space(spares_));
+    if (size_bytes == 0) return;
+    deliver(peer, size_bytes);
+  }
 }
 
 bool TcpTransport::poll() {

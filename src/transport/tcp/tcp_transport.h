@@ -15,9 +15,9 @@
 namespace plait {
 
 // The transport between hosts over kernel TCP, with one connection for each pair that talks. Large
-// messages go straight from the caller's memory to the kernel; the small ones of one turn of the
-// loop are batched. Callers hold the event loop's lock, which guards everything, but flushed() uses
-// two atomics without it.
+// messages go straight from the caller's memory to the kernel, unless TLS is on; the small ones of
+// one turn of the loop are batched. Callers hold the event loop's lock, which guards everything,
+// but flushed() uses two atomics without it.
 //
 // A process that ends with unread data resets its connection, and so can a firewall. A second
 // connection, the monitor, tells the two apart: it carries no data, so the end of a process closes
@@ -53,6 +53,7 @@ class TcpTransport final : public RemoteTransport,
     Endpoint endpoint;
     State state = State::idle;
     Fd socket = {};
+    std::unique_ptr<TlsSession> tls = {};
     Fd monitor = {};
     Time reset_at = {};
     Duration round_trip = {};  // As of the latest check_hosts().
@@ -69,7 +70,7 @@ class TcpTransport final : public RemoteTransport,
   Topics topics() const override;
 
   bool was_connected(uint64_t id) const override;
-  void on_connected(uint64_t id, Fd socket) override;
+  void on_connected(uint64_t id, AuthenticatedSocket socket) override;
   void on_dial_failed(uint64_t id, DisconnectCause cause, const std::string& detail) override;
   bool wants_monitors() const override { return true; }
   void on_monitor(uint64_t id, Fd socket) override;
@@ -82,6 +83,8 @@ class TcpTransport final : public RemoteTransport,
   void watch(PeerId peer, int operation);
   void update_blocked(PeerId peer);
   bool read(PeerId peer);
+  void deliver(PeerId peer, size_t size_bytes);
+  void decrypt_and_deliver(PeerId peer, Bytes records);
   void on_closed(PeerId peer, int error);
   void check_hosts();
   void drop(PeerId peer, DisconnectCause cause, const std::string& detail);
@@ -101,6 +104,7 @@ class TcpTransport final : public RemoteTransport,
   std::vector<PeerId> batching_;              // Those with small messages for the next flush().
   size_t blocked_count_ = 0;
   FrameReader::SpareBuffers spares_;
+  std::vector<std::byte> records_;  // For what any connection with TLS reads.
 
   // flushed_ becomes true once the peers' hosts have acknowledged all data. A TCP acknowledgement
   // wakes nobody, so poll() has to look for it. That costs system calls, so it looks only after

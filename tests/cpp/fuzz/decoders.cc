@@ -82,9 +82,9 @@ void decode(Decoder decoder, Bytes input) {
     case Decoder::frames:
       return read_frames(input);
     case Decoder::acceptor:
-      return feed_handshake(Handshake::accept(key, 1), input);
+      return feed_handshake(Handshake::accept(key, 1, /*wants_tls=*/true), input);
     case Decoder::dialler:
-      return feed_handshake(Handshake::dial(key, 2, 1), input);
+      return feed_handshake(Handshake::dial(key, 2, 1, /*wants_tls=*/false), input);
     case Decoder::tcp_address: {
       const std::string text = Endpoint::parse(text_of(input)).text();
       return require_invariant(Endpoint::parse(text).text() == text,

@@ -26,8 +26,8 @@ Input input_of(Decoder decoder, std::initializer_list<Bytes> pieces) {
 std::vector<Input> well_formed_inputs() {
   const auto text = [](std::string_view words) { return std::as_bytes(std::span(words)); };
   const JobKey key("a stranger's key");
-  Handshake acceptor = Handshake::accept(key, 1);
-  Handshake dialler = Handshake::dial(key, 2, 1);
+  Handshake acceptor = Handshake::accept(key, 1, /*wants_tls=*/true);
+  Handshake dialler = Handshake::dial(key, 2, 1, /*wants_tls=*/false);
   const Input challenge = acceptor.take_output();
   dialler.receive(challenge);
   const Input proof = dialler.take_output();

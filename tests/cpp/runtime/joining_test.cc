@@ -51,7 +51,7 @@ TEST(Joining, AJobGrowsAndTakesBackARankThatItLeftOut) {
 TEST(Joining, AnotherProtocolVersionIsRefusedByName) {
   const std::string name = random_hex();
   const Context context({.join = name});
-  const JoinAddress address = JoinAddress::parse("join", name, /*secret=*/"");
+  const JoinAddress address = JoinAddress::parse("join", name, /*settings=*/{});
   JoinDialler dialler(address, kProtocolVersion + 1, /*applies=*/true);
   const auto apply = [&] {
     while (!dialler.advance(SystemClock().now())) dialler.wait(kTick);

@@ -1,4 +1,5 @@
-plait_test(transport byte_stream_test.cc conformance_test.cc job_key_test.cc test_network.cc)
+plait_test(transport byte_stream_test.cc conformance_test.cc job_key_test.cc test_network.cc
+  tls_test.cc)
 target_link_libraries(transport_test PRIVATE plait_simulator)
 
 # UCX through its own TCP lane, on loopback only, and then through its shared-memory lanes.

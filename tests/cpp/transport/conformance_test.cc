@@ -345,10 +345,12 @@ TEST_P(WithinAHost, PeersReachSharedBuffersUntilTheyAreRevoked) {
 
 const auto kNamed = [](const auto& test) { return test.param; };
 INSTANTIATE_TEST_SUITE_P(, AnyTransport,
-                         testing::Values("shm", "tcp", "ucx", "simulated_shm", "simulated_remote"),
+                         testing::Values("shm", "tcp", "tls", "ucx", "simulated_shm",
+                                         "simulated_remote"),
                          kNamed);
-INSTANTIATE_TEST_SUITE_P(, RealTransport, testing::Values("shm", "tcp", "ucx"), kNamed);
-INSTANTIATE_TEST_SUITE_P(, BetweenHosts, testing::Values("tcp", "ucx", "simulated_remote"), kNamed);
+INSTANTIATE_TEST_SUITE_P(, RealTransport, testing::Values("shm", "tcp", "tls", "ucx"), kNamed);
+INSTANTIATE_TEST_SUITE_P(, BetweenHosts, testing::Values("tcp", "tls", "ucx", "simulated_remote"),
+                         kNamed);
 INSTANTIATE_TEST_SUITE_P(, WithinAHost, testing::Values("shm", "simulated_shm"), kNamed);
 
 }  // namespace

@@ -58,12 +58,12 @@ class RealProcess final : public TestProcess {
   RealProcess(const std::string& kind, const std::string& secret) {
     poller_.start(loop_);
     const Loop::Lock access(loop_);
-    const RemoteOptions options{JobKey(secret)};
+    const RemoteOptions options{.key = JobKey(secret), .wants_tls = kind == "tls"};
     if (kind == "shm") {
       const std::string address = "plait-test-" + random_hex();
       transport_ = std::make_unique<ShmTransport>(loop_, poller_, doorbell_, arena_,
                                                   listen_unix(address), address, secret);
-    } else if (kind == "tcp") {
+    } else if (kind == "tcp" || kind == "tls") {
       transport_ = std::make_unique<TcpTransport>(loop_, poller_, options,
                                                   TcpListener::open({.interface = "lo"}));
     } else {

@@ -57,7 +57,7 @@ class TestProcess : public Transport::Receiver {
 // Makes and owns the TestProcesses of one test, on one kind of transport.
 class TestNetwork {
  public:
-  // "shm", "tcp", "ucx", "simulated_shm" or "simulated_remote". Null if it is not available.
+  // "shm", "tcp", "tls", "ucx", "simulated_shm" or "simulated_remote". Null if it is not available.
   static std::unique_ptr<TestNetwork> make(const std::string& kind);
 
   virtual ~TestNetwork() = default;
