@@ -1,3 +1,3 @@
 plait_layer(guard USES runtime SOURCES
-  agent.cc call.cc coordinator.cc deadlocks.cc enforcer.cc guard.cc inquiry.cc matcher.cc
-  messages.cc recorder.cc report.cc stragglers.cc)
+  aborter.cc agent.cc call.cc coordinator.cc deadlocks.cc guard.cc matcher.cc messages.cc
+  recorder.cc report.cc report_builder.cc straggler_detector.cc)

@@ -13,7 +13,6 @@ namespace {
 
 constexpr size_t kEventsInBatch = 1024;
 constexpr size_t kMaxWaitsInBatch = 256;
-constexpr uint64_t kDeviceWait = 0;
 
 }  // namespace
 
@@ -129,19 +128,19 @@ void Agent::on_progress(const Progress& progress) {
   release_passes();
 }
 
-// The coordinator may die while it sends a finding. So every rank passes the finding on to the next
-// in line, which tells all ranks once more.
+// The coordinator may die while it sends a finding. So every rank passes the finding on to the
+// backup, the next rank that has not departed, which tells all ranks once more.
 void Agent::relay(ProcessId sender, const Failure& finding) {
   const Roster& roster = messenger_.roster();
   Writer body;
   finding.write(body.put(Subject::finding));
-  Rank deputy = coordinator_rank_ + (sender == coordinator_rank_ ? 1 : 0);
-  while (deputy < roster.size() && roster.has_departed(deputy)) ++deputy;
-  // A sender above this rank has chosen it as the deputy, or is the deputy.
-  if (deputy == messenger_.rank() || sender > messenger_.rank()) {
+  Rank backup = coordinator_rank_ + (sender == coordinator_rank_ ? 1 : 0);
+  while (backup < roster.size() && roster.has_departed(backup)) ++backup;
+  // A sender above this rank has chosen it as the backup, or is the backup.
+  if (backup == messenger_.rank() || sender > messenger_.rank()) {
     messenger_.multicast(roster.ranks(), kGuardGroup, MessageKind::guard, body.bytes());
-  } else if (deputy < roster.size()) {
-    send(messenger_, deputy, Subject::finding, to_wire(finding));
+  } else if (backup < roster.size()) {
+    send(messenger_, backup, Subject::finding, to_wire(finding));
   }
 }
 
@@ -229,7 +228,7 @@ WaitReport Agent::describe(const PendingOperation& operation) const {
   return report;
 }
 
-std::optional<Failure> Agent::lateness(uint64_t wait) const {
+std::optional<Failure> Agent::blame_late_ranks(uint64_t wait) const {
   const auto found = long_waits_.find(wait);
   if (found == long_waits_.end() || !found->second.operation.started()) return std::nullopt;
   const WaitReport report = describe(found->second.operation);
@@ -295,7 +294,7 @@ void Agent::watch_orphaned_waits(Time now) {
           std::ranges::all_of(missing, [this](Rank rank) { return has_departed({&rank, 1}); });
     }
     wait.orphaned_since = orphaned ? std::min(wait.orphaned_since, now) : kNever;
-    if (orphaned && now - wait.orphaned_since >= policy_.patience) fail_group(*wait.record);
+    if (orphaned && now - wait.orphaned_since >= policy_.grace_period) fail_group(*wait.record);
   }
 }
 

@@ -13,7 +13,7 @@ namespace plait::guard {
 
 // Every rank's side of the guard's protocol. It sends the Recorder's events and waits to the
 // coordinator, registers the long waits as pending operations, and decides whether this rank is
-// stuck for a rank that has departed. It runs the Coordinator too, if that is this rank's turn.
+// stuck for a rank that has departed. On the lowest remaining rank it runs the Coordinator too.
 // Callers hold the event loop's lock, which guards it; only findings() needs no lock.
 class Agent final : private GroupMailbox, private Loop::Pollable, private PendingOperation::Owner {
  public:
@@ -23,13 +23,14 @@ class Agent final : private GroupMailbox, private Loop::Pollable, private Pendin
     virtual ~Delegate() = default;
     // The Recorder has this new failure. `group` is null if it is one of the whole job.
     virtual void on_failure(const Failure& failure, const WatchedGroup* group) = 0;
-    // Find out whether the devices finish their present work within the policy's patience, and then
+    // Find out whether the devices finish their present work within the grace period, and then
     // call on_probed().
     virtual void probe_devices() = 0;
     virtual bool is_thread_alive(int thread) const = 0;
   };
 
-  // Borrows the three references. The world must have formed, on all ranks before any records.
+  // Borrows the three references. The world must have formed, and every rank must have its agent
+  // before any rank records a call.
   Agent(Messenger& messenger, Recorder& recorder, Delegate& delegate, Policy policy);
   ~Agent() override;
 
@@ -45,10 +46,10 @@ class Agent final : private GroupMailbox, private Loop::Pollable, private Pendin
   // The report for a call that cannot go on because partners have departed, if any have.
   std::optional<Failure> blame_departures(const Record& record) const;
   // Names the ranks that this wait still lacks. Nothing if there are none, or if they are unknown.
-  std::optional<Failure> lateness(uint64_t wait) const;
+  std::optional<Failure> blame_late_ranks(uint64_t wait) const;
 
  private:
-  // A wait that has lasted a tick. The one with id 0 is the device's.
+  // A wait that has lasted a tick. The one with the id kDeviceWait is the device's.
   struct LongWait {
     PendingOperation operation;
     RecordPtr record;

@@ -11,8 +11,7 @@
 namespace plait::guard {
 namespace {
 
-// The waits of different ranks are reported at different moments, so a younger deadlock may be
-// none.
+// Ranks report their waits at different moments, so a cycle younger than this may not be real.
 constexpr Duration kDeadlockAge = 2 * kTick;
 // Clocks drift apart by less than one part in this many.
 constexpr int kClockDrift = 5000;
@@ -41,15 +40,15 @@ void Coordinator::on_message(ProcessId sender, Subject subject, Reader& body) {
     on_batch(sender, Batch::read(body));
   } else {
     const Description description = Description::read(body);
-    for (Inquiry& inquiry : inquiries_) inquiry.on_description(sender, description);
+    for (ReportBuilder& builder : reports_) builder.on_description(sender, description);
   }
-  run_inquiries();
+  poll_reports();
 }
 
 void Coordinator::on_batch(ProcessId sender, Batch batch) {
   const Time now = messenger_.loop().now();
   Peer& peer = peers_[sender];
-  // The quickest batch gives the best estimate.
+  // The batch with the shortest delay gives the best estimate of the offset.
   const Duration drift = (now - std::exchange(peer.offset_updated, now)) / kClockDrift;
   peer.clock_offset = std::min(peer.clock_offset, now - batch.sent - drift) + drift;
   for (Event& event : batch.events) {
@@ -78,11 +77,11 @@ void Coordinator::on_departures(std::span<const Rank> ranks) {
     peers_[rank] = {};
   }
   advance();
-  run_inquiries();
+  poll_reports();
 }
 
 void Coordinator::on_difference(const std::shared_ptr<Match>& match) {
-  if (inquiries_.empty() || policy_.mode == Mode::warn) inquiries_.emplace_back(messenger_, match);
+  if (reports_.empty() || policy_.mode == Mode::warn) reports_.emplace_back(messenger_, match);
   poll_ranks(matcher_.absent(*match));
 }
 
@@ -102,27 +101,27 @@ void Coordinator::advance(std::vector<Rank> also) {
 // Ends the rank's verifications that may end, and fetches the events that the others need. None
 // ends while a difference is being looked into.
 void Coordinator::serve_waits(ProcessId rank) {
-  if (!inquiries_.empty()) return;
+  if (!reports_.empty()) return;
   for (KnownWait& wait : peers_[rank].waits) {
     if (!is_guard_wait(wait.state) || wait.passed) continue;
-    const uint64_t obstacle = matcher_.obstacle(rank, wait.state, wait.steps);
-    if (obstacle == kNoCall) {
+    const uint64_t blocking = matcher_.blocking_call(rank, wait.state, wait.steps);
+    if (blocking == kNoCall) {
       pass(rank, wait);
     } else {
-      poll_ranks(matcher_.unreached(rank, obstacle), rank, rank, obstacle);
+      poll_ranks(matcher_.unreached(rank, blocking), rank, rank, blocking);
     }
   }
 }
 
 void Coordinator::pass(ProcessId rank, KnownWait& wait) {
   wait.passed = true;
-  peers_[rank].told.passed = {wait.state.id};
-  tell(rank);
+  peers_[rank].progress.passed = {wait.state.id};
+  send_progress(rank);
 }
 
-// Has those ranks send the events that the call `call` of `rank` needs, and then the ranks whose
-// data they depend on. A late rank is told how many calls that takes, so that it need not send each
-// singly. If `waiter` is a rank, it is served again when they answer.
+// Asks `ranks` for the events that `call` of `rank` needs. Each is told how many calls that takes,
+// so that it need not send them singly. If `waiter` is a rank, the ranks that those depend on are
+// asked too, and the waits of `waiter` are looked at again when they answer.
 void Coordinator::poll_ranks(const std::vector<Rank>& ranks, Rank waiter, ProcessId rank,
                              uint64_t call) {
   const auto is_held = [](const KnownWait& wait) {
@@ -131,30 +130,30 @@ void Coordinator::poll_ranks(const std::vector<Rank>& ranks, Rank waiter, Proces
   for (const Rank late : ranks) {
     Peer& peer = peers_[late];
     const uint64_t due = matcher_.calls_due(late, rank, call);
-    // A rank in one of the guard's waits has sent all.
+    // A rank in one of the guard's waits has already sent all its events.
     if (due < peer.polled_for && std::ranges::none_of(peer.waits, is_held)) {
       peer.polled_for = due;
       send(messenger_, late, Subject::poll, Writer().put(due));
     }
     if (waiter < 0 || std::exchange(peer.wanted_by, waiter) >= 0) continue;
-    if (const auto blockage = matcher_.blockage(late)) {
-      poll_ranks(matcher_.unreached(late, blockage->call), waiter, late, blockage->call);
+    if (const auto dependency = matcher_.unmet_dependency(late)) {
+      poll_ranks(matcher_.unreached(late, dependency->call), waiter, late, dependency->call);
     }
   }
 }
 
-void Coordinator::tell(ProcessId rank) {
-  Progress& progress = peers_[rank].told;
+void Coordinator::send_progress(ProcessId rank) {
+  Progress& progress = peers_[rank].progress;
   // A new coordinator must be sent the calls of a finding that has not been reported.
-  if (inquiries_.empty()) progress.settled = matcher_.settled(rank);
+  if (reports_.empty()) progress.settled = matcher_.settled(rank);
   send(messenger_, rank, Subject::progress, to_wire(progress));
   progress.passed.clear();
 }
 
-void Coordinator::run_inquiries() {
-  if (inquiries_.empty()) return;
-  inquiries_.remove_if([this](Inquiry& inquiry) {
-    const std::optional<Failure> finding = inquiry.poll();
+void Coordinator::poll_reports() {
+  if (reports_.empty()) return;
+  reports_.remove_if([this](ReportBuilder& builder) {
+    const std::optional<Failure> finding = builder.poll();
     if (!finding) return false;
     policy_.report(finding->text);
     const Writer body = to_wire(*finding);
@@ -163,42 +162,43 @@ void Coordinator::run_inquiries() {
     has_ended_ = policy_.mode != Mode::warn;
     return true;
   });
-  if (inquiries_.empty() && !has_ended_) advance(messenger_.roster().ranks());
+  if (reports_.empty() && !has_ended_) advance(messenger_.roster().ranks());
 }
 
 void Coordinator::tick(Time now) {
-  run_inquiries();
-  if (has_ended_ || !inquiries_.empty()) return;
+  poll_reports();
+  if (has_ended_ || !reports_.empty()) return;
   watch_stalls(now);
-  for (const std::string& warning : stragglers_.judge(messenger_.roster(), now)) {
+  for (const std::string& warning : stragglers_.take_warnings(messenger_.roster(), now)) {
     policy_.warn(warning);
   }
 }
 
-// The stall of `holdup` comes first.
-std::vector<Stall> Coordinator::find_stalls(ProcessId rank, Time now, Holdup& holdup) {
-  using enum Holdup::Kind;
+// Sets `blocked_on`, whose stall comes first in the result.
+std::vector<Stall> Coordinator::find_stalls(ProcessId rank, Time now, BlockedOn& blocked_on) {
+  using enum BlockedOn::Kind;
   Peer& peer = peers_[rank];
   std::vector<Stall> stalls;
-  const std::optional<Matcher::Blockage> blockage = matcher_.blockage(rank);
-  const uint64_t blocked_call = blockage ? blockage->call : kNoCall;
-  if (std::exchange(peer.blockage, blocked_call) == blocked_call && blockage) {
-    holdup = {blockage->on_device ? device : returned, 0, blocked_call};
-    stalls.push_back({0, blocked_call, matcher_.unreached(rank, blocked_call)});
+  const std::optional<Matcher::Dependency> dependency = matcher_.unmet_dependency(rank);
+  const uint64_t blocked_call = dependency ? dependency->call : kNoCall;
+  if (std::exchange(peer.unmet_call, blocked_call) == blocked_call && dependency) {
+    blocked_on = {dependency->on_device ? device : returned, kDeviceWait, blocked_call};
+    stalls.push_back({kDeviceWait, blocked_call, matcher_.unreached(rank, blocked_call)});
   }
   for (const KnownWait& wait : peer.waits) {
     const WaitState& state = wait.state;
     if (wait.passed || (is_guard_wait(state) && now - wait.since < kTick)) continue;
     Stall stall{state.id, state.call, {}};
     if (state.kind == WaitState::Kind::verification) {
-      stall.call = matcher_.obstacle(rank, state, wait.steps);
+      stall.call = matcher_.blocking_call(rank, state, wait.steps);
       stall.missing = matcher_.unreached(rank, stall.call);
     } else {
       stall.missing = matcher_.absent(rank, state);
     }
-    const bool leads = holdup.kind == none || (holdup.kind == backend &&
-                                               (is_guard_wait(state) || stalls[0].missing.empty()));
-    if (leads) holdup = {is_guard_wait(state) ? guard : backend, state.id, stall.call};
+    const bool leads =
+        blocked_on.kind == none ||
+        (blocked_on.kind == backend && (is_guard_wait(state) || stalls[0].missing.empty()));
+    if (leads) blocked_on = {is_guard_wait(state) ? guard : backend, state.id, stall.call};
     stalls.insert(leads ? stalls.begin() : stalls.end(), std::move(stall));
   }
   return stalls;
@@ -212,14 +212,15 @@ void Coordinator::watch_stalls(Time now) {
   for (const Rank rank : ranks) {
     if (messenger_.roster().has_departed(rank)) continue;
     Peer& peer = peers_[rank];
-    Holdup holdup;
-    stalls[rank] = find_stalls(rank, now, holdup);
+    BlockedOn blocked_on;
+    stalls[rank] = find_stalls(rank, now, blocked_on);
     const Time since = std::exchange(peer.deadlocked_since, kNever);
-    if (std::exchange(peer.holdup, holdup) == holdup) deadlocked_since[rank] = std::min(since, now);
+    if (std::exchange(peer.blocked_on, blocked_on) == blocked_on)
+      deadlocked_since[rank] = std::min(since, now);
     if (stalls[rank].empty()) continue;
     graph[rank] = stalls[rank].front().missing;
     poll_ranks(graph[rank]);
-    if (holdup.kind == Holdup::Kind::returned) stalls[rank].erase(stalls[rank].begin());
+    if (blocked_on.kind == BlockedOn::Kind::returned) stalls[rank].erase(stalls[rank].begin());
   }
 
   for (const Deadlock& deadlock : find_deadlocks(graph)) {
@@ -229,7 +230,7 @@ void Coordinator::watch_stalls(Time now) {
     }
     if (now - since < kDeadlockAge || release_guard_waits(deadlock)) continue;
     for (const Rank rank : deadlock.ranks) stalls[rank].front().in_cycle = true;
-    judge(deadlock, now - since);
+    report_if_stuck(deadlock, now - since);
   }
   advance();
 
@@ -240,31 +241,31 @@ void Coordinator::watch_stalls(Time now) {
       for (const Rank missing : stall.missing) key = hash_mix(key, missing);
       stall.warns = warned_of.insert(key).second;
     }
-    Progress& told = peers_[rank].told;
-    if (stalls[rank] == told.stalls && matcher_.settled(rank) == told.settled) continue;
+    Progress& progress = peers_[rank].progress;
+    if (stalls[rank] == progress.stalls && matcher_.settled(rank) == progress.settled) continue;
     // A rank that reads nothing must not make this rank's queue grow.
     if (rank != messenger_.rank() && !messenger_.has_room(rank, 0)) continue;
-    told.stalls = std::move(stalls[rank]);
-    tell(rank);
+    progress.stalls = std::move(stalls[rank]);
+    send_progress(rank);
   }
 }
 
 // The guard must not cause a deadlock that the program would not have had.
 bool Coordinator::release_guard_waits(const Deadlock& deadlock) {
-  using enum Holdup::Kind;
-  const auto release = [this](const std::vector<Rank>& ranks, Holdup::Kind kind) {
+  using enum BlockedOn::Kind;
+  const auto release = [this](const std::vector<Rank>& ranks, BlockedOn::Kind kind) {
     bool released = false;
     for (const Rank rank : ranks) {
-      if (peers_[rank].holdup.kind != kind) continue;
+      if (peers_[rank].blocked_on.kind != kind) continue;
       if (kind == returned) {
-        matcher_.skip_blockage(rank);
+        matcher_.skip_dependency(rank);
         released = true;
         continue;
       }
       for (KnownWait& wait : peers_[rank].waits) {
         if (!is_guard_wait(wait.state) || wait.passed) continue;
         if (wait.state.kind == WaitState::Kind::verification)
-          matcher_.excuse(rank, wait.state.call);
+          matcher_.skip_verification(rank, wait.state.call);
         pass(rank, wait);
         released = true;
       }
@@ -276,12 +277,14 @@ bool Coordinator::release_guard_waits(const Deadlock& deadlock) {
     return true;
   }
   // A rank whose device waits could still make the call that another rank's thread waits for.
-  const auto has_thread_blocked = [this](Rank rank) { return peers_[rank].holdup.kind == backend; };
+  const auto has_thread_blocked = [this](Rank rank) {
+    return peers_[rank].blocked_on.kind == backend;
+  };
   return std::ranges::any_of(deadlock.ranks, has_thread_blocked) && release(deadlock.ranks, device);
 }
 
-// A send that the matcher has not paired may be under way all the same: if it pairs none, or if the
-// receive is from any member.
+// A transfer that the matcher has not paired may be running anyway. That is so if the matcher has
+// stopped pairing transfers, or if a receive from any member fits a send that is waiting.
 bool Coordinator::may_be_under_way(const WaitState& wait) const {
   if (!is_transfer(wait.operation)) return false;
   if (!matcher_.pairs_transfers()) return true;
@@ -294,24 +297,24 @@ bool Coordinator::may_be_under_way(const WaitState& wait) const {
          });
 }
 
-void Coordinator::judge(const Deadlock& deadlock, Seconds age) {
+void Coordinator::report_if_stuck(const Deadlock& deadlock, Seconds age) {
   const auto is_stuck = [this](Rank rank) {
     const Peer& peer = peers_[rank];
-    if (peer.holdup.kind == Holdup::Kind::device) return peer.device_stuck;
+    if (peer.blocked_on.kind == BlockedOn::Kind::device) return peer.device_stuck;
     return std::ranges::all_of(peer.waits, [this](const KnownWait& wait) {
       return wait.state.certain != 0 && !may_be_under_way(wait.state);
     });
   };
   Peer& first = peers_[deadlock.cycle[0]];
-  if (age < policy_.patience || first.reported == first.holdup || !inquiries_.empty() ||
+  if (age < policy_.grace_period || first.reported == first.blocked_on || !reports_.empty() ||
       !std::ranges::all_of(deadlock.ranks, is_stuck)) {
     return;
   }
-  first.reported = first.holdup;
+  first.reported = first.blocked_on;
   std::vector<uint64_t> calls;
   calls.reserve(deadlock.cycle.size());
-  for (const Rank rank : deadlock.cycle) calls.push_back(peers_[rank].holdup.call);
-  inquiries_.emplace_back(messenger_, deadlock.cycle, calls);
+  for (const Rank rank : deadlock.cycle) calls.push_back(peers_[rank].blocked_on.call);
+  reports_.emplace_back(messenger_, deadlock.cycle, calls);
 }
 
 }  // namespace plait::guard

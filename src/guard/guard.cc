@@ -12,8 +12,8 @@
 
 #include "base/scope_exit.h"
 #include "base/thread.h"
+#include "guard/aborter.h"
 #include "guard/agent.h"
-#include "guard/enforcer.h"
 #include "runtime/group_handle.h"
 
 namespace plait::guard {
@@ -21,10 +21,11 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr Seconds kLongestPatience{5};
+constexpr Seconds kMaxGracePeriod{5};
 constexpr Duration kClosingWait = std::chrono::seconds(2);
-// How long a backend's error waits for a finding. The short wait is for a launch, which mostly
-// fails for a bad argument, and for when a departure is known, which a mismatch may have caused.
+// How long a backend's error waits for a finding that explains it. The short wait applies to a
+// launch, which mostly fails because of a bad argument. It also applies once a departure is known:
+// that explains the error, unless a mismatch has caused the departure.
 constexpr Duration kExplanationWait = milliseconds(1500);
 constexpr Duration kShortExplanationWait = 3 * kTick;
 
@@ -57,7 +58,7 @@ class Guard::Impl final : private Agent::Delegate {
         context_(open_own_runtime(context)),
         runtime_(*GroupHandle::of(context_.world()).runtime()),
         loop_(runtime_.loop()),
-        enforcer_(options_) {
+        aborter_(options_) {
     recorder_.add_thread(first_thread_);
     loop_.set_spin_policy(spin_policy);
     loop_.locked([&] {
@@ -65,8 +66,8 @@ class Guard::Impl final : private Agent::Delegate {
       runtime_.stack().set_guarded_collectives([this] { return recorder_.collectives(); });
       agent_.emplace(
           runtime_.stack().messenger(), recorder_, static_cast<Delegate&>(*this),
-          Policy{options_.mode, std::min(settings.warn_after, kLongestPatience),
-                 settings.warn_after, options_.mode == Mode::warn ? warn : print_report});
+          Policy{options_.mode, std::min(settings.warn_after, kMaxGracePeriod), settings.warn_after,
+                 options_.mode == Mode::warn ? warn : print_report});
     });
     try {
       context_.cluster_sync();  // A message to a rank without an agent would be dropped.
@@ -134,8 +135,9 @@ class Guard::Impl final : private Agent::Delegate {
   void await_aborts() {
     if (!acts()) return;
     compare_last_calls();
-    loop_.locked_noexcept([] {});  // The agent holds this lock from a finding to its free_rank().
-    enforcer_.await_aborts();
+    loop_.locked_noexcept(
+        [] {});  // The agent holds this lock from a finding to its abort_groups().
+    aborter_.await_aborts();
   }
 
   std::optional<std::string> close() {
@@ -144,7 +146,7 @@ class Guard::Impl final : private Agent::Delegate {
     compare_last_calls();
     // After a finding for the whole job, every rank frees itself.
     if (!recorder_.job_has_failed() &&
-        (recorder_.has_failure() || !enforcer_.devices_finish(kClosingWait))) {
+        (recorder_.has_failure() || !aborter_.devices_finish(kClosingWait))) {
       loop_.locked_noexcept([&] { agent_->abandon_calls(); });
     }
     const auto failure = recorder_.job_has_failed() ? recorder_.unraised_failure() : std::nullopt;
@@ -187,17 +189,17 @@ class Guard::Impl final : private Agent::Delegate {
       if (departed) deadline = std::min(deadline, loop_.now() + kShortExplanationWait);
       if (loop_.now() < deadline) continue;
       if (departed || stage == Stage::launch) return departed;
-      return loop_.locked([&] { return agent_->lateness(wait); });
+      return loop_.locked([&] { return agent_->blame_late_ranks(wait); });
     }
     return std::nullopt;
   }
 
   // Ends once the coordinator lets the wait pass, or has found something. Returns whether it
-  // passed. It gives up quietly after `grace`. Without one, it throws at its timeout.
+  // passed. It returns false after `limit`. Without a limit, it throws at its timeout.
   bool await(WaitState::Kind kind, const RecordPtr& record, int thread,
-             std::optional<Seconds> grace = std::nullopt) {
+             std::optional<Seconds> limit = std::nullopt) {
     std::atomic<bool> passed{false};
-    const uint64_t wait = recorder_.begin_wait(kind, record, thread, grace.has_value(), &passed,
+    const uint64_t wait = recorder_.begin_wait(kind, record, thread, limit.has_value(), &passed,
                                                record ? "" : loop_.pending().find_call_site());
     const ScopeExit end([&] { recorder_.end_wait(wait); });
     Loop::Waiter waiter(loop_);
@@ -206,11 +208,11 @@ class Guard::Impl final : private Agent::Delegate {
       return waiter.wait([&] { return passed || closed_ || recorder_.job_has_failed(); },
                          deadline_after(start, timeout), runtime_.hooks().check_interrupt);
     };
-    if (ends_within(grace.value_or(context_.world().timeout())) || grace ||
+    if (ends_within(limit.value_or(context_.world().timeout())) || limit ||
         ends_within(options_.longest_timeout())) {
       return passed;
     }
-    loop_.locked([&] { return agent_->lateness(wait); })
+    loop_.locked([&] { return agent_->blame_late_ranks(wait); })
         .value_or(Failure{Failure::Kind::timeout, "the guard's check timed out"})
         .raise();
   }
@@ -218,7 +220,7 @@ class Guard::Impl final : private Agent::Delegate {
   // The agent stays, for threads that are still in a call, but hears nothing more.
   void stop() {
     if (closed_.exchange(true)) return;
-    enforcer_.close();
+    aborter_.close();
     context_.close();
   }
 
@@ -228,14 +230,15 @@ class Guard::Impl final : private Agent::Delegate {
         return wait.state.kind == WaitState::Kind::backend && (!id || wait.state.group == *id);
       });
     };
-    if (group != nullptr) {  // The rank has been stuck for long already.
-      enforcer_.free_rank(Seconds::zero(), {group->id}, is_stuck, failure.text);
+    if (group != nullptr) {  // The rank has already been stuck for the grace period.
+      aborter_.abort_groups(Seconds::zero(), {group->id}, is_stuck, failure.text);
     } else {
-      enforcer_.free_rank(agent_->policy().patience, recorder_.group_ids(), is_stuck, failure.text);
+      aborter_.abort_groups(agent_->policy().grace_period, recorder_.group_ids(), is_stuck,
+                            failure.text);
     }
   }
   void probe_devices() override {
-    enforcer_.probe_devices(agent_->policy().patience, [this](bool drained) {
+    aborter_.probe_devices(agent_->policy().grace_period, [this](bool drained) {
       loop_.locked_noexcept([&] { agent_->on_probed(drained); });
     });
   }
@@ -248,7 +251,7 @@ class Guard::Impl final : private Agent::Delegate {
   Runtime& runtime_;
   Loop& loop_;
   std::optional<Agent> agent_;
-  Enforcer enforcer_;
+  Aborter aborter_;
   std::atomic<bool> closed_{false};
 };
 

@@ -27,8 +27,8 @@ std::vector<Rank> behind(const GroupState& group, const std::vector<int64_t>& co
   return ranks;
 }
 
-// A quick test of whether the members beyond those `count` could all have departed.
-bool may_be_all(const Match& match, size_t count) {
+// A quick test: whether `count` members and the departed ones could make up the whole match.
+bool may_be_complete(const Match& match, size_t count) {
   return count + match.group->departed >= match.size;
 }
 
@@ -119,7 +119,7 @@ void Matcher::make(ProcessId rank, const Event& event) {
   match->arrivals.emplace_back(rank, place.member, event.call, event.time);
   compare(match, event);
   // The check before a launch waits only until the others have made the call.
-  if (may_be_all(*match, match->arrivals.size())) {
+  if (may_be_complete(*match, match->arrivals.size())) {
     for (const Match::Arrival& other : match->arrivals) touch(other.rank);
   }
   state.backlog.push_back({event.call, /*completes=*/false});
@@ -272,7 +272,7 @@ void Matcher::reach(OpenCall& call) {
   if (++match->reached == match->size) {
     return transfer ? retire(*match) : retire_up_to(*match->group, match->first.number);
   }
-  if (call.is_source || may_be_all(*match, match->reached)) {
+  if (call.is_source || may_be_complete(*match, match->reached)) {
     for (const Match::Arrival& other : match->arrivals) touch(other.rank);
   }
 }
@@ -284,7 +284,7 @@ bool Matcher::has_data(ProcessId rank, uint64_t index) const {
   // A thread's wait has returned, so a departed rank did make its call, but did not report it.
   const bool may_lack_only_departed = call.needs == Needs::source
                                           ? call.match->group->departed > 0
-                                          : may_be_all(*call.match, call.match->reached);
+                                          : may_be_complete(*call.match, call.match->reached);
   return may_lack_only_departed && (!call.on_device || ranks_[rank].departed) &&
          only_departed(unreached(rank, index));
 }
@@ -317,28 +317,29 @@ uint64_t Matcher::steps(ProcessId rank) const {
   return ranks_[rank].steps_done + ranks_[rank].backlog.size();
 }
 
-std::optional<Matcher::Blockage> Matcher::blockage(ProcessId rank) const {
+std::optional<Matcher::Dependency> Matcher::unmet_dependency(ProcessId rank) const {
   const RankState& state = ranks_[rank];
   const OpenCall* const call = state.backlog.empty() ? nullptr : find(rank, state.backlog[0].call);
   if (call == nullptr || !state.backlog[0].completes) return std::nullopt;
-  return Blockage{state.backlog[0].call, call->on_device};
+  return Dependency{state.backlog[0].call, call->on_device};
 }
 
-void Matcher::skip_blockage(ProcessId rank) {
-  if (!blockage(rank)) return;
+void Matcher::skip_dependency(ProcessId rank) {
+  if (!unmet_dependency(rank)) return;
   ranks_[rank].backlog.pop_front();
   ++ranks_[rank].steps_done;
   touch(rank);
 }
 
-uint64_t Matcher::obstacle(ProcessId rank, const WaitState& wait, uint64_t steps) {
+uint64_t Matcher::blocking_call(ProcessId rank, const WaitState& wait, uint64_t steps) {
   RankState& state = ranks_[rank];
   if (wait.kind == WaitState::Kind::launch) {
     // Of a send and its receive, only the later one is held back. That keeps the data from moving.
     const OpenCall* const call = find(rank, wait.call);
     if (call == nullptr || is_transfer(wait.operation)) return kNoCall;
     const Match& match = *call->match;
-    const bool may_pass = may_be_all(match, match.arrivals.size()) && only_departed(absent(match));
+    const bool may_pass =
+        may_be_complete(match, match.arrivals.size()) && only_departed(absent(match));
     return may_pass ? kNoCall : wait.call;
   }
   if (state.steps_done < steps) return state.backlog.front().call;
@@ -347,13 +348,14 @@ uint64_t Matcher::obstacle(ProcessId rank, const WaitState& wait, uint64_t steps
   for (index = std::max(index, state.first_call); index < end; ++index) {
     const OpenCall* const call = find(rank, index);
     if (call == nullptr || !call->gated) continue;
-    if (!may_be_all(*call->match, call->match->reached) || !only_departed(unreached(rank, index)))
+    if (!may_be_complete(*call->match, call->match->reached) ||
+        !only_departed(unreached(rank, index)))
       return index;
   }
   return kNoCall;
 }
 
-void Matcher::excuse(ProcessId rank, uint64_t below) {
+void Matcher::skip_verification(ProcessId rank, uint64_t below) {
   ranks_[rank].first_gated = std::max(ranks_[rank].first_gated, below);
 }
 

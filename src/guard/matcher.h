@@ -71,8 +71,9 @@ class Matcher {
     virtual void on_lost_track() = 0;
   };
 
-  // A completed call whose data has not been reached by those it comes from.
-  struct Blockage {
+  // A call that a rank has completed. It is unmet until the ranks that its data comes from have
+  // reached that call.
+  struct Dependency {
     uint64_t call;
     bool on_device;
   };
@@ -83,7 +84,7 @@ class Matcher {
   // These two throw Error if their argument contradicts an earlier one.
   void declare(ProcessId rank, const Declaration& declaration);
   void apply(ProcessId rank, const Event& event);
-  // Only a device goes on waiting for the calls that `rank` never made.
+  // From now on only a device waits for the calls that `rank` never made; threads do not.
   void depart(ProcessId rank);
   // Replays what has become possible, and returns the ranks whose state may have changed.
   std::vector<Rank> advance();
@@ -92,15 +93,15 @@ class Matcher {
   uint64_t steps(ProcessId rank) const;
   bool pairs_transfers() const { return pairs_transfers_; }
   uint64_t settled(ProcessId rank) const { return ranks_[rank].first_call; }
-  std::optional<Blockage> blockage(ProcessId rank) const;
-  // Lets the rank go on past its blockage.
-  void skip_blockage(ProcessId rank);
+  std::optional<Dependency> unmet_dependency(ProcessId rank) const;
+  // Replays the rank's backlog as if its unmet dependency were met.
+  void skip_dependency(ProcessId rank);
 
   // The call that keeps one of the guard's own waits from ending, or kNoCall if it may end.
   // `steps` is what steps() was when the wait began.
-  uint64_t obstacle(ProcessId rank, const WaitState& wait, uint64_t steps);
+  uint64_t blocking_call(ProcessId rank, const WaitState& wait, uint64_t steps);
   // No verification will wait for the rank's calls below that index.
-  void excuse(ProcessId rank, uint64_t below);
+  void skip_verification(ProcessId rank, uint64_t below);
 
   // The ranks that have yet to reach that open call. If its data comes from one of them, only that
   // one counts.
@@ -109,8 +110,8 @@ class Matcher {
   std::vector<Rank> absent(ProcessId rank, const WaitState& wait) const;
   // The same for any open match.
   std::vector<Rank> absent(const Match& match) const;
-  // At least how many calls `late` will have made in all, once it has caught up with what `rank`
-  // waits for in the group of that call. Always more than it is known to have made.
+  // A lower bound on the total of calls that `late` must make to catch up with `rank` in the group
+  // of `call`. It is always more than `late` is known to have made.
   uint64_t calls_due(ProcessId late, ProcessId rank, uint64_t call) const;
 
  private:
@@ -139,11 +140,11 @@ class Matcher {
     uint64_t first_gated = 0;  // No call below it is gated.
     std::deque<Step> backlog;
     uint64_t steps_done = 0;
-    uint64_t probed = 0;   // steps() when the last probe began,
-    uint64_t drained = 0;  // and when the last one began that found the devices idle.
+    uint64_t probed = 0;   // steps() when the last probe began.
+    uint64_t drained = 0;  // Likewise, for the last probe that found the devices idle.
     bool departed = false;
-    bool changed = false;  // It is in `changed_`,
-    bool listed = false;   // or in the result of the running advance().
+    bool changed = false;  // It is in `changed_`.
+    bool listed = false;   // It is in the result of the running advance().
   };
 
   const OpenCall* find(ProcessId rank, uint64_t call) const;

@@ -33,6 +33,8 @@ void send(Messenger& messenger, ProcessId to, Subject subject, const Writer& bod
 inline constexpr size_t kMaxOpenCalls = 1 << 14;
 // No call has this index.
 inline constexpr uint64_t kNoCall = UINT64_MAX;
+// The id of a wait of a rank's device. The waits of its threads count from 1.
+inline constexpr uint64_t kDeviceWait = 0;
 
 // Precedes a rank's first event on a group.
 struct Declaration {
@@ -53,8 +55,8 @@ struct Event {
   enum class Kind : uint8_t {
     made,
     completed,   // Later steps may use the result of `call`.
-    probed,      // A probe of the devices has begun,
-    drained,     // and they have finished the calls that were completed before it.
+    probed,      // A probe of the devices has begun.
+    drained,     // The devices have finished the calls that were completed before the probe.
     lost_track,  // A send or a receive is missing from the events.
   };
   enum Flag : uint8_t {
@@ -83,8 +85,8 @@ struct Event {
 struct WaitState {
   enum class Kind : uint8_t {
     backend,
-    verification,  // The guard holds it back until the calls below the index `call` agree,
-    launch,        // or until `call` itself does.
+    verification,  // The guard holds it back until the calls below the index `call` agree.
+    launch,        // The guard holds it back until `call` itself agrees.
   };
 
   uint64_t id = 0;  // From 1.
@@ -112,7 +114,7 @@ struct Batch {
 
 // Whom a wait is waiting for.
 struct Stall {
-  uint64_t wait;  // Its id, or 0 for the rank's device.
+  uint64_t wait;  // Its id, or kDeviceWait.
   uint64_t call;
   std::vector<Rank> missing;
   bool warns = true;  // False if another rank prints the warning for the same call.
@@ -137,11 +139,10 @@ struct Description {
   std::string place = {};     // 'collective #3 of group "dp" (ranks 0-3)'.
   std::string previous = {};  // The text of the rank's collective before it on that group.
   uint64_t shape = 0;         // A hash of what members must agree on.
-  // To tell a skipped call: hashes of this call with its site, and of the one that followed it, now
-  // or the last time; and whether it has followed the same previous call before.
-  uint64_t identity = 0;
-  uint64_t successor = 0;
-  bool is_usual = false;
+  // These three serve to recognise a skipped call.
+  uint64_t identity = 0;   // A hash of this call and its call site.
+  uint64_t successor = 0;  // The identity of the call that followed it, now or the last time.
+  bool is_usual = false;   // It has followed the same previous call before.
   std::vector<int64_t> sends = {};  // By member. Empty if the call has no parts.
   std::vector<int64_t> receives = {};
 

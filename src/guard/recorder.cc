@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/arithmetic.h"
 #include "base/hash.h"
 
 namespace plait::guard {
@@ -167,10 +168,11 @@ void Recorder::drop_oldest_record() {
   listed_parts_ -= listed_parts(records_.front()->call);
   records_.pop_front();
   if (records_.size() < 2) return;
-  // It is dropped soon, and has long left the cache.
+  // Prefetch a record that will be dropped soon, since it has long left the cache.
   const auto* const next = reinterpret_cast<const char*>(records_[1].get());
-  for (size_t offset = 0; offset < sizeof(Record); offset += 64)
+  for (size_t offset = 0; offset < sizeof(Record); offset += kCacheLineBytes) {
     __builtin_prefetch(next + offset, 1);
+  }
 }
 
 void Recorder::mark_completed(const RecordPtr& record) {

@@ -3,6 +3,7 @@
 #include "guard/report.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <ranges>
 #include <set>
 
@@ -129,6 +130,11 @@ Failure report_cycle(const std::vector<Rank>& cycle, const Descriptions& calls) 
   std::ranges::sort(senders);
   if (!senders.empty()) text += "\n  no receive fits the send of " + describe_ranks(senders);
   return {Failure::Kind::mismatch, std::move(text), cycle};
+}
+
+void print_report(std::string_view report) {
+  const std::string line = str_format("plait: {}\n", report);
+  (void)std::fwrite(line.data(), 1, line.size(), stderr);
 }
 
 }  // namespace plait::guard

@@ -28,4 +28,7 @@ Failure report_difference(const Difference& difference, const Descriptions& call
 inline constexpr size_t kListedWaits = 16;
 Failure report_cycle(const std::vector<Rank>& cycle, const Descriptions& calls);
 
+// Prints a report to standard error as one piece.
+void print_report(std::string_view report);
+
 }  // namespace plait::guard

@@ -10,19 +10,20 @@ GuardedJob::GuardedRank::GuardedRank(GuardedJob& owner, sim::SimRank& rank)
   const auto print = [this](std::string_view text) { outcome.printed.emplace_back(text); };
   rank.loop().locked([&] {
     agent.emplace(rank.stack().messenger(), recorder, *this,
-                  Policy{owner.mode_, kPatience, std::chrono::seconds(2), print, print});
+                  Policy{owner.mode_, kGracePeriod, std::chrono::seconds(2), print, print});
   });
 }
 
-// The device first gets time for its sound calls. The abort then spoils the rest, and lets it run.
+// The device first gets time for its sound calls. The abort then corrupts the rest, and lets it
+// run.
 void GuardedJob::GuardedRank::on_failure(const Failure& /*failure*/,
                                          const WatchedGroup* /*group*/) {
   outcome.heard = std::min(outcome.heard, rank.now());
   rank.process().timeline().after(std::chrono::milliseconds(500), [this] {
     aborted = true;
-    for (const Meeting* meeting : std::exchange(stream, {})) {
-      spoilt |= meeting != nullptr;
-      outcome.stepped_on_spoilt_data |= spoilt && meeting == nullptr;
+    for (const BackendCall* backend_call : std::exchange(stream, {})) {
+      corrupt |= backend_call != nullptr;
+      outcome.stepped_on_corrupt_data |= corrupt && backend_call == nullptr;
     }
     rank.process().wake();
   });
@@ -81,13 +82,13 @@ sim::SimRank::Program GuardedJob::run(GuardedRank& self, Program program) {
       group = recorder.watch(name, name, groups_[action.group], self.rank.rank());
     }
     const RecordPtr record = recorder.record(group, action.call, "", self.rank.now(), 0);
-    Meeting& meeting = meeting_of(self, action);
+    BackendCall& backend_call = backend_call_of(self, action);
     if (mode_ == Mode::strict) {
       const bool passed = co_await await_guard(self, WaitState::Kind::launch, record);
       if (!passed) break;
     }
     if (recorder.wants_flush()) self.flush();
-    launch(self, &meeting);
+    launch(self, &backend_call);
     if (!action.is_awaited) continue;
     if (!action.call.on_device) {
       const uint64_t wait = recorder.begin_wait(WaitState::Kind::backend, record, 0);
@@ -106,7 +107,7 @@ sim::SimRank::Program GuardedJob::run(GuardedRank& self, Program program) {
   co_return true;
 }
 
-GuardedJob::Meeting& GuardedJob::meeting_of(GuardedRank& self, const Action& action) {
+GuardedJob::BackendCall& GuardedJob::backend_call_of(GuardedRank& self, const Action& action) {
   const Call& call = action.call;
   const std::vector<Rank>& members = groups_[action.group];
   Rank from = -1;
@@ -117,21 +118,21 @@ GuardedJob::Meeting& GuardedJob::meeting_of(GuardedRank& self, const Action& act
     if (call.operation == Operation::recv) std::swap(from, to);
   }
   const int number = ++self.counts[{action.group, from, to}];
-  Meeting& meeting = meetings_
-                         .try_emplace({action.group, from, to, number},
-                                      from < 0 ? members.size() : 2, shape_of(call), from)
-                         .first->second;
-  meeting.differs |= meeting.shape != shape_of(call);
-  if (++meeting.made == meeting.size && meeting.differs) {
+  BackendCall& backend_call = backend_calls_
+                                  .try_emplace({action.group, from, to, number},
+                                               from < 0 ? members.size() : 2, shape_of(call), from)
+                                  .first->second;
+  backend_call.differs |= backend_call.shape != shape_of(call);
+  if (++backend_call.made == backend_call.size && backend_call.differs) {
     mismatch_made_ = std::min(mismatch_made_, self.rank.now());
   }
-  return meeting;
+  return backend_call;
 }
 
-void GuardedJob::launch(GuardedRank& self, Meeting* meeting) {
+void GuardedJob::launch(GuardedRank& self, BackendCall* backend_call) {
   if (self.aborted) return;
   ++self.launched;
-  self.stream.push_back(meeting);
+  self.stream.push_back(backend_call);
   if (self.stream.size() == 1) run_stream(self.rank.rank());
 }
 
@@ -140,23 +141,24 @@ void GuardedJob::run_stream(Rank first) {
     GuardedRank& self = ranks_[pending.back()];
     pending.pop_back();
     for (; !self.stream.empty() && self.stream.front() == nullptr; self.stream.pop_front()) {
-      self.outcome.stepped_on_spoilt_data |= self.spoilt;
+      self.outcome.stepped_on_corrupt_data |= self.corrupt;
     }
     self.rank.process().wake();
     if (self.stream.empty()) continue;
-    Meeting& meeting = *self.stream.front();
-    meeting.ready.push_back(self.rank.rank());
+    BackendCall& backend_call = *self.stream.front();
+    backend_call.ready.push_back(self.rank.rank());
     const auto has_quit = [&](Rank rank) {
       return ranks_[rank].rank.process().ended() || ranks_[rank].stream.empty() ||
-             ranks_[rank].stream.front() != &meeting;
+             ranks_[rank].stream.front() != &backend_call;
     };
-    if (meeting.ready.size() < meeting.size || std::ranges::any_of(meeting.ready, has_quit))
+    if (backend_call.ready.size() < backend_call.size ||
+        std::ranges::any_of(backend_call.ready, has_quit))
       continue;
-    const bool spoils = meeting.differs || std::ranges::any_of(meeting.ready, [&](Rank rank) {
-                          return ranks_[rank].spoilt;
-                        });
-    for (const Rank rank : std::exchange(meeting.ready, {})) {
-      ranks_[rank].spoilt |= spoils && rank != meeting.sender;
+    const bool corrupts =
+        backend_call.differs ||
+        std::ranges::any_of(backend_call.ready, [&](Rank rank) { return ranks_[rank].corrupt; });
+    for (const Rank rank : std::exchange(backend_call.ready, {})) {
+      ranks_[rank].corrupt |= corrupts && rank != backend_call.sender;
       ranks_[rank].stream.pop_front();
       pending.push_back(rank);
     }

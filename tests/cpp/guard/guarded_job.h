@@ -21,20 +21,20 @@ struct Action {
 using Program = std::vector<Action>;
 
 // The real guard on simulated ranks, around a backend that behaves as NCCL does. A rank's calls run
-// in order, each once it is first in line on all its members. Calls that differ spoil their results
-// unnoticed, and a call waits for a dead rank for ever. A thread waits for its call unless that is
-// on a device. A rank exits when its program ends or raises.
+// in order, each once it is first in line on all its members. Calls that differ corrupt their
+// results unnoticed, and a call waits for a dead rank for ever. A thread waits for its call unless
+// that is on a device. A rank exits when its program ends or raises.
 class GuardedJob {
  public:
   struct Outcome {
     std::optional<Failure> failure;
     Time heard = kNever;  // When the failure reached the rank.
     int steps = 0;
-    bool stepped_on_spoilt_data = false;
+    bool stepped_on_corrupt_data = false;
     std::vector<std::string> printed;
   };
 
-  static constexpr Seconds kPatience{1};
+  static constexpr Seconds kGracePeriod{1};
 
   GuardedJob(sim::JobOptions options, std::vector<std::vector<Rank>> groups, Mode mode);
 
@@ -47,7 +47,7 @@ class GuardedJob {
 
  private:
   // The calls that run together.
-  struct Meeting {
+  struct BackendCall {
     size_t size = 0;
     uint64_t shape = 0;
     Rank sender = -1;  // No data reaches it.
@@ -70,23 +70,23 @@ class GuardedJob {
     std::optional<Agent> agent;
     std::map<int, std::shared_ptr<WatchedGroup>> groups;
     std::map<std::tuple<int, Rank, Rank>, int> counts;  // Of its calls, by group and pair.
-    std::deque<Meeting*> stream;                        // Null is a step.
+    std::deque<BackendCall*> stream;                    // Null is a step.
     uint64_t launched = 0;
-    bool spoilt = false;
+    bool corrupt = false;
     bool aborted = false;
     Outcome outcome;
   };
 
   sim::SimRank::Program run(GuardedRank& self, Program program);
   sim::SimRank::Program await_guard(GuardedRank& self, WaitState::Kind kind, RecordPtr record);
-  void launch(GuardedRank& self, Meeting* meeting);
-  Meeting& meeting_of(GuardedRank& self, const Action& action);
+  void launch(GuardedRank& self, BackendCall* backend_call);
+  BackendCall& backend_call_of(GuardedRank& self, const Action& action);
   void run_stream(Rank first);
 
   const std::vector<std::vector<Rank>> groups_;
   const Mode mode_;
   sim::Job job_;
-  std::map<std::tuple<int, Rank, Rank, int>, Meeting> meetings_;
+  std::map<std::tuple<int, Rank, Rank, int>, BackendCall> backend_calls_;
   std::deque<GuardedRank> ranks_;
   Time mismatch_made_ = kNever;
 };

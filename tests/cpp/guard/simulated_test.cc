@@ -84,7 +84,7 @@ class Scenario {
         {group, call, random_.one_in(8) ? random_.up_to(milliseconds(30)) : Duration()});
   }
 
-  // Calls within hosts, then between hosts, so that spoilt data crosses groups before a step.
+  // Calls within hosts, then between hosts, so that corrupt data crosses groups before a step.
   void add_step() {
     for (int round = 0; round < 6; ++round) {
       Call call = all_reduce(1 + random_.below(100));
@@ -104,7 +104,7 @@ class Scenario {
     for (Rank rank = 0; rank < size(); ++rank) add(rank, 0, all_reduce(1));
   }
 
-  void spoil_a_call(Rank rank) {
+  void change_a_call(Rank rank) {
     Program& program = programs_[rank];
     while (true) {
       Action& action = program[random_.below(program.size())];
@@ -123,7 +123,7 @@ class Scenario {
         return job.timeline().after(moment,
                                     [&] { victim.process().stall(std::chrono::seconds(3)); });
       case Fault::mismatch:
-        return spoil_a_call(victim_);
+        return change_a_call(victim_);
       case Fault::swap: {  // Its first call on its host comes before, not after, one of the world.
         for (Rank rank = 0; rank < size(); ++rank) {
           Program opening = {{0, all_reduce(1)}, {1 + rank / width_, all_reduce(1)}};
@@ -177,7 +177,7 @@ class Scenario {
       return;
     }
     if (fault_ == Fault::crash_and_mismatch && rank == 0) return;
-    ASSERT_FALSE(outcome.stepped_on_spoilt_data);
+    ASSERT_FALSE(outcome.stepped_on_corrupt_data);
     ASSERT_TRUE(outcome.failure);
     if (fault_ == Fault::swap) {
       ASSERT_THAT(outcome.failure->text, HasSubstr(str_format("rank {} waits for rank", victim_)));

@@ -1,14 +1,14 @@
 // Probes devices, aborts communicators, and ends a process that stays stuck.
 
-#include "guard/enforcer.h"
+#include "guard/aborter.h"
 
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <utility>
 
 #include "base/thread.h"
+#include "guard/report.h"
 
 namespace plait::guard {
 namespace {
@@ -35,12 +35,7 @@ void warn_of_errors(const std::function<void()>& body) {
 
 }  // namespace
 
-void print_report(std::string_view report) {
-  const std::string line = str_format("plait: {}\n", report);
-  (void)std::fwrite(line.data(), 1, line.size(), stderr);
-}
-
-void Enforcer::run(std::function<void()> body) {
+void Aborter::run(std::function<void()> body) {
   const ScopedLock lock(mutex_);
   if (closed_) return;
   std::erase_if(tasks_, [](Task& task) {
@@ -56,10 +51,10 @@ void Enforcer::run(std::function<void()> body) {
   tasks_.push_back({start_thread("plait-guard", finish), done});
 }
 
-bool Enforcer::poll_devices(Seconds patience) const {
+bool Aborter::poll_devices(Seconds grace_period) const {
   try {
     const std::function<bool()> finished = options_.mark_devices();
-    return becomes_true([&] { return closed_ || finished(); }, patience);
+    return becomes_true([&] { return closed_ || finished(); }, grace_period);
   } catch (const std::exception& error) {
     warn(str_format("the guard could not ask a device for its state: {}", error.what()));
     return true;  // A device that has failed holds nothing up.
@@ -68,27 +63,27 @@ bool Enforcer::poll_devices(Seconds patience) const {
 
 // A thread that waits for a stuck device may hold a lock of the driver's, as when CUDA loads a
 // kernel. Then a question to that device blocks too, so another thread asks it.
-bool Enforcer::devices_finish(Seconds patience) {
+bool Aborter::devices_finish(Seconds grace_period) {
   const auto finished = std::make_shared<std::atomic<bool>>(false);
   try {
-    run([this, patience, finished] { *finished = poll_devices(patience); });
+    run([this, grace_period, finished] { *finished = poll_devices(grace_period); });
   } catch (const std::exception&) {  // No thread could start.
-    return poll_devices(patience);
+    return poll_devices(grace_period);
   }
-  return becomes_true([&] { return closed_ || *finished; }, patience);
+  return becomes_true([&] { return closed_ || *finished; }, grace_period);
 }
 
-void Enforcer::probe_devices(Seconds patience, std::function<void(bool)> done) {
-  run([this, patience, done = std::move(done)] { done(devices_finish(patience)); });
+void Aborter::probe_devices(Seconds grace_period, std::function<void(bool)> done) {
+  run([this, grace_period, done = std::move(done)] { done(devices_finish(grace_period)); });
 }
 
-void Enforcer::free_rank(Seconds patience, const std::vector<uint64_t>& groups,
-                         const std::function<bool()>& is_stuck, const std::string& report) {
-  ++freeing_;
-  const std::shared_ptr<void> counted(nullptr, [this](void*) { --freeing_; });
-  run([this, counted, patience, groups, is_stuck, report] {
+void Aborter::abort_groups(Seconds grace_period, const std::vector<uint64_t>& groups,
+                           const std::function<bool()>& is_stuck, const std::string& report) {
+  ++aborts_;
+  const std::shared_ptr<void> counted(nullptr, [this](void*) { --aborts_; });
+  run([this, counted, grace_period, groups, is_stuck, report] {
     // An optimiser's step may be queued behind a sound call, and must not get its aborted result.
-    devices_finish(patience);
+    devices_finish(grace_period);
     // Each abort has a thread, since NCCL's of one communicator may wait for that of another.
     std::atomic<size_t> aborting = groups.size();
     std::vector<std::thread> threads;
@@ -111,11 +106,11 @@ void Enforcer::free_rank(Seconds patience, const std::vector<uint64_t>& groups,
   });
 }
 
-void Enforcer::await_aborts() const {
-  while (!becomes_true([this] { return freeing_ == 0; }, kAbortWait)) continue;
+void Aborter::await_aborts() const {
+  while (!becomes_true([this] { return aborts_ == 0; }, kAbortWait)) continue;
 }
 
-void Enforcer::close() {
+void Aborter::close() {
   ScopedLock lock(mutex_);
   closed_ = true;
   std::vector<Task> tasks = std::exchange(tasks_, {});

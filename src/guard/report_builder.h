@@ -10,12 +10,13 @@
 namespace plait::guard {
 
 // Fetches the details of one finding from the ranks, and words it. The event loop's lock guards it.
-class Inquiry {
+class ReportBuilder {
  public:
-  // It first gives the other members a moment to make the call. Both borrow `messenger`.
-  Inquiry(Messenger& messenger, std::shared_ptr<Match> match);
-  // `calls` has the index of the call in which each rank of `cycle` waits.
-  Inquiry(Messenger& messenger, std::vector<Rank> cycle, const std::vector<uint64_t>& calls);
+  // Both constructors borrow `messenger`. This one is for calls that differ. It first gives the
+  // other members a moment to make the call.
+  ReportBuilder(Messenger& messenger, std::shared_ptr<Match> match);
+  // For a deadlock. `calls` has the index of the call in which each rank of `cycle` waits.
+  ReportBuilder(Messenger& messenger, std::vector<Rank> cycle, const std::vector<uint64_t>& calls);
 
   void on_description(ProcessId sender, Description description);
   // The finding, once all have answered or the time is up.

@@ -1,4 +1,4 @@
-#include "guard/enforcer.h"
+#include "guard/aborter.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 namespace plait::guard {
 namespace {
 
-TEST(Enforcer, AbortsAlthoughTheDriverBlocksQuestionsUntilThen) {
+TEST(Aborter, AbortsAlthoughTheDriverBlocksQuestionsUntilThen) {
   std::promise<void> abort;
   const std::shared_future<void> aborted = abort.get_future();
   std::atomic<bool> gave_up{false};
@@ -17,12 +17,12 @@ TEST(Enforcer, AbortsAlthoughTheDriverBlocksQuestionsUntilThen) {
     if (aborted.wait_for(std::chrono::seconds(30)) != std::future_status::ready) gave_up = true;
     return [] { return true; };
   };
-  Enforcer enforcer(options);
-  EXPECT_FALSE(enforcer.devices_finish(Seconds(0.01)));
-  enforcer.free_rank(Seconds(0.01), {1}, [] { return false; }, "the report");
-  enforcer.await_aborts();
+  Aborter aborter(options);
+  EXPECT_FALSE(aborter.devices_finish(Seconds(0.01)));
+  aborter.abort_groups(Seconds(0.01), {1}, [] { return false; }, "the report");
+  aborter.await_aborts();
   EXPECT_EQ(aborted.wait_for(Seconds::zero()), std::future_status::ready);
-  EXPECT_TRUE(enforcer.devices_finish(Seconds(30)));
+  EXPECT_TRUE(aborter.devices_finish(Seconds(30)));
   EXPECT_FALSE(gave_up);
 }
 

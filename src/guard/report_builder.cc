@@ -1,6 +1,6 @@
 // Asks the ranks of a finding to describe their calls. Only hashes reach the coordinator otherwise.
 
-#include "guard/inquiry.h"
+#include "guard/report_builder.h"
 
 #include <algorithm>
 #include <utility>
@@ -14,7 +14,7 @@ constexpr Duration kAnswerWait = std::chrono::seconds(1);
 
 }  // namespace
 
-Inquiry::Inquiry(Messenger& messenger, std::shared_ptr<Match> match)
+ReportBuilder::ReportBuilder(Messenger& messenger, std::shared_ptr<Match> match)
     : messenger_(messenger),
       deadline_(messenger.loop().now() + kArrivalWait),
       match_(std::move(match)) {
@@ -25,27 +25,28 @@ Inquiry::Inquiry(Messenger& messenger, std::shared_ptr<Match> match)
                       group.compared < group.retired ? group.compared + 1 : match_->first.number);
 }
 
-Inquiry::Inquiry(Messenger& messenger, std::vector<Rank> cycle, const std::vector<uint64_t>& calls)
+ReportBuilder::ReportBuilder(Messenger& messenger, std::vector<Rank> cycle,
+                             const std::vector<uint64_t>& calls)
     : messenger_(messenger),
       deadline_(messenger.loop().now() + kAnswerWait),
       cycle_(std::move(cycle)) {
   for (size_t i = 0; i < std::min(cycle_.size(), kListedWaits); ++i) ask(cycle_[i], calls[i]);
 }
 
-void Inquiry::ask(ProcessId rank, uint64_t call) {
+void ReportBuilder::ask(ProcessId rank, uint64_t call) {
   descriptions_[rank] = {.call = call};
   if (!has_rank(unanswered_, rank)) unanswered_.push_back(rank);
   send(messenger_, rank, Subject::query, Writer().put(call));
 }
 
-void Inquiry::on_description(ProcessId sender, Description description) {
+void ReportBuilder::on_description(ProcessId sender, Description description) {
   const auto found = descriptions_.find(sender);
   if (found == descriptions_.end() || found->second.call != description.call) return;
   found->second = std::move(description);
   std::erase(unanswered_, sender);
 }
 
-std::optional<Failure> Inquiry::poll() {
+std::optional<Failure> ReportBuilder::poll() {
   const Time now = messenger_.loop().now();
   if (match_) {
     if (match_->arrivals.size() < match_->size && now < deadline_) return std::nullopt;
