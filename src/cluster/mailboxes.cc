@@ -5,7 +5,10 @@
 
 #include "cluster/mailboxes.h"
 
+#include <array>
 #include <utility>
+
+#include "transport/transport.h"
 
 namespace plait {
 
@@ -38,8 +41,7 @@ void Mailboxes::deliver_departures(std::span<const Rank> ranks) const {
 
 // `head` and `body` are two parts of the payload. The envelope only names the group and the kind.
 void Mailboxes::send_to_self(ProcessId self, const Envelope& envelope, Bytes head, Bytes body) {
-  to_self_.push_back({self, envelope, {head.begin(), head.end()}});
-  to_self_.back().body.insert(to_self_.back().body.end(), body.begin(), body.end());
+  to_self_.push_back({self, envelope, concatenate(std::array{head, body})});
   loop_.activate(*this);  // The loop's next turn calls poll().
 }
 

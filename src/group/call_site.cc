@@ -32,10 +32,14 @@ std::string_view without_folders(std::string_view call_site) {
   return slash == std::string_view::npos ? call_site : call_site.substr(slash + 1);
 }
 
-// The first member takes away what all the others add, if they have its call site.
+uint64_t hash_call_site(std::string_view call_site) {
+  return call_site.empty() ? 0 : hash_text(without_folders(call_site)) | 1;
+}
+
+// The first member subtracts what all the others add, so the sum is zero if they have its call
+// site.
 uint64_t site_balance(std::string_view call_site, MemberIndex self, int size) {
-  if (call_site.empty()) return 0;
-  const uint64_t hash = hash_text(without_folders(call_site)) | 1;
+  const uint64_t hash = hash_call_site(call_site);
   return self == 0 ? hash * static_cast<uint64_t>(1 - size) : hash;
 }
 

@@ -21,6 +21,9 @@ void give_call_site_when_needed(Loop& loop, Loop::Waiter& waiter, Completion& co
 // folders.
 std::string_view without_folders(std::string_view call_site);
 
+// A hash of without_folders(call_site). It is 0 if `call_site` is empty, and odd otherwise.
+uint64_t hash_call_site(std::string_view call_site);
+
 // Call::site_balance for member `self` of a group of `size`. Zero if `call_site` is empty.
 uint64_t site_balance(std::string_view call_site, MemberIndex self, int size);
 

@@ -15,12 +15,12 @@
 #include "base/variants.h"
 #include "collective/call_summary.h"
 #include "group/call_site.h"
+#include "group/mismatched_parts.h"
 
 namespace plait {
 namespace {
 
 constexpr size_t kMaxRecordBytes = 1 << 20;
-constexpr size_t kListedParts = 4;
 
 // What one member called.
 struct CallRecord {
@@ -125,13 +125,12 @@ Writer counts_concerning(std::span<const Rank> senders, const Call& call, Member
 Coroutine<std::string> list_mismatched_parts(CollectiveContext& context, const Channel& channel,
                                              const Call& call, uint32_t sequence) {
   std::vector<Rank> senders = co_await find_mismatched_senders(context, channel, call, sequence);
-  const size_t other_senders = senders.size() - std::min(senders.size(), kListedParts);
+  const size_t other_senders = senders.size() - std::min(senders.size(), MismatchedParts::kListed);
   senders.resize(senders.size() - other_senders);
   Writer own = counts_concerning(senders, call, channel.self());
   const auto records = co_await share_records(context, channel, sequence, std::move(own));
 
-  std::string text;
-  size_t mismatched = 0;
+  MismatchedParts parts;
   for (size_t index = 0; index < senders.size(); ++index) {
     Reader sender(records[senders[index]]);
     sender.get_list<uint64_t>();
@@ -139,17 +138,11 @@ Coroutine<std::string> list_mismatched_parts(CollectiveContext& context, const C
     for (MemberIndex to = 0; to < channel.size(); ++to) {
       const auto expected = Reader(records[to]).get_list<uint64_t>();
       Reader::require(sent.size() == records.size() && expected.size() == senders.size());
-      if (sent[to] == expected[index] || ++mismatched > kListedParts) continue;
-      text += str_format("\n  rank {} sends {} elements to rank {}, which expects {}",
-                         channel.members()[senders[index]], sent[to], channel.members()[to],
-                         expected[index]);
+      parts.compare(channel.members()[senders[index]], channel.members()[to], sent[to],
+                    expected[index]);
     }
   }
-  if (mismatched + other_senders > kListedParts) {
-    text += str_format("\n  and {}{} more such parts", other_senders > 0 ? "at least " : "",
-                       mismatched + other_senders - kListedParts);
-  }
-  co_return text;
+  co_return parts.describe(other_senders);
 }
 
 }  // namespace

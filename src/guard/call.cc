@@ -6,7 +6,6 @@
 #include <array>
 
 #include "base/hash.h"
-#include "group/call_site.h"
 
 namespace plait::guard {
 namespace {
@@ -47,11 +46,6 @@ Needs needs_of(const Call& call, MemberIndex self) {
     return is_root ? Needs::nobody : Needs::source;
   }
   return call.peer == kAnyMember || is_root ? Needs::all : Needs::nobody;
-}
-
-uint32_t hash_site(std::string_view call_site) {
-  if (call_site.empty()) return 0;
-  return static_cast<uint32_t>(hash_text(without_folders(call_site))) | 1;
 }
 
 std::vector<int64_t> list_parts(const Parts& parts, size_t size) {

@@ -20,10 +20,6 @@ inline bool has_parts(Operation operation) {
 // A hash of all that the members must agree on, parts aside. A send has that of its receive.
 uint64_t shape_of(const Call& call);
 Needs needs_of(const Call& call, MemberIndex self);
-// A hash of the line and of the file's name without its folder, which may differ between hosts.
-// 0 only for an empty site.
-uint32_t hash_site(std::string_view call_site);
-
 // The count for each of `size` members.
 std::vector<int64_t> list_parts(const Parts& parts, size_t size);
 

@@ -8,6 +8,7 @@
 
 #include "base/arithmetic.h"
 #include "base/hash.h"
+#include "group/call_site.h"
 
 namespace plait::guard {
 namespace {
@@ -35,6 +36,11 @@ uint64_t group_id(std::string_view id, const std::vector<Rank>& members) {
 
 size_t listed_parts(const Call& call) {
   return call.sends.listed.size() + call.receives.listed.size();
+}
+
+// For Event::site.
+uint32_t hash_site(std::string_view call_site) {
+  return static_cast<uint32_t>(hash_call_site(call_site));
 }
 
 uint64_t identity_of(const Record* record) {

@@ -8,11 +8,10 @@
 #include <set>
 
 #include "base/variants.h"
+#include "group/mismatched_parts.h"
 
 namespace plait::guard {
 namespace {
-
-constexpr size_t kListedParts = 4;
 
 std::string text_of(const Description& call) {
   return call.text.empty() ? "a call that it could not describe" : call.text;
@@ -27,22 +26,15 @@ std::string list_mismatched_parts(const std::vector<Rank>& members, const Descri
                            found->second.receives.size() == members.size();
     by_member.push_back(has_parts ? &found->second : nullptr);
   }
-  std::string text;
-  size_t mismatched = 0;
+  MismatchedParts parts;
   for (size_t from = 0; from < members.size(); ++from) {
     for (size_t to = 0; to < members.size() && by_member[from] != nullptr; ++to) {
       if (by_member[to] == nullptr) continue;
-      const int64_t sent = by_member[from]->sends[to];
-      const int64_t expected = by_member[to]->receives[from];
-      if (sent == expected || ++mismatched > kListedParts) continue;
-      text += str_format("\n  rank {} sends {} elements to rank {}, which expects {}",
-                         members[from], sent, members[to], expected);
+      parts.compare(members[from], members[to], by_member[from]->sends[to],
+                    by_member[to]->receives[from]);
     }
   }
-  if (mismatched > kListedParts) {
-    text += str_format("\n  and {} more such parts", mismatched - kListedParts);
-  }
-  return text;
+  return parts.describe();
 }
 
 // A rank has probably skipped a call if its own is the one that follows another rank's, and if its

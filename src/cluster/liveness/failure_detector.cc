@@ -125,8 +125,7 @@ bool FailureDetector::ping(ProcessId rank) {
 
 void FailureDetector::hold(ProcessId rank, ByteSpans message) {
   if (contacts_[rank].muted) return;
-  std::vector<std::byte>& copy = held_[rank].emplace_back();
-  for (const Bytes part : message) copy.insert(copy.end(), part.begin(), part.end());
+  held_[rank].push_back(concatenate(message));
   if (!roster_.has_departed(rank)) holding_ = true;
 }
 

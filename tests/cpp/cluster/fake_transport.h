@@ -36,8 +36,7 @@ class FakeTransport final : public Transport {
   void connect(PeerId peer) override { dialled.push_back(Rank(peer)); }
   bool connected(PeerId peer) const override { return connected_peers.contains(Rank(peer)); }
   void send(PeerId peer, ByteSpans message, Urgency /*urgency*/) override {
-    std::vector<std::byte> bytes;
-    for (const Bytes part : message) bytes.insert(bytes.end(), part.begin(), part.end());
+    const std::vector<std::byte> bytes = concatenate(message);
     Reader reader(bytes);
     const auto envelope = reader.get<Envelope>();
     sent.push_back({Rank(peer), envelope, {reader.rest().begin(), reader.rest().end()}});

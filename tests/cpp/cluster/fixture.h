@@ -103,8 +103,8 @@ class TestRank : public VirtualLoop {
   // Throws the Error for which a transport would drop the sender.
   void receive(Rank from, Kind kind, const Writer& body = {}, GroupId group = kNoGroup) {
     const Envelope envelope{group, kind};
-    std::vector<std::byte> message(bytes_of(envelope).begin(), bytes_of(envelope).end());
-    message.insert(message.end(), body.bytes().begin(), body.bytes().end());
+    const std::vector<std::byte> message =
+        concatenate(std::array{bytes_of(envelope), body.bytes()});
     act([&] { transport.receiver->on_message(PeerId(from), message); });
   }
   void disconnect(Rank rank, DisconnectCause cause = DisconnectCause::ended) {
