@@ -18,7 +18,7 @@ namespace {
 // is no reason to spin or tick.
 bool has_work(Topics topics) { return (topics & ~kUrgentTopic) != 0; }
 
-// How often the loop's thread looks for postponed work in vain before it sleeps for good again.
+// After this many checks that find no postponed work, the loop's thread sleeps until it is woken.
 constexpr int kIdleChecks = 3;
 
 // Deletes itself when it has run.

@@ -13,7 +13,7 @@
 
 namespace plait {
 
-// The wire form of a Failure or a Process, as the body of a message.
+// The wire form of a value that has a write(Writer&), as the body of a message.
 Writer to_wire(const auto& value) {
   Writer writer;
   value.write(writer);

@@ -36,7 +36,8 @@ class CallSubmitter {
   std::shared_ptr<Completion> submit(Call call, Timeout timeout, CallSite call_site = "");
   // As submit(), for a small call that its caller will probably wait for soon. On one host the
   // calling thread runs it for as long as the peers keep up, and returns null if it has succeeded.
-  // What is left then waits for the caller, and goes to the loop's thread only if that is late.
+  // The rest of the call is left for the caller's wait. The loop's thread takes it over only if the
+  // caller does not wait within Loop::kHandOverDelay.
   std::shared_ptr<Completion> submit_small(Call call, Timeout timeout);
   // `blocking` says that the caller waits at once. The engine is not told of such a call, unless
   // the call must wait for an instruction.

@@ -51,8 +51,9 @@ struct GroupServices {
   // The calls between accept() and finish(), in no order. If an exception destroys a Request,
   // finish_all() still finds its Completion here.
   mutable std::vector<std::shared_ptr<Completion>> unfinished = {};
-  // The context, if it has borrowed `engine`. Its end does not wait for that engine, so a call's
-  // instruction holds it until the instruction has started. Set before the first call.
+  // The context, if `engine` is not its own. Such a context does not wait for the engine when it
+  // ends, so a call's instruction keeps the context alive until the instruction has started. Set
+  // before the first call.
   std::weak_ptr<void> borrower = {};
 
   Loop& loop() const { return messenger.loop(); }

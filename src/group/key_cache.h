@@ -63,7 +63,7 @@ class KeyCache {
   struct Entry {
     uint64_t key;
     KeyParameters parameters;
-    size_t new_bytes;  // Those of its residual, until the key's second use.
+    size_t new_bytes;  // The size of its residual until the key's second use, and then 0.
   };
 
   const size_t capacity_;

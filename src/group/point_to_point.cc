@@ -104,7 +104,8 @@ void PointToPoint::on_ready(MemberIndex receiver, const Ready& ready) {
   ready_.insert_or_assign({receiver, ready.tag}, ready);
 }
 
-// Otherwise the receiver rejects the offer as usual.
+// Starts the data if the send fits `ready`. If it does not, the receiver rejects the offer as
+// usual.
 void PointToPoint::start_if_accepted(uint64_t id, Transfer& send, const Ready& ready) {
   const Call& call = send.request.call;
   if (call.refusal.empty() && !send.eager && call.type == ready.type &&

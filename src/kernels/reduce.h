@@ -22,7 +22,7 @@ struct ReduceArgs {
 
 // Combines the inputs in their order and writes the result to every output. The result's bits do
 // not depend on the instruction set, the count, the alignment or an element's position. Call it
-// while a StandardFloatMode (float_mode.h) lives.
+// while a StandardFloatMode (standard_float_mode.h) lives.
 //
 // - Types narrower than float32 accumulate in float32 and round once, as PyTorch converts.
 // - All NaN results of a type have the same bits. min and max propagate NaN, and order -0 below +0.

@@ -102,8 +102,8 @@ class GroupResolver final : private GroupMailbox,
   std::map<uint64_t, Wait> waits_;             // By request number.
   std::map<RequestId, GroupRequest> relayed_;  // Other ranks' requests that await the leader.
   std::map<uint64_t, GroupId> leaderless_;     // Accepted groups with no leader, by request number.
-  std::map<uint64_t, GroupId>
-      unreplaced_;  // `shrunk` of expect(), until this rank accepts a group.
+  // By request number, the `shrunk` group of expect(), until this rank accepts its replacement.
+  std::map<uint64_t, GroupId> unreplaced_;
   std::vector<Membership> deferred_reminders_;  // From remind(); retried when a wait ends.
   uint64_t last_number_ = 0;
 };

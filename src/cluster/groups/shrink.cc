@@ -259,8 +259,9 @@ bool Shrink::poll() {
 }
 
 void Shrink::tick(Time now) {
-  if (const auto final = excludes_late_ && !forced_ ? cut_off() : std::nullopt)
-    return cancel(*final);
+  if (excludes_late_ && !forced_) {
+    if (const std::optional<Failure> failure = failure_if_cut_off()) return cancel(*failure);
+  }
   std::vector<Rank> silent = counted(/*agreeing=*/false);
   std::erase_if(silent, [&](MemberIndex member) { return view_hashes_[member] != 0; });
   if (!channel_.shrinks_in_background()) {
@@ -289,16 +290,16 @@ void Shrink::check_deadline(Time now) {
 
 // Excludes all members that might go on without the present ones, if a quorum is then in reach.
 // Returns whether that has changed the view. Members that share a host with a present one will be
-// fenced. Otherwise nobody is excluded, since the others could then not come back when a partition
-// heals.
+// fenced, and so do not count. If no quorum is in reach it excludes nobody, since excluded members
+// could not come back when a partition heals.
 bool Shrink::exclude_for_quorum() {
   const std::vector<Rank> present = counted(/*agreeing=*/true);
   const std::vector<Rank> others = possible_others(present);
   const Topology hosts = channel_.topology();
-  std::vector<bool> is_attended(hosts.host_count());
-  for (const MemberIndex member : present) is_attended[hosts.host_of(member)] = true;
+  std::vector<bool> has_present(hosts.host_count());
+  for (const MemberIndex member : present) has_present[hosts.host_of(member)] = true;
   std::vector<Rank> unfenced = others;
-  std::erase_if(unfenced, [&](MemberIndex member) { return is_attended[hosts.host_of(member)]; });
+  std::erase_if(unfenced, [&](MemberIndex member) { return has_present[hosts.host_of(member)]; });
   if (!outweighs(present, unfenced)) return false;
   const View before = view_;
   for (const MemberIndex member : others) demote(member, MemberState::excluded);
@@ -306,7 +307,7 @@ bool Shrink::exclude_for_quorum() {
 }
 
 // The failure of a member that could have no quorum even if all that it can reach answered.
-std::optional<Failure> Shrink::cut_off() const {
+std::optional<Failure> Shrink::failure_if_cut_off() const {
   std::vector<Rank> reachable;
   std::vector<Rank> unreachable;
   for (MemberIndex member = 0; member < channel_.size(); ++member) {

@@ -17,11 +17,11 @@ namespace plait {
 // deadline by who has not answered. A member that has received its own view from all members in
 // that view, and finds that they are a quorum, announces the new group. A member that receives a
 // view without itself leaves the group.
-//
-// A member follows an announcement only of a member that is in the last view that it has sent. That
-// one will agree to no other view, so none of those that this member has sent can become a second
-// group. Any other announcer may have gone on already, and counts against the quorum even once it
-// has left this group. If it is on this host it may also have fenced this member, which so leaves.
+// A member follows an announcement only if the announcer is in the last view that the member has
+// sent. That announcer will agree to no other view, so no view that the member has sent can become
+// a second group. Any other announcer may have gone on already, and counts against the quorum even
+// once it has left this group. If it is on the member's host, it may also have fenced the member,
+// so the member leaves.
 //
 // A quorum is a majority of the members that may still go on. An exact half is a quorum too if it
 // has the lowest of those members, and has excluded the other half by name.
@@ -34,7 +34,7 @@ namespace plait {
 // A shrink also decides whether the job grows (see runtime/growth.cc): it does if all survivors
 // have voted for that. Members may accept different groups when one fails meanwhile. But a vote
 // never changes and views only narrow, so once any member has decided to grow, every later group
-// decides so too. A member that has accepted an earlier, larger group is evicted as ever.
+// decides so too. A member that has accepted an earlier, larger group is evicted as usual.
 class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
  public:
   Shrink(Channel& channel, GroupResolver& resolver) : channel_(channel), resolver_(resolver) {}
@@ -45,10 +45,10 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
              OnFormed on_formed);
   // Call it after start(): that shrink then needs no quorum.
   void force() { forced_ = true; }
-  // Call it after start(): at the deadline, that shrink excludes the members that it misses, if
-  // that makes a quorum. It ends with a PeerError once there can never be one.
+  // Call it after start(): at the deadline, that shrink excludes the members that have not
+  // answered, if that makes a quorum. It ends with a PeerError once no quorum is possible.
   void exclude_late() { excludes_late_ = true; }
-  // Call it after the group's first start(), or never. The vote holds for later ones too.
+  // Call it after the group's first start(), or never. The vote holds for later shrinks too.
   void vote_to_grow() { votes_[channel_.self()] = true; }
   // Whether all members of that group, which a shrink has formed, have voted to grow.
   static bool grows(GroupId id) { return (static_cast<uint64_t>(id) & 1) != 0; }
@@ -87,7 +87,7 @@ class Shrink final : private Loop::Pollable, private PendingOperation::Owner {
   void send_view();
   void check_deadline(Time now);
   bool exclude_for_quorum();
-  std::optional<Failure> cut_off() const;
+  std::optional<Failure> failure_if_cut_off() const;
   Writer view_message() const;
   // False only if the member is known to have left or died. An unreachable one may still run.
   bool may_live(MemberIndex member) const;

@@ -139,8 +139,8 @@ void FailureDetector::on_ping(ProcessId sender, Reader& body) {
   roster_.require_ranks(accusers);
   for (const ProcessId accuser : accusers) {
     if (roster_.is_local(sender) || contacts_[sender].fenced) break;
-    on_verdict(accuser, sender, Verdict::host_unreachable,
-               str_format("rank {} cannot reach it", accuser));
+    on_reported_loss(accuser, sender, LossKind::host_unreachable,
+                     str_format("rank {} cannot reach it", accuser));
   }
   messenger_.send_to_peer(roster_.peer(sender), MessageKind::pong, bytes_of(epoch));
 }
@@ -191,25 +191,25 @@ void FailureDetector::on_goodbye_notice(const Notice& notice) {
 
 void FailureDetector::on_lost_notice(ProcessId author, Reader& body) {
   const auto rank = body.get<ProcessId>();
-  const auto verdict = body.get<Verdict>();
+  const auto loss = body.get<LossKind>();
   const std::string detail = body.get_text();
   roster_.require_ranks({rank});
-  Reader::require(verdict <= Verdict::host_unreachable);
+  Reader::require(loss <= LossKind::host_unreachable);
   Contact& contact = contacts_[rank];
   if (roster_.is_local(rank)) {
     // This rank sees for itself what happens on its host. But if the author has fenced this host or
     // this rank, the author is unreachable from here too.
     if (roster_.is_local(author)) return;
-    if (verdict == Verdict::host_unreachable) {
+    if (loss == LossKind::host_unreachable) {
       if (!contacts_[author].fenced) {
         accusers_.push_back(author);
         start_epoch();
       }
       fence_host_of(author, "it cannot reach this host");
-    } else if (verdict == Verdict::unreachable && rank == messenger_.rank()) {
+    } else if (loss == LossKind::unreachable && rank == messenger_.rank()) {
       depart(author, {Kind::unreachable, "it cannot reach this rank"});
     }
-  } else if (verdict == Verdict::died) {
+  } else if (loss == LossKind::died) {
     contact.reported_dead = true;
     gossip_->exclude(rank);
     // A connection may still hold the dead rank's last messages. Then the rank departs when that
@@ -217,22 +217,22 @@ void FailureDetector::on_lost_notice(ProcessId author, Reader& body) {
     const bool connected = contact.dialled || messenger_.transport().connected(roster_.peer(rank));
     if (contact.disconnected || !connected) depart(rank, {Kind::died, detail});
   } else {
-    on_verdict(author, rank, verdict, detail);
+    on_reported_loss(author, rank, loss, detail);
   }
 }
 
 // When a link is cut, each end reports the other as unreachable. The report that arrives first
 // wins: it fences the other end, whose own report is then ignored.
-void FailureDetector::on_verdict(ProcessId author, ProcessId rank, Verdict verdict,
-                                 const std::string& detail) {
+void FailureDetector::on_reported_loss(ProcessId author, ProcessId rank, LossKind loss,
+                                       const std::string& detail) {
   if (contacts_[author].fenced) return;
   if (roster_.is_local(author)) start_epoch();
-  apply(rank, verdict, detail);
+  apply(rank, loss, detail);
 }
 
 void FailureDetector::on_disconnect(PeerId peer, DisconnectCause cause, const std::string& detail) {
   const std::optional<ProcessId> rank = roster_.rank_of(peer);
-  if (rank && gossip_) return judge_disconnect(*rank, cause, detail);
+  if (rank && gossip_) return classify_disconnect(*rank, cause, detail);
   if (cause == DisconnectCause::ended && fabric_ranks_.contains(peer)) {
     return on_fabric_process_ended(fabric_ranks_.at(peer));
   }
@@ -247,8 +247,8 @@ void FailureDetector::on_disconnect(PeerId peer, DisconnectCause cause, const st
   }
 }
 
-void FailureDetector::judge_disconnect(ProcessId rank, DisconnectCause cause,
-                                       const std::string& detail) {
+void FailureDetector::classify_disconnect(ProcessId rank, DisconnectCause cause,
+                                          const std::string& detail) {
   using enum DisconnectCause;
   Contact& contact = contacts_[rank];
   contact.disconnected = true;
@@ -263,14 +263,14 @@ void FailureDetector::judge_disconnect(ProcessId rank, DisconnectCause cause,
   if (contact.proven_dead) cause = ended;
   const bool local = roster_.is_local(rank);
   if (cause == unreachable) {
-    return report(rank, local ? Verdict::unreachable : Verdict::host_unreachable, detail);
+    return report(rank, local ? LossKind::unreachable : LossKind::host_unreachable, detail);
   }
   // Had it left on purpose, a local rank or one that has written to this rank would have said
   // goodbye on this connection.
-  if (local || (cause == ended && contact.heard)) return report(rank, Verdict::died);
-  if (cause == ended) return suspect(rank, kGoodbyeGrace, Verdict::died, detail);
-  // A refusal does not condemn the host: a healthy one refuses too, for a process that has ended.
-  suspect(rank, kProofGrace, cause == reset ? Verdict::host_unreachable : Verdict::unreachable,
+  if (local || (cause == ended && contact.heard)) return report(rank, LossKind::died);
+  if (cause == ended) return suspect(rank, kGoodbyeGrace, LossKind::died, detail);
+  // A refusal does not show that the host is lost: a healthy host refuses for an ended process too.
+  suspect(rank, kProofGrace, cause == reset ? LossKind::host_unreachable : LossKind::unreachable,
           detail);
 }
 
@@ -279,13 +279,13 @@ void FailureDetector::on_fabric_process_ended(ProcessId rank) {
   if (roster_.has_departed(rank)) return;
   contacts_[rank].proven_dead = true;
   suspects_.erase(rank);
-  if (contacts_[rank].disconnected) return judge_disconnect(rank, DisconnectCause::ended, {});
-  suspect(rank, kGoodbyeGrace, Verdict::died, {});
+  if (contacts_[rank].disconnected) return classify_disconnect(rank, DisconnectCause::ended, {});
+  suspect(rank, kGoodbyeGrace, LossKind::died, {});
 }
 
-void FailureDetector::suspect(ProcessId rank, Duration grace, Verdict verdict,
+void FailureDetector::suspect(ProcessId rank, Duration grace, LossKind loss,
                               const std::string& detail) {
-  suspects_.try_emplace(rank, Suspect{messenger_.loop().now() + grace, verdict, detail});
+  suspects_.try_emplace(rank, Suspect{messenger_.loop().now() + grace, loss, detail});
   messenger_.loop().activate(*this);
 }
 
@@ -299,25 +299,25 @@ void FailureDetector::tick(Time now) {
       depart(rank, {Kind::left_job});
       continue;
     }
-    if (entry.verdict != Verdict::died &&
+    if (entry.loss != LossKind::died &&
         std::ranges::any_of(topology.members(topology.host_of(rank)), died)) {
       entry.detail.insert(0, "it has probably died, as another rank of its host has; ");
     }
-    report(rank, entry.verdict, entry.detail);
+    report(rank, entry.loss, entry.detail);
   }
 }
 
 // Publishes this rank's own finding, and applies it.
-void FailureDetector::report(ProcessId rank, Verdict verdict, const std::string& detail) {
-  if (verdict != Verdict::died && !roster_.is_local(rank)) start_epoch();
+void FailureDetector::report(ProcessId rank, LossKind loss, const std::string& detail) {
+  if (loss != LossKind::died && !roster_.is_local(rank)) start_epoch();
   publish({kNoGroup, MessageKind::lost},
-          Writer().put(rank).put(verdict).put_text(shorten(detail, kMaxDetailBytes)).bytes());
-  apply(rank, verdict, detail);
+          Writer().put(rank).put(loss).put_text(shorten(detail, kMaxDetailBytes)).bytes());
+  apply(rank, loss, detail);
 }
 
-void FailureDetector::apply(ProcessId rank, Verdict verdict, const std::string& detail) {
-  if (verdict == Verdict::host_unreachable) return fence_host_of(rank, detail);
-  depart(rank, {verdict == Verdict::died ? Kind::died : Kind::unreachable, detail});
+void FailureDetector::apply(ProcessId rank, LossKind loss, const std::string& detail) {
+  if (loss == LossKind::host_unreachable) return fence_host_of(rank, detail);
+  depart(rank, {loss == LossKind::died ? Kind::died : Kind::unreachable, detail});
 }
 
 void FailureDetector::depart(ProcessId rank, const Departure& departure) {

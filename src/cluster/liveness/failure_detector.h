@@ -87,8 +87,8 @@ class FailureDetector final : private Gossip::Delegate, private Loop::Pollable {
   bool may_exit() const { return !gossip_ || (gossip_->handed_over() && !holding_); }
 
  private:
-  // What a `lost` notice says of a rank. The values are on the wire.
-  enum class Verdict : uint8_t { died, unreachable, host_unreachable };
+  // How a rank was lost, as a `lost` notice says it. The values are on the wire.
+  enum class LossKind : uint8_t { died, unreachable, host_unreachable };
   // What this rank knows of its connection to another.
   struct Contact {
     bool dialled = false;       // A connection was asked for, so the transport will report its end.
@@ -104,11 +104,11 @@ class FailureDetector final : private Gossip::Delegate, private Loop::Pollable {
     uint32_t pinged_epoch = 0;    // Of the last ping to it.
     uint32_t answered_epoch = 0;  // Of the last ping that it has answered.
   };
-  // A rank whose connection has ended. `verdict` stands unless a notice explains the end by
+  // A rank whose connection has ended. `loss` stands unless a notice explains the end by
   // `deadline`.
   struct Suspect {
     Time deadline;
-    Verdict verdict;
+    LossKind loss;
     std::string detail;
   };
 
@@ -137,16 +137,16 @@ class FailureDetector final : private Gossip::Delegate, private Loop::Pollable {
   // What other ranks have found.
   void on_goodbye_notice(const Notice& notice);
   void on_lost_notice(ProcessId author, Reader& body);
-  void on_verdict(ProcessId author, ProcessId rank, Verdict verdict, const std::string& detail);
+  void on_reported_loss(ProcessId author, ProcessId rank, LossKind loss, const std::string& detail);
 
   // What this rank finds.
-  void judge_disconnect(ProcessId rank, DisconnectCause cause, const std::string& detail);
+  void classify_disconnect(ProcessId rank, DisconnectCause cause, const std::string& detail);
   void on_fabric_process_ended(ProcessId rank);
-  void suspect(ProcessId rank, Duration grace, Verdict verdict, const std::string& detail);
-  void report(ProcessId rank, Verdict verdict, const std::string& detail = {});
+  void suspect(ProcessId rank, Duration grace, LossKind loss, const std::string& detail);
+  void report(ProcessId rank, LossKind loss, const std::string& detail = {});
 
   // Recording departures.
-  void apply(ProcessId rank, Verdict verdict, const std::string& detail);
+  void apply(ProcessId rank, LossKind loss, const std::string& detail);
   void depart(ProcessId rank, const Departure& departure);
   void fence_host_of(ProcessId rank, const std::string& detail);
   void record(std::span<const Rank> ranks, const Departure& departure);

@@ -182,7 +182,8 @@ Coroutine<bool> double_recursively(const HierarchicalCall& collective, Accumulat
 }
 
 // Recursive doubling would take three hosts two rounds. Here each leader sends to both others, and
-// adds the totals in the same order as there: host 0's, host 2's, host 1's. Always returns true.
+// adds the totals in the order of recursive doubling: host 0's, host 2's, host 1's. Always returns
+// true.
 Coroutine<bool> exchange_among_three(const HierarchicalCall& collective, Accumulator& total) {
   const Topology& topology = collective.topology;
   LeaderStreams& streams = collective.lanes[0];

@@ -9,7 +9,7 @@
 
 namespace plait {
 
-std::vector<Ring::Round> Ring::rounds() const {
+std::vector<HostRing::Round> HostRing::rounds() const {
   std::vector<Round> list;
   for (int held = topology_.host_count(); held > 1; held = list.back().kept) {
     list.push_back({held, (held + 1) / 2});
@@ -17,21 +17,21 @@ std::vector<Ring::Round> Ring::rounds() const {
   return list;
 }
 
-void Ring::send(int to, const Blocks& blocks, int first, int end, FragmentFormat format) const {
+void HostRing::send(int to, const Blocks& blocks, int first, int end, FragmentFormat format) const {
   for (const auto run : runs(blocks, first, end)) {
     streams_.send(topology_.leader(host_at(to)), run, format);
   }
 }
 
-void Ring::receive(int from, const Blocks& blocks, int first, int end,
-                   const Partials* partials) const {
+void HostRing::receive(int from, const Blocks& blocks, int first, int end,
+                       const Partials* partials) const {
   for (const auto run : runs(blocks, first, end)) {
     streams_.receive(topology_.leader(host_at(from)), run, partials);
   }
 }
 
 // The memory of those blocks. The second span is empty unless they wrap around the buffer's end.
-std::array<std::span<std::byte>, 2> Ring::runs(const Blocks& blocks, int first, int end) const {
+std::array<std::span<std::byte>, 2> HostRing::runs(const Blocks& blocks, int first, int end) const {
   const int start = host_at(first);
   const int stop = start + end - first;
   const auto run = [&](int from, int to) {
@@ -41,10 +41,10 @@ std::array<std::span<std::byte>, 2> Ring::runs(const Blocks& blocks, int first, 
           run(0, std::max(stop - topology_.host_count(), 0))};
 }
 
-Coroutine<bool> combine_blocks(const Ring& ring, const Blocks& blocks, const Partials& partials,
+Coroutine<bool> combine_blocks(const HostRing& ring, const Blocks& blocks, const Partials& partials,
                                FragmentFormat own, FragmentFormat combined) {
   int first_own = 0;  // The blocks before this one have had another host's data added.
-  for (const Ring::Round round : ring.rounds()) {
+  for (const HostRing::Round round : ring.rounds()) {
     const int split = std::clamp(first_own, round.kept, round.held);
     ring.receive(-round.kept, blocks, 0, split - round.kept, &partials);
     ring.receive(-round.kept, blocks, split - round.kept, round.held - round.kept, &partials);
@@ -56,8 +56,8 @@ Coroutine<bool> combine_blocks(const Ring& ring, const Blocks& blocks, const Par
   co_return true;
 }
 
-Coroutine<bool> share_blocks(const Ring& ring, const Blocks& blocks) {
-  const std::vector<Ring::Round> rounds = ring.rounds();
+Coroutine<bool> share_blocks(const HostRing& ring, const Blocks& blocks) {
+  const std::vector<HostRing::Round> rounds = ring.rounds();
   for (auto round = rounds.rbegin(); round != rounds.rend(); ++round) {
     ring.receive(round->kept, blocks, round->kept, round->held);
     ring.send(-round->kept, blocks, 0, round->held - round->kept);

@@ -39,7 +39,7 @@ struct Blocks {
 // partners (a circulant graph). For any count of hosts an exchange takes ceil(log2(hosts)) rounds,
 // in which a leader sends hosts - 1 blocks in all. Hosts and blocks are given as offsets from this
 // host.
-class Ring {
+class HostRing {
  public:
   // In a round of a reduce-scatter, a leader sends the blocks from `kept` up to `held` to the host
   // `kept`. It gets as many from the host `-kept`, for its blocks from 0 on.
@@ -48,7 +48,8 @@ class Ring {
     int kept;
   };
 
-  Ring(const Topology& topology, LeaderStreams& streams) : topology_(topology), streams_(streams) {}
+  HostRing(const Topology& topology, LeaderStreams& streams)
+      : topology_(topology), streams_(streams) {}
 
   std::vector<Round> rounds() const;
   int host_at(int offset) const {
@@ -70,9 +71,9 @@ class Ring {
 
 // A reduce-scatter: leaves in this host's block the combination of all leaders' versions of it. A
 // block is sent in the format `own` while it holds only this host's data, and later in `combined`.
-Coroutine<bool> combine_blocks(const Ring& ring, const Blocks& blocks, const Partials& partials,
+Coroutine<bool> combine_blocks(const HostRing& ring, const Blocks& blocks, const Partials& partials,
                                FragmentFormat own, FragmentFormat combined);
 // An all-gather: fills each other host's block with its leader's version.
-Coroutine<bool> share_blocks(const Ring& ring, const Blocks& blocks);
+Coroutine<bool> share_blocks(const HostRing& ring, const Blocks& blocks);
 
 }  // namespace plait

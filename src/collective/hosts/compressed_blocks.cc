@@ -48,8 +48,8 @@ void CompressedBlocks::note_finite(bool finite) const {
   if (!finite && residual_ != nullptr) residual_->must_be_dropped = true;
 }
 
-Coroutine<bool> CompressedBlocks::combine(const Ring& ring) const {
-  for (const Ring::Round round : ring.rounds()) {
+Coroutine<bool> CompressedBlocks::combine(const HostRing& ring) const {
+  for (const HostRing::Round round : ring.rounds()) {
     for (int block = round.kept; block < round.held; ++block) compress(ring.host_at(block));
     ring.receive(-round.kept, compressed_, 0, round.held - round.kept);
     ring.send(round.kept, compressed_, round.kept, round.held);
@@ -63,7 +63,7 @@ Coroutine<bool> CompressedBlocks::combine(const Ring& ring) const {
   co_return true;
 }
 
-Coroutine<bool> CompressedBlocks::share(const Ring& ring) const {
+Coroutine<bool> CompressedBlocks::share(const HostRing& ring) const {
   compress(ring.host_at(0));
   co_await share_blocks(ring, compressed_);
   for (int host = 0; host + 1 < std::ssize(sums_.starts); ++host) {

@@ -23,10 +23,10 @@ class CompressedBlocks {
                    size_t segment, size_t start);
 
   // As combine_blocks().
-  Coroutine<bool> combine(const Ring& ring) const;
+  Coroutine<bool> combine(const HostRing& ring) const;
   // As share_blocks(). This host's block is replaced by what the others get, so that all have the
   // same bits.
-  Coroutine<bool> share(const Ring& ring) const;
+  Coroutine<bool> share(const HostRing& ring) const;
 
  private:
   size_t count_of(int host) const { return sums_.of(host).size() / element_bytes_; }

@@ -24,13 +24,13 @@ class Lanes {
   LeaderStreams& operator[](size_t lane);
   LeaderStreams& of_segment(size_t segment) { return (*this)[segment % depth_]; }
 
-  // To the other hosts' leaders, as far as this member is connected to them.
+  // The longest round trip to another host's leader, among those that this member is connected to.
   Duration longest_round_trip(const Topology& topology) const;
   // Sets the depth and the windows for a call. All members must pass the same value.
   void fit(Duration round_trip);
   // How many segments may be in flight.
   size_t depth() const { return depth_; }
-  // Whether the smallest window covers the path.
+  // Whether the path between the hosts holds no more than the smallest window.
   bool is_short() const { return window_bytes_ == tuning_.stream_window_bytes; }
 
   // The members without which the current waits cannot end. It may name one twice.

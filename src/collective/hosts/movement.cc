@@ -97,7 +97,7 @@ class AllGather : HierarchicalCall {
   Coroutine<bool> exchange(size_t segment) const {
     if (!is_leader()) co_return true;
     const Blocks blocks = blocks_of(segment);
-    const Ring ring(topology, lanes.of_segment(segment));
+    const HostRing ring(topology, lanes.of_segment(segment));
     co_return co_await share_blocks(ring, blocks);
   }
 
@@ -157,7 +157,7 @@ Coroutine<bool> move_parts(const HierarchicalCall& collective) {
     part.sends.push_back(call.sends[member]);
     part.receives.push_back(call.receives[member]);
   }
-  return both(streams.complete(), collective.on_host(std::move(part)));
+  return run_both(streams.complete(), collective.on_host(std::move(part)));
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ class ReductionStages : protected HierarchicalCall {
   }
 
   // For a leader: leaves in this host's block of `sums` the total over all hosts.
-  Coroutine<bool> combine_exactly(const Ring& ring, const Blocks& sums) const {
+  Coroutine<bool> combine_exactly(const HostRing& ring, const Blocks& sums) const {
     FragmentFormat combined;
     if (partial_bytes_ > value_bytes_ && partials_.type() != DataType::int64) {
       combined.encoding = FragmentFormat::Encoding::trimmed;
@@ -91,7 +91,7 @@ class WholeArray : ReductionStages {
     const Blocks results = blocks_of(segment, values(segment), value_bytes_);
     const size_t count = chunk(segment).size;
     LeaderStreams& streams = lanes.of_segment(segment);
-    const Ring ring(topology, streams);
+    const HostRing ring(topology, streams);
     if (is_leader() && compresses_) {
       const Blocks sums = partial_blocks(segment);
       const CompressedBlocks blocks(*this, partials_, sums, segment, chunk(segment).start);
@@ -190,7 +190,7 @@ class ScatteredParts : ReductionStages {
     LeaderStreams& streams = lanes.of_segment(segment);
     if (is_leader()) {
       const Blocks sums = blocks_of(segment);
-      const Ring ring(topology, streams);
+      const HostRing ring(topology, streams);
       if (compresses_) {
         const CompressedBlocks blocks(*this, partials_, sums, segment, count_before(segment));
         co_await blocks.combine(ring);

@@ -13,8 +13,8 @@
 
 namespace plait {
 
-// A coroutine that runs beside others, or none.
-class SideRoutine {
+// Holds at most one coroutine, which its owner polls alongside others.
+class ConcurrentRoutine {
  public:
   void start(Coroutine<bool> routine) {
     routine_.emplace(std::move(routine));
@@ -22,8 +22,8 @@ class SideRoutine {
   }
   // Returns whether it made progress.
   bool poll() { return routine_ && !routine_->done() && routine_->poll(); }
-  // Throws what the coroutine has thrown. Ask after each poll(), since the others might wait for it
-  // for good.
+  // Throws what the coroutine has thrown. Call it after each poll(), or the other coroutines might
+  // wait for ever for one that has failed.
   bool running() {
     if (routine_ && routine_->done()) {
       routine_->result();
@@ -37,12 +37,14 @@ class SideRoutine {
 };
 
 // Runs two coroutines side by side.
-inline Coroutine<bool> both(Coroutine<bool> first, Coroutine<bool> second) {
-  std::array<SideRoutine, 2> routines;
+inline Coroutine<bool> run_both(Coroutine<bool> first, Coroutine<bool> second) {
+  std::array<ConcurrentRoutine, 2> routines;
   routines[0].start(std::move(first));
   routines[1].start(std::move(second));
-  const auto advance = [&] { return std::ranges::count_if(routines, &SideRoutine::poll) != 0; };
-  while (std::ranges::count_if(routines, &SideRoutine::running) != 0) co_await Until(advance);
+  const auto advance = [&] {
+    return std::ranges::count_if(routines, &ConcurrentRoutine::poll) != 0;
+  };
+  while (std::ranges::count_if(routines, &ConcurrentRoutine::running) != 0) co_await Until(advance);
   co_return true;
 }
 
@@ -55,8 +57,8 @@ template <typename Stages>
 Coroutine<bool> run_in_segments(Stages stages) {
   const size_t count = stages.segments();
   const size_t depth = stages.depth();
-  std::array<SideRoutine, Lanes::kMaxDepth> exchanges;  // By segment % depth.
-  SideRoutine on_host;
+  std::array<ConcurrentRoutine, Lanes::kMaxDepth> exchanges;  // By segment % depth.
+  ConcurrentRoutine on_host;
   bool collecting = false;  // Whether on_host was last given a collect().
   // How many segments have begun each stage, and how many have ended their exchange.
   size_t collected = 0;

@@ -53,12 +53,12 @@ struct Reducer {
     run_kernel_on_pool(context.inputs, outputs, {0, size_bytes},
                        round_up(grain_bytes, kChunkAlignmentBytes));
   }
-  // Makes `count` copies of at most `stride` bytes each. `copy_of(index)` describes one.
   struct Copy {
     std::byte* to = nullptr;
     const std::byte* from = nullptr;
     size_t size_bytes = 0;
   };
+  // Makes `count` copies of at most `stride` bytes each. `copy_of(index)` describes one.
   template <typename CopyOf>
   void copy_all(size_t count, size_t stride, CopyOf copy_of) const {
     const auto copy_range = [&](size_t begin, size_t end) {
