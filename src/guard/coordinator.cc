@@ -104,11 +104,11 @@ void Coordinator::serve_waits(ProcessId rank) {
   if (!reports_.empty()) return;
   for (KnownWait& wait : peers_[rank].waits) {
     if (!is_guard_wait(wait.state) || wait.passed) continue;
-    const uint64_t blocking = matcher_.blocking_call(rank, wait.state, wait.steps);
-    if (blocking == kNoCall) {
+    const uint64_t awaited = matcher_.awaited_call(rank, wait.state, wait.steps);
+    if (awaited == kNoCall) {
       pass(rank, wait);
     } else {
-      poll_ranks(matcher_.unreached(rank, blocking), rank, rank, blocking);
+      poll_ranks(matcher_.unreached(rank, awaited), rank, rank, awaited);
     }
   }
 }
@@ -190,7 +190,7 @@ std::vector<Stall> Coordinator::find_stalls(ProcessId rank, Time now, BlockedOn&
     if (wait.passed || (is_guard_wait(state) && now - wait.since < kTick)) continue;
     Stall stall{state.id, state.call, {}};
     if (state.kind == WaitState::Kind::verification) {
-      stall.call = matcher_.blocking_call(rank, state, wait.steps);
+      stall.call = matcher_.awaited_call(rank, state, wait.steps);
       stall.missing = matcher_.unreached(rank, stall.call);
     } else {
       stall.missing = matcher_.absent(rank, state);
@@ -215,8 +215,9 @@ void Coordinator::watch_stalls(Time now) {
     BlockedOn blocked_on;
     stalls[rank] = find_stalls(rank, now, blocked_on);
     const Time since = std::exchange(peer.deadlocked_since, kNever);
-    if (std::exchange(peer.blocked_on, blocked_on) == blocked_on)
+    if (std::exchange(peer.blocked_on, blocked_on) == blocked_on) {
       deadlocked_since[rank] = std::min(since, now);
+    }
     if (stalls[rank].empty()) continue;
     graph[rank] = stalls[rank].front().missing;
     poll_ranks(graph[rank]);

@@ -135,8 +135,8 @@ class Guard::Impl final : private Agent::Delegate {
   void await_aborts() {
     if (!acts()) return;
     compare_last_calls();
-    loop_.locked_noexcept(
-        [] {});  // The agent holds this lock from a finding to its abort_groups().
+    // The agent holds this lock from a finding until it has called abort_groups().
+    loop_.locked_noexcept([] {});
     aborter_.await_aborts();
   }
 

@@ -331,7 +331,7 @@ void Matcher::skip_dependency(ProcessId rank) {
   touch(rank);
 }
 
-uint64_t Matcher::blocking_call(ProcessId rank, const WaitState& wait, uint64_t steps) {
+uint64_t Matcher::awaited_call(ProcessId rank, const WaitState& wait, uint64_t steps) {
   RankState& state = ranks_[rank];
   if (wait.kind == WaitState::Kind::launch) {
     // Of a send and its receive, only the later one is held back. That keeps the data from moving.
@@ -349,8 +349,9 @@ uint64_t Matcher::blocking_call(ProcessId rank, const WaitState& wait, uint64_t 
     const OpenCall* const call = find(rank, index);
     if (call == nullptr || !call->gated) continue;
     if (!may_be_complete(*call->match, call->match->reached) ||
-        !only_departed(unreached(rank, index)))
+        !only_departed(unreached(rank, index))) {
       return index;
+    }
   }
   return kNoCall;
 }

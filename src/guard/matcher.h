@@ -99,7 +99,7 @@ class Matcher {
 
   // The call that keeps one of the guard's own waits from ending, or kNoCall if it may end.
   // `steps` is what steps() was when the wait began.
-  uint64_t blocking_call(ProcessId rank, const WaitState& wait, uint64_t steps);
+  uint64_t awaited_call(ProcessId rank, const WaitState& wait, uint64_t steps);
   // No verification will wait for the rank's calls below that index.
   void skip_verification(ProcessId rank, uint64_t below);
 

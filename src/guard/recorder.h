@@ -153,8 +153,8 @@ class Recorder {
   std::map<std::pair<uint64_t, Rank>, RecordPtr> last_device_calls_ PLAIT_GUARDED_BY(mutex_);
   std::set<RecordPtr> probed_calls_ PLAIT_GUARDED_BY(mutex_);
   bool is_verified_ PLAIT_GUARDED_BY(mutex_) = true;
-  uint64_t verifying_ PLAIT_GUARDED_BY(mutex_) =
-      0;  // The latest verification's id; 0 after any event.
+  // The id of the latest verification, or 0 if an event has followed it.
+  uint64_t verifying_ PLAIT_GUARDED_BY(mutex_) = 0;
   std::vector<Wait> waits_ PLAIT_GUARDED_BY(mutex_);
   uint64_t last_wait_ PLAIT_GUARDED_BY(mutex_) = 0;
   mutable std::set<int> threads_ PLAIT_GUARDED_BY(mutex_);  // That have made calls.

@@ -174,9 +174,9 @@ TEST(GuardMatcher, RandomEventsAtWorstThrowError) {
       } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
       }
       ranks.matcher.advance();
-      const uint64_t blocking = ranks.matcher.blocking_call(rank, wait, ranks.matcher.steps(rank));
+      const uint64_t awaited = ranks.matcher.awaited_call(rank, wait, ranks.matcher.steps(rank));
       for (const auto& named :
-           {ranks.matcher.unreached(rank, blocking), ranks.matcher.absent(rank, wait)}) {
+           {ranks.matcher.unreached(rank, awaited), ranks.matcher.absent(rank, wait)}) {
         ASSERT_THAT(named, testing::Each(testing::AllOf(testing::Ge(0), testing::Lt(3)))) << seed;
       }
     }
