@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/arithmetic.h"
 #include "base/hash.h"
+#include "group/call_site.h"
 
 namespace plait::guard {
 namespace {
@@ -34,6 +36,11 @@ uint64_t group_id(std::string_view id, const std::vector<Rank>& members) {
 
 size_t listed_parts(const Call& call) {
   return call.sends.listed.size() + call.receives.listed.size();
+}
+
+// For Event::site.
+uint32_t hash_site(std::string_view call_site) {
+  return static_cast<uint32_t>(hash_call_site(call_site));
 }
 
 uint64_t identity_of(const Record* record) {
@@ -167,10 +174,11 @@ void Recorder::drop_oldest_record() {
   listed_parts_ -= listed_parts(records_.front()->call);
   records_.pop_front();
   if (records_.size() < 2) return;
-  // It is dropped soon, and has long left the cache.
+  // Prefetch a record that will be dropped soon, since it has long left the cache.
   const auto* const next = reinterpret_cast<const char*>(records_[1].get());
-  for (size_t offset = 0; offset < sizeof(Record); offset += 64)
+  for (size_t offset = 0; offset < sizeof(Record); offset += kCacheLineBytes) {
     __builtin_prefetch(next + offset, 1);
+  }
 }
 
 void Recorder::mark_completed(const RecordPtr& record) {
