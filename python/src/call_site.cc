@@ -12,6 +12,7 @@
 
 #include "frame_cache.h"
 #include "gil.h"
+#include "user_code.h"
 
 namespace plait::python {
 namespace {

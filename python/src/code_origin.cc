@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdio>
+#include <string>
 #include <string_view>
+
+#include "user_code.h"
 
 namespace plait::python {
 namespace {
@@ -91,29 +93,6 @@ CodeOrigin origin_of(const Frame& frame) {
       origin_of_file(global_text(frame.globals, "__file__")) == CodeOrigin::user &&
       !starts_multiprocessing(frame.globals);
   return is_users ? CodeOrigin::user : CodeOrigin::framework;
-}
-
-void append_utf8(std::string& text, PyObject* string) {
-  const Py_ssize_t length = PyUnicode_GET_LENGTH(string);
-  if (PyUnicode_IS_ASCII(string) != 0) {
-    text.append(static_cast<const char*>(PyUnicode_DATA(string)), length);
-    return;
-  }
-  for (Py_ssize_t index = 0; index < length; ++index) {
-    const Py_UCS4 point = PyUnicode_READ_CHAR(string, index);
-    if (point < 0x80) {
-      text += static_cast<char>(point);
-    } else if (point >= 0xd800 && point < 0xe000) {
-      std::array<char, 8> escape{};
-      text.append(escape.data(), std::snprintf(escape.data(), escape.size(), "\\u%04x", point));
-    } else {
-      const int trailing_bytes = point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-      text += static_cast<char>(0xff80U >> trailing_bytes | point >> 6 * trailing_bytes);
-      for (int rest = trailing_bytes - 1; rest >= 0; --rest) {
-        text += static_cast<char>(0x80U | (point >> 6 * rest & 0x3fU));
-      }
-    }
-  }
 }
 
 }  // namespace plait::python

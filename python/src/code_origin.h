@@ -4,7 +4,6 @@
 // standard library, which is set once.
 
 #include <cstdint>
-#include <string>
 
 #include "frames.h"
 
@@ -19,9 +18,5 @@ enum class CodeOrigin : uint8_t {
 // Both need the GIL. The first must be called once, before the second.
 void locate_standard_library();
 CodeOrigin origin_of(const Frame& frame);
-
-// Appends a `str` as UTF-8. A surrogate, which stands for a byte of a file name that is not UTF-8,
-// becomes an escape such as "\udce9". Needs no GIL.
-void append_utf8(std::string& text, PyObject* string);
 
 }  // namespace plait::python

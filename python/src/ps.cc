@@ -36,7 +36,7 @@ ps::Optimizer optimizer_of(const Choice& choice) {
 // Calls `call(path, progress)` without the GIL.
 template <typename Function>
 void with_file(const nb::bytes& path, nb::handle callback, Function call) {
-  const std::filesystem::path file(std::string(path.c_str(), path.size()));
+  const std::filesystem::path file(from_bytes(path));
   const ps::Progress progress = progress_of(callback);
   without_gil([&] { call(file, progress); });
 }

@@ -20,11 +20,6 @@ struct PyState {
 
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
-std::string from_bytes(nb::handle object) {
-  const auto bytes = nb::cast<nb::bytes>(object);
-  return {bytes.c_str(), bytes.size()};
-}
-
 // A long read calls it after each buffer, so that Ctrl-C ends the read.
 ps::Progress interruptible(nb::handle callback) {
   return [report = progress_of(callback)](uint64_t done_bytes, uint64_t total_bytes) {

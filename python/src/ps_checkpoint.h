@@ -20,6 +20,11 @@ inline ps::Initializer initializer_of(const Choice& choice) {
   return ps::Zeros{};
 }
 
+inline std::string from_bytes(nb::handle object) {
+  const auto bytes = nb::cast<nb::bytes>(object);
+  return {bytes.c_str(), bytes.size()};
+}
+
 // Borrows `callback`.
 inline ps::Progress progress_of(nb::handle callback) {
   if (callback.is_none()) return nullptr;

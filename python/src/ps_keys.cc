@@ -11,6 +11,7 @@
 
 #include "bindings.h"
 #include "plait/ps.h"
+#include "user_code.h"
 
 namespace plait::python {
 namespace {
@@ -35,15 +36,9 @@ std::optional<ps::Key> hash_code_points(std::span<const Unit> text, int64_t seed
                                         std::string& buffer) {
   if (buffer.size() < 4 * text.size()) buffer.resize(4 * text.size());
   char* end = buffer.data();
-  for (const uint32_t code : text) {
-    if (code < 0x80) {
-      *end++ = static_cast<char>(code);
-      continue;
-    }
-    if (code > 0x10ffff || (code >= 0xd800 && code < 0xe000)) return std::nullopt;
-    int following = 1 + int{code >= 0x800} + int{code >= 0x10000};
-    *end++ = static_cast<char>((0xff80U >> following) | (code >> (6 * following)));
-    while (following-- > 0) *end++ = static_cast<char>(0x80 | ((code >> (6 * following)) & 0x3f));
+  for (const uint32_t point : text) {
+    if (point > 0x10ffff || is_surrogate(point)) return std::nullopt;
+    end = write_utf8(point, end);
   }
   return ps::hash_to_key({buffer.data(), end}, seed);
 }

@@ -21,6 +21,7 @@
 #include <thread>
 
 #include "gil.h"
+#include "user_code.h"
 
 namespace plait::python {
 namespace {
@@ -35,21 +36,14 @@ constexpr size_t kMaxFrames = 1000;
 // The process in which a thread is waiting for the GIL, or 0. A forked child has no such thread.
 std::atomic<pid_t> reading_process{0};
 
-// A file's name need not be valid Unicode.
-std::string utf8_of(nb::handle text) {
-  const auto bytes =
-      nb::steal<nb::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
-  if (!bytes.is_valid()) throw nb::python_error();
-  return {bytes.c_str(), bytes.size()};
-}
-
 // These two run no Python code, so the GIL stays with this thread and the stacks stand still.
 std::string thread_name(nb::handle ident) {
   const nb::handle threading = PyDict_GetItemString(PyImport_GetModuleDict(), "threading");
   if (!threading.is_valid()) return {};
   const nb::object threads = nb::getattr(threading, "_active", nb::dict());
   const nb::handle thread = PyDict_GetItem(threads.ptr(), ident.ptr());
-  return thread.is_valid() ? utf8_of(nb::getattr(thread, "_name", nb::str(""))) : "";
+  return thread.is_valid() ? text_of("a thread's name", nb::getattr(thread, "_name", nb::str("")))
+                           : "";
 }
 
 Stacks read_with_gil() {
@@ -60,9 +54,9 @@ Stacks read_with_gil() {
     for (nb::object frame = nb::borrow(innermost);
          !frame.is_none() && thread.frames.size() < kMaxFrames; frame = frame.attr("f_back")) {
       const nb::object code = frame.attr("f_code");
-      thread.frames.push_back({utf8_of(code.attr("co_filename")),
+      thread.frames.push_back({text_of("co_filename", code.attr("co_filename")),
                                PyFrame_GetLineNumber(reinterpret_cast<PyFrameObject*>(frame.ptr())),
-                               utf8_of(code.attr("co_name"))});
+                               text_of("co_name", code.attr("co_name"))});
     }
   }
   std::ranges::reverse(stacks.threads);  // Python lists the newest first.

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/scope_exit.h"
 #include "base/thread.h"
 #include "base/trace.h"
 #include "runtime/group_handle.h"
@@ -104,8 +105,7 @@ void Driver::step(std::optional<int64_t> microbatches, std::optional<Seconds> ti
   runtime_->require_own_process();
   if (timeout) require_timeout(*timeout);
   if (stepping_.exchange(true)) throw ArgumentError("step: this runner is already in a step");
-  const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> until_return(
-      &stepping_, [](std::atomic<bool>* stepping) { *stepping = false; });
+  const ScopeExit end_stepping([this] { stepping_ = false; });
   runtime_->loop().raise_if_failed();
   if (const std::exception_ptr error = group_.error()) std::rethrow_exception(error);
 

@@ -1,11 +1,10 @@
 plait_layer(ps USES runtime SOURCES
-  blocking_client.cc blocking_server.cc job.cc job_channel.cc job_core.cc replacements.cc roles.cc
-  row_kernels.cc shard_map.cc shared_batches.cc table_spec.cc text_keys.cc
-  checkpoint/checkpoint.cc checkpoint/checkpoint_task.cc checkpoint/file.cc
-  checkpoint/file_system.cc checkpoint/manifest.cc
-  checkpoint/safetensors.cc checkpoint/safetensors_header.cc
-  checkpoint/chain.cc checkpoint/inspect.cc checkpoint/pending_save.cc
-  checkpoint/row_file_reader.cc checkpoint/worker_tables.cc
+  blocking_client.cc blocking_server.cc job.cc job_channel.cc job_core.cc job_options.cc
+  replacements.cc roles.cc row_kernels.cc shard_map.cc shared_batches.cc table_spec.cc text_keys.cc
+  checkpoint/chain.cc checkpoint/checkpoint.cc checkpoint/checkpoint_task.cc checkpoint/crc32c.cc
+  checkpoint/file.cc checkpoint/file_system.cc checkpoint/inspect.cc checkpoint/manifest.cc
+  checkpoint/pending_save.cc checkpoint/row_file_reader.cc checkpoint/safetensors.cc
+  checkpoint/safetensors_header.cc checkpoint/worker_tables.cc
   serving/read_only_checkpoint.cc serving/served_table.cc
   client/client.cc client/client_rows.cc client/requests.cc client/sharded_batch.cc
   collection/bag_kernels.cc collection/collection.cc collection/lookup_state.cc

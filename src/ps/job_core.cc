@@ -6,63 +6,15 @@
 #include "ps/job_core.h"
 
 #include <algorithm>
-#include <array>
 #include <tuple>
 
 #include "base/text.h"
 #include "base/thread.h"
+#include "ps/job_options.h"
 #include "transport/tcp/endpoint.h"
 
 namespace plait::ps {
 namespace {
-
-constexpr int kMaxStaleness = 1000;
-// Back-pressure in async mode: how many of a worker's steps may be unacknowledged.
-constexpr uint32_t kAsyncWindow = 64;
-
-std::string describe(const JobOptions& options) {
-  constexpr std::array kLayouts = {"block", "interleaved", "colocated"};
-  constexpr std::array kModes = {"sync", "stale", "async"};
-  const auto given = [](const char* name, std::optional<int> value) {
-    return value ? str_format(", {}={}", name, *value) : "";
-  };
-  const auto replicas = options.replicas != 1 ? std::optional(options.replicas) : std::nullopt;
-  return str_format("layout={}, mode={}{}{}{}{}{}",
-                    kLayouts.at(static_cast<size_t>(options.layout)),
-                    kModes.at(static_cast<size_t>(options.mode)), given("servers", options.servers),
-                    given("workers", options.workers), given("staleness", options.staleness),
-                    given("replicas", replicas), given("min_workers", options.min_workers));
-}
-
-// How many of a worker's steps may be unacknowledged.
-uint32_t window_of(const JobOptions& options) {
-  if (options.mode != Mode::stale) {
-    if (options.staleness) throw ArgumentError("ps.init: staleness is for the stale mode only");
-    return options.mode == Mode::sync ? 0 : kAsyncWindow;
-  }
-  const int staleness = options.staleness.value_or(1);
-  if (staleness >= 0 && staleness <= kMaxStaleness) return staleness;
-  throw ArgumentError(
-      str_format("ps.init: staleness is {}, but must be from 0 to {}", staleness, kMaxStaleness));
-}
-
-Policy policy_of(const JobOptions& options, const Roles& roles) {
-  const auto servers = static_cast<int>(roles.servers.size());
-  if (options.replicas < 1 || options.replicas > std::min(servers, kMaxReplicas)) {
-    throw ArgumentError(str_format(
-        "ps.init: replicas is {}, but must be from 1 to {}, and at most the servers, which are {}",
-        options.replicas, kMaxReplicas, servers));
-  }
-  const auto workers = static_cast<int>(roles.workers.size());
-  const int min_workers = options.min_workers.value_or(workers);
-  if (min_workers < 1 || min_workers > workers) {
-    throw ArgumentError(
-        str_format("ps.init: min_workers is {}, but must be from 1 to the workers, which are {}",
-                   min_workers, workers));
-  }
-  return {options.mode, window_of(options), static_cast<uint32_t>(options.replicas),
-          static_cast<uint32_t>(min_workers)};
-}
 
 std::string ip_of(const Process& process) {
   const std::vector<Ip> ips = Endpoint::parse(process.network_address).ips;
@@ -149,18 +101,18 @@ std::shared_ptr<JobCore> JobCore::join(const Group& group, const JobOptions& opt
   if (ps::is_replacement(group)) {
     Group world = group;
     const Welcome welcome = await_welcome(world);
-    if (welcome.options != describe(options)) {
+    if (welcome.options != describe_options(options)) {
       GroupHandle::of(world).context()->close();  // So the job sees that the place is free again.
       throw MismatchError(
           str_format("ps.init: this replacement's options are not the job's\n  job: {}\n  here: {}",
-                     welcome.options, describe(options)));
+                     welcome.options, describe_options(options)));
     }
     std::shared_ptr<JobCore> core(new JobCore(world), destroy);
     core->start_as_replacement(world, welcome);
     return core;
   }
   // Compare before validating, so that a wrong option on one rank leaves no other rank waiting.
-  detail::require_agreement(group, "ps.init", describe(options));
+  detail::require_agreement(group, "ps.init", describe_options(options));
   std::shared_ptr<JobCore> core(new JobCore(group), destroy);
   core->start(group, options);
   return core;
@@ -215,7 +167,7 @@ void JobCore::start(const Group& group, const JobOptions& options) {
   start_roles(channel_.emplace(nodes, NodeId(count_below(active, rank_)), map, link));
   if (members) {
     const ScopedLock held(mutex_);
-    replacements_.emplace(*channel_, *members, Welcome{describe(options), *map});
+    replacements_.emplace(*channel_, *members, Welcome{describe_options(options), *map});
   }
   if (is_server && options.layout == Layout::colocated) start_server_thread();
 }

@@ -12,11 +12,10 @@
 #include <numbers>
 #include <span>
 
+#include "ps/vector_loops.h"
+
 namespace plait::ps {
 namespace {
-
-// Each loop is inlined into one function for each instruction set, and vectorised there.
-#define PLAIT_LOOP [[gnu::always_inline]] inline
 
 // Sums in 16 SIMD lanes whatever the width of the registers, so that the order is always the same.
 PLAIT_LOOP float sum_of_squares(const float* values, size_t count) {
@@ -312,14 +311,13 @@ PLAIT_LOOP void write_row(const TableShape& shape, const float* weights, float* 
 // Copies or adds `from` to `to`, and returns whether all results are finite.
 template <bool kAdd>
 PLAIT_LOOP bool write_checked(float* __restrict to, const float* __restrict from, size_t dim) {
-  // Adding 1 to the exponent carries into the sign bit only for infinities and NaNs.
-  uint32_t carries = 0;
+  FiniteCheck check;
   for (size_t i = 0; i < dim; ++i) {
     const float value = kAdd ? to[i] + from[i] : from[i];
     to[i] = value;
-    carries |= (std::bit_cast<uint32_t>(value) & 0x7f800000U) + 0x00800000U;
+    check.add(value);
   }
-  return carries >> 31 == 0;
+  return check.all_finite();
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a name and an attribute.
@@ -358,8 +356,8 @@ PLAIT_LOOP bool write_checked(float* __restrict to, const float* __restrict from
 
 PLAIT_ROW_KERNELS(Baseline, );
 #if defined(__x86_64__)
-PLAIT_ROW_KERNELS(Avx2, [[gnu::target("avx2")]]);
-PLAIT_ROW_KERNELS(Avx512, [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]]);
+PLAIT_ROW_KERNELS(Avx2, PLAIT_TARGET_AVX2);
+PLAIT_ROW_KERNELS(Avx512, PLAIT_TARGET_AVX512);
 #endif
 
 template <typename Set>

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "ps/checkpoint/crc32c.h"
 #include "ps/checkpoint/row_file_reader.h"
 
 namespace plait::ps {
@@ -134,12 +135,14 @@ class SaveTask final : public RowFileTask {
     return {buffer_.size(), ended};
   }
 
-  // The body is a list of RowFiles, as Writer::put_list() would write it.
+  // The body is a list of RowFiles.
   std::vector<std::byte> finish() override {
     disk_.sync_folder(folder_);
+    std::vector<RowFile> written;
+    written.reserve(files_.size());
+    for (const Entry& entry : files_) written.push_back(entry.contents);
     Writer writer;
-    writer.put(static_cast<uint32_t>(files_.size()));
-    for (const Entry& entry : files_) writer.put(entry.contents);
+    writer.put_list(written);
     return {writer.bytes().begin(), writer.bytes().end()};
   }
 

@@ -12,9 +12,6 @@
 
 namespace plait::ps {
 
-// Extends the CRC-32C `crc` of earlier data by `bytes`. Start with 0.
-uint32_t crc32c(uint32_t crc, Bytes bytes);
-
 // An open file of a FileSystem, which describes these calls.
 class File {
  public:

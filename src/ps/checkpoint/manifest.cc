@@ -10,6 +10,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "ps/checkpoint/crc32c.h"
 #include "ps/store/row_map.h"
 
 namespace plait::ps {

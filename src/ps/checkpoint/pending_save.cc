@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "ps/checkpoint/chain.h"
+#include "ps/checkpoint/crc32c.h"
 
 namespace plait::ps {
 namespace {

@@ -5,15 +5,12 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "base/arithmetic.h"
+#include "ps/vector_loops.h"
 
 namespace plait::ps {
 namespace {
-
-// Each loop is inlined into one function for each instruction set, and vectorised there.
-#define PLAIT_LOOP [[gnu::always_inline]] inline
 
 constexpr size_t kAhead = 8;  // Rows between a prefetch and its use.
 
@@ -95,29 +92,28 @@ PLAIT_LOOP void max_bags(const BagRows& bags, float* out, size_t stride, uint32_
   }
 }
 
-// Writes or adds a row. The result's top bit is set if a value is not finite: only then does adding
-// 1 to the exponent carry into the sign.
+// Writes or adds a row, and checks the values that it has written.
 template <bool kAdd>
-PLAIT_LOOP uint32_t write_scaled(float* __restrict to, const float* __restrict from, float scale,
-                                 size_t dim) {
-  uint32_t carries = 0;
+PLAIT_LOOP FiniteCheck write_scaled(float* __restrict to, const float* __restrict from, float scale,
+                                    size_t dim) {
+  FiniteCheck check;
   for (size_t i = 0; i < dim; ++i) {
     const float value = kAdd ? to[i] + scale * from[i] : scale * from[i];
     to[i] = value;
-    carries |= (std::bit_cast<uint32_t>(value) & 0x7f800000U) + 0x00800000U;
+    check.add(value);
   }
-  return carries;
+  return check;
 }
 
 PLAIT_LOOP bool gather_rows(float* out, const ScaledRow* rows, const uint32_t* picks, size_t count,
                             size_t dim) {
-  uint32_t carries = 0;
+  FiniteCheck check;
   for (size_t i = 0; i < count; ++i, out += dim) {
     if (i + 2 * kAhead < count) prefetch<0>(rows[picks[i + 2 * kAhead]].values, dim);
     if (i + kAhead < count) prefetch<1>(out + kAhead * dim, dim);
-    carries |= write_scaled<false>(out, rows[picks[i]].values, rows[picks[i]].scale, dim);
+    check.add(write_scaled<false>(out, rows[picks[i]].values, rows[picks[i]].scale, dim));
   }
-  return carries >> 31 == 0;
+  return check.all_finite();
 }
 
 // Sums in 16 lanes whatever the width of the registers, so that the order is always the same.
@@ -147,7 +143,7 @@ PLAIT_LOOP float dot_product(const float* a, const float* b, size_t dim) {
       return gather_rows(out, rows, picks, count, dim);                                        \
     }                                                                                          \
     attribute static bool add(float* to, ScaledRow row, size_t dim) {                          \
-      return write_scaled<true>(to, row.values, row.scale, dim) >> 31 == 0;                    \
+      return write_scaled<true>(to, row.values, row.scale, dim).all_finite();                  \
     }                                                                                          \
     attribute static float dot(const float* a, const float* b, size_t dim) {                   \
       return dot_product(a, b, dim);                                                           \
@@ -157,8 +153,8 @@ PLAIT_LOOP float dot_product(const float* a, const float* b, size_t dim) {
 
 PLAIT_BAG_KERNELS(Baseline, );
 #if defined(__x86_64__)
-PLAIT_BAG_KERNELS(Avx2, [[gnu::target("avx2")]]);
-PLAIT_BAG_KERNELS(Avx512, [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]]);
+PLAIT_BAG_KERNELS(Avx2, PLAIT_TARGET_AVX2);
+PLAIT_BAG_KERNELS(Avx512, PLAIT_TARGET_AVX512);
 #endif
 
 template <typename Set>
