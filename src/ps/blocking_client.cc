@@ -10,7 +10,7 @@
 namespace plait::ps {
 namespace {
 
-// What Limit::after_servers adds to the job's timeout.
+// What Timeout::after_servers adds to the job's timeout.
 constexpr Seconds kGrace{2};
 // How often a waiting worker asks which replicas still answer, at most.
 constexpr Seconds kLongestProbePeriod{1};
@@ -32,12 +32,12 @@ void BlockingClient::drive(const char* call, const std::function<State()>& resum
     // They then need not wake the loop's own thread.
     const std::shared_ptr<Link> link = channel_.node().link();
     const Loop::Waiter waiter(link->loop());
-    std::optional<Link::Listener> listener;
+    std::optional<Link::WakeOnMessage> wake_on_message;
     try {
       client_.poll();
       state = resume();
       while (state != State::done && link == channel_.node().link()) {
-        if (!listener) listener.emplace(*link);
+        if (!wake_on_message) wake_on_message.emplace(*link);
         state = await(*link, resume);
       }
     } catch (...) {
@@ -51,11 +51,11 @@ void BlockingClient::drive(const char* call, const std::function<State()>& resum
 // those starts the timeout anew.
 BlockingClient::State BlockingClient::await(Link& link, const std::function<State()>& resume) {
   Requests& requests = client_.requests();
-  const auto [partition, limit] = client_.awaited();
+  const auto [partition, kind] = client_.awaited();
   const Seconds usual = timeout_.load();
-  Seconds timeout = limit == Client::Limit::none ? Seconds::max() : usual;
+  Seconds timeout = kind == Client::Timeout::none ? Seconds::max() : usual;
   const size_t workers = requests.peers().map().workers.size();
-  if (limit == Client::Limit::after_servers && workers > 1) timeout += kGrace;
+  if (kind == Client::Timeout::after_servers && workers > 1) timeout += kGrace;
   BlockingWait wait(link.loop(), timeout);
 
   const Seconds probe_period = std::min(usual / 8, kLongestProbePeriod);
@@ -88,7 +88,7 @@ WaitReport BlockingClient::report(const Link& link) {
   const Requests& requests = client_.requests();
   WaitReport wait{.subject = "parameter server",
                   .call = requests.call,
-                  .warns = client_.awaited().limit != Client::Limit::none};
+                  .warns = client_.awaited().timeout != Client::Timeout::none};
   const NodeId node = requests.suspect(client_.awaited().partition);
   if (node == channel_.node().self()) {
     wait.detail = " for its own server";  // That server reports whom it waits for.

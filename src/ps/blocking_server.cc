@@ -72,7 +72,7 @@ void BlockingServer::serve(Link& link, const std::function<bool()>& finished) {
   // This thread turns the event loop for the whole run, so that the loop's own thread does not
   // compete for the core.
   Loop::Waiter waiter(loop);
-  const Link::Listener listener(link);
+  const Link::WakeOnMessage wake_on_message(link);
   const ScopeExit end_waits([this] {
     workers_wait_.reset();
     idle_wait_.reset();

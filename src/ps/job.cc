@@ -319,7 +319,7 @@ State Job::load_with(const Path& path, const LoadOptions& options) const {
   try {
     core_->with_client("load", [&](Client&) {
       loaded.read(files, path, id, options.strict || core_->tables.has_opened());
-      if (loaded.head) core_->tables.check_load(*loaded.head, options.strict);
+      if (loaded.latest) core_->tables.check_load(*loaded.latest, options.strict);
     });
     if (options.restore) options.restore(loaded.state);  // Without the lock: it may use the job.
   } catch (...) {
@@ -334,7 +334,7 @@ State Job::load_with(const Path& path, const LoadOptions& options) const {
     };
     const std::string outcome = loaded.outcome();
     const Reply steps = co_await run_on_path(client, "load", path, outcome, load);
-    const auto outdated = core_->tables.finish_load(std::move(loaded.head), options.strict,
+    const auto outdated = core_->tables.finish_load(std::move(loaded.latest), options.strict,
                                                     {client.steps(), steps.value});
     client.set_steps(steps.value);
     for (const auto& table : outdated) co_await client.set_lr(*table, table->lr);

@@ -100,15 +100,15 @@ void JobCore::unlock() {
 std::shared_ptr<JobCore> JobCore::join(const Group& group, const JobOptions& options) {
   if (ps::is_replacement(group)) {
     Group world = group;
-    const Welcome welcome = await_welcome(world);
-    if (welcome.options != describe_options(options)) {
+    const JobInfo info = await_job_info(world);
+    if (info.options != describe_options(options)) {
       GroupHandle::of(world).context()->close();  // So the job sees that the place is free again.
       throw MismatchError(
           str_format("ps.init: this replacement's options are not the job's\n  job: {}\n  here: {}",
-                     welcome.options, describe_options(options)));
+                     info.options, describe_options(options)));
     }
     std::shared_ptr<JobCore> core(new JobCore(world), destroy);
-    core->start_as_replacement(world, welcome);
+    core->start_as_replacement(world, info);
     return core;
   }
   // Compare before validating, so that a wrong option on one rank leaves no other rank waiting.
@@ -167,31 +167,31 @@ void JobCore::start(const Group& group, const JobOptions& options) {
   start_roles(channel_.emplace(nodes, NodeId(count_below(active, rank_)), map, link));
   if (members) {
     const ScopedLock held(mutex_);
-    replacements_.emplace(*channel_, *members, Welcome{describe_options(options), *map});
+    replacements_.emplace(*channel_, *members, JobInfo{describe_options(options), *map});
   }
   if (is_server && options.layout == Layout::colocated) start_server_thread();
 }
 
 // Its ranks are those of the world that it has joined, with -1 for a role that nobody has there.
-void JobCore::start_as_replacement(const Group& world, const Welcome& welcome) {
+void JobCore::start_as_replacement(const Group& world, const JobInfo& info) {
   const auto ranks_of = [&](const std::vector<NodeId>& nodes) {
     std::vector<Rank> ranks;
     for (const NodeId node : nodes) {
-      const auto found = std::ranges::find(welcome.nodes, node);
-      ranks.push_back(
-          found == welcome.nodes.end() ? -1 : static_cast<Rank>(found - welcome.nodes.begin()));
+      const auto found = std::ranges::find(info.nodes, node);
+      ranks.push_back(found == info.nodes.end() ? -1
+                                                : static_cast<Rank>(found - info.nodes.begin()));
     }
     return ranks;
   };
-  roles.servers = ranks_of(welcome.map.servers);
-  roles.workers = ranks_of(welcome.map.workers);
-  const NodeId self = welcome.nodes[rank_];
+  roles.servers = ranks_of(info.map.servers);
+  roles.workers = ranks_of(info.map.workers);
+  const NodeId self = info.nodes[rank_];
   is_server = is_replacement = true;
-  index = static_cast<int>(welcome.map.server_index(self).value_or(0));
-  start_roles(channel_.emplace(std::nullopt, self, std::make_shared<const ShardMap>(welcome.map),
-                               make_link(world, welcome)));
+  index = static_cast<int>(info.map.server_index(self).value_or(0));
+  start_roles(channel_.emplace(std::nullopt, self, std::make_shared<const ShardMap>(info.map),
+                               make_link(world, info)));
   const ScopedLock held(mutex_);
-  replacements_.emplace(*channel_, world, welcome);
+  replacements_.emplace(*channel_, world, info);
 }
 
 void JobCore::start_roles(JobChannel& channel) {

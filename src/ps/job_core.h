@@ -85,7 +85,7 @@ class JobCore {
   ~JobCore();
   static void destroy(JobCore* core);
   void start(const Group& group, const JobOptions& options);
-  void start_as_replacement(const Group& world, const Welcome& welcome);
+  void start_as_replacement(const Group& world, const JobInfo& info);
   void start_roles(JobChannel& channel);
   BlockingClient& require_client(const char* call) PLAIT_REQUIRES(mutex_);
   [[noreturn]] void throw_wrong_role(const char* call, const char* role) const;

@@ -1,5 +1,5 @@
 // Admits servers to a running parameter-server job: the members' thread, and the newcomer's wait.
-// The event loop's lock guards a WelcomeMailbox.
+// The event loop's lock guards a JobInfoMailbox.
 
 #include "ps/replacements.h"
 
@@ -16,17 +16,17 @@ namespace plait::ps {
 namespace {
 
 // A grown runtime carries one job, so these keys of its table mailbox are free.
-constexpr uint64_t kWelcomeKey = 0;
+constexpr uint64_t kJobInfoKey = 0;
 constexpr uint64_t kLinkKey = 1;
 
-// Collects the members' Welcomes.
-class WelcomeMailbox final : public GroupMailbox {
+// Collects the members' JobInfos.
+class JobInfoMailbox final : public GroupMailbox {
  public:
-  explicit WelcomeMailbox(const Roster& roster) : roster_(roster) {}
+  explicit JobInfoMailbox(const Roster& roster) : roster_(roster) {}
 
   void on_message(ProcessId sender, MessageKind /*kind*/, Reader& body) override {
-    if (!welcome) welcome = Welcome::read(body);
-    Reader::require(std::ssize(welcome->nodes) == roster_.size());
+    if (!info) info = JobInfo::read(body);
+    Reader::require(std::ssize(info->nodes) == roster_.size());
     heard_.insert(sender);
     is_settled = missing().empty();
   }
@@ -35,14 +35,13 @@ class WelcomeMailbox final : public GroupMailbox {
   // The members are the first ranks. Until one has written, they are those before this rank.
   std::vector<Rank> missing() const {
     std::vector<Rank> ranks = roster_.ranks();
-    const size_t members =
-        welcome ? size_t{welcome->members} : static_cast<size_t>(roster_.self().rank);
+    const size_t members = info ? size_t{info->members} : static_cast<size_t>(roster_.self().rank);
     ranks.resize(std::min(ranks.size(), members));
     std::erase_if(ranks, [&](Rank r) { return heard_.contains(r) || roster_.has_departed(r); });
     return ranks;
   }
 
-  std::optional<Welcome> welcome;
+  std::optional<JobInfo> info;
   std::atomic<bool> is_settled{false};
 
  private:
@@ -50,37 +49,37 @@ class WelcomeMailbox final : public GroupMailbox {
   std::set<Rank> heard_;
 };
 
-Welcome receive_welcome(const Group& world) {
+JobInfo receive_job_info(const Group& world) {
   Runtime& runtime = *GroupHandle::of(world).runtime();
   KeyedMailbox& mailbox = runtime.stack().table_mailbox();
-  WelcomeMailbox welcomes(mailbox.messenger().roster());
+  JobInfoMailbox received(mailbox.messenger().roster());
   const ScopeExit unsubscribe([&] {
     const Loop::Lock access(runtime.loop());
-    mailbox.unsubscribe(kWelcomeKey);
+    mailbox.unsubscribe(kJobInfoKey);
   });
-  runtime.loop().locked([&] { mailbox.subscribe(kWelcomeKey, welcomes); });
+  runtime.loop().locked([&] { mailbox.subscribe(kJobInfoKey, received); });
   const auto report = [&] {
     return WaitReport{
-        .subject = "parameter server", .call = "init()", .missing = welcomes.missing()};
+        .subject = "parameter server", .call = "init()", .missing = received.missing()};
   };
   BlockingWait wait(runtime.loop(), world.timeout());
-  if (const auto failure = wait.until([&] { return welcomes.is_settled.load(); }, report)) {
+  if (const auto failure = wait.until([&] { return received.is_settled.load(); }, report)) {
     failure->raise();
   }
   return runtime.loop().locked([&] {
-    if (!welcomes.welcome) throw PeerError("ps.init: the job has ended", {});
-    return *welcomes.welcome;
+    if (!received.info) throw PeerError("ps.init: the job has ended", {});
+    return *received.info;
   });
 }
 
 }  // namespace
 
-Welcome Welcome::read(Reader& reader) {
+JobInfo JobInfo::read(Reader& reader) {
   return {reader.get_text(),      ShardMap::read(reader),    reader.get<uint32_t>(),
           reader.get<uint64_t>(), reader.get_list<NodeId>(), reader.get<uint32_t>()};
 }
 
-void Welcome::write(Writer& writer) const {
+void JobInfo::write(Writer& writer) const {
   map.write(writer.put_text(options));
   writer.put(generation).put(round).put_list(nodes).put(members);
 }
@@ -89,21 +88,21 @@ bool is_replacement(const Group& world) {
   return GroupHandle::of(world).context()->joined_as() == JoinPurpose::server;
 }
 
-Welcome await_welcome(Group& world) {
+JobInfo await_job_info(Group& world) {
   while (true) {
-    Welcome welcome = receive_welcome(world);
-    if (welcome.nodes[world.rank()] != kNoNode) return welcome;
+    JobInfo info = receive_job_info(world);
+    if (info.nodes[world.rank()] != kNoNode) return info;
     world = world.rejoin();
   }
 }
 
-std::shared_ptr<Link> make_link(const Group& world, const Welcome& welcome) {
-  return make_link(world, kLinkKey, welcome.generation, welcome.nodes);
+std::shared_ptr<Link> make_link(const Group& world, const JobInfo& info) {
+  return make_link(world, kLinkKey, info.generation, info.nodes);
 }
 
-Replacements::Replacements(JobChannel& channel, Group group, Welcome welcome)
+Replacements::Replacements(JobChannel& channel, Group group, JobInfo info)
     : channel_(channel),
-      welcome_(std::move(welcome)),
+      info_(std::move(info)),
       group_(std::move(group)),
       thread_(start_thread("plait-members", [this] { run(); })) {}
 
@@ -145,10 +144,10 @@ void Replacements::run() {
 
 bool Replacements::is_round_due() {
   Node& node = channel_.node();
-  if (node.requested_round() > welcome_.round) return true;
+  if (node.requested_round() > info_.round) return true;
   const auto is_lost = [&](NodeId server) { return node.is_lost(server); };
-  if (group().waiting() == 0 || std::ranges::none_of(welcome_.map.servers, is_lost)) return false;
-  node.link()->send_round(welcome_.round + 1);
+  if (group().waiting() == 0 || std::ranges::none_of(info_.map.servers, is_lost)) return false;
+  node.link()->send_round(info_.round + 1);
   return true;
 }
 
@@ -174,7 +173,7 @@ void Replacements::run_round() {
       if (stopping_.load() || channel_.has_failed()) return;
     }
   }
-  ++welcome_.round;
+  ++info_.round;
   {
     const ScopedLock lock(mutex_);
     group_ = *next;  // `old` keeps the earlier one alive.
@@ -189,18 +188,17 @@ void Replacements::move_to(const Group& world, std::vector<NodeId> members) {
   std::vector<uint64_t> hosts;
   hosts.reserve(world.size());
   for (Rank rank = 0; rank < world.size(); ++rank) hosts.push_back(process_of(world, rank).host_id);
-  welcome_.members = members.size();
-  welcome_.map = welcome_.map.grown(members, hosts);
-  welcome_.nodes = std::move(members);
-  ++welcome_.generation;
-  channel_.node().move_to(make_link(world, welcome_),
-                          std::make_shared<const ShardMap>(welcome_.map));
+  info_.members = members.size();
+  info_.map = info_.map.grown(members, hosts);
+  info_.nodes = std::move(members);
+  ++info_.generation;
+  channel_.node().move_to(make_link(world, info_), std::make_shared<const ShardMap>(info_.map));
   Runtime& runtime = *GroupHandle::of(world).runtime();
-  const Writer body = to_wire(welcome_);
+  const Writer body = to_wire(info_);
   runtime.loop().locked([&] {
-    add_roles(runtime, welcome_.map, channel_.node().self());
-    for (auto rank = static_cast<Rank>(welcome_.members); rank < world.size(); ++rank) {
-      runtime.stack().table_mailbox().send(rank, Urgency::urgent, bytes_of(kWelcomeKey),
+    add_roles(runtime, info_.map, channel_.node().self());
+    for (auto rank = static_cast<Rank>(info_.members); rank < world.size(); ++rank) {
+      runtime.stack().table_mailbox().send(rank, Urgency::urgent, bytes_of(kJobInfoKey),
                                            body.bytes());
     }
   });

@@ -17,16 +17,16 @@
 //   1. The group grows, or shrinks first if it still has lost members. So all agree on the members.
 //   2. From those, each computes the next ShardMap, and moves its Node to a Link on the new
 //   runtime.
-//   3. Each then sends the newcomers a Welcome.
+//   3. Each then sends the newcomers a JobInfo.
 //
-// A newcomer waits for the Welcome of every member that lives. So before it holds a row, all know
+// A newcomer waits for the JobInfo of every member that lives. So before it holds a row, all know
 // that it may.
 
 namespace plait::ps {
 
 // What a newcomer learns of the job.
-struct Welcome {
-  static Welcome read(Reader& reader);
+struct JobInfo {
+  static JobInfo read(Reader& reader);
   void write(Writer& writer) const;
 
   std::string options;  // As the job's ranks have compared them.
@@ -39,18 +39,18 @@ struct Welcome {
 
 // Whether this process has been admitted to `world` in order to replace a server.
 bool is_replacement(const Group& world);
-// For such a process: waits for the members' Welcome. If there are more newcomers than vacancies,
+// For such a process: waits for the members' JobInfo. If there are more newcomers than vacancies,
 // it may have to join again, which replaces `world`.
-Welcome await_welcome(Group& world);
+JobInfo await_job_info(Group& world);
 // The Link of the grown world.
-std::shared_ptr<Link> make_link(const Group& world, const Welcome& welcome);
+std::shared_ptr<Link> make_link(const Group& world, const JobInfo& info);
 
 // The thread that runs the rounds. Only that thread uses the state, unless a field says otherwise.
 class Replacements {
  public:
   // Borrows `channel`. `group` has the job's nodes, is for this alone, and takes newcomers.
-  // `welcome` describes the job as it is now.
-  Replacements(JobChannel& channel, Group group, Welcome welcome);
+  // `info` describes the job as it is now.
+  Replacements(JobChannel& channel, Group group, JobInfo info);
   Replacements(const Replacements&) = delete;
   Replacements& operator=(const Replacements&) = delete;
   // Leaves the group, and ends the thread.
@@ -64,7 +64,7 @@ class Replacements {
   Group group() const;
 
   JobChannel& channel_;
-  Welcome welcome_;
+  JobInfo info_;
   mutable Mutex mutex_;  // No other lock is taken under it.
   Group group_ PLAIT_GUARDED_BY(mutex_);
   std::atomic<bool> stopping_{false};

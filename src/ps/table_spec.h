@@ -8,7 +8,7 @@
 #include "base/hash.h"
 #include "plait/ps.h"
 
-// What defines a table, and which server holds each key. Plain values with no shared state, which
+// What defines a table, and which partition has each key. Plain values with no shared state, which
 // are copied as bytes into messages and checkpoints.
 
 namespace plait::ps {
@@ -24,7 +24,7 @@ inline constexpr uint32_t kMaxCount = (1U << 30) - 1;  // Where a key's count of
 
 constexpr uint64_t hash_key(Key key) { return hash_mix(0, static_cast<uint64_t>(key)); }
 
-// The properties that fix the layout of a table's rows and their assignment to servers. A row is
+// The properties that fix the layout of a table's rows and their assignment to partitions. A row is
 // `dim` weights and then the optimiser's state. A dense table has exactly the keys below
 // `dense_rows`.
 struct TableShape {
@@ -47,25 +47,26 @@ struct TableShape {
   size_t row_floats() const { return weight_floats() + state_floats(); }
   bool holds(Key key) const { return !dense() || static_cast<uint64_t>(key) < dense_rows; }
 
-  // Maps each key to a point in [0, 1), of which each server owns an equal interval, and returns
-  // that server's index. holds(key) must be true. Checkpoints depend on this function, so it must
-  // never change.
-  size_t server_of(Key key, size_t servers) const {
-    return dense() ? static_cast<uint64_t>(key) * servers / dense_rows
-                   : (hash_key(key) & UINT32_MAX) * servers >> 32;
+  // Maps each key to a point in [0, 1), of which each partition has an equal interval, and returns
+  // that partition's index. holds(key) must be true. Checkpoints depend on this function, so it
+  // must never change.
+  size_t partition_of(Key key, size_t partitions) const {
+    return dense() ? static_cast<uint64_t>(key) * partitions / dense_rows
+                   : (hash_key(key) & UINT32_MAX) * partitions >> 32;
   }
   std::string describe() const;
 };
 
-// The keys that belong to one of `servers` servers: an interval of TableShape::server_of().
+// One of a job's `count` shares of the keys: an interval of TableShape::partition_of(). A job has
+// one for each server, so error messages call partition i "server i".
 struct Partition {
-  size_t server = 0;
-  size_t servers = 1;
+  size_t index = 0;
+  size_t count = 1;
 
-  // Whether the two intervals meet. `other` may be from a job with another number of servers.
+  // Whether the two intervals meet. `other` may be from a job with another number of partitions.
   bool overlaps(const Partition& other) const {
-    return server * other.servers < (other.server + 1) * servers &&
-           other.server * servers < (server + 1) * other.servers;
+    return index * other.count < (other.index + 1) * count &&
+           other.index * count < (index + 1) * other.count;
   }
 };
 

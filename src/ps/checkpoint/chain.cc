@@ -12,30 +12,30 @@
 
 namespace plait::ps {
 
-Manifest read_chain(FileSystem& files, const Path& folder, Manifest head, uint64_t known_id) {
+Manifest read_chain(FileSystem& files, const Path& folder, Manifest latest, uint64_t known_id) {
   std::map<std::string, SavedTable*> tables;
-  for (SavedTable& table : head.tables) {
+  for (SavedTable& table : latest.tables) {
     tables[table.name] = &table;
     std::ranges::reverse(table.layers);  // They are collected from the newest to the oldest.
   }
-  for (uint64_t place = head.number; place > 0 && head.previous_id != known_id; --place) {
-    const Path path = folder / head.kept_name(place - 1);
+  for (uint64_t place = latest.number; place > 0 && latest.previous_id != known_id; --place) {
+    const Path path = folder / latest.kept_name(place - 1);
     const Manifest earlier = Manifest::read(files, path);
     const auto require = [&](bool fits) {
       if (!fits) throw Error(quote(path.native()) + " is damaged, or is from another checkpoint");
     };
-    require(earlier.id == head.previous_id && earlier.number == place - 1);
+    require(earlier.id == latest.previous_id && earlier.number == place - 1);
     for (const SavedTable& table : earlier.tables) {
       const auto found = tables.find(table.name);
       require(found != tables.end() && found->second->spec.shape == table.spec.shape);
       std::vector<Layer>& layers = found->second->layers;
       layers.insert(layers.end(), table.layers.rbegin(), table.layers.rend());
     }
-    head.previous_id = earlier.previous_id;
+    latest.previous_id = earlier.previous_id;
     require((place == 1) == (earlier.previous_id == 0));
   }
-  for (SavedTable& table : head.tables) std::ranges::reverse(table.layers);
-  return head;
+  for (SavedTable& table : latest.tables) std::ranges::reverse(table.layers);
+  return latest;
 }
 
 void require_full_layer(const Path& folder, const SavedTable& table) {
@@ -71,13 +71,13 @@ void check_row_files(FileSystem& files, const Path& folder, const Manifest& mani
   }
 }
 
-State read_state(FileSystem& files, const Path& folder, const Manifest& head) {
+State read_state(FileSystem& files, const Path& folder, const Manifest& latest) {
   State state;
-  if (head.state.empty()) return state;
-  const Path path = folder / head.state_name();
-  const File file = open_sized(files, path, head.state_bytes());
+  if (latest.state.empty()) return state;
+  const Path path = folder / latest.state_name();
+  const File file = open_sized(files, path, latest.state_bytes());
   uint64_t offset = 0;
-  for (const StateEntry& entry : head.state) {
+  for (const StateEntry& entry : latest.state) {
     std::string& value = state[entry.name];
     value.resize(entry.size_bytes);
     const std::span bytes = std::as_writable_bytes(std::span(value));

@@ -7,20 +7,20 @@
 // Reads a checkpoint's folder, all but the rows. No shared state; the calls block on the files, and
 // throw an Error that names the one at fault.
 //
-// The folder holds a "chain": a full save and its deltas, each with a manifest. The latest, the
-// "head", is the file kManifestName. A delta keeps a copy of the head that it replaces, and names
-// it in the new one. So no save writes or reads a list that grows with the chain.
+// The folder holds a "chain": a full save and its deltas, each with a manifest. The latest manifest
+// is the file kManifestName. A delta keeps a copy of the manifest that it replaces, and names that
+// copy in the new one. So no save writes or reads a list that grows with the chain.
 
 namespace plait::ps {
 
-inline Manifest read_head(FileSystem& files, const Path& folder) {
+inline Manifest read_latest(FileSystem& files, const Path& folder) {
   return Manifest::read(files, folder / kManifestName);
 }
 
-// Returns `head` with the layers of the earlier saves too. If the chain contains the save
+// Returns `latest` with the layers of the earlier saves too. If the chain contains the save
 // `known_id`, the layers up to it are left out and its manifest is not read; `previous_id` of the
 // result is then `known_id`.
-Manifest read_chain(FileSystem& files, const Path& folder, Manifest head, uint64_t known_id = 0);
+Manifest read_chain(FileSystem& files, const Path& folder, Manifest latest, uint64_t known_id = 0);
 
 // Throws if the table's first layer, as a full save, lacks rows of a dense table.
 void require_full_layer(const Path& folder, const SavedTable& table);
@@ -32,24 +32,24 @@ File open_sized(FileSystem& files, const Path& path, uint64_t size_bytes);
 void check_row_files(FileSystem& files, const Path& folder, const Manifest& manifest,
                      const char* advice = "");
 
-// Reads the head's state, and checks it.
-State read_state(FileSystem& files, const Path& folder, const Manifest& head);
+// Reads the state of the latest save, and checks it.
+State read_state(FileSystem& files, const Path& folder, const Manifest& latest);
 
-// Returns `body(head)`. A save removes the files that it supersedes, so if `body` fails while a job
-// replaces the head, this starts again with the new one.
+// Returns `body(latest)`. A save removes the files that it supersedes, so if `body` fails while a
+// job replaces the latest manifest, this starts again with the new one.
 template <typename Body>
-auto with_head(FileSystem& files, const Path& folder, Body&& body) {
+auto with_latest(FileSystem& files, const Path& folder, Body&& body) {
   constexpr int kAttempts = 8;
-  Manifest head = read_head(files, folder);
+  Manifest latest = read_latest(files, folder);
   for (int attempt = 1;; ++attempt) {
     try {
-      return body(head);
+      return body(latest);
     } catch (const CancelledError&) {
       throw;
     } catch (const Error&) {
-      Manifest latest = read_head(files, folder);
-      if (latest.id == head.id || attempt == kAttempts) throw;
-      head = std::move(latest);
+      Manifest newer = read_latest(files, folder);
+      if (newer.id == latest.id || attempt == kAttempts) throw;
+      latest = std::move(newer);
     }
   }
 }

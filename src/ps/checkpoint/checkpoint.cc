@@ -34,15 +34,15 @@ Coroutine<std::vector<Reply>> run_tasks(Client& client, Command begin, const Pat
   }
 }
 
-void require_save_id(const Path& folder, const Manifest& head, uint64_t id) {
-  if (id == 0 || head.id == id) return;
+void require_save_id(const Path& folder, const Manifest& latest, uint64_t id) {
+  if (id == 0 || latest.id == id) return;
   throw Error(str_format("{} was replaced during the load, or is not the same on all workers",
                          quote((folder / kManifestName).native())));
 }
 
 // What a load has the servers read: the whole chain, with all its files in place.
 Manifest plan_load(FileSystem& files, const Path& folder, uint64_t id) {
-  Manifest chain = read_chain(files, folder, read_head(files, folder));
+  Manifest chain = read_chain(files, folder, read_latest(files, folder));
   require_save_id(folder, chain, id);
   for (const SavedTable& table : chain.tables) require_full_layer(folder, table);
   check_row_files(files, folder, chain);
@@ -104,18 +104,18 @@ Coroutine<Reply> load_checkpoint(Client& client, FileSystem& files, Path folder,
 }
 
 uint64_t find_state(FileSystem& files, const Path& folder) {
-  const Manifest head = read_head(files, folder);
-  return head.state.empty() ? 0 : head.id;
+  const Manifest latest = read_latest(files, folder);
+  return latest.state.empty() ? 0 : latest.id;
 }
 
-void LoadedState::read(FileSystem& files, const Path& path, uint64_t id, bool needs_head) {
+void LoadedState::read(FileSystem& files, const Path& path, uint64_t id, bool needs_manifest) {
   try {
     const Path folder = resolve(path);
-    head = read_head(files, folder);
-    require_save_id(folder, *head, id);
-    if (id != 0) state = read_state(files, folder, *head);
+    latest = read_latest(files, folder);
+    require_save_id(folder, *latest, id);
+    if (id != 0) state = read_state(files, folder, *latest);
   } catch (const Error&) {
-    if (id != 0 || needs_head) throw;
+    if (id != 0 || needs_manifest) throw;
   }
 }
 

@@ -36,11 +36,11 @@ uint64_t find_state(FileSystem& files, const Path& folder);
 
 struct LoadedState {
   // `id` is from find_state(). A worker that needs nothing from the folder need not reach it.
-  void read(FileSystem& files, const Path& path, uint64_t id, bool needs_head);
+  void read(FileSystem& files, const Path& path, uint64_t id, bool needs_manifest);
   // What the workers compare: nothing, or what went wrong.
   std::string outcome() const;
 
-  std::optional<Manifest> head;
+  std::optional<Manifest> latest;
   State state;
   std::exception_ptr error;
 };

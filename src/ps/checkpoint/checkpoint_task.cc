@@ -1,4 +1,4 @@
-// Writes and reads one server's row files of a checkpoint; docs/formats.md gives their layout. A
+// Writes and reads one partition's row files of a checkpoint; docs/formats.md gives their layout. A
 // task runs only on the server's thread, so there is no lock. That thread blocks on the files.
 
 #include "ps/checkpoint/checkpoint_task.h"
@@ -71,17 +71,17 @@ class SaveTask final : public RowFileTask {
   SaveTask(TableSet& tables, const ShardContext& context, const Path& folder,
            const Manifest& manifest)
       : RowFileTask(context.files), folder_(folder) {
-    const size_t server = context.partition.server;
+    const size_t partition = context.partition.index;
     for (const SavedTable& table : manifest.tables) {
       const auto found = tables.shards.find(hash_text(table.name));
       if (found == tables.shards.end()) {
-        throw Error(str_format("server {} failed to create {}", server, title_of(table.name)));
+        throw Error(str_format("server {} failed to create {}", partition, title_of(table.name)));
       }
       Shard& shard = *found->second;
       const bool delta = !table.layers.empty();
       const RowFile contents{delta ? shard.deleted.size() : 0, count(shard.candidates, delta),
                              count(shard.rows, delta)};
-      add_file({&shard, folder / table.file_name({manifest.id}, server), contents, delta});
+      add_file({&shard, folder / table.file_name({manifest.id}, partition), contents, delta});
     }
   }
 
@@ -193,20 +193,20 @@ class LoadTask final : public RowFileTask {
     shard->declared = declared;
     shard->updates = table.updates;
     for (const Layer& layer : table.layers) {
-      for (size_t server = 0; server < layer.files.size(); ++server) {
-        if (!partition_.overlaps({server, layer.files.size()})) continue;
-        add_file({shard.get(), folder / table.file_name(layer, server), layer.files[server],
+      for (size_t partition = 0; partition < layer.files.size(); ++partition) {
+        if (!partition_.overlaps({partition, layer.files.size()})) continue;
+        add_file({shard.get(), folder / table.file_name(layer, partition), layer.files[partition],
                   /*delta=*/false, &table});
       }
     }
     loaded_.shards[id] = std::move(shard);
   }
 
-  // Applies one record, unless its key is another server's. Later files override earlier ones. The
-  // checksum is checked only at the file's end, so this must be safe for any bytes.
+  // Applies one record, unless its key is another partition's. Later files override earlier ones.
+  // The checksum is checked only at the file's end, so this must be safe for any bytes.
   void restore(Shard& shard, Section section, Key key, Bytes record) const {
     const TableShape& shape = shard.spec().shape;
-    if (!shape.holds(key) || shape.server_of(key, partition_.servers) != partition_.server) return;
+    if (!shape.holds(key) || shape.partition_of(key, partition_.count) != partition_.index) return;
     if (section != kCandidates) shard.candidates.erase(key);
     if (section == kDeleted) return shard.rows.erase(key);
     RowMap& map = section == kRows ? shard.rows : shard.candidates;

@@ -8,8 +8,8 @@
 
 namespace plait::ps {
 
-// One parameter server's part of a checkpoint's save or load: it writes or reads "row files", each
-// of which has one server's rows of one table. A worker drives it in portions, so that no request
+// One partition's part of a checkpoint's save or load: it writes or reads "row files", each of
+// which has one partition's rows of one table. A worker drives it in portions, so that no request
 // takes long and progress can be shown. It runs on the server's thread, which blocks on the files;
 // there is no lock. Errors are thrown, by proceed() and by the two functions below; the Store sends
 // them to the worker.
@@ -27,19 +27,20 @@ class CheckpointTask {
   virtual bool commit() { return false; }
 };
 
-// `tables` must outlive these tasks. `context` says which of the servers this is, and has the
-// file system (see shard.h).
+// `tables` must outlive these tasks. `context` says which partition this is, and has the file
+// system (see shard.h).
 
-// Writes this server's row file of each table in `manifest`, with `manifest.id` in the file's name.
+// Writes this partition's row file of each table in `manifest`, with `manifest.id` in the file's
+// name.
 // If the manifest lists files of earlier saves ("layers") for a table, the new file has only the
 // changes since the last committed save or load. The final reply's body lists a RowFile, a file's
 // record counts and checksum, for each table.
 std::unique_ptr<CheckpointTask> make_save_task(TableSet& tables, const ShardContext& context,
                                                const Path& folder, const Manifest& manifest);
 
-// Reads this server's rows into new shards, beside the live ones. The checkpoint may be from
-// another number of servers, so it reads every file whose range of keys overlaps this server's, and
-// skips the keys of other servers.
+// Reads this partition's rows into new shards, beside the live ones. The checkpoint may have
+// another number of partitions, so it reads every file whose range of keys overlaps this
+// partition's, and skips the other keys.
 std::unique_ptr<CheckpointTask> make_load_task(TableSet& tables, const ShardContext& context,
                                                const Path& folder, const Manifest& manifest);
 

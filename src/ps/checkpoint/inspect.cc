@@ -15,17 +15,17 @@ class Inspection {
   Inspection(FileSystem& files, const Path& folder, const Progress& progress)
       : files_(files), folder_(folder), progress_(progress) {}
 
-  CheckpointReport run(const Manifest& head) && {
-    report_ = {head.version, head.steps};
-    for (const StateEntry& entry : head.state) report_.state_bytes[entry.name] = entry.size_bytes;
-    attempt([&] { read_state(files_, folder_, head); });
+  CheckpointReport run(const Manifest& latest) && {
+    report_ = {latest.version, latest.steps};
+    for (const StateEntry& entry : latest.state) report_.state_bytes[entry.name] = entry.size_bytes;
+    attempt([&] { read_state(files_, folder_, latest); });
 
-    // Without the whole chain, the head's own files can still be checked.
-    Manifest chain = head;
-    const bool whole = attempt([&] { chain = read_chain(files_, folder_, head); });
+    // Without the whole chain, the latest save's own files can still be checked.
+    Manifest chain = latest;
+    const bool whole = attempt([&] { chain = read_chain(files_, folder_, latest); });
     std::ranges::sort(chain.tables, {}, &SavedTable::name);
-    report_.deltas = head.number;
-    report_.size_bytes = done_bytes_ = head.state_bytes();
+    report_.deltas = latest.number;
+    report_.size_bytes = done_bytes_ = latest.state_bytes();
     for (const SavedTable& table : chain.tables) {
       report_.size_bytes += row_file_bytes(table);
       // A manifest of format version 1 may list several saves.
@@ -94,11 +94,11 @@ CheckpointReport inspect(const Path& folder, const Progress& progress) {
   FileSystem& files = FileSystem::real();
   const Path resolved = resolve(folder);
   for (int attempt = 1;; ++attempt) {
-    const Manifest head = read_head(files, resolved);
-    CheckpointReport report = Inspection(files, resolved, progress).run(head);
+    const Manifest latest = read_latest(files, resolved);
+    CheckpointReport report = Inspection(files, resolved, progress).run(latest);
     // A job that saves meanwhile removes the files that it supersedes. That is no damage.
     if (report.problems.empty() || attempt == kAttempts) return report;
-    if (read_head(files, resolved).id == head.id) return report;
+    if (read_latest(files, resolved).id == latest.id) return report;
   }
 }
 

@@ -123,8 +123,8 @@ uint64_t RowFile::size_bytes(const TableShape& shape) const {
          rows * shape.row_floats() * sizeof(float);
 }
 
-std::string SavedTable::file_name(const Layer& layer, size_t server) const {
-  return str_format("{:016x}-{:016x}-{}.rows", layer.id, hash_text(name), server);
+std::string SavedTable::file_name(const Layer& layer, size_t partition) const {
+  return str_format("{:016x}-{:016x}-{}.rows", layer.id, hash_text(name), partition);
 }
 
 std::string Manifest::state_name() const { return str_format("{:016x}-values.state", id); }

@@ -15,7 +15,7 @@ namespace plait::ps {
 inline constexpr const char* kManifestName = "checkpoint.plait";
 inline constexpr uint32_t kFormatVersion = 2;
 
-// Describes a row file, which is one server's part of one table: the number of records of each
+// Describes a row file, which is one partition's part of one table: the number of records of each
 // kind, and the file's checksum.
 struct RowFile {
   uint64_t deleted = 0;     // Keys evicted since the previous save.
@@ -31,7 +31,7 @@ struct RowFile {
 // changes since the layer before.
 struct Layer {
   uint64_t id = 0;                  // Of that save.
-  std::vector<RowFile> files = {};  // By server.
+  std::vector<RowFile> files = {};  // By partition.
 };
 
 struct SavedTable {
@@ -41,14 +41,14 @@ struct SavedTable {
   uint64_t updates = 0;  // The optimiser's step count.
   std::vector<Layer> layers = {};
 
-  std::string file_name(const Layer& layer, size_t server) const;
+  std::string file_name(const Layer& layer, size_t partition) const;
 
   // Calls `body(file name, RowFile)` for each file, in the order in which they apply.
   template <typename Body>
   void for_each_file(Body&& body) const {
     for (const Layer& layer : layers) {
-      for (size_t server = 0; server < layer.files.size(); ++server) {
-        body(file_name(layer, server), layer.files[server]);
+      for (size_t partition = 0; partition < layer.files.size(); ++partition) {
+        body(file_name(layer, partition), layer.files[partition]);
       }
     }
   }

@@ -95,7 +95,7 @@ void PendingSave::write_state(const State& state) {
   file.sync();
 }
 
-void PendingSave::keep_previous_head() {
+void PendingSave::keep_previous_manifest() {
   const Path path = folder_ / manifest_.kept_name(manifest_.number - 1);
   files_.remove(path);  // A failed delta may have begun it.
   const File file = File::create(files_, path);
@@ -106,12 +106,13 @@ void PendingSave::keep_previous_head() {
 void PendingSave::commit(const std::vector<std::vector<RowFile>>& written) {
   for (size_t i = 0; i < manifest_.tables.size(); ++i) {
     Layer layer{manifest_.id};
-    for (const std::vector<RowFile>& of_server : written) layer.files.push_back(of_server.at(i));
+    for (const std::vector<RowFile>& of_partition : written)
+      layer.files.push_back(of_partition.at(i));
     manifest_.tables[i].layers = {std::move(layer)};
   }
   check_row_files(files_, folder_, manifest_,
                   "; all servers and workers must reach the same folder");
-  if (previous_) keep_previous_head();
+  if (previous_) keep_previous_manifest();
   if (previous_ || !manifest_.state.empty()) files_.sync_folder(folder_);
   const AtomicFile output(folder_ / kManifestName, folder_ / manifest_.draft_name(), files_);
   output.file().write(/*offset=*/0, manifest_.encode());
@@ -127,14 +128,14 @@ void PendingSave::abandon() noexcept {
 void PendingSave::remove_unlisted_files() {
   std::set<std::string> listed;
   if (files_.exists(folder_ / kManifestName)) {
-    const Manifest chain = read_chain(files_, folder_, read_head(files_, folder_));
+    const Manifest chain = read_chain(files_, folder_, read_latest(files_, folder_));
     listed.insert(chain.state_name());
     for (uint64_t place = 0; place < chain.number; ++place) listed.insert(chain.kept_name(place));
     for (const SavedTable& table : chain.tables) {
       table.for_each_file([&](const std::string& name, const RowFile&) { listed.insert(name); });
     }
   }
-  files_.sync_folder(folder_);  // Else a crash might bring back a head that lists more.
+  files_.sync_folder(folder_);  // Else a crash might bring back a manifest that lists more.
   for (const std::string& name : files_.list(folder_)) {
     if (is_save_file_name(name) && !listed.contains(name)) files_.remove(folder_ / name);
   }

@@ -16,7 +16,7 @@ namespace plait::ps {
 class PendingSave {
  public:
   // `tables` describes the live tables, without layers. This reads and checks, and writes nothing.
-  // For a delta, `last_ids` has each server's id of the checkpoint that it saved or loaded last.
+  // For a delta, `last_ids` has each partition's id of the checkpoint that it saved or loaded last.
   PendingSave(FileSystem& files, Path folder, Manifest tables, bool delta,
               const std::vector<uint64_t>& last_ids);
 
@@ -25,8 +25,8 @@ class PendingSave {
 
   // Makes room, and writes the user's state.
   void begin(const std::optional<State>& state);
-  // Replaces the head, and removes the files that this supersedes. `written` has each server's row
-  // files, in the order of the plan's tables.
+  // Replaces the latest manifest, and removes the files that this supersedes. `written` has each
+  // partition's row files, in the order of the plan's tables.
   void commit(const std::vector<std::vector<RowFile>>& written);
   // Removes what a failed save has written. Call it only if no server is still writing.
   void abandon() noexcept;
@@ -34,14 +34,14 @@ class PendingSave {
  private:
   void continue_chain(const std::vector<uint64_t>& last_ids);
   void write_state(const State& state);
-  void keep_previous_head();
+  void keep_previous_manifest();
   void remove_unlisted_files();
   void tidy(bool list_folder) noexcept;
 
   FileSystem& files_;
   const Path folder_;
   Manifest manifest_;
-  std::optional<Manifest> previous_;  // The head that a delta adds to, and its bytes.
+  std::optional<Manifest> previous_;  // The manifest that a delta adds to, and its bytes.
   std::vector<std::byte> previous_bytes_;
   bool marked_ = false;         // begin() has got as far as the marker.
   bool has_leftovers_ = false;  // Of an earlier save, which begin() could not remove.

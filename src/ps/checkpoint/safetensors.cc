@@ -171,11 +171,11 @@ Coroutine<Reply> export_table(Client& client, const TableState& table, Path path
   const uint64_t weights_offset = keys_offset + rows * sizeof(Key);
   uint64_t done = 0;
   if (progress) progress(0, total_bytes);
-  for (size_t server = 0; server < sizes.size(); ++server) {
-    for (uint64_t first = 0; first < sizes[server].value; first += batch_rows(dim)) {
-      const uint64_t count = std::min<uint64_t>(batch_rows(dim), sizes[server].value - first);
-      const Reply reply =
-          co_await client.request_one(server, {Command::read, /*held=*/0, table.id, count, first});
+  for (size_t partition = 0; partition < sizes.size(); ++partition) {
+    for (uint64_t first = 0; first < sizes[partition].value; first += batch_rows(dim)) {
+      const uint64_t count = std::min<uint64_t>(batch_rows(dim), sizes[partition].value - first);
+      const Reply reply = co_await client.request_one(
+          partition, {Command::read, /*held=*/0, table.id, count, first});
       // Another replica has its rows in another order.
       if (client.requests().failovers() != failovers)
         throw Error("a server was lost in the export");

@@ -11,24 +11,24 @@
 namespace plait::ps {
 namespace {
 
-std::string list_table_names(const Manifest& head) {
+std::string list_table_names(const Manifest& latest) {
   constexpr size_t kMaxNames = 30;
   std::vector<std::string> names;
-  names.reserve(head.tables.size());
-  for (const SavedTable& table : head.tables) names.push_back(quote(table.name));
+  names.reserve(latest.tables.size());
+  for (const SavedTable& table : latest.tables) names.push_back(quote(table.name));
   std::ranges::sort(names);
   std::string text = names.empty() ? "none" : names.front();
   for (size_t i = 1; i < std::min(names.size(), kMaxNames); ++i) text += ", " + names[i];
   return names.size() > kMaxNames ? text + ", ..." : text;
 }
 
-// Says how a declaration departs from the checkpoint in a way that the servers would accept.
-std::optional<std::string> departure(const Manifest& head, const std::string& name,
-                                     const TableSpec& declared) {
-  const SavedTable* const table = head.find(name);
+// Says how a declaration differs from the checkpoint, for the differences that the servers accept.
+std::optional<std::string> describe_difference(const Manifest& latest, const std::string& name,
+                                               const TableSpec& declared) {
+  const SavedTable* const table = latest.find(name);
   if (table == nullptr) {
     return str_format("{} is not in the loaded checkpoint, so it has no trained rows\n  saved: {}",
-                      title_of(name), list_table_names(head));
+                      title_of(name), list_table_names(latest));
   }
   const TableSpec& saved = table->spec;
   if (saved.shape_only || saved.shape != declared.shape) return std::nullopt;
@@ -51,7 +51,7 @@ std::optional<std::string> departure(const Manifest& head, const std::string& na
 
 void WorkerTables::check_declaration(const std::string& name, const TableSpec& spec) const {
   if (!loaded_ || !strict_) return;
-  if (const auto text = departure(*loaded_, name, spec)) throw MismatchError(*text);
+  if (const auto text = describe_difference(*loaded_, name, spec)) throw MismatchError(*text);
 }
 
 void WorkerTables::add_declared(const std::shared_ptr<TableState>& table) {
@@ -61,7 +61,7 @@ void WorkerTables::add_declared(const std::shared_ptr<TableState>& table) {
   known.declared = table->spec;
   if (const auto opened = known.opened.lock()) opened->lr = table->spec.lr;
   if (!loaded_) return;
-  if (const auto text = departure(*loaded_, table->name, table->spec)) warn(*text);
+  if (const auto text = describe_difference(*loaded_, table->name, table->spec)) warn(*text);
 }
 
 std::shared_ptr<TableState> WorkerTables::open(const SavedTable& table) {
@@ -98,11 +98,12 @@ bool WorkerTables::has_opened() const {
                              [](const auto& each) { return !each.second.opened.expired(); });
 }
 
-void WorkerTables::check_load(const Manifest& head, bool strict) const {
+void WorkerTables::check_load(const Manifest& latest, bool strict) const {
   for (const auto& [name, known] : known_) {
-    const SavedTable* const saved = head.find(name);
+    const SavedTable* const saved = latest.find(name);
     if (known.declared) {
-      const auto text = strict && saved ? departure(head, name, *known.declared) : std::nullopt;
+      const auto text =
+          strict && saved ? describe_difference(latest, name, *known.declared) : std::nullopt;
       if (text) throw MismatchError(*text);
     } else if (const auto opened = known.opened.lock()) {
       if (saved == nullptr || saved->spec.shape_only) {
@@ -115,8 +116,8 @@ void WorkerTables::check_load(const Manifest& head, bool strict) const {
 }
 
 std::vector<std::shared_ptr<TableState>> WorkerTables::finish_load(
-    std::optional<Manifest> head, bool strict, std::pair<uint64_t, uint64_t> steps) {
-  loaded_ = std::move(head);
+    std::optional<Manifest> latest, bool strict, std::pair<uint64_t, uint64_t> steps) {
+  loaded_ = std::move(latest);
   strict_ = strict;
   std::vector<std::shared_ptr<TableState>> outdated;
   for (auto& [name, known] : known_) {
@@ -125,7 +126,8 @@ std::vector<std::shared_ptr<TableState>> WorkerTables::finish_load(
     const SavedTable* const saved = loaded_ ? loaded_->find(name) : nullptr;
     if (known.declared) {
       if (rate_waits) known.rate = {rate->first, steps.second};
-      const auto text = loaded_ ? departure(*loaded_, name, *known.declared) : std::nullopt;
+      const auto text =
+          loaded_ ? describe_difference(*loaded_, name, *known.declared) : std::nullopt;
       if (text) warn(*text);
     } else if (const auto opened = known.opened.lock(); opened && saved != nullptr) {
       opened->lr = saved->lr;

@@ -16,8 +16,9 @@ namespace plait::ps {
 // job's call lock (in JobCore) guards it.
 class WorkerTables {
  public:
-  // Call these before and after a declaration. If it departs from the loaded checkpoint, the first
-  // throws MismatchError after a strict load, and else the second warns.
+  // Call these before and after a declaration. If the declaration differs from the loaded
+  // checkpoint, the first throws MismatchError after a strict load. After any other load the second
+  // warns.
   void check_declaration(const std::string& name, const TableSpec& spec) const;
   void add_declared(const std::shared_ptr<TableState>& table);
   // The handle of a table that the servers have listed. Throws if its options are unknown.
@@ -31,11 +32,11 @@ class WorkerTables {
   // Whether there is an opened table. The servers check only the declared ones at a load.
   bool has_opened() const;
   // Throws MismatchError if this worker cannot go on with the checkpoint.
-  void check_load(const Manifest& head, bool strict) const;
-  // `head` is empty if this worker could not read it. `steps` is the worker's count before and
+  void check_load(const Manifest& latest, bool strict) const;
+  // `latest` is empty if this worker could not read it. `steps` is the worker's count before and
   // after the load. Returns the opened tables whose rate this worker must set again, to the saved
   // one, since the servers may still hold another for the open step.
-  std::vector<std::shared_ptr<TableState>> finish_load(std::optional<Manifest> head, bool strict,
+  std::vector<std::shared_ptr<TableState>> finish_load(std::optional<Manifest> latest, bool strict,
                                                        std::pair<uint64_t, uint64_t> steps);
 
  private:

@@ -38,13 +38,13 @@ std::shared_ptr<Exchange> Client::submit(size_t partition, const Request& reques
   return exchange;
 }
 
-Coroutine<std::vector<Reply>> Client::await_replies(Exchanges all, Limit limit) {
+Coroutine<std::vector<Reply>> Client::await_replies(Exchanges all, Timeout timeout) {
   std::vector<Reply> replies;
   replies.reserve(all.size());
   for (const std::shared_ptr<Exchange>& each : all) {
     Exchange* const exchange = each.get();
     const auto answered = [exchange] { return exchange->answered; };
-    if (!answered()) co_await wait(exchange->header.partition, limit, answered);
+    if (!answered()) co_await wait(exchange->header.partition, timeout, answered);
     replies.push_back(std::move(exchange->reply));
   }
   for (const Reply& reply : replies) {
@@ -124,7 +124,7 @@ Task Client::step() {
                                   std::ranges::all_of(open_steps_.front(), &Exchange::answered))) {
     Exchanges oldest = std::move(open_steps_.front());
     open_steps_.pop_front();
-    co_await await_replies(std::move(oldest), Limit::after_servers);
+    co_await await_replies(std::move(oldest), Timeout::after_servers);
   }
   co_return {};
 }
@@ -134,7 +134,7 @@ Task Client::step() {
 // requests done on all partitions.
 Task Client::close() {
   const auto answer = [this](const Exchange& each) {
-    return wait(each.header.partition, Limit::usual, [&each] { return each.answered; });
+    return wait(each.header.partition, Timeout::usual, [&each] { return each.answered; });
   };
   Exchanges sent;
   for (const Exchanges& step : std::exchange(open_steps_, {})) {
@@ -169,9 +169,9 @@ Coroutine<Reply> Client::run_jointly(std::string description, Lead lead) {
              buffers_.copy(std::as_bytes(std::span(description))));
   const auto answered = [exchange = begin.get()] { return exchange->answered; };
   const auto started = [exchange = begin.get()] { return exchange->answered || exchange->started; };
-  co_await wait(/*partition=*/0, Limit::after_servers, started);
+  co_await wait(/*partition=*/0, Timeout::after_servers, started);
   // No timeout here: the leader times out a silent server, and the servers a silent leader.
-  co_await wait(/*partition=*/0, Limit::none, answered);
+  co_await wait(/*partition=*/0, Timeout::none, answered);
   if (begin->reply.failure) begin->reply.failure->raise();
   if (!begin->reply.leads) co_return std::move(begin->reply);
 

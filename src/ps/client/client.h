@@ -17,8 +17,7 @@
 namespace plait::ps {
 
 // A coroutine without a result.
-using Done = std::monostate;
-using Task = Coroutine<Done>;
+using Task = Coroutine<std::monostate>;
 
 // A table as one worker knows it. The first three fields are immutable.
 struct TableState {
@@ -77,7 +76,7 @@ class Client {
   void poll() { requests_.poll(); }
 
   // How long a reply may take.
-  enum class Limit : uint8_t {
+  enum class Timeout : uint8_t {
     usual,  // The job's timeout.
     // Slightly longer, for a reply that depends on other workers. A server knows which of them is
     // late, so it should time out first.
@@ -87,7 +86,7 @@ class Client {
   // What the running coroutine waits for.
   struct Awaited {
     size_t partition = 0;
-    Limit limit = Limit::usual;
+    Timeout timeout = Timeout::usual;
   };
   const Awaited& awaited() const { return awaited_; }
 
@@ -145,11 +144,11 @@ class Client {
   std::shared_ptr<Exchange> submit(size_t partition, const Request& request,
                                    const Buffer& body = {});
   template <typename Condition>
-  auto wait(size_t partition, Limit limit, Condition condition) {
-    awaited_ = {partition, limit};
+  auto wait(size_t partition, Timeout timeout, Condition condition) {
+    awaited_ = {partition, timeout};
     return Until(condition);
   }
-  Coroutine<std::vector<Reply>> await_replies(Exchanges all, Limit limit = Limit::usual);
+  Coroutine<std::vector<Reply>> await_replies(Exchanges all, Timeout timeout = Timeout::usual);
   Task make_room(size_t size_bytes);
   Task end_joint_operation(Reply outcome, bool is_barrier);
 

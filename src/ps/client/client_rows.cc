@@ -201,7 +201,7 @@ Task Client::collect(Transfer& pull, std::function<void(const Piece&)> take) {
     const auto arrived = [exchange, part = piece.part] {
       return part < exchange->rows.size() || exchange->answered;
     };
-    if (!arrived()) co_await wait(exchange->header.partition, Limit::usual, arrived);
+    if (!arrived()) co_await wait(exchange->header.partition, Timeout::usual, arrived);
     Reader::require(piece.part < exchange->rows.size());
     piece.values = exchange->rows[piece.part].as<float>();
     if (take) take(piece);

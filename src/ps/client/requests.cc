@@ -148,9 +148,9 @@ void Requests::take_rows(Exchange& pull, const Message& message) {
 }
 
 bool Requests::on_changes() {
-  std::vector<Peers::Gone> gone;
-  if (!peers_.take_changes(gone)) return false;
-  for (const Peers::Gone& each : gone) {
+  std::vector<Peers::LostNode> lost;
+  if (!peers_.take_changes(lost)) return false;
+  for (const Peers::LostNode& each : lost) {
     if (!each.server) continue;
     ++failovers_;
     liveness_.erase(each.loss.node);

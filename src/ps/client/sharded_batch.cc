@@ -1,5 +1,5 @@
-// Deduplicates a worker's batch of keys and sorts it by server. It only builds the new object, and
-// touches no shared state.
+// Deduplicates a worker's batch of keys and sorts it by partition. It only builds the new object,
+// and touches no shared state.
 
 #include "ps/client/sharded_batch.h"
 
@@ -34,11 +34,11 @@ void find_distinct(ShardedBatch& batch) {
   batch.positions.resize(distinct_count);
 }
 
-// A stable counting sort. `moved_to` first holds each key's server, and then its new index.
-void sort_by_server(ShardedBatch& batch, const TableShape& shape, size_t servers) {
+// A stable counting sort. `moved_to` first holds each key's partition, and then its new index.
+void sort_by_partition(ShardedBatch& batch, const TableShape& shape, size_t partitions) {
   std::vector<uint32_t> moved_to(batch.distinct.size());
   for (size_t index = 0; index < moved_to.size(); ++index) {
-    moved_to[index] = shape.server_of(batch.distinct[index], servers);
+    moved_to[index] = shape.partition_of(batch.distinct[index], partitions);
     ++batch.starts[moved_to[index] + 1];
   }
   std::partial_sum(batch.starts.begin(), batch.starts.end(), batch.starts.begin());
@@ -57,10 +57,11 @@ void sort_by_server(ShardedBatch& batch, const TableShape& shape, size_t servers
 
 }  // namespace
 
-ShardedBatch::ShardedBatch(std::span<const Key> batch_keys, const TableShape& shape, size_t servers)
-    : keys(batch_keys.begin(), batch_keys.end()), starts(servers + 1) {
+ShardedBatch::ShardedBatch(std::span<const Key> batch_keys, const TableShape& shape,
+                           size_t partitions)
+    : keys(batch_keys.begin(), batch_keys.end()), starts(partitions + 1) {
   find_distinct(*this);
-  if (servers > 1) sort_by_server(*this, shape, servers);
+  if (partitions > 1) sort_by_partition(*this, shape, partitions);
   starts.back() = distinct.size();
 }
 

@@ -8,8 +8,8 @@
 
 namespace plait::ps {
 
-// A batch of keys, deduplicated and grouped by the server that owns them. Immutable after
-// construction, so a pull and a later push can share it.
+// A batch of keys, deduplicated and grouped by their partitions. Immutable after construction, so a
+// pull and a later push can share it.
 struct ShardedBatch {
   static constexpr size_t kMaxKeys = INT32_MAX;
 
@@ -20,15 +20,15 @@ struct ShardedBatch {
   };
 
   // Copies `batch_keys`. There may be at most kMaxKeys, and shape.holds() must be true of each.
-  ShardedBatch(std::span<const Key> batch_keys, const TableShape& shape, size_t servers);
+  ShardedBatch(std::span<const Key> batch_keys, const TableShape& shape, size_t partitions);
 
-  // How many distinct keys belong to `server`.
-  size_t count(size_t server) const { return starts[server + 1] - starts[server]; }
+  // How many distinct keys belong to `partition`.
+  size_t count(size_t partition) const { return starts[partition + 1] - starts[partition]; }
 
   std::vector<Key> keys;  // As the user gave them.
-  // Each key once. A server's keys are adjacent, in the order of their first appearance.
+  // Each key once. A partition's keys are adjacent, in the order of their first appearance.
   std::vector<Key> distinct;
-  std::vector<size_t> starts;  // Each server's first index in `distinct`, then distinct.size().
+  std::vector<size_t> starts;  // Each partition's first index in `distinct`, then distinct.size().
   std::vector<uint32_t> positions;  // For each distinct key, its first position in `keys`.
   std::vector<Repeat> repeats;      // All other positions, ascending.
 };

@@ -138,18 +138,18 @@ Task LookupState::start(Client& client, const Bags& bags, const std::vector<bool
     const size_t batch = std::ranges::find_if(batches, is_alike) - batches.begin();
     if (batch == batches.size()) {
       batches.push_back(own);
-      members_.emplace_back();
+      batch_features_.emplace_back();
     }
-    const Members& before = members_[batch];
+    const FeatureIndices& before = batch_features_[batch];
     places_.emplace_back(
         batch, before.empty() ? 0 : places_[before.back()].second + ids_of(before.back()));
-    members_[batch].push_back(feature);
+    batch_features_[batch].push_back(feature);
   }
   const auto ids = [&](size_t feature) {
     return bags.ids.subspan(first_id(feature), ids_of(feature));
   };
   for (size_t batch = 0; batch < batches.size(); ++batch) {
-    batches[batch].keys = split_keys(client, members_[batch], ids);
+    batches[batch].keys = split_keys(client, batch_features_[batch], ids);
   }
   pull_ = co_await client.begin_pull(std::move(batches));
   co_return {};
@@ -157,12 +157,12 @@ Task LookupState::start(Client& client, const Bags& bags, const std::vector<bool
 
 // Deduplicates the ids of features that share a table.
 std::shared_ptr<const ShardedBatch> LookupState::split_keys(
-    const Client& client, const Members& members,
+    const Client& client, const FeatureIndices& indices,
     const std::function<std::span<const Key>(size_t)>& ids) const {
-  TableState& table = *(*features_)[members[0]].table;
-  if (members.size() == 1) return client.split_batch(table, ids(members[0]));
+  TableState& table = *(*features_)[indices[0]].table;
+  if (indices.size() == 1) return client.split_batch(table, ids(indices[0]));
   std::vector<Key> keys;
-  for (const size_t feature : members) {
+  for (const size_t feature : indices) {
     const std::span<const Key> own = ids(feature);
     keys.insert(keys.end(), own.begin(), own.end());
   }
@@ -173,7 +173,7 @@ void LookupState::pool(size_t batch, float* out) {
   const TableBatch& pulled = pull_.batches[batch];
   const size_t dim = pulled.table->spec.shape.dim;
   rows_[batch] = rows_by_position<const float>(*pulled.keys, pieces_of(pull_, batch), dim);
-  for (const size_t index : members_[batch]) {
+  for (const size_t index : batch_features_[batch]) {
     const FeatureState& feature = (*features_)[index];
     const BagRows bags{&starts_[index * samples_], samples_,
                        rows_[batch].data() + places_[index].second,
@@ -191,7 +191,7 @@ void LookupState::pool(size_t batch, float* out) {
 Coroutine<Buffer> LookupState::finish(Client& client, bool keep_rows) {
   if (pull_.used) throw ArgumentError("a lookup gives its rows only once");
   Buffer result = client.buffers().take(samples_ * width() * sizeof(float));
-  rows_.resize(members_.size());
+  rows_.resize(batch_features_.size());
   winners_.resize(features_->size());
   size_t pooled = 0;
   const auto pool_up_to = [&](size_t end) {
@@ -204,7 +204,7 @@ Coroutine<Buffer> LookupState::finish(Client& client, bool keep_rows) {
     if (&piece == &pieces_of(pull_, piece.batch).back()) pool_up_to(piece.batch + 1);
   };
   co_await client.finish_pull(pull_, std::ref(take));
-  pool_up_to(members_.size());
+  pool_up_to(batch_features_.size());
   if (!keep_rows) pull_.exchanges.clear();
   is_pooled_ = true;
   has_rows_ = keep_rows;
@@ -223,24 +223,24 @@ Transfer LookupState::gradients(Client& client, std::span<const float> gradient,
   require_gradient(gradient);
   require_flags("trained", trained, features_->size());
   std::vector<TableBatch> batches;
-  std::vector<Members> all_members;
-  for (size_t batch = 0; batch < members_.size(); ++batch) {
-    Members members = members_[batch];
+  std::vector<FeatureIndices> pushed_features;
+  for (size_t batch = 0; batch < batch_features_.size(); ++batch) {
+    FeatureIndices indices = batch_features_[batch];
     const bool is_whole =
-        std::erase_if(members, [&](size_t feature) { return !flag_of(trained, feature); }) == 0;
-    if (members.empty()) continue;
+        std::erase_if(indices, [&](size_t feature) { return !flag_of(trained, feature); }) == 0;
+    if (indices.empty()) continue;
     // A key of frozen features alone must get no gradient: some optimisers act on one of zeros.
     const auto ids = [this](size_t feature) { return keys_of(feature); };
     batches.push_back({pull_.batches[batch].table,
-                       is_whole ? pull_.batches[batch].keys : split_keys(client, members, ids)});
-    all_members.push_back(std::move(members));
+                       is_whole ? pull_.batches[batch].keys : split_keys(client, indices, ids)});
+    pushed_features.push_back(std::move(indices));
   }
   Transfer push = client.prepare_push(std::move(batches));
-  for (size_t batch = 0; batch < all_members.size(); ++batch) {
-    const Members& members = all_members[batch];
+  for (size_t batch = 0; batch < pushed_features.size(); ++batch) {
+    const FeatureIndices& indices = pushed_features[batch];
     const ShardedBatch& keys = *push.batches[batch].keys;
-    if (!sum_gradients(members, keys, pieces_of(push, batch), gradient.data())) {
-      throw_not_finite(members, gradient.data());
+    if (!sum_gradients(indices, keys, pieces_of(push, batch), gradient.data())) {
+      throw_not_finite(indices, gradient.data());
     }
   }
   return push;
@@ -248,15 +248,15 @@ Transfer LookupState::gradients(Client& client, std::span<const float> gradient,
 
 // Writes each distinct key's gradient to its piece, summed in the order of the ids and then of the
 // maxima. Returns whether all are finite.
-bool LookupState::sum_gradients(const Members& members, const ShardedBatch& keys,
+bool LookupState::sum_gradients(const FeatureIndices& indices, const ShardedBatch& keys,
                                 std::span<const Piece> pieces, const float* gradient) const {
-  const size_t dim = (*features_)[members[0]].dim();
+  const size_t dim = (*features_)[indices[0]].dim();
   const auto is_max = [&](size_t index) { return (*features_)[index].pooling == Pooling::max; };
-  const bool has_max = std::ranges::any_of(members, is_max);
+  const bool has_max = std::ranges::any_of(indices, is_max);
   const std::vector<float> zeros(has_max ? dim : 0);
   std::vector<ScaledRow> sources(keys.keys.size(), {zeros.data(), 1});
   ScaledRow* source = sources.data();
-  for (const size_t index : members) {
+  for (const size_t index : indices) {
     const FeatureState& feature = (*features_)[index];
     const uint32_t* const starts = &starts_[index * samples_];
     for (size_t bag = 0; bag < samples_ && !is_max(index); ++bag) {
@@ -280,7 +280,7 @@ bool LookupState::sum_gradients(const Members& members, const ShardedBatch& keys
   for (const ShardedBatch::Repeat& repeat : keys.repeats) {
     finite &= kernels_.add(sums[repeat.position], sources[repeat.position], dim);
   }
-  for (size_t position = 0; const size_t index : members) {
+  for (size_t position = 0; const size_t index : indices) {
     if (is_max(index)) finite &= add_maxima(index, sums.data() + position, gradient);
     position += ids_of(index);
   }
@@ -302,8 +302,8 @@ bool LookupState::add_maxima(size_t index, float* const* sums, const float* grad
   return finite;
 }
 
-void LookupState::throw_not_finite(const Members& members, const float* gradient) const {
-  for (const size_t index : members) {
+void LookupState::throw_not_finite(const FeatureIndices& indices, const float* gradient) const {
+  for (const size_t index : indices) {
     const FeatureState& feature = (*features_)[index];
     for (size_t bag = 0; bag < samples_; ++bag) {
       if (is_finite({gradient + bag * width() + feature.column, feature.dim()})) continue;
@@ -315,7 +315,7 @@ void LookupState::throw_not_finite(const Members& members, const float* gradient
   throw ArgumentError(
       str_format("{}: a key's gradients, times their weights, do not add up to a finite number; "
                  "nothing was sent",
-                 title_of_feature(*features_, members[0])));
+                 title_of_feature(*features_, indices[0])));
 }
 
 Buffer LookupState::weight_gradients(const Client& client, std::span<const float> gradient) const {

@@ -44,20 +44,20 @@ class LookupState {
 
  private:
   // The features of one TableBatch, in ascending order.
-  using Members = std::vector<size_t>;
+  using FeatureIndices = std::vector<size_t>;
 
   size_t first_id(size_t feature) const { return starts_[feature * samples_]; }
   size_t ids_of(size_t feature) const { return first_id(feature + 1) - first_id(feature); }
   std::span<const Key> keys_of(size_t feature) const;
   void require_gradient(std::span<const float> gradient) const;
   std::shared_ptr<const ShardedBatch> split_keys(
-      const Client& client, const Members& members,
+      const Client& client, const FeatureIndices& indices,
       const std::function<std::span<const Key>(size_t feature)>& ids) const;
   void pool(size_t batch, float* out);
-  bool sum_gradients(const Members& members, const ShardedBatch& keys,
+  bool sum_gradients(const FeatureIndices& indices, const ShardedBatch& keys,
                      std::span<const Piece> pieces, const float* gradient) const;
   bool add_maxima(size_t index, float* const* sums, const float* gradient) const;
-  [[noreturn]] void throw_not_finite(const Members& members, const float* gradient) const;
+  [[noreturn]] void throw_not_finite(const FeatureIndices& indices, const float* gradient) const;
 
   const Features features_;
   const BagKernels& kernels_;
@@ -65,7 +65,7 @@ class LookupState {
   std::vector<uint32_t> starts_;  // Of each bag within all ids, and then their number.
   std::vector<float> weights_;
   Transfer pull_{};
-  std::vector<Members> members_;  // By batch of the pull.
+  std::vector<FeatureIndices> batch_features_;  // By batch of the pull.
   // By feature: its batch, and where its ids start among that batch's keys.
   std::vector<std::pair<size_t, size_t>> places_;
   bool is_pooled_ = false;

@@ -48,13 +48,13 @@ void Link::stop() noexcept {
 }
 
 // Releasing the lock turns the loop, which then reads the new topics.
-Link::Listener::Listener(Link& link) : link_(link) {
-  if (link.listeners_++ == 0) const Loop::Lock access(link.loop());
+Link::WakeOnMessage::WakeOnMessage(Link& link) : link_(link) {
+  if (link.waiting_threads_++ == 0) const Loop::Lock access(link.loop());
 }
 
 // The urgent topic alone keeps the link active without giving the loop's thread any work.
 Topics Link::topics() const {
-  const bool waits = listeners_.load() > 0 || !sending_.empty() || ending_;
+  const bool waits = waiting_threads_.load() > 0 || !sending_.empty() || ending_;
   return waits ? kUrgentTopic | kMessageTopic : kUrgentTopic;
 }
 

@@ -88,12 +88,12 @@ class Link final : private GroupMailbox, private Loop::Pollable {
   void lose(ProcessId rank, const Departure& departure);
 
   // While one exists, a message wakes a thread that waits on the loop.
-  class Listener {
+  class WakeOnMessage {
    public:
-    explicit Listener(Link& link);
-    Listener(const Listener&) = delete;
-    Listener& operator=(const Listener&) = delete;
-    ~Listener() { --link_.listeners_; }
+    explicit WakeOnMessage(Link& link);
+    WakeOnMessage(const WakeOnMessage&) = delete;
+    WakeOnMessage& operator=(const WakeOnMessage&) = delete;
+    ~WakeOnMessage() { --link_.waiting_threads_; }
 
    private:
     Link& link_;
@@ -151,7 +151,7 @@ class Link final : private GroupMailbox, private Loop::Pollable {
   std::set<Rank> sending_;  // The peers for which something is queued.
   bool ending_ = false;
   std::atomic<bool> has_ended_{false};
-  std::atomic<int> listeners_{0};
+  std::atomic<int> waiting_threads_{0};
 };
 
 }  // namespace plait::ps

@@ -41,8 +41,8 @@ std::optional<Message> Peers::receive() {
   return std::nullopt;
 }
 
-bool Peers::take_changes(std::vector<Gone>& gone) {
-  for (Gone& each : std::exchange(gone_, {})) gone.push_back(std::move(each));
+bool Peers::take_changes(std::vector<LostNode>& lost) {
+  for (LostNode& each : std::exchange(newly_lost_, {})) lost.push_back(std::move(each));
   return std::exchange(changed_, false);
 }
 
@@ -72,7 +72,7 @@ void Peers::lose(const Loss& loss) {
   if (policy().replicas > 1 && (server || !loss.proven)) announce(loss);
   losses_.emplace(loss.node, loss);
   network_.forget(loss);
-  gone_.push_back({loss, server, map_->worker_index(loss.node)});
+  newly_lost_.push_back({loss, server, map_->worker_index(loss.node)});
   changed_ = true;
   if (server) {
     server_losses_[*server] = loss.cause;

@@ -30,7 +30,7 @@ class Peers {
   Failure no_copy_left(std::string_view context, size_t partition) const;
 
   // A node that has been lost, with the roles that it had.
-  struct Gone {
+  struct LostNode {
     Loss loss;
     std::optional<size_t> server;
     std::optional<size_t> worker;
@@ -40,7 +40,7 @@ class Peers {
   // Throws if the job cannot go on here, having failed it.
   std::optional<Message> receive();
   // Whether the chains may have changed since the last call. Appends the nodes that were lost.
-  bool take_changes(std::vector<Gone>& gone);
+  bool take_changes(std::vector<LostNode>& lost);
   // Counts a node as lost, which may be this one.
   void lose(const Loss& loss);
 
@@ -55,7 +55,7 @@ class Peers {
   std::map<NodeId, Loss> losses_;                      // Of the nodes that the map has.
   std::vector<std::optional<Failure>> server_losses_;  // Each server's latest.
   std::vector<std::vector<NodeId>> chains_;
-  std::vector<Gone> gone_;
+  std::vector<LostNode> newly_lost_;
   bool changed_ = false;
 };
 

@@ -63,7 +63,7 @@ void Replica::receive(Message message) {
     Reader::require(header.id != 0 && context_.peers.map().workers[header.worker] == message.from);
     requests_[header.worker].push_back(std::move(message));
   } else if (header.type == MessageType::follow) {
-    followers_[message.from] = {header.request.value != 0, header.index};
+    successors_[message.from] = {header.request.value != 0, header.index};
   } else {
     from_previous_.push_back(std::move(message));
   }
@@ -75,7 +75,7 @@ void Replica::on_worker_lost(size_t worker, const Failure& cause) {
 }
 
 bool Replica::advance() {
-  follow_chain();
+  update_neighbours();
   if (downstream_ == Downstream::unknown || is_stuck_) return false;
   const bool is_head = previous_ == kNoNode;
   const bool progressed = take_from_previous() || (is_head && take_requests());
@@ -89,7 +89,7 @@ bool Replica::apply_deferred() {
 }
 
 // Acts on a change of either neighbour. What a lost one has sent is executed first.
-void Replica::follow_chain() {
+void Replica::update_neighbours() {
   if (const NodeId previous = neighbour(-1); previous != previous_ && from_previous_.empty()) {
     previous_ = previous;
     if (!is_complete_) state_.reset();
@@ -105,14 +105,14 @@ void Replica::follow_chain() {
     // Only the tail fills. So whatever follows a tail, or an incomplete replica, is incomplete.
     downstream_ = is_tail() || next == kNoNode ? Downstream::none : Downstream::unknown;
   }
-  const auto follower = followers_.find(next);
-  if (follower == followers_.end()) return;
-  if (follower->second.is_complete) {
-    resume_log(follower->second.index);
+  const auto successor = successors_.find(next);
+  if (successor == successors_.end()) return;
+  if (successor->second.is_complete) {
+    resume_log(successor->second.index);
   } else {
     downstream_ = Downstream::filling;
   }
-  followers_.erase(follower);
+  successors_.erase(successor);
 }
 
 // Gives the next replica the entries after `index`, which the lost one in between has not passed
@@ -225,9 +225,9 @@ void Replica::run(const StateMachine::Entry& entry) {
   };
   if (runs_in_parallel(command)) pass_on(entry);
   if (const std::optional<Reply> failed = state_->execute(entry)) {
-    StateMachine::Entry in_its_place{entry.header, context_.buffers.copy(to_wire(*failed).bytes())};
-    in_its_place.header.type = MessageType::failed_entry;
-    pass_on(in_its_place);
+    StateMachine::Entry failed_entry{entry.header, context_.buffers.copy(to_wire(*failed).bytes())};
+    failed_entry.header.type = MessageType::failed_entry;
+    pass_on(failed_entry);
   } else if (!runs_in_parallel(command)) {
     pass_on(entry);
   }

@@ -63,7 +63,7 @@ class Replica final : private StateMachine::Output {
     StateMachine::Entry entry;
     bool is_repeat;
   };
-  struct Follower {
+  struct Successor {
     bool is_complete;
     uint64_t index;
   };
@@ -75,7 +75,7 @@ class Replica final : private StateMachine::Output {
 
   void reset_state();
   NodeId neighbour(ptrdiff_t distance) const;
-  void follow_chain();
+  void update_neighbours();
   void resume_log(uint64_t index);
   bool take_requests();
   bool take_from_previous();
@@ -104,7 +104,7 @@ class Replica final : private StateMachine::Output {
 
   NodeId next_;
   Downstream downstream_;
-  std::map<NodeId, Follower> followers_;  // What the `follow` messages have said.
+  std::map<NodeId, Successor> successors_;  // What the `follow` messages have said.
   std::optional<Fill> fill_;
   // Entries that the tail may lack. Kept only where a replica can be lost from between two others.
   std::deque<KeptEntry> log_;

@@ -74,13 +74,13 @@ void Server::on_message(Message message) {
 }
 
 bool Server::on_changes() {
-  std::vector<Peers::Gone> gone;
-  if (!peers_.take_changes(gone)) return false;
-  for (const auto& [loss, server, worker] : gone) {
+  std::vector<Peers::LostNode> lost;
+  if (!peers_.take_changes(lost)) return false;
+  for (const auto& [loss, server, worker] : lost) {
     if (worker && !has_ended_[*worker]) on_worker_lost(*worker, loss);
     if (!server || loss.intended || peers_.policy().replicas == 1) continue;
-    warn_once(str_format("server {}, {}; its rows have one copy fewer until it is replaced",
-                         *server, loss.cause.text));
+    warn_if_first(str_format("server {}, {}; its rows have one copy fewer until it is replaced",
+                             *server, loss.cause.text));
   }
   return true;
 }
@@ -104,7 +104,7 @@ void Server::on_worker_lost(size_t worker, const Loss& loss) {
   const size_t remaining = has_ended_.size() - left_out;
   const size_t needed = peers_.policy().min_workers;
   if (remaining >= needed) {
-    return warn_once(
+    return warn_if_first(
         str_format("worker {}, {}; the job goes on without it", worker, loss.cause.text));
   }
   Failure failure = loss.cause;
@@ -121,7 +121,7 @@ bool Server::is_first() const {
   return *std::ranges::find_if(peers_.map().servers, is_left) == network_.self();
 }
 
-void Server::warn_once(const std::string& text) const {
+void Server::warn_if_first(const std::string& text) const {
   if (options_.warn && is_first()) options_.warn("parameter server: " + text);
 }
 

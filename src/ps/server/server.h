@@ -47,7 +47,7 @@ class Server {
   void on_message(Message message);
   bool on_changes();
   void on_worker_lost(size_t worker, const Loss& loss);
-  void warn_once(const std::string& text) const;
+  void warn_if_first(const std::string& text) const;
   bool is_complete() const;
 
   Network& network_;

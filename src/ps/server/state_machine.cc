@@ -112,7 +112,7 @@ std::optional<Reply> StateMachine::execute(const Entry& entry) {
     return std::nullopt;
   }
   Reader::require(header.id == ++worker.last_id && worker.state == WorkerState::open);
-  if (!follow_leader(header)) return std::nullopt;
+  if (!note_leaders_request(header)) return std::nullopt;
   std::optional<Reply> result = execute_new(worker, entry);
   if (!result) return std::nullopt;
   reply(worker, header.id, *result);
@@ -122,7 +122,7 @@ std::optional<Reply> StateMachine::execute(const Entry& entry) {
 
 // Notes a request of a joint operation's leader. False if that operation is over, which means that
 // its leader has died.
-bool StateMachine::follow_leader(const Header& header) {
+bool StateMachine::note_leaders_request(const Header& header) {
   if (header.joint == 0) return true;
   if (header.joint < joint_) return false;
   if (std::exchange(joint_, header.joint) != header.joint) end_leading();

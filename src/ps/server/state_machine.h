@@ -93,7 +93,7 @@ class StateMachine {
   // Requests, in state_machine.cc.
   std::optional<Reply> execute_new(Worker& worker, const Entry& entry);
   void repeat(Worker& worker, const Entry& entry);
-  bool follow_leader(const Header& header);
+  bool note_leaders_request(const Header& header);
   Reply read(const Worker& worker, const Entry& entry);
   void pull(Worker& worker, const Entry& entry, bool is_repeat);
   void push(Worker& worker, const Entry& entry);

@@ -95,7 +95,7 @@ class ReadOnlyCheckpoint::Core {
   void require_open() const;
   void require_own_process() const;
   bool take_up_latest(const Progress& progress);
-  std::shared_ptr<ServedVersion> read_version(const Manifest& head, const ServedVersion* current,
+  std::shared_ptr<ServedVersion> read_version(const Manifest& latest, const ServedVersion* current,
                                               const Progress& progress) const;
   void merge_changes(ServedVersion& version);
   void follow(Seconds interval);
@@ -177,10 +177,11 @@ bool ReadOnlyCheckpoint::Core::take_up_latest(const Progress& progress) {
     current = version_;
   }
   if (current) merge_changes(*current);  // In case the last merge ran out of memory.
-  const std::shared_ptr<ServedVersion> next = with_head(files_, folder_, [&](const Manifest& head) {
-    return current && head.id == current->id ? nullptr
-                                             : read_version(head, current.get(), progress);
-  });
+  const std::shared_ptr<ServedVersion> next =
+      with_latest(files_, folder_, [&](const Manifest& latest) {
+        return current && latest.id == current->id ? nullptr
+                                                   : read_version(latest, current.get(), progress);
+      });
   if (!next) return false;
   {
     const std::unique_lock held(version_lock_);
@@ -193,13 +194,13 @@ bool ReadOnlyCheckpoint::Core::take_up_latest(const Progress& progress) {
 }
 
 std::shared_ptr<ServedVersion> ReadOnlyCheckpoint::Core::read_version(
-    const Manifest& head, const ServedVersion* current, const Progress& progress) const {
+    const Manifest& latest, const ServedVersion* current, const Progress& progress) const {
   auto next = std::make_shared<ServedVersion>();
-  next->id = head.id;
-  next->steps = head.steps;
+  next->id = latest.id;
+  next->steps = latest.steps;
   // The state comes first, since the job's next delta removes its file.
-  next->state = std::make_shared<const State>(read_state(files_, folder_, head));
-  const Manifest chain = read_chain(files_, folder_, head, current != nullptr ? current->id : 0);
+  next->state = std::make_shared<const State>(read_state(files_, folder_, latest));
+  const Manifest chain = read_chain(files_, folder_, latest, current != nullptr ? current->id : 0);
   const bool continues = current != nullptr && chain.previous_id == current->id;
   check_row_files(files_, folder_, chain);
 

@@ -9,9 +9,9 @@
 
 namespace plait::ps {
 
-// Remembers the row numbers that the latest pulls found in one server's part of a table. A push
-// mostly has the keys of such a pull, and then skips the RowMap's hash index, which saves a cache
-// miss for each key. Only the server's thread uses it, so there is no lock.
+// Remembers the row numbers that the latest pulls found in one shard. A push mostly has the keys of
+// such a pull, and then skips the RowMap's hash index, which saves a cache miss for each key. Only
+// the server's thread uses it, so there is no lock.
 class RecentPulls {
  public:
   // Copies the keys and their row numbers, `hints`. Forgets the oldest pulls to make room.

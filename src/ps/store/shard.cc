@@ -1,5 +1,5 @@
-// One server's rows of one table: pulls, optimiser updates, admission of new keys and eviction. A
-// "candidate" is a key whose pulls are counted until it is admitted and gets a row.
+// One partition's rows of one table: pulls, optimiser updates, admission of new keys and eviction.
+// A "candidate" is a key whose pulls are counted until it is admitted and gets a row.
 //
 // Only the server's thread calls a Shard, so there is no lock. The pool's threads work on different
 // rows, and never insert or erase.
@@ -31,10 +31,10 @@ void count_pull(Row& row, uint32_t stamp) {
   row = {row.key, stamp, std::min<uint32_t>(row.count + 1U, kMaxCount), row.saved, 0};
 }
 
-// The first key of `server` in a dense table. Nothing for a sparse one.
-std::optional<Key> first_dense_key(const TableShape& shape, size_t server, size_t servers) {
+// The partition's first key in a dense table. Nothing for a sparse one.
+std::optional<Key> first_dense_key(const TableShape& shape, const Partition& partition) {
   if (!shape.dense()) return std::nullopt;
-  return divide_up(shape.dense_rows * server, servers);
+  return divide_up(shape.dense_rows * partition.index, partition.count);
 }
 
 // What one entry counts against the memory limit.
@@ -49,25 +49,24 @@ void require_memory(const std::string& name, size_t size_bytes, const ShardConte
   throw ArgumentError(str_format(
       "{} needs {} bytes {}, which has {} bytes of memory; use fewer rows or more hosts",
       title_of(name), size_bytes * limit.shares,
-      limit.cgroup.empty() ? str_format("on the host of server {}", context.partition.server)
+      limit.cgroup.empty() ? str_format("on the host of server {}", context.partition.index)
                            : str_format("in the cgroup {} of server {}", quote(limit.cgroup),
-                                        context.partition.server),
+                                        context.partition.index),
       limit.size_bytes));
 }
 
 }  // namespace
 
 Shard::Shard(std::string name, const TableSpec& spec, const ShardContext& context)
-    : rows(spec.shape.row_floats(),
-           first_dense_key(spec.shape, context.partition.server, context.partition.servers)),
+    : rows(spec.shape.row_floats(), first_dense_key(spec.shape, context.partition)),
 
       name_(std::move(name)),
       context_(context) {
   set_spec(spec);
   if (!spec.shape.dense()) return;
-  const auto [server, servers] = context.partition;
-  const Key first = *first_dense_key(spec.shape, server, servers);
-  const size_t count = *first_dense_key(spec.shape, server + 1, servers) - first;
+  const Partition own = context.partition;
+  const Key first = *first_dense_key(spec.shape, own);
+  const size_t count = *first_dense_key(spec.shape, {own.index + 1, own.count}) - first;
   if (count > RowMap::kMaxRows) {
     throw ArgumentError(str_format("{}: a server holds at most {} rows of a table, not {}",
                                    title_of(name_), RowMap::kMaxRows, count));
@@ -110,15 +109,15 @@ void Shard::reset_state(Row& row) const {
 bool Shard::fits(size_t more_bytes) const {
   return spec_.max_bytes == 0 || ignores_limit ||
          rows.size() * cost_bytes(rows) + candidates.size() * cost_bytes(candidates) + more_bytes <=
-             spec_.max_bytes / context_.partition.servers;
+             spec_.max_bytes / context_.partition.count;
 }
 
 std::string Shard::describe_limit() const {
-  const auto [server, servers] = context_.partition;
+  const auto [index, count] = context_.partition;
   return str_format(
       "{} is full: max_bytes={} allows server {} {} bytes, and a row takes {}; evict rows or raise "
       "max_bytes",
-      title_of(name_), spec_.max_bytes, server, spec_.max_bytes / servers, cost_bytes(rows));
+      title_of(name_), spec_.max_bytes, index, spec_.max_bytes / count, cost_bytes(rows));
 }
 
 std::optional<Failure> Shard::limit_failure(size_t refused, const char* verb) const {

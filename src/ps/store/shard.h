@@ -17,24 +17,24 @@
 
 namespace plait::ps {
 
-// What all shards of one server have in common.
+// What all shards of one replica have in common.
 struct ShardContext {
   Pool& pool;  // The threads that work on rows. It must outlive the shards.
   const RowKernels& kernels;
-  Partition partition = {};                // Which server this is, and of how many.
+  Partition partition = {};
   FileSystem& files = FileSystem::real();  // For checkpoints.
   // The pid of the server of each other shard that this machine holds of a table, or 0 where that
   // is unknown. A server with several shards is listed for each. They compete for memory.
   std::vector<int> neighbours = {};
 };
 
-// One server's rows of one table: it looks them up, creates, trains and evicts them. Only the
+// One partition's rows of one table: it looks them up, creates, trains and evicts them. Only the
 // server's thread calls it, so there is no lock. A call spreads its keys over the pool's threads,
 // which write different rows.
 //
-// The keys of a call must be distinct, and belong to this server. `step` is the number of completed
-// training steps. Calls that may add rows return how many keys found no room under the memory
-// limit.
+// The keys of a call must be distinct, and belong to this partition. `step` is the number of
+// completed training steps. Calls that may add rows return how many keys found no room under the
+// memory limit.
 class Shard {
  public:
   // Creates all rows of a dense table. Throws ArgumentError if they exceed the table's memory
@@ -128,7 +128,7 @@ class Shard {
   std::vector<std::pair<size_t, Row*>> new_rows_;
 };
 
-// All shards of one server: what a checkpoint saves and a load replaces.
+// All shards of one replica: what a checkpoint saves and a load replaces.
 struct TableSet {
   std::map<uint64_t, std::unique_ptr<Shard>> shards;  // By table id, the hash of the name.
   uint64_t steps = 0;          // Completed steps, counted on from those of a loaded checkpoint.

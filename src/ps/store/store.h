@@ -8,8 +8,8 @@
 
 namespace plait::ps {
 
-// One server's tables, and the commands on them that need no coordination between workers. Only the
-// server's thread uses it, so there is no lock.
+// One replica's tables, and the commands on them that need no coordination between workers. Only
+// the server's thread uses it, so there is no lock.
 class Store : public TableSet {
  public:
   explicit Store(const ShardContext& shard_context) : context(shard_context) {}

@@ -3,7 +3,6 @@
 #include <gmock/gmock.h>
 
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <optional>
@@ -12,6 +11,7 @@
 
 #include "random_graph.h"
 #include "simulator/job.h"
+#include "simulator/seeds.h"
 
 namespace plait::pipeline {
 namespace {
@@ -255,8 +255,7 @@ void simulate(uint64_t seed, OutcomeCounts& totals) {
 }
 
 TEST(SimulatedActors, RandomGraphsKeepTheirBuffersAndEqualASerialRun) {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): no thread changes the environment.
-  const int seeds = std::getenv("PLAIT_LONG_TESTS") != nullptr ? 50000 : 600;
+  const int seeds = sim::wants_long_tests() ? 50000 : 600;
   OutcomeCounts totals;
   for (int seed = 0; seed < seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);

@@ -68,7 +68,7 @@ class FailingDisk final : public FileSystem {
 
 // Saves one empty table, and `value` as the state.
 void save_value(FileSystem& files, const Path& folder, bool delta, const std::string& value) {
-  const uint64_t last_id = delta ? read_head(FileSystem::real(), folder).id : 0;
+  const uint64_t last_id = delta ? read_latest(FileSystem::real(), folder).id : 0;
   PendingSave save(files, folder, {.tables = {{"t", TableSpec::from("t", {.dim = 1})}}}, delta,
                    {last_id});
   save.begin(State{{"value", value}});

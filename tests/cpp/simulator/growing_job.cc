@@ -15,7 +15,7 @@ std::string address_in_world(int world, Rank rank) { return str_format("world{}.
 
 }  // namespace
 
-Node::Node(GrowingJob& job, int id, uint64_t host, SimRank* first)
+GrowingProcess::GrowingProcess(GrowingJob& job, int id, uint64_t host, SimRank* first)
     : job_(job), id_(id), host_(host) {
   if (first != nullptr) {
     attach(*first);
@@ -24,12 +24,12 @@ Node::Node(GrowingJob& job, int id, uint64_t host, SimRank* first)
   job_.job_.timeline().after({}, [this] { poll(); });
 }
 
-void Node::attach(SimRank& rank) {
+void GrowingProcess::attach(SimRank& rank) {
   ranks_.push_back(&rank);
   rank.set_after_programs([this] { poll(); });
 }
 
-void Node::poll() {
+void GrowingProcess::poll() {
   Timeline& timeline = job_.job_.timeline();
   const auto has_crashed = [](SimRank* rank) { return rank->process().ended() && !rank->exits(); };
   while (alive_ && timeline.now() >= stalled_until_) {
@@ -39,26 +39,26 @@ void Node::poll() {
   }
 }
 
-void Node::crash() {
+void GrowingProcess::crash() {
   alive_ = false;
   for (SimRank* const rank : ranks_) rank->transport().crash();
 }
 
 // The other stacks of the process end a moment later.
-void Node::crash_after_sends(int sends) {
+void GrowingProcess::crash_after_sends(int sends) {
   if (!ranks_.empty()) ranks_.back()->transport().crash_after_sends(sends);
   if (group_) group_->rank->transport().crash_after_sends(sends);
   job_.job_.timeline().after(std::chrono::milliseconds(1), [this] { crash(); });
 }
 
-void Node::stall(Duration duration) {
+void GrowingProcess::stall(Duration duration) {
   Timeline& timeline = job_.job_.timeline();
   stalled_until_ = std::max(stalled_until_, timeline.now()) + duration;
   for (SimRank* const rank : ranks_) rank->process().stall(duration);
   timeline.at(stalled_until_, [this] { poll(); });
 }
 
-Node::Task Node::sleep(Duration duration) {
+GrowingProcess::Task GrowingProcess::sleep(Duration duration) {
   Timeline& timeline = job_.job_.timeline();
   const Time end = timeline.now() + duration;
   timeline.at(end, [this] { poll(); });
@@ -67,7 +67,8 @@ Node::Task Node::sleep(Duration duration) {
 }
 
 // The bitwise OR of all members' values. Nothing if the call fails.
-Coroutine<std::optional<uint64_t>> Node::combine(Handle group, uint64_t value, Seconds timeout) {
+Coroutine<std::optional<uint64_t>> GrowingProcess::combine(Handle group, uint64_t value,
+                                                           Seconds timeout) {
   uint64_t& data = *new (group.rank->process().memory().allocate(sizeof(value), /*shared=*/false))
                        uint64_t(value);
   const Channel& channel = group.core->channel();
@@ -79,7 +80,7 @@ Coroutine<std::optional<uint64_t>> Node::combine(Handle group, uint64_t value, S
   co_return completion->failure ? std::nullopt : std::optional(data);
 }
 
-Node::Task Node::run() {
+GrowingProcess::Task GrowingProcess::run() {
   for (int steps = 0;; ++steps) {
     if (!group_) {
       co_await join();
@@ -96,7 +97,7 @@ Node::Task Node::run() {
   }
 }
 
-Node::Task Node::step() {
+GrowingProcess::Task GrowingProcess::step() {
   job_.on_phase_(*this, Phase::stepping);
   const auto done = co_await combine(*group_, 0, group_->core->timeout());
   job_.job_.timeline().note(group_->rank->process().id(), "steps (success, members)",
@@ -106,7 +107,8 @@ Node::Task Node::step() {
   co_return done.has_value();
 }
 
-Coroutine<std::optional<Node::Handle>> Node::form(Offer offer, std::function<bool()> give_up) {
+Coroutine<std::optional<GrowingProcess::Handle>> GrowingProcess::form(
+    Offer offer, std::function<bool()> give_up) {
   job_.on_phase_(*this, Phase::forming);
   SimRank& rank = job_.start_rank(*this, offer.rank, offer.size, offer.world);
   const PendingGroup& forming = *rank.joining();
@@ -117,12 +119,12 @@ Coroutine<std::optional<Node::Handle>> Node::form(Offer offer, std::function<boo
   co_return std::nullopt;
 }
 
-void Node::close_world(std::optional<Handle>& group) {
+void GrowingProcess::close_world(std::optional<Handle>& group) {
   if (group) group->rank->exit();
   group.reset();
 }
 
-Node::Task Node::join() {
+GrowingProcess::Task GrowingProcess::join() {
   co_await Until([this] { return offer_.has_value(); });
   const auto never = [] { return false; };
   std::optional<Handle> world = co_await form(*offer_, never);
@@ -136,10 +138,10 @@ Node::Task Node::join() {
   co_return true;
 }
 
-Node::Task Node::grow() {
+GrowingProcess::Task GrowingProcess::grow() {
   uint64_t seen = 0;
-  for (const Node& node : job_.nodes_) {
-    if (node.is_waiting() && job_.reaches(*this, node)) seen |= uint64_t{1} << node.id();
+  for (const GrowingProcess& process : job_.processes_) {
+    if (process.is_waiting() && job_.reaches(*this, process)) seen |= uint64_t{1} << process.id();
   }
   if (seen != 0) job_.on_phase_(*this, Phase::gathering);
   const Handle old = *group_;
@@ -153,13 +155,14 @@ Node::Task Node::grow() {
     const int size = channel.size() + std::popcount(*waiting);
     const int world = static_cast<int>(*ticket);
     Rank next = channel.size();
-    for (Node& node : job_.nodes_) {
-      if ((*waiting >> node.id() & 1) == 0) continue;
+    for (GrowingProcess& process : job_.processes_) {
+      if ((*waiting >> process.id() & 1) == 0) continue;
       const Rank rank = next++;
       if (rank % channel.size() != channel.self()) continue;
-      if (!node.is_waiting() || !job_.reaches(*this, node)) continue;
-      node.offer_ = {rank, size, world};
-      job_.job_.timeline().after(job_.job_.options().network.latency, [&node] { node.poll(); });
+      if (!process.is_waiting() || !job_.reaches(*this, process)) continue;
+      process.offer_ = {rank, size, world};
+      job_.job_.timeline().after(job_.job_.options().network.latency,
+                                 [&process] { process.poll(); });
     }
     const auto has_failed = [&channel] { return channel.has_failed(); };
     const Offer own{channel.self(), size, world};
@@ -171,7 +174,7 @@ Node::Task Node::grow() {
   co_return co_await replace();
 }
 
-Node::Task Node::replace() {
+GrowingProcess::Task GrowingProcess::replace() {
   stepped_with_ = 0;
   const Handle old = *group_;
   std::shared_ptr<PendingGroup> pending;
@@ -213,12 +216,12 @@ GrowingJob::GrowingJob(const JobOptions& options, OnPhase on_phase)
   job_.form_world();
   for (SimRank& rank : job_.ranks()) {
     world_of_[&rank] = 0;
-    nodes_.emplace_back(*this, rank.rank(), options.hosts[rank.rank()], &rank);
+    processes_.emplace_back(*this, rank.rank(), options.hosts[rank.rank()], &rank);
   }
 }
 
-Node& GrowingJob::add_newcomer(uint64_t host) {
-  return nodes_.emplace_back(*this, static_cast<int>(nodes_.size()), host, nullptr);
+GrowingProcess& GrowingJob::add_newcomer(uint64_t host) {
+  return processes_.emplace_back(*this, static_cast<int>(processes_.size()), host, nullptr);
 }
 
 void GrowingJob::cut(uint64_t host, Cut cut, Duration duration) {
@@ -232,24 +235,25 @@ void GrowingJob::cut(uint64_t host, Cut cut, Duration duration) {
   }
 }
 
-bool GrowingJob::reaches(const Node& a, const Node& b) {
+bool GrowingJob::reaches(const GrowingProcess& a, const GrowingProcess& b) {
   return std::ranges::none_of(cuts_, [&](const HostCut& cut) {
     return job_.timeline().now() < cut.until && (a.host() == cut.host) != (b.host() == cut.host);
   });
 }
 
-SimRank& GrowingJob::start_rank(Node& node, Rank rank, int size, int world) {
-  Process self{.rank = rank, .pid = 1000 + node.id(), .world_size = size, .host_id = node.host()};
-  self.host_name = str_format("host{}", node.host());
+SimRank& GrowingJob::start_rank(GrowingProcess& process, Rank rank, int size, int world) {
+  Process self{
+      .rank = rank, .pid = 1000 + process.id(), .world_size = size, .host_id = process.host()};
+  self.host_name = str_format("host{}", process.host());
   self.address = address_in_world(world, rank);
   self.core_mask = {1};
   SimRank& started = job_.ranks().emplace_back(job_, self, address_in_world(world, 0), kFormingTime,
                                                100 * world + rank);
   world_of_[&started] = world;
-  node.attach(started);
+  process.attach(started);
   for (const HostCut& cut : cuts_) {
     for (SimRank& other : job_.ranks()) {
-      const bool is_inside = node.host() == cut.host;
+      const bool is_inside = process.host() == cut.host;
       if (job_.timeline().now() >= cut.until || world_of_.at(&other) != world ||
           is_inside == (other.process().host() == cut.host)) {
         continue;

@@ -20,12 +20,12 @@ class GrowingJob;
 //
 // The program follows runtime/growth.cc and newcomer.cc, which block and so cannot run here. The
 // protocols beneath it are the real ones. The sockets on which newcomers wait are not simulated.
-class Node {
+class GrowingProcess {
  public:
   enum class Phase : uint8_t { stepping, gathering, forming, shrinking, confirming };
 
   // Without a `first` rank it is a newcomer.
-  Node(GrowingJob& job, int id, uint64_t host, SimRank* first);
+  GrowingProcess(GrowingJob& job, int id, uint64_t host, SimRank* first);
 
   int id() const { return id_; }
   uint64_t host() const { return host_; }
@@ -78,18 +78,18 @@ class Node {
   Task program_ = run();
 };
 
-// The nodes of one simulated job, the faults between their hosts, and the check that they never
+// The processes of one simulated job, the faults between their hosts, and the check that they never
 // make two jobs.
 class GrowingJob {
  public:
-  using OnPhase = std::function<void(Node&, Node::Phase)>;
+  using OnPhase = std::function<void(GrowingProcess&, GrowingProcess::Phase)>;
 
   // Starts the job on `options.hosts`.
   GrowingJob(const JobOptions& options, OnPhase on_phase);
 
   Job& job() { return job_; }
-  std::deque<Node>& nodes() { return nodes_; }
-  Node& add_newcomer(uint64_t host);
+  std::deque<GrowingProcess>& processes() { return processes_; }
+  GrowingProcess& add_newcomer(uint64_t host);
   // Connections that exist stay cut. Those of worlds that form after `duration` work again.
   void cut(uint64_t host, Cut cut, Duration duration);
 
@@ -99,7 +99,7 @@ class GrowingJob {
   int returns() const { return returns_; }
 
  private:
-  friend class Node;
+  friend class GrowingProcess;
   using GroupKey = std::pair<int, GroupId>;  // The world, and the group in that.
   struct HostCut {
     uint64_t host;
@@ -107,15 +107,15 @@ class GrowingJob {
     Time until;
   };
 
-  bool reaches(const Node& a, const Node& b);
-  SimRank& start_rank(Node& node, Rank rank, int size, int world);
+  bool reaches(const GrowingProcess& a, const GrowingProcess& b);
+  SimRank& start_rank(GrowingProcess& process, Rank rank, int size, int world);
   GroupKey key_of(const SimRank& rank, GroupCore& group) const;
   void on_step(GroupKey group);
   bool descends(GroupKey group, GroupKey ancestor) const;
 
   Job job_;
   const OnPhase on_phase_;
-  std::deque<Node> nodes_;
+  std::deque<GrowingProcess> processes_;
   std::vector<HostCut> cuts_;
   int worlds_ = 1;
   int returns_ = 0;

@@ -17,8 +17,8 @@ struct GrowthFault {
 
   Kind kind;
   int victim;
-  int trigger;  // It strikes after this node has begun `phase`.
-  Node::Phase phase;
+  int trigger;  // It strikes after this process has begun `phase`.
+  GrowingProcess::Phase phase;
   int skipped;  // How often the phase passes first.
 };
 
@@ -34,19 +34,21 @@ class GrowthScenario {
   explicit GrowthScenario(uint64_t seed) : random_(seed) {
     const int hosts = 1 + random_.below(4);
     JobOptions options{.seed = seed, .hosts = {}, .timeout = Seconds(1)};
-    const int founders = 1 + random_.below(4);
-    for (int rank = 0; rank < founders; ++rank) options.hosts.push_back(random_.below(hosts));
-    job_.emplace(options, [this](Node& node, Node::Phase phase) { on_phase(node, phase); });
+    const int first_members = 1 + random_.below(4);
+    for (int rank = 0; rank < first_members; ++rank) options.hosts.push_back(random_.below(hosts));
+    job_.emplace(options, [this](GrowingProcess& process, GrowingProcess::Phase phase) {
+      on_phase(process, phase);
+    });
     const int newcomers = 1 + random_.below(4);
     for (int count = 0; count < newcomers; ++count) add_newcomer(random_.below(hosts));
 
     using enum GrowthFault::Kind;
-    using enum Node::Phase;
+    using enum GrowingProcess::Phase;
     for (int count = random_.pick({0, 1, 1, 1, 2, 2, 3}); count > 0; --count) {
-      const int victim = random_.below(founders + newcomers);
+      const int victim = random_.below(first_members + newcomers);
       faults_.push_back(
           {random_.pick({crash, crash_in_send, stall, cut, cut, vanish}), victim,
-           random_.one_in(2) ? victim : random_.below(founders),
+           random_.one_in(2) ? victim : random_.below(first_members),
            random_.pick({stepping, gathering, forming, shrinking, shrinking, confirming}),
            random_.pick({0, 0, 0, 1})});
     }
@@ -57,7 +59,7 @@ class GrowthScenario {
     const bool whole = timeline.run_until([this] { return is_whole(); }, std::chrono::seconds(60));
     std::vector<std::string> problems = job_->problems();
     for (const std::string& each : job_->job().network().violations()) problems.push_back(each);
-    const bool lives = std::ranges::any_of(job_->nodes(), &Node::is_member);
+    const bool lives = std::ranges::any_of(job_->processes(), &GrowingProcess::is_member);
     const bool may_end = may_end_ || (has_stalls_ && deaths_ > 0);
     if (!whole && lives) problems.emplace_back("the job lives, but not all have joined it");
     if (!whole && !lives && !may_end) problems.emplace_back("the job has ended without a reason");
@@ -79,15 +81,16 @@ class GrowthScenario {
   }
 
   bool is_whole() {
-    const auto living = std::ranges::count_if(job_->nodes(), &Node::is_alive);
-    return due_ == 0 && living > 0 && std::ranges::all_of(job_->nodes(), [&](const Node& node) {
-             return !node.is_alive() || node.stepped_with() == living;
+    const auto living = std::ranges::count_if(job_->processes(), &GrowingProcess::is_alive);
+    return due_ == 0 && living > 0 &&
+           std::ranges::all_of(job_->processes(), [&](const GrowingProcess& process) {
+             return !process.is_alive() || process.stepped_with() == living;
            });
   }
 
-  void on_phase(Node& node, Node::Phase phase) {
+  void on_phase(GrowingProcess& process, GrowingProcess::Phase phase) {
     for (GrowthFault& fault : faults_) {
-      if (fault.trigger != node.id() || fault.phase != phase || fault.skipped-- != 0) continue;
+      if (fault.trigger != process.id() || fault.phase != phase || fault.skipped-- != 0) continue;
       ++due_;
       const Duration delay =
           random_.up_to(std::chrono::microseconds(random_.pick({0, 30, 150, 500})));
@@ -100,25 +103,25 @@ class GrowthScenario {
 
   void inject(const GrowthFault& fault) {
     using enum GrowthFault::Kind;
-    Node& victim = job_->nodes()[fault.victim % job_->nodes().size()];
+    GrowingProcess& victim = job_->processes()[fault.victim % job_->processes().size()];
     job_->job().timeline().note(victim.id(), "meets fault", {static_cast<uint64_t>(fault.kind)});
     // A job ends with its last member, or with its majority. A member that stalls may be left out,
     // and a process that dies alone on its host may count as unreachable.
     has_stalls_ |= fault.kind == stall;
     if (fault.kind == stall) return victim.stall(random_.up_to(std::chrono::seconds(5)));
-    const auto can_witness = [&](const Node& node) {
-      return &node != &victim && node.host() == victim.host() && node.is_member();
+    const auto can_witness = [&](const GrowingProcess& process) {
+      return &process != &victim && process.host() == victim.host() && process.is_member();
     };
     may_end_ |=
-        fault.kind >= cut || ++deaths_ > 1 || std::ranges::none_of(job_->nodes(), can_witness);
+        fault.kind >= cut || ++deaths_ > 1 || std::ranges::none_of(job_->processes(), can_witness);
     if (fault.kind >= cut) {
       job_->cut(victim.host(), random_.pick({Cut::silent, Cut::one_way, Cut::resets}),
                 random_.up_to(std::chrono::seconds(8)));
     }
     if (fault.kind == crash) victim.crash();
     if (fault.kind == crash_in_send) victim.crash_after_sends(random_.below(8));
-    for (Node& node : job_->nodes()) {
-      if (fault.kind == vanish && node.host() == victim.host()) node.crash();
+    for (GrowingProcess& process : job_->processes()) {
+      if (fault.kind == vanish && process.host() == victim.host()) process.crash();
     }
     if (fault.kind != cut && random_.one_in(2)) add_newcomer(victim.host());
   }

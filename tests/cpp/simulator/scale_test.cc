@@ -4,10 +4,10 @@
 
 #include <bit>
 #include <cstdio>
-#include <cstdlib>
 
 #include "collective/call_builder.h"
 #include "simulator/call_checker.h"
+#include "simulator/seeds.h"
 
 namespace plait::sim {
 namespace {
@@ -90,8 +90,7 @@ class Scale : public testing::TestWithParam<int> {};
 
 TEST_P(Scale, EveryCollectiveRuns) {
   const int size = GetParam();
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): one thread.
-  if (size > 64 && std::getenv("PLAIT_LONG_TESTS") == nullptr) GTEST_SKIP() << "a long test";
+  if (size > 64 && !wants_long_tests()) GTEST_SKIP() << "a long test";
   const int hosts = size / kRanksPerHost;
   const int depth = std::bit_width(static_cast<unsigned>(hosts - 1));
   Job job({.hosts = hosts_of_sizes(std::vector(hosts, kRanksPerHost)),

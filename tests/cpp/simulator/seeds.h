@@ -17,6 +17,11 @@ inline std::vector<int64_t> numbers_in(const char* variable) {
   return numbers;
 }
 
+// Whether PLAIT_LONG_TESTS asks for the tests that take minutes.
+inline bool wants_long_tests() {
+  return std::getenv("PLAIT_LONG_TESTS") != nullptr;  // NOLINT(concurrency-mt-unsafe): one thread.
+}
+
 // The first and the last seed of PLAIT_SIM_SEEDS, or else of the first `count`.
 inline std::pair<int64_t, int64_t> seed_range(int count) {
   const std::vector<int64_t> range = numbers_in("PLAIT_SIM_SEEDS");

@@ -4,10 +4,10 @@
 
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <numeric>
 
 #include "simulator/job.h"
+#include "simulator/seeds.h"
 
 namespace plait::sim {
 namespace {
@@ -67,8 +67,7 @@ class StatusScale : public testing::TestWithParam<int> {};
 
 TEST_P(StatusScale, GatewaysOpenNoConnectionAndFewWithoutRankZero) {
   const int size = GetParam();
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): one thread.
-  if (size > 64 && std::getenv("PLAIT_LONG_TESTS") == nullptr) GTEST_SKIP() << "a long test";
+  if (size > 64 && !wants_long_tests()) GTEST_SKIP() << "a long test";
   RelayedJob job(size / 8, 8);
   const uint64_t before = job.connections();
   for (Rank origin = 0; origin < size; origin += size / 8) {

@@ -261,7 +261,7 @@ void Checks::check_ledger(const Contents& contents, std::optional<size_t> partit
   const ps::TableShape& shape = script_.tables[kLedger].spec.shape;
   const std::map<Key, Record>& records = contents.tables[kLedger].records;
   for (Key key = 0; key < std::ssize(cells_); ++key) {
-    if (partition && shape.server_of(key, script_.server_nodes.size()) != partition) continue;
+    if (partition && shape.partition_of(key, script_.server_nodes.size()) != partition) continue;
     std::vector<float> row(shape.dim);
     if (records.contains(key)) {
       std::memcpy(row.data(), records.at(key).bits.data(), shape.dim * sizeof(float));

@@ -19,10 +19,10 @@ constexpr size_t kPoisonedBytes = 4096;
 
 }  // namespace
 
-std::optional<ps::Event> Member::Tap::receive() {
+std::optional<ps::Event> Member::TracedNetwork::receive() {
   std::optional<ps::Event> event = network_.receive();
   if (!event) return event;
-  Timeline& timeline = member_.stage_.job.timeline();
+  Timeline& timeline = member_.environment_.job.timeline();
   if (const auto* const message = std::get_if<ps::Message>(&*event)) {
     const ps::Header& header = message->header;
     timeline.note(member_.rank_.rank(), "takes (node, type, partition, worker, id, command, index)",
@@ -36,9 +36,9 @@ std::optional<ps::Event> Member::Tap::receive() {
   return event;
 }
 
-void Member::Tap::send(ps::NodeId to, const ps::Header& header, const Buffer& body) {
+void Member::TracedNetwork::send(ps::NodeId to, const ps::Header& header, const Buffer& body) {
   using enum ps::MessageType;
-  Counts& counts = member_.stage_.counts;
+  Counts& counts = member_.environment_.counts;
   if (header.type == request && header.id == header.oldest && header.attempt != 0) {
     ++counts["requests after a failover"];
   }
@@ -49,7 +49,7 @@ void Member::Tap::send(ps::NodeId to, const ps::Header& header, const Buffer& bo
     if (header.type == failed_entry) ++counts["failed entries"];
     if (header.shared && header.request.command == ps::Command::push) ++counts["pushes lent on"];
   }
-  if (header.type == begin_fill) member_.stage_.on_moment(Moment::fill, member_);
+  if (header.type == begin_fill) member_.environment_.on_moment(Moment::fill, member_);
   if (header.type == begin_fill) ++counts["fills begun"];
   if (header.type == end_fill) ++counts["fills ended"];
   if (header.type == records && body.size_bytes() != 0 &&
@@ -59,24 +59,24 @@ void Member::Tap::send(ps::NodeId to, const ps::Header& header, const Buffer& bo
   network_.send(to, header, body);
 }
 
-void Member::Tap::send_now(ps::NodeId to, const ps::Header& header, Bytes body) {
+void Member::TracedNetwork::send_now(ps::NodeId to, const ps::Header& header, Bytes body) {
   network_.send_now(to, header, body);
 }
 
-void Member::Tap::forget(const ps::Loss& loss) {
+void Member::TracedNetwork::forget(const ps::Loss& loss) {
   if (!loss.proven) member_.given_up_.insert(loss.node);
   network_.forget(loss);
 }
 
-bool Member::Tap::has_room(ps::NodeId to) const {
+bool Member::TracedNetwork::has_room(ps::NodeId to) const {
   const bool has = network_.has_room(to);
-  if (!has) ++member_.stage_.counts["waits for room"];
+  if (!has) ++member_.environment_.counts["waits for room"];
   return has;
 }
 
-Member::Member(Stage& stage, SimRank& rank, ps::NodeId node)
-    : stage_(stage), rank_(rank), id_(node), files_(stage.disk, [this] {
-        if (is_alive()) stage_.on_moment(Moment::disk_call, *this);
+Member::Member(Environment& environment, SimRank& rank, ps::NodeId node)
+    : environment_(environment), rank_(rank), id_(node), files_(environment.disk, [this] {
+        if (is_alive()) environment_.on_moment(Moment::disk_call, *this);
         return is_alive();
       }) {
   rank.spawn(wait_for_end());
@@ -109,11 +109,11 @@ SharedBuffer Member::locate(Bytes memory) {
 
 std::optional<Buffer> Member::map(ps::NodeId owner, const SharedBuffer& shared, size_t size_bytes) {
   const std::optional<ProcessId> rank = node_->link()->rank_of(owner);
-  if (!rank || stage_.job[*rank].process().ended()) {
-    ++stage_.counts["mappings of a dead worker"];
+  if (!rank || environment_.job[*rank].process().ended()) {
+    ++environment_.counts["mappings of a dead worker"];
     return std::nullopt;
   }
-  if (stage_.job[*rank].process().host() != rank_.process().host()) {
+  if (environment_.job[*rank].process().host() != rank_.process().host()) {
     throw std::logic_error("a server maps memory of another host");
   }
   return Buffer(nullptr, {Memory::map(shared), size_bytes});
@@ -135,29 +135,29 @@ void Member::give_up() {
 }
 
 void Member::enter(const Generation& generation) {
-  const Script& script = stage_.script;
+  const Script& script = environment_.script;
   ps::Link::Options options = script.link;
   options.key = options.generation = generation.number;
   options.nodes = generation.nodes;
   const auto link = std::make_shared<ps::Link>(rank_.stack().table_mailbox(), options);
-  stage_.job.timeline().note(rank_.rank(), "enters (generation, node)",
-                             {generation.number, static_cast<uint64_t>(Rank{id_})});
+  environment_.job.timeline().note(rank_.rank(), "enters (generation, node)",
+                                   {generation.number, static_cast<uint64_t>(Rank{id_})});
   generation_ = generation.number;
-  listener_.emplace(*link);
+  wake_on_message_.emplace(*link);
   if (node_) return node_->move_to(link, generation.map);
 
   state_ = State::running;
   node_.emplace(id_, generation.map, link);
   ps::SharedMemory& memory = *this;
   if (generation.map->server_index(id_)) {
-    server_.emplace(servers_tap_.emplace(*this, node_->network(ps::Role::server)), memory,
+    server_.emplace(server_network_.emplace(*this, node_->network(ps::Role::server)), memory,
                     generation.map, ps::ShardContext{single_thread(), row_kernels(), {}, files_},
                     ps::Server::Options{.tuning = script.server_tuning});
   }
   if (const std::optional<size_t> worker = generation.map->worker_index(id_)) {
-    client_.emplace(workers_tap_.emplace(*this, node_->network(ps::Role::worker)), memory,
+    client_.emplace(worker_network_.emplace(*this, node_->network(ps::Role::worker)), memory,
                     generation.map, row_kernels(), nullptr, script.client_tuning);
-    program_.emplace(run_script(stage_, *this, *client_, files_, *worker));
+    program_.emplace(run_script(environment_, *this, *client_, files_, *worker));
   }
 }
 
@@ -171,10 +171,10 @@ void Member::take_turn() {
     if (!node_) return;
     if (gives_up_ && server_ && !server_->is_done()) server_->leave("out of memory");
     if (generation_ != 0) node_->release_old_links();
-    for (int turns = 1 + stage_.random.below(stage_.script.turns); turns > 0 && is_alive();
-         --turns) {
-      const bool skips = server_ && program_ && stage_.random.one_in(3);
-      const bool skips_server = skips && stage_.random.one_in(2);
+    for (int turns = 1 + environment_.random.below(environment_.script.turns);
+         turns > 0 && is_alive(); --turns) {
+      const bool skips = server_ && program_ && environment_.random.one_in(3);
+      const bool skips_server = skips && environment_.random.one_in(2);
       progressed = skips;
       if (program_ && skips == skips_server) progressed |= run_worker();
       if (server_ && !skips_server && !server_->is_done() && is_alive())
@@ -188,7 +188,7 @@ void Member::take_turn() {
   if (!is_alive()) return;
   const bool serves = server_ && !server_->is_done();
   if (node_->failure() != nullptr && (program_ || serves || has_thrown)) {
-    stage_.on_failure(*this, *node_->failure());
+    environment_.on_failure(*this, *node_->failure());
     return end(State::failed);
   }
   if (!program_ && !serves) return end(State::done);
@@ -196,7 +196,7 @@ void Member::take_turn() {
       (serves && node_->has_news(ps::Role::server))) {
     rank_.process().wake();
   }
-  stage_.on_turn(*this);
+  environment_.on_turn(*this);
 }
 
 bool Member::run_worker() {
@@ -212,22 +212,22 @@ bool Member::run_worker() {
   }
   if (progressed || is_computing || requests.failovers() != failovers) {
     next_probe_ = rank_.now() + kProbePeriod;
-  } else if (rank_.now() >= next_probe_ && stage_.script.policy.replicas > 1) {
+  } else if (rank_.now() >= next_probe_ && environment_.script.policy.replicas > 1) {
     next_probe_ = rank_.now() + kProbePeriod;
     requests.probe(client_->awaited().partition, rank_.now(), kLongestSilence);
     if (requests.failovers() == failovers) return false;
-    ++stage_.counts["silent servers left out"];
+    ++environment_.counts["silent servers left out"];
     return true;
   }
   return progressed;
 }
 
 void Member::end(State state) {
-  stage_.job.timeline().note(rank_.rank(), state == State::done ? "is done" : "has failed");
+  environment_.job.timeline().note(rank_.rank(), state == State::done ? "is done" : "has failed");
   state_ = state;
   program_.reset();
   client_.reset();
-  listener_.reset();
+  wake_on_message_.reset();
   node_->stop();
   rank_.exit();
 }

@@ -25,11 +25,11 @@ class Member;
 enum class Moment : uint8_t { call, checkpoint, disk_call, growth, fill, fault };
 
 // The run as its members see it.
-class Stage {
+class Environment {
  public:
-  explicit Stage(uint64_t seed)
+  explicit Environment(uint64_t seed)
       : script(seed), job(script.job), disk(seed), random(hash_mix(seed, 2)) {}
-  virtual ~Stage() = default;
+  virtual ~Environment() = default;
 
   virtual void on_moment(Moment moment, Member& member) = 0;
   // After each of a member's turns.
@@ -37,7 +37,7 @@ class Stage {
   // The job has failed there.
   virtual void on_failure(Member& member, const Failure& failure) = 0;
   // Whether a lost server is about to be replaced, or a replacement to be filled.
-  virtual bool is_healing() = 0;
+  virtual bool awaits_replacement() = 0;
 
   Script script;
   Job job;
@@ -61,7 +61,7 @@ class Member final : private ps::SharedMemory {
  public:
   enum class State : uint8_t { waiting, running, done, failed };
 
-  Member(Stage& stage, SimRank& rank, ps::NodeId node);
+  Member(Environment& environment, SimRank& rank, ps::NodeId node);
   ~Member() override;
 
   // It moves there when it next runs. The first generation starts it.
@@ -86,14 +86,14 @@ class Member final : private ps::SharedMemory {
   bool has_given_up(ps::NodeId node) const { return given_up_.contains(node); }
 
   bool is_computing = false;  // Its worker is between two calls, and reads no message.
-  bool is_doomed = false;     // It has crashed, or is about to.
+  bool will_crash = false;    // It has crashed, or is about to.
   bool was_frozen = false;    // For long enough to be left out; or it has given up.
 
  private:
   // Passes a role's calls on, traces its messages, and counts the kinds that show what has run.
-  class Tap final : public ps::Network {
+  class TracedNetwork final : public ps::Network {
    public:
-    Tap(Member& member, ps::Network& network) : member_(member), network_(network) {}
+    TracedNetwork(Member& member, ps::Network& network) : member_(member), network_(network) {}
 
     ps::NodeId self() const override { return network_.self(); }
     std::optional<ps::Event> receive() override;
@@ -125,7 +125,7 @@ class Member final : private ps::SharedMemory {
   bool run_worker();
   void end(State state);
 
-  Stage& stage_;
+  Environment& environment_;
   SimRank& rank_;
   const ps::NodeId id_;
   Mount files_;
@@ -134,9 +134,9 @@ class Member final : private ps::SharedMemory {
   std::optional<Generation> told_;
   std::optional<uint32_t> generation_;
   std::optional<ps::Node> node_;
-  std::optional<ps::Link::Listener> listener_;
-  std::optional<Tap> servers_tap_;
-  std::optional<Tap> workers_tap_;
+  std::optional<ps::Link::WakeOnMessage> wake_on_message_;
+  std::optional<TracedNetwork> server_network_;
+  std::optional<TracedNetwork> worker_network_;
   std::optional<ps::Server> server_;
   std::optional<ps::Client> client_;
   std::optional<ps::Task> program_;
@@ -145,6 +145,7 @@ class Member final : private ps::SharedMemory {
 };
 
 // A worker's part of the script, in tables_worker.cc.
-ps::Task run_script(Stage& stage, Member& member, ps::Client& client, Mount& files, size_t worker);
+ps::Task run_script(Environment& environment, Member& member, ps::Client& client, Mount& files,
+                    size_t worker);
 
 }  // namespace plait::sim::tables

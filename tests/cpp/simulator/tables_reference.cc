@@ -72,7 +72,7 @@ Contents Contents::part(const Script& script, size_t partition) const {
   for (size_t table = 0; table < tables.size(); ++table) {
     const ps::TableShape& shape = script.tables[table].spec.shape;
     std::erase_if(own.tables[table].records, [&](const auto& entry) {
-      return shape.server_of(entry.first, script.server_nodes.size()) != partition;
+      return shape.partition_of(entry.first, script.server_nodes.size()) != partition;
     });
   }
   return own;
@@ -122,7 +122,7 @@ bool Reference::fits(size_t table, Key key, bool as_row) const {
   };
   size_t size_bytes = cost(as_row);
   for (const auto& [other, record] : contents_.tables[table].records) {
-    if (spec.shape.server_of(other, servers) != spec.shape.server_of(key, servers)) continue;
+    if (spec.shape.partition_of(other, servers) != spec.shape.partition_of(key, servers)) continue;
     size_bytes += cost(!record.bits.empty());
   }
   return size_bytes <= spec.max_bytes / servers;

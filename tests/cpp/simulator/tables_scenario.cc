@@ -43,7 +43,7 @@ uint64_t hash_bookkeeping(const ps::TableSet& store) {
   return hash;
 }
 
-class Scenario final : public Stage {
+class Scenario final : public Environment {
  public:
   Scenario(uint64_t seed, bool has_faults);
   Outcome run();
@@ -52,7 +52,7 @@ class Scenario final : public Stage {
   void on_moment(Moment moment, Member& member) override;
   void on_turn(Member& member) override;
   void on_failure(Member& member, const Failure& failure) override;
-  bool is_healing() override;
+  bool awaits_replacement() override;
 
   void draw_faults();
   void inject(const Fault& fault, Member& cause);
@@ -63,7 +63,7 @@ class Scenario final : public Stage {
 
   bool is_growing() const;
   void grow();
-  void welcome_newcomers();
+  void start_newcomers();
 
   bool is_split();
   void check_all();
@@ -88,7 +88,7 @@ class Scenario final : public Stage {
   std::optional<std::pair<Disk, std::optional<size_t>>> image_;
 };
 
-Scenario::Scenario(uint64_t seed, bool has_faults) : Stage(seed) {
+Scenario::Scenario(uint64_t seed, bool has_faults) : Environment(seed) {
   job.form_world();
   const std::vector<uint64_t> hosts(script.job.hosts.begin(),
                                     script.job.hosts.begin() + std::ptrdiff_t(script.nodes));
@@ -147,7 +147,7 @@ void Scenario::on_moment(Moment moment, Member& member) {
 
 // Whether the job can count on it.
 bool Scenario::is_sound(Member& member) const {
-  return !member.is_doomed && !member.was_frozen && latest_.map->has(member.id());
+  return !member.will_crash && !member.was_frozen && latest_.map->has(member.id());
 }
 
 bool Scenario::has_all_copies(const Member* without) {
@@ -170,7 +170,7 @@ bool Scenario::has_enough_workers() {
     if (!worker) return false;
     const bool may_be_left_out = member.was_frozen && member.server() != nullptr &&
                                  script.policy.min_workers < script.workers.size();
-    return script.workers[*worker].has_closed || (!member.is_doomed && !may_be_left_out);
+    return script.workers[*worker].has_closed || (!member.will_crash && !may_be_left_out);
   };
   return std::ranges::count_if(members_, counts_on) >= script.policy.min_workers;
 }
@@ -196,9 +196,9 @@ void Scenario::inject(const Fault& fault, Member& cause) {
   const char* const name = kNames[static_cast<size_t>(fault.kind)];
   history_ += str_format("; {}: rank {}", name, victim.rank().rank());
   ++counts[name];
-  victim.is_doomed |= fault.kind == crash || fault.kind == crash_in_send;
+  victim.will_crash |= fault.kind == crash || fault.kind == crash_in_send;
   victim.was_frozen |= fault.kind == freeze;
-  if (fault.kind == give_up) victim.is_doomed = victim.was_frozen = true;
+  if (fault.kind == give_up) victim.will_crash = victim.was_frozen = true;
   if (fault.kind == give_up) victim.give_up();
   if (fault.kind == crash) transport.crash();
   if (fault.kind == crash_in_send) transport.crash_after_sends(random.below(random.pick({3, 20})));
@@ -239,7 +239,7 @@ bool Scenario::is_growing() const {
 // The members' agreement needs a majority, which this model does not compute. So the job does not
 // grow after a cut.
 void Scenario::on_turn(Member& member) {
-  if (!newcomers_.empty()) welcome_newcomers();
+  if (!newcomers_.empty()) start_newcomers();
   if (is_growth_planned_ || next_spare_ == job.size() || was_cut_ || has_failed_) return;
   const auto is_lost = [&](ps::NodeId server) { return member.node()->is_lost(server); };
   if (!member.is_in(latest_) || std::ranges::none_of(latest_.map->servers, is_lost) ||
@@ -290,24 +290,24 @@ void Scenario::grow() {
   on_moment(Moment::growth, *staying[random.below(staying.size())]);
 }
 
-// As await_welcome(): once every member has moved or ended.
-void Scenario::welcome_newcomers() {
-  bool has_welcome = false;
+// As await_job_info(): once every member has moved or ended.
+void Scenario::start_newcomers() {
+  bool has_job_info = false;
   for (Member& member : members_) {
     if (!latest_.map->has(member.id()) || std::ranges::count(newcomers_, &member) != 0) continue;
     if (member.is_alive() && !member.is_in(latest_)) return;
-    has_welcome |= member.is_in(latest_);
+    has_job_info |= member.is_in(latest_);
   }
   for (Member* const newcomer : std::exchange(newcomers_, {})) {
     const Duration delay = random.up_to(random.pick<Duration>({10us, 10us, 100us, 1ms, 20ms}));
-    job.timeline().after(delay, [this, newcomer, has_welcome] {
-      if (has_welcome) return newcomer->tell(latest_);
+    job.timeline().after(delay, [this, newcomer, has_job_info] {
+      if (has_job_info) return newcomer->tell(latest_);
       newcomer->dismiss();
     });
   }
 }
 
-bool Scenario::is_healing() {
+bool Scenario::awaits_replacement() {
   if (was_cut_ || has_failed_) return false;
   const auto is_unfilled = [&](Member& member) {
     if (!member.is_alive() || !latest_.map->has(member.id())) return false;
@@ -445,7 +445,7 @@ void Scenario::check_all() {
 
 Outcome Scenario::run() {
   const auto has_ended = [&] {
-    if (!newcomers_.empty()) welcome_newcomers();
+    if (!newcomers_.empty()) start_newcomers();
     return std::ranges::none_of(members_, &Member::is_alive);
   };
   try {

@@ -21,8 +21,8 @@ bool mentions(const std::string& text, std::string_view part) {
 
 class Worker {
  public:
-  Worker(Stage& stage, Member& member, ps::Client& client, Mount& files, size_t index)
-      : stage_(stage), member_(member), client_(client), files_(files), index_(index) {}
+  Worker(Environment& environment, Member& member, ps::Client& client, Mount& files, size_t index)
+      : environment_(environment), member_(member), client_(client), files_(files), index_(index) {}
 
   Task run();
 
@@ -45,12 +45,12 @@ class Worker {
   Coroutine<Reply> measure(size_t table);
   void note_checkpoint(const Round& round, const Result& result);
 
-  Stage& stage_;
+  Environment& environment_;
   Member& member_;
   ps::Client& client_;
   Mount& files_;
   const size_t index_;
-  Script& script_ = stage_.script;
+  Script& script_ = environment_.script;
   WorkerPlan& own_ = script_.workers[index_];
   std::vector<std::shared_ptr<ps::TableState>> tables_;
   std::deque<Prefetch> prefetches_;
@@ -67,9 +67,10 @@ std::string Worker::error_of(const Error& error) const {
 
 void Worker::expect_refusal(const std::string& error) {
   if (mentions(error, "is full")) {
-    ++stage_.counts["refusals by max_bytes"];
+    ++environment_.counts["refusals by max_bytes"];
   } else {
-    stage_.problems.push_back(str_format("worker {} in round {}: {}", index_, own_.round, error));
+    environment_.problems.push_back(
+        str_format("worker {} in round {}: {}", index_, own_.round, error));
   }
 }
 
@@ -191,12 +192,12 @@ Coroutine<Reply> Worker::lead(const Round& round) {
         {Command::evict, 0, tables_[round.table]->id, round.min_count, round.max_age});
     co_return Reply{rows};
   }
-  stage_.on_moment(Moment::checkpoint, member_);
+  environment_.on_moment(Moment::checkpoint, member_);
   const uint64_t failovers = client_.requests().failovers();
   if (round.end == Round::End::load) {
     const ps::Progress progress;
     const Reply steps = co_await ps::load_checkpoint(client_, files_, kFolder, progress);
-    if (client_.requests().failovers() != failovers) ++stage_.counts["failovers in a load"];
+    if (client_.requests().failovers() != failovers) ++environment_.counts["failovers in a load"];
     const Reply list = co_await client_.request_one(/*partition=*/0, {Command::list});
     co_return Reply{steps.value << 8 | (list.value & UINT8_MAX)};
   }
@@ -204,7 +205,7 @@ Coroutine<Reply> Worker::lead(const Round& round) {
   const ps::SaveOptions options{.delta = round.end == Round::End::delta};
   int attempts = 0;
   const ps::Client::Lead save = [&] {
-    if (++attempts == 2) ++stage_.counts["saves retried"];
+    if (++attempts == 2) ++environment_.counts["saves retried"];
     return ps::save_checkpoint(client_, files_, kFolder, options);
   };
   co_return co_await client_.repeat_after_failover(save);
@@ -214,21 +215,21 @@ Coroutine<Reply> Worker::lead(const Round& round) {
 void Worker::note_checkpoint(const Round& round, const Result& result) {
   const bool loads = round.end == Round::End::load;
   if (result.error.empty()) {
-    ++stage_.counts[loads ? "loads" : round.end == Round::End::delta ? "deltas" : "saves"];
+    ++environment_.counts[loads ? "loads" : round.end == Round::End::delta ? "deltas" : "saves"];
     if (loads && result.value < acknowledged_save_)
-      stage_.problems.emplace_back("an old save is loaded");
+      environment_.problems.emplace_back("an old save is loaded");
     has_base_ = true;
     if (loads) return;
     acknowledged_save_ = own_.round;
-    stage_.acknowledged_save = std::max(stage_.acknowledged_save, acknowledged_save_);
+    environment_.acknowledged_save = std::max(environment_.acknowledged_save, acknowledged_save_);
     return;
   }
-  ++stage_.counts[loads ? "failed loads" : "failed saves"];
+  ++environment_.counts[loads ? "failed loads" : "failed saves"];
   const bool lacks_base =
       loads ? !acknowledged_save_ : mentions(result.error, "a delta adds to") && !has_base_;
   if (!loads) has_base_ = false;
   if (lacks_base || mentions(result.error, "simulated")) return;
-  stage_.problems.push_back(str_format("round {} fails: {}", own_.round, result.error));
+  environment_.problems.push_back(str_format("round {} fails: {}", own_.round, result.error));
 }
 
 // Calls again if the leader has died. A load that is half done must then not fail.
@@ -239,7 +240,7 @@ Task Worker::join(Round& round) {
   ps::Client::Lead leads;
   if (round.end != barrier) leads = [&] { return lead(round); };
   if (round.end == evict || round.end == load) client_.invalidate_prefetches();
-  const uint64_t failed_calls = stage_.disk.failed_calls;
+  const uint64_t failed_calls = environment_.disk.failed_calls;
   Result result;
   for (bool again = true; again;) {
     result = {};
@@ -252,20 +253,20 @@ Task Worker::join(Round& round) {
       result.error = error_of(error);
     }
     again = mentions(result.error, "call that again");
-    if (again) ++stage_.counts["leaders lost"];
-    if (again) stage_.disk.mend();
+    if (again) ++environment_.counts["leaders lost"];
+    if (again) environment_.disk.mend();
     if (again && round.saves()) has_base_ = false;
   }
   // The manifest may be newer than the servers' checkpoint: a save that is repeated may have failed
   // after its commit, or the other side of a split may have saved.
-  if (round.saves() && (stage_.disk.failed_calls != failed_calls || script_.split_in))
+  if (round.saves() && (environment_.disk.failed_calls != failed_calls || script_.split_in))
     has_base_ = false;
   acknowledge(own_.round);
   round.results[index_] = result;
   if (round.saves() || round.end == load) {
     note_checkpoint(round, result);
   } else if (!result.error.empty()) {
-    stage_.problems.push_back(str_format("round {} fails: {}", own_.round, result.error));
+    environment_.problems.push_back(str_format("round {} fails: {}", own_.round, result.error));
   }
   co_return {};
 }
@@ -278,13 +279,14 @@ Task Worker::run() {
   for (; own_.round < script_.rounds.size(); ++own_.round) {
     Round& round = script_.rounds[own_.round];
     for (Call& call : round.calls[index_]) {
-      stage_.on_moment(Moment::call, member_);
+      environment_.on_moment(Moment::call, member_);
       co_await make(call);
     }
-    stage_.on_moment(Moment::call, member_);
+    environment_.on_moment(Moment::call, member_);
     if (own_.round == own_.closes_in) break;
     if (own_.round + 1 == script_.rounds.size() && script_.awaits_fills) {
-      for (Duration pause = 200us; stage_.is_healing(); pause *= 2) co_await compute(pause);
+      for (Duration pause = 200us; environment_.awaits_replacement(); pause *= 2)
+        co_await compute(pause);
     }
     if (round.end == Round::End::step) {
       co_await step(round);
@@ -292,8 +294,8 @@ Task Worker::run() {
       co_await join(round);
     }
   }
-  stage_.on_moment(Moment::call, member_);
-  if (own_.round == own_.closes_in && stage_.random.one_in(2)) {
+  environment_.on_moment(Moment::call, member_);
+  if (own_.round == own_.closes_in && environment_.random.one_in(2)) {
     member_.rank().process().stall(5ms);  // From its next wait on, with requests still queued.
   }
   try {
@@ -308,8 +310,9 @@ Task Worker::run() {
 
 }  // namespace
 
-Task run_script(Stage& stage, Member& member, ps::Client& client, Mount& files, size_t worker) {
-  Worker program(stage, member, client, files, worker);
+Task run_script(Environment& environment, Member& member, ps::Client& client, Mount& files,
+                size_t worker) {
+  Worker program(environment, member, client, files, worker);
   co_return co_await program.run();
 }
 
