@@ -23,7 +23,7 @@ using Phase = ControllerRpc::Phase;
 // The least time that the new world gets to form, however near the deadline is.
 constexpr Seconds kMinFormingTime{1};
 
-// Issues a request whose failure is no business of cluster_sync(). Needs the loop's lock.
+// Issues a request whose failure the next cluster_sync() does not throw. Needs the loop's lock.
 std::shared_ptr<PendingRpc> ask(ControllerRpc& rpc, const std::vector<Rank>& workers,
                                 RpcMessage::Kind kind, std::string_view text = {}) {
   auto pending = rpc.issue("replace", RpcMessage::encode(kind, text), workers);
@@ -31,8 +31,8 @@ std::shared_ptr<PendingRpc> ask(ControllerRpc& rpc, const std::vector<Rank>& wor
   return pending;
 }
 
-// The newcomers that wait at the controller, the oldest first. Those that are left at the end apply
-// again.
+// The newcomers that wait at the controller, the oldest first. Those that are still here when this
+// is destroyed apply again.
 class Applicants {
  public:
   using Invited = std::map<Rank, JoinConnection>;
@@ -51,7 +51,8 @@ class Applicants {
 
   size_t size() const { return waiting_.size(); }
 
-  // There must be enough. A process that was started for one of those ranks gets that rank.
+  // Gives each of `ranks` a newcomer; size() must be at least their number. A process that was
+  // started for one of those ranks gets that rank.
   Invited invite(const std::vector<Rank>& ranks) {
     Invited invited;
     const auto take = [&](Rank rank, std::list<JoinConnection>::iterator applicant) {

@@ -69,7 +69,7 @@ class Worker::Session {
 
   // Returns false if the workers have moved to a new world, where the serving goes on.
   bool serve() {
-    runtime_.stop_listening_for_newcomers();  // So that they find the controller.
+    runtime_.stop_listening_for_newcomers();  // Newcomers must reach the controller.
     while (const std::optional<RpcMessage::Contents> request = next_request()) {
       if (request->kind == RpcMessage::Kind::commit) {
         enter_next_world();

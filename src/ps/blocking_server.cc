@@ -57,7 +57,7 @@ bool BlockingServer::run(bool until_barrier) {
   return has_passed();
 }
 
-// For a fault of this server's own. Other replicas can go on without it.
+// Leaves the job after a fault in this server itself. Other replicas can go on without it.
 void BlockingServer::leave(const std::exception& error) {
   try {
     if (server_.peers().policy().replicas > 1) server_.leave(Failure::from(error).text);
@@ -66,7 +66,7 @@ void BlockingServer::leave(const std::exception& error) {
   channel_.give_up();
 }
 
-// Returns also when the job has moved to another Link.
+// Serves until `finished` holds, or the job has moved to another Link.
 void BlockingServer::serve(Link& link, const std::function<bool()>& finished) {
   Loop& loop = link.loop();
   // This thread turns the event loop for the whole run, so that the loop's own thread does not

@@ -63,7 +63,8 @@ void JobChannel::on_packet_bytes(MemberIndex /*member*/, Bytes /*bytes*/) {
   Reader::require(false);
 }
 
-// A member may leave the group and stay in the runtime, which only the group shows.
+// A member may leave the group and stay in the runtime. The roster then shows no departure, so this
+// passes the group's departures on to the Link.
 void JobChannel::on_error() {
   const Channel& channel = core_->channel();
   if (channel.has_failed()) return;
@@ -101,7 +102,7 @@ void JobChannel::fail_and_throw(const Failure& failure) {
   failure.raise();
 }
 
-// Without memory for the failure, the others still see this rank leave the group.
+// If there is no memory for the Failure, this rank gives up its group, which the others see.
 void JobChannel::fail_noexcept(const std::function<Failure()>& failure) noexcept {
   try {
     node_.fail(failure());

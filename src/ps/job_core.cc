@@ -102,7 +102,7 @@ std::shared_ptr<JobCore> JobCore::join(const Group& group, const JobOptions& opt
     Group world = group;
     const JobInfo info = await_job_info(world);
     if (info.options != describe_options(options)) {
-      GroupHandle::of(world).context()->close();  // So the job sees that the place is free again.
+      GroupHandle::of(world).context()->close();  // The job then waits for another newcomer.
       throw MismatchError(
           str_format("ps.init: this replacement's options are not the job's\n  job: {}\n  here: {}",
                      info.options, describe_options(options)));
@@ -172,7 +172,8 @@ void JobCore::start(const Group& group, const JobOptions& options) {
   if (is_server && options.layout == Layout::colocated) start_server_thread();
 }
 
-// Its ranks are those of the world that it has joined, with -1 for a role that nobody has there.
+// A replacement's `roles` are ranks of the world that it has joined, with -1 for a server or worker
+// that is not in that world.
 void JobCore::start_as_replacement(const Group& world, const JobInfo& info) {
   const auto ranks_of = [&](const std::vector<NodeId>& nodes) {
     std::vector<Rank> ranks;
@@ -316,7 +317,8 @@ void JobCore::close_gracefully() {
   if (lost_push) std::rethrow_exception(lost_push);
 }
 
-// That thread reports whom it waits for. Ctrl-C fails the job.
+// The server's thread reports whom it waits for, so this wait is not registered. Ctrl-C fails the
+// job.
 void JobCore::await_server_thread() {
   Loop& loop = runtime_->loop();
   try {

@@ -32,7 +32,8 @@ class JobInfoMailbox final : public GroupMailbox {
   }
   void on_departures(std::span<const Rank> /*ranks*/) override { is_settled = missing().empty(); }
 
-  // The members are the first ranks. Until one has written, they are those before this rank.
+  // The members are the first ranks. Until a JobInfo gives their number, all ranks before this one
+  // count as members.
   std::vector<Rank> missing() const {
     std::vector<Rank> ranks = roster_.ranks();
     const size_t members = info ? size_t{info->members} : static_cast<size_t>(roster_.self().rank);

@@ -15,12 +15,11 @@
 // newcomer, it asks all for a "round":
 //
 //   1. The group grows, or shrinks first if it still has lost members. So all agree on the members.
-//   2. From those, each computes the next ShardMap, and moves its Node to a Link on the new
-//   runtime.
+//   2. Each computes the next ShardMap from those, and moves its Node to a Link on the new runtime.
 //   3. Each then sends the newcomers a JobInfo.
 //
-// A newcomer waits for the JobInfo of every member that lives. So before it holds a row, all know
-// that it may.
+// A newcomer waits for the JobInfo of every member that lives. So all members have the new map
+// before the newcomer holds any row.
 
 namespace plait::ps {
 

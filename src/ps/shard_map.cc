@@ -23,8 +23,8 @@ ShardMap::ShardMap(const Policy& job_policy, std::vector<NodeId> server_nodes,
   place();
 }
 
-// Each further replica goes to the host that has the fewest of this partition, and there to the
-// server that has the fewest of all.
+// Each further replica goes to the host with the fewest replicas of this partition, and there to
+// the server with the fewest replicas in all.
 void ShardMap::place() {
   const size_t count = servers.size();
   std::vector<uint64_t> host_of;

@@ -24,8 +24,8 @@ struct Policy {
 // Which node is which server or worker, and which servers hold each partition. Every node computes
 // the same map, at the start and whenever replacements join. A plain value.
 //
-// A server is a place in the map. Its partitions never change, and a replacement takes over its
-// index.
+// A server is known by its index in the map. The partitions of an index never change, and a
+// replacement takes over the index of a lost server.
 class ShardMap {
  public:
   // `hosts` has the host of each node. `worker_ranks` are the workers' names in errors.

@@ -227,8 +227,9 @@ void ControllerRpc::on_response(ProcessId worker, RpcMessage::Contents response)
         str_format("on {}, {}", messenger_.roster()[worker].describe(), response.text);
   }
   pending.failed.insert(std::ranges::lower_bound(pending.failed, worker), worker);
-  // A worker's collective can fail of a death before the controller has learnt of that. The future
-  // must then throw PeerError all the same, so it waits a moment for the loss or for that answer.
+  // A worker's collective can fail because another worker has died, before the controller knows of
+  // the death. The future must then throw PeerError, so the error is held back until the other
+  // worker is lost or answers, or for kLossDelay.
   const auto may_be_lost = [&](const Value& value) {
     const auto* const rank = std::get_if<int64_t>(&value);
     return rank != nullptr && *rank != worker && awaits(pending, static_cast<Rank>(*rank));

@@ -74,7 +74,7 @@ Task Client::tell_all(Request request) {
 Coroutine<Reply> Client::request_one(size_t partition, Request request, Bytes arguments) {
   Exchanges sent;
   sent.push_back(submit(partition, request, buffers_.copy(arguments)));
-  // Partition 0 times the leader, and must see that it makes progress.
+  // Partition 0 applies the timeout to the leader, so it must see the leader's progress.
   if (joint_ != 0 && partition != 0) sent.push_back(submit(/*partition=*/0, {Command::flush}));
   std::vector<Reply> replies = co_await await_replies(std::move(sent));
   co_return std::move(replies.front());
@@ -129,7 +129,7 @@ Task Client::step() {
   co_return {};
 }
 
-// The servers stay until the goodbye, since a failover may need them until the last reply.
+// The goodbye comes after the last reply: it lets the servers end, and a failover may need them.
 // Partition 0 closes last: it may then start a joint operation, which must find this worker's
 // requests done on all partitions.
 Task Client::close() {

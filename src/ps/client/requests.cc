@@ -179,7 +179,7 @@ void Requests::send_again(size_t partition) {
   }
 }
 
-// Whether each of that server's partitions has another that has answered and is complete.
+// Whether each partition on that server has another complete replica, which has answered its ping.
 bool Requests::can_do_without(NodeId node) const {
   const ShardMap& map = peers_.map();
   if (node == network_.self()) return false;
@@ -212,7 +212,7 @@ void Requests::probe(size_t partition, Time now, Seconds limit) {
   }
 }
 
-// The one with the oldest ping that has no answer, or else the head.
+// The replica with the oldest unanswered ping, or else the head of the chain.
 NodeId Requests::suspect(size_t partition) const {
   const std::vector<NodeId>& chain = peers_.chain(partition);
   if (chain.empty()) return kNoNode;

@@ -189,7 +189,7 @@ void Link::release(NodeId node, Lane lane, size_t size_bytes) {
   });
 }
 
-// A message that has begun may always end, so one can be larger than the window.
+// The grant always covers the message that has begun, so a message can be larger than the window.
 void Link::grant_if_due(ProcessId to, Lane lane) {
   Stream& state = peer(to).lanes[lane];
   const uint64_t grant = std::max(state.released + options_.window_bytes, state.announced);
@@ -227,8 +227,8 @@ void Link::on_departures(std::span<const Rank> ranks) {
   for (const ProcessId rank : ranks) lose(rank, *roster().departure(rank));
 }
 
-// Reads a message's header, and posts a buffer for its body. A lack of memory for that must end
-// only the job, and not the loop, so it returns false.
+// Reads a message's header, and posts a buffer for its body. Returns false if there is no memory
+// for the buffer, since an exception would fail the whole loop and not only this job.
 bool Link::begin_message(ProcessId sender, Lane lane, Reader& body) {
   const auto header = body.get<Header>();
   Stream& state = peer(sender).lanes[lane];

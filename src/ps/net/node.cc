@@ -58,7 +58,7 @@ void Node::move_to(const std::shared_ptr<Link>& link, const std::shared_ptr<cons
       if (!old_map->has(node)) peers_[node].generation = link->generation();
     }
   }
-  link->start(*this);  // What it delivers is held until it is the latest.
+  link->start(*this);  // Its messages are held until it is in `links_`.
   {
     const ScopedLock lock(mutex_);
     links_.push_back(link);
@@ -233,7 +233,7 @@ std::optional<Event> Node::Inbox::receive() {
   return event;
 }
 
-// A Link refuses only once its successor is the latest.
+// A Link refuses a message only after move_to() has added the next Link, so a retry uses that one.
 void Node::Inbox::send(NodeId to, const Header& header, const Buffer& body) {
   if (to == self()) return node_.send_to_self(header, body);
   while (!node_.link()->send(to, header, body)) {
@@ -246,7 +246,8 @@ void Node::Inbox::send_now(NodeId to, const Header& header, Bytes body) {
   }
 }
 
-// No Link reports a node that is forgotten. The role that calls this ignores the repeat.
+// No Link reports the loss of a forgotten node, so this posts the Loss to both roles. The calling
+// role knows of it already, and ignores it.
 void Node::Inbox::forget(const Loss& loss) {
   {
     const ScopedLock lock(node_.mutex_);

@@ -21,7 +21,7 @@ namespace plait::ps {
 // the other way round. Links call it under their loop's lock.
 class Node final : private Link::Receiver {
  public:
-  // Starts `link`. If `fail_all` is set, it stands in for the Node's own way to spread a failure.
+  // Starts `link`. If `fail_all` is set, fail() calls it instead of sending the failure itself.
   Node(NodeId self, std::shared_ptr<const ShardMap> map, const std::shared_ptr<Link>& link,
        std::function<void(const Failure&)> fail_all = nullptr);
   ~Node() override { stop(); }
@@ -75,17 +75,18 @@ class Node final : private Link::Receiver {
 
    private:
     Node& node_;
-    // Bytes that are too few to be worth the loop's lock yet.
+    // Released bytes that the Link has not been told of yet, since telling it takes the loop's
+    // lock.
     std::map<std::pair<NodeId, Link::Lane>, size_t> unreleased_;
   };
 
-  // What a Link has delivered. Nothing stands for the peer's end of that generation.
+  // What a Link has delivered. An empty `event` means that the peer has ended that generation.
   struct Delivery {
     uint32_t generation;
     std::optional<Event> event;
   };
   struct Peer {
-    uint32_t generation = 0;  // The one that is read.
+    uint32_t generation = 0;  // That of the Link from which its messages are now taken.
     std::deque<Delivery> held = {};
   };
 

@@ -46,8 +46,8 @@ bool Peers::take_changes(std::vector<LostNode>& lost) {
   return std::exchange(changed_, false);
 }
 
-// The nodes that the job has grown without are lost. A majority has agreed on that, so they no
-// longer count against the next one.
+// The nodes that are not in the new map are lost. A majority has agreed on that, so
+// require_majority() no longer counts them.
 void Peers::adopt(std::shared_ptr<const ShardMap> map) {
   for (const auto& [node, host] : map_->hosts) {
     if (!map->has(node)) lose({node, true, false, network_.blame(node, " has left it")});
@@ -81,8 +81,8 @@ void Peers::lose(const Loss& loss) {
   require_majority(loss);
 }
 
-// The servers always need to know first. The workers see a proven loss by themselves, but must not
-// have a reply from a new tail before that.
+// The servers are always told. A worker sees a proven loss by itself, but a server tells it too, so
+// that the worker knows of the loss before it gets a reply from the new tail.
 void Peers::announce(const Loss& loss) {
   Writer body;
   loss.write(body);

@@ -8,7 +8,7 @@
 
 namespace plait::ps {
 
-// A chunk of its own with the first `count` rows.
+// A copy of the chunk's first `count` rows.
 RowChunk GradientSum::copy(const RowChunk& chunk, size_t count) const {
   RowChunk result(buffers_.take(RowChunk::size_bytes(count, dim_)), count);
   std::copy_n(chunk.keys.begin(), count, result.keys.begin());
@@ -16,7 +16,7 @@ RowChunk GradientSum::copy(const RowChunk& chunk, size_t count) const {
   return result;
 }
 
-// Chunks that are indexed have been copied before.
+// Replaces read-only chunks by copies. Indexed chunks are writable already.
 void GradientSum::own_chunks() {
   for (RowChunk& chunk : std::span(chunks_).subspan(indexed_)) {
     if (chunk.read_only) chunk = copy(chunk, chunk.keys.size());

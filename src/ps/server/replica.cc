@@ -16,8 +16,9 @@ bool carries_rows(Command command) {
   return command == Command::push || command == Command::assign;
 }
 
-// These go to the next replica first, so that both execute them at once. Any other may fail on one
-// replica alone, or lets the worker free memory that this one still reads.
+// These commands go to the next replica first, so that both replicas execute them at once. The
+// others are executed here first: they may fail on one replica alone, or their reply lets the
+// worker free memory that this replica still reads.
 bool runs_in_parallel(Command command) {
   return !has_reply(command) || command == Command::pull || command == Command::step;
 }
@@ -88,7 +89,8 @@ bool Replica::apply_deferred() {
   return true;
 }
 
-// Acts on a change of either neighbour. What a lost one has sent is executed first.
+// Acts on a change of the previous or the next replica. The entries that a lost previous replica
+// has sent are executed first.
 void Replica::update_neighbours() {
   if (const NodeId previous = neighbour(-1); previous != previous_ && from_previous_.empty()) {
     previous_ = previous;
@@ -264,8 +266,8 @@ void Replica::keep(const StateMachine::Entry& entry, bool is_repeat) {
   log_.push_back({{entry.header, entry.body}, is_repeat});
 }
 
-// Sends the next portion. The snapshots wait for the end of a joint operation, whose task and whose
-// order of rows belong to the tail that began it.
+// Sends the next portion of a fill. No snapshot is sent during a joint operation, since that relies
+// on the checkpoint task and the order of rows of the present tail.
 bool Replica::fill() {
   if (downstream_ != Downstream::filling || !context_.network.has_room(next_)) return false;
   if (fill_) {

@@ -37,7 +37,7 @@ class Server {
   // The barriers that have ended on all of its complete replicas.
   uint64_t barriers() const;
   std::optional<StateMachine::Wait> wait() const;
-  // Whether it is the first of the servers that are left, which warns for all.
+  // Whether this is the first server that is not lost. Only that one prints the job's warnings.
   bool is_first() const;
   const Peers& peers() const { return peers_; }
   // Null unless this server has a complete replica of that partition.

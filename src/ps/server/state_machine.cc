@@ -17,7 +17,7 @@ bool only_reads(Command command) {
          command == size || command == read || command == list;
 }
 
-// The leader then starts the save again.
+// The reply of a tail that did not begin the save. The leader then starts the save again.
 Reply writer_is_lost() {
   return {.failure = {{Failure::Kind::peer, "the server that was writing the checkpoint is lost"}}};
 }

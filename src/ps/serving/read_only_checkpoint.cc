@@ -72,8 +72,8 @@ class ReadOnlyCheckpoint::Core {
   Core& operator=(const Core&) = delete;
   ~Core() { close(); }
 
-  // A fork copies the following thread's locks but not the thread, so the child keeps its hands
-  // off.
+  // A fork copies the locks of the `follower_` thread but not that thread, so the child must not
+  // use this object.
   bool forked() const { return follower_pid_ != 0 && follower_pid_ != ::getpid(); }
 
   // Returns `body(version)`, during which the version does not change.

@@ -105,7 +105,6 @@ Reply Store::execute(const Request& request, Bytes arguments) try {
   return {.failure = Failure::from(error)};
 }
 
-// Returns whether the task was a load that replaced the tables.
 bool Store::end_task() {
   task_.reset();
   return std::exchange(tables_replaced_, false);

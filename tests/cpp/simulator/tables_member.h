@@ -64,7 +64,7 @@ class Member final : private ps::SharedMemory {
   Member(Environment& environment, SimRank& rank, ps::NodeId node);
   ~Member() override;
 
-  // It moves there when it next runs. The first generation starts it.
+  // The member enters `generation` when it next runs. Its first generation starts it.
   void tell(const Generation& generation);
   // Ends a newcomer that has not started.
   void dismiss();

@@ -422,7 +422,8 @@ void Scenario::check_end(Checks& checks) {
   }
 }
 
-// A side that sees the other end takes that for deaths, and may go on with rows of its own.
+// If one side of a cut sees the other side's processes exit, it takes them for dead, and may go on
+// with rows of its own.
 void Scenario::check_all() {
   bool loads_later_save = false;
   for (size_t round = 0; round < script.rounds.size(); ++round) {

@@ -211,7 +211,7 @@ Coroutine<Reply> Worker::lead(const Round& round) {
   co_return co_await client_.repeat_after_failover(save);
 }
 
-// A save or a load may fail only for the disk's sake, or for lack of a checkpoint to build on.
+// A save or a load may fail only if the disk does, or for lack of a checkpoint to build on.
 void Worker::note_checkpoint(const Round& round, const Result& result) {
   const bool loads = round.end == Round::End::load;
   if (result.error.empty()) {
