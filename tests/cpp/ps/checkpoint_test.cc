@@ -5,28 +5,25 @@
 
 #include <atomic>
 #include <fstream>
-#include <numeric>
 #include <thread>
 
 #include "plait/ps_checkpoint.h"
 #include "ps/checkpoint/chain.h"
+#include "ps/checkpoint/crc32c.h"
 #include "ps/checkpoint/pending_save.h"
 #include "runtime/ranks.h"
+#include "tables.h"
 
 namespace plait::ps {
 namespace {
 
-class Checkpoints : public testing::Test {
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+class Checkpoints : public FolderTest {
  protected:
-  void TearDown() override { std::filesystem::remove_all(folder); }
-
-  const Path folder = Path(testing::TempDir()) / ("plait-checkpoint-" + to_hex(random_id()));
-  const TableOptions options{.dim = 3, .optimizer = SGD{1}, .init = Zeros{}};
+  const TableOptions options = counter(3);
 };
-
-std::span<const float> values_of(const Array& rows) {
-  return {static_cast<const float*>(rows.data()), rows.count()};
-}
 
 // The real disk without its syncs. It counts its calls, and fails from call number `fail_at` on.
 class FailingDisk final : public FileSystem {
@@ -130,13 +127,12 @@ TEST_F(Checkpoints, ALoadGivesStateAndTablesOrFailsOnAllWorkers) {
       if (world.rank() == 1) throw std::out_of_range("no such layer");
     };
     EXPECT_THAT([&] { job.load(folder, {.restore = refuse}); },
-                testing::ThrowsMessage<std::exception>(testing::HasSubstr("no such layer")));
+                ThrowsMessage<std::exception>(HasSubstr("no such layer")));
     EXPECT_TRUE(job.tables().empty());
     job.load(folder, {});  // Empty braces must not be ambiguous.
     EXPECT_EQ(job.load(folder, LoadOptions{}),
               (State{{"rank", "0"}, {"binary", state.at("binary")}}));
-    const Array rows = job.tables().at("t").pull(keys);
-    EXPECT_EQ(std::ranges::count(values_of(rows), -2), 3);
+    EXPECT_THAT(floats_of(job.tables().at("t").pull(keys)), testing::ElementsAre(-2, -2, -2));
   });
 }
 
@@ -144,15 +140,14 @@ TEST_F(Checkpoints, PullsSeeWholeVersionsDuringRefreshes) {
   const Context context({.rank = 0, .size = 1});
   const Job job(context.world(), {.layout = Layout::colocated});
   const Table table = job.table("t", options);
-  std::vector<Key> keys(20'000);
-  std::iota(keys.begin(), keys.end(), 0);
+  const std::vector<Key> keys = first_keys(20'000);
   job.save(folder);
   const ReadOnlyCheckpoint served(folder, {.follow = true, .interval = Seconds(0.001)});
   std::atomic<bool> done = false;
   std::thread puller([&] {
     while (!done) {
-      const Array rows = served.pull("t", keys);
-      ASSERT_EQ(std::ranges::count(values_of(rows), values_of(rows)[0]), rows.count());
+      const std::vector<float> rows = floats_of(served.pull("t", keys));
+      ASSERT_EQ(std::ranges::count(rows, rows[0]), rows.size());
     }
   });
   for (int step = 1; step <= 6; ++step) {
@@ -165,8 +160,77 @@ TEST_F(Checkpoints, PullsSeeWholeVersionsDuringRefreshes) {
   }
   done = true;
   puller.join();
-  const Array rows = served.pull("t", keys);
-  EXPECT_EQ(std::ranges::count(values_of(rows), -4), rows.count());
+  EXPECT_EQ(std::ranges::count(floats_of(served.pull("t", keys)), -4), 3 * keys.size());
+}
+
+// Flips a bit in each byte of a file in turn, and counts how often `read` throws. With `seal`, the
+// file's last four bytes are set to the matching checksum each time.
+int count_refusals(const Path& path, bool seal, const std::function<void()>& read) {
+  std::string good(std::filesystem::file_size(path), '\0');
+  std::ifstream(path).read(good.data(), std::ssize(good));
+  int refusals = 0;
+  for (size_t place = 0; place < good.size(); ++place) {
+    std::string bad = good;
+    bad[place] = static_cast<char>(bad[place] ^ (1 << place % 8));
+    const uint32_t checksum = crc32c(0, std::as_bytes(std::span(bad).first(bad.size() - 4)));
+    if (seal) bad.replace(bad.size() - 4, 4, reinterpret_cast<const char*>(&checksum), 4);
+    std::fstream(path) << bad;
+    try {
+      read();
+    } catch (const Error&) {
+      ++refusals;
+    }
+  }
+  std::fstream(path) << good;
+  return refusals;
+}
+
+TEST_F(Checkpoints, AnExportHasAValidHeaderEvenIfTheTablesNameIsNotUtf8) {
+  const Context context({.rank = 0, .size = 1});
+  const Job job(context.world(), {.layout = Layout::colocated});
+  const Table table = job.table("caf\xe9", counter(2));
+  table.pull(first_keys(1));
+  table.export_safetensors(folder / "exported");
+  std::string text;
+  std::ifstream file(folder / "exported");
+  std::getline(file.ignore(8), text, '\0');
+  EXPECT_EQ(text,
+            "{\"__metadata__\":{\"table\":\"caf\uFFFD\"},"
+            R"("keys":{"dtype":"I64","shape":[1],"data_offsets":[0,8]},)"
+            R"("weights":{"dtype":"F32","shape":[1,2],"data_offsets":[8,16]}}       )");
+  table.import_safetensors(folder / "exported");
+}
+
+TEST_F(Checkpoints, AManifestThatListsATableTwiceIsRefused) {
+  const Context context({.rank = 0, .size = 1});
+  const Job job(context.world(), {.layout = Layout::colocated});
+  job.table("items", counter(2)).pull(first_keys(3));
+  job.save(folder);
+  Manifest manifest = Manifest::read(FileSystem::real(), folder / kManifestName);
+  manifest.tables.push_back(manifest.tables.front());
+  std::filesystem::remove(folder / kManifestName);
+  File::create(FileSystem::real(), folder / kManifestName).write(0, manifest.encode());
+  EXPECT_THAT([&] { job.load(folder); }, ThrowsMessage<Error>(HasSubstr("make no sense")));
+}
+
+TEST_F(Checkpoints, NoChangedByteOfAFileDoesHarm) {
+  const Context context({.rank = 0, .size = 1});
+  const Job job(context.world(), {.layout = Layout::colocated});
+  const Table table = job.table("items", {.dim = 2, .optimizer = Adam{}, .admit_after = 2});
+  table.pull(first_keys(5));
+  const std::vector<float> rows = floats_of(table.pull(first_keys(3)));
+  job.save(folder);
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    const auto load = [&] { job.load(folder); };
+    EXPECT_EQ(count_refusals(entry.path(), false, load), entry.file_size());
+    if (entry.path().extension() == ".rows") continue;
+    EXPECT_GT(count_refusals(entry.path(), true, load), 60);
+  }
+  const Path exported = folder / "exported";
+  table.export_safetensors(exported);
+  EXPECT_GT(count_refusals(exported, false, [&] { table.import_safetensors(exported); }), 100);
+  job.load(folder);
+  EXPECT_EQ(floats_of(table.pull(first_keys(3))), rows);
 }
 
 TEST_F(Checkpoints, NoChangedByteOfASealedManifestHarmsTheReaders) {
@@ -177,23 +241,11 @@ TEST_F(Checkpoints, NoChangedByteOfASealedManifestHarmsTheReaders) {
   job.table("dense", {.dim = 3, .rows = 3, .weight_type = WeightType::bfloat16});
   job.save(folder);
   job.save(folder, {.delta = true, .state = [] { return State{{"a", "text"}}; }});
-  const Path path = folder / kManifestName;
-  const std::vector<std::byte> good = read_manifest_bytes(FileSystem::real(), path);
-  int refusals = 0;
-  for (size_t place = 0; place + 4 < good.size(); ++place) {
-    std::vector<std::byte> bad = good;
-    bad[place] ^= std::byte{1} << place % 8;
-    const uint32_t checksum = crc32c(0, std::span(bad).first(bad.size() - 4));
-    std::ranges::copy(bytes_of(checksum), bad.end() - 4);
-    std::fstream(path).write(reinterpret_cast<const char*>(bad.data()), std::ssize(bad));
-    try {
-      inspect(folder);
-      ReadOnlyCheckpoint(folder).pull({{"sparse", keys}, {"dense", keys}});
-    } catch (const Error&) {
-      ++refusals;
-    }
-  }
-  EXPECT_GT(refusals, 200);
+  const auto read = [&] {
+    inspect(folder);
+    ReadOnlyCheckpoint(folder).pull({{"sparse", keys}, {"dense", keys}});
+  };
+  EXPECT_GT(count_refusals(folder / kManifestName, /*seal=*/true, read), 200);
 }
 
 }  // namespace

@@ -1,19 +1,122 @@
-// The rows' arithmetic and storage without a job: bfloat16 weights, weight decay, the memory of
-// dense shards, and the keys of texts.
+// The rows' arithmetic and storage without a job: the row map, deferred updates, bfloat16 weights,
+// weight decay, the memory of dense shards, and the keys of texts.
 
 #include <gmock/gmock.h>
 
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numeric>
 #include <random>
 
 #include "base/memory_limit.h"
 #include "ps/store/shard.h"
+#include "tables.h"
 
 namespace plait::ps {
 namespace {
+
+TEST(RowMap, RowsMatchAMapThroughInsertsAndErases) {
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
+  RowMap rows(1);
+  std::map<Key, float> expected;
+  std::vector<RowMap::Hint> hints(30'000);
+  for (int round = 0; round < 6; ++round) {
+    for (int i = 0; i < 20'000; ++i) {
+      const Key key = static_cast<Key>(random() % 30'000) << 40;
+      if (round % 3 == 2) {
+        rows.erase(key);
+        expected.erase(key);
+      } else if (expected.emplace(key, i).second) {
+        rows.insert(key).values()[0] = static_cast<float>(i);
+      }
+    }
+    rows.shrink();
+    ASSERT_EQ(rows.size(), expected.size());
+    std::vector<Key> keys = first_keys(30'000);
+    for (Key& key : keys) key <<= 40;
+    const auto check = [&](size_t i, Row* row) {
+      ASSERT_EQ(row != nullptr, expected.contains(keys[i]));
+      if (row == nullptr) return;
+      ASSERT_EQ(row->values()[0], expected[keys[i]]);
+    };
+    rows.visit(keys, hints.data(), 20, check);  // With the hints of the round before.
+    std::ranges::fill(hints, RowMap::kNoHint);
+    rows.fill_hints(keys, hints.data());
+    rows.visit(keys, hints.data(), 20, check);
+  }
+}
+
+TEST(RowMap, KeysWithOneTagKeepTheirOwnRows) {
+  std::map<uint64_t, Key> key_of_tag;
+  std::array<Key, 2> twins{};
+  for (Key key = 0; twins[1] == 0; ++key) {
+    if (hash_key(key) % 16 != 0) continue;
+    const auto [entry, added] = key_of_tag.emplace(hash_key(key) >> 32, key);
+    if (!added) twins = {entry->second, key};
+  }
+  RowMap rows(0);
+  const Row* const first = &rows.insert(twins[0]);
+  std::array<RowMap::Hint, 2> hints = {RowMap::kNoHint, RowMap::kNoHint};
+  rows.fill_hints(twins, hints.data());
+  rows.visit(twins, hints.data(), 16,
+             [&](size_t i, Row* row) { EXPECT_EQ(row, i == 0 ? first : nullptr); });
+  rows.insert(twins[1]);
+  hints.fill(RowMap::kNoHint);
+  rows.fill_hints(twins, hints.data());
+  rows.visit(twins, hints.data(), 16, [&](size_t i, Row* row) { EXPECT_EQ(row, &rows.at(i)); });
+  rows.erase(twins[0]);
+  EXPECT_EQ(rows.find(twins[0]), nullptr);
+  EXPECT_EQ(rows.find(twins[1]), first);
+}
+
+TEST(Shard, ThePoolsSizeChangesNoBit) {
+  const auto train = [](const Optimizer& optimizer, int threads) {
+    Pool pool({.threads = threads});
+    const TableSpec spec = TableSpec::from("t", {.dim = 37, .optimizer = optimizer});
+    Shard shard("t", spec, {pool, RowKernels::for_isa(best_isa())});
+    const std::vector<Key> keys = first_keys(2000);
+    std::vector<float> rows(keys.size() * 37);
+    for (uint64_t step = 0; step < 3; ++step) {
+      EXPECT_EQ(shard.pull(std::span(keys).first(500 * (step + 2)), rows.data(), true, step), 0);
+      EXPECT_EQ(shard.push(keys, rows.data(), shard.begin_update(0.5), step), 0);
+    }
+    return rows;
+  };
+  for (const Optimizer& each :
+       std::vector<Optimizer>{SGD{}, Adagrad{}, RowwiseAdagrad{}, Adam{}, Ftrl{}}) {
+    EXPECT_EQ(train(each, 1), train(each, 3));
+  }
+}
+
+TEST(Shard, ADeferredUpdateChangesNoBit) {
+  constexpr size_t kDim = 5;
+  Pool pool({.threads = 2});
+  const BufferPool buffers(0);
+  const TableSpec spec = TableSpec::from("t", {.dim = kDim, .optimizer = Adam{}, .admit_after = 2});
+  Shard prompt("t", spec, {pool, RowKernels::for_isa(best_isa())});
+  Shard lazy("t", spec, {pool, RowKernels::for_isa(best_isa())});
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::vector<Key> all = first_keys(5000);
+  for (uint64_t step = 0; step < 30; ++step) {
+    std::ranges::shuffle(all, random);
+    const std::span keys = std::span(all).first(1 + random() % 2000);
+    std::vector<float> expected(keys.size() * kDim);
+    EXPECT_EQ(prompt.pull(keys, expected.data(), true, step), 0);
+
+    const RowChunk chunk(buffers.take(RowChunk::size_bytes(keys.size(), kDim)), keys.size());
+    std::ranges::copy(keys, chunk.keys.begin());
+    lazy.apply_deferred(random() % 200);
+    lazy.apply_deferred_for(keys);
+    EXPECT_EQ(lazy.pull(keys, chunk.values, true, step), 0);
+    ASSERT_TRUE(std::ranges::equal(std::span(chunk.values, expected.size()), expected)) << step;
+
+    EXPECT_EQ(prompt.push(keys, expected.data(), prompt.begin_update(1), step), 0);
+    while (lazy.apply_deferred(300)) continue;
+    lazy.defer_push({chunk}, lazy.begin_update(1), step);
+  }
+}
 
 // One shard of a table, with all keys below `count`.
 struct TestShard {
