@@ -69,7 +69,7 @@ void run_reader(std::promise<Stacks> result) {
     const WithGil held;
     try {
       result.set_value(read_with_gil());
-    } catch (const nb::python_error&) {
+    } catch (const std::exception&) {
       result.set_value({.note = "Python refused to list its frames."});
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the promise is broken.

@@ -30,8 +30,7 @@ class CheckpointTask {
 // `tables` must outlive these tasks. `context` says which partition this is, and has the file
 // system (see shard.h).
 
-// Writes this partition's row file of each table in `manifest`, with `manifest.id` in the file's
-// name.
+// Writes this partition's row file of each table in `manifest`, with `manifest.id` in its name.
 // If the manifest lists files of earlier saves ("layers") for a table, the new file has only the
 // changes since the last committed save or load. The final reply's body lists a RowFile, a file's
 // record counts and checksum, for each table.

@@ -33,9 +33,9 @@ class WorkerTables {
   bool has_opened() const;
   // Throws MismatchError if this worker cannot go on with the checkpoint.
   void check_load(const Manifest& latest, bool strict) const;
-  // `latest` is empty if this worker could not read it. `steps` is the worker's count before and
-  // after the load. Returns the opened tables whose rate this worker must set again, to the saved
-  // one, since the servers may still hold another for the open step.
+  // `latest` is the loaded manifest, or empty if this worker could not read that. `steps` is the
+  // worker's count before and after the load. Returns the opened tables whose rate this worker must
+  // set again, to the saved one, since the servers may still hold another for the open step.
   std::vector<std::shared_ptr<TableState>> finish_load(std::optional<Manifest> latest, bool strict,
                                                        std::pair<uint64_t, uint64_t> steps);
 

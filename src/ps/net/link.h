@@ -57,8 +57,8 @@ class Link final : private GroupMailbox, private Loop::Pollable {
 
   // Receives from now on. Borrows `receiver`.
   void start(Receiver& receiver);
-  // Receives and sends nothing more. A Link of a later generation tells the peers so. Those of the
-  // first learn it from the job's group.
+  // Receives and sends nothing more. From generation 1 on it tells the peers. In generation 0 they
+  // learn it from the job's group.
   void stop() noexcept;
 
   // These need no lock.

@@ -85,9 +85,9 @@ class Member final : private ps::SharedMemory {
 
   bool has_given_up(ps::NodeId node) const { return given_up_.contains(node); }
 
-  bool is_computing = false;  // Its worker is between two calls, and reads no message.
-  bool will_crash = false;    // It has crashed, or is about to.
-  bool was_frozen = false;    // For long enough to be left out; or it has given up.
+  bool is_computing = false;     // Its worker is between two calls, and reads no message.
+  bool has_fatal_fault = false;  // It has crashed, or is about to.
+  bool was_frozen = false;       // For long enough to be left out; or it has given up.
 
  private:
   // Passes a role's calls on, traces its messages, and counts the kinds that show what has run.

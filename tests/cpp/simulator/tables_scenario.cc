@@ -147,7 +147,7 @@ void Scenario::on_moment(Moment moment, Member& member) {
 
 // Whether the job can count on it.
 bool Scenario::is_sound(Member& member) const {
-  return !member.will_crash && !member.was_frozen && latest_.map->has(member.id());
+  return !member.has_fatal_fault && !member.was_frozen && latest_.map->has(member.id());
 }
 
 bool Scenario::has_all_copies(const Member* without) {
@@ -170,7 +170,7 @@ bool Scenario::has_enough_workers() {
     if (!worker) return false;
     const bool may_be_left_out = member.was_frozen && member.server() != nullptr &&
                                  script.policy.min_workers < script.workers.size();
-    return script.workers[*worker].has_closed || (!member.will_crash && !may_be_left_out);
+    return script.workers[*worker].has_closed || (!member.has_fatal_fault && !may_be_left_out);
   };
   return std::ranges::count_if(members_, counts_on) >= script.policy.min_workers;
 }
@@ -196,9 +196,9 @@ void Scenario::inject(const Fault& fault, Member& cause) {
   const char* const name = kNames[static_cast<size_t>(fault.kind)];
   history_ += str_format("; {}: rank {}", name, victim.rank().rank());
   ++counts[name];
-  victim.will_crash |= fault.kind == crash || fault.kind == crash_in_send;
+  victim.has_fatal_fault |= fault.kind == crash || fault.kind == crash_in_send;
   victim.was_frozen |= fault.kind == freeze;
-  if (fault.kind == give_up) victim.will_crash = victim.was_frozen = true;
+  if (fault.kind == give_up) victim.has_fatal_fault = victim.was_frozen = true;
   if (fault.kind == give_up) victim.give_up();
   if (fault.kind == crash) transport.crash();
   if (fault.kind == crash_in_send) transport.crash_after_sends(random.below(random.pick({3, 20})));
