@@ -410,6 +410,41 @@ def test_any_mapping_is_cut_like_a_dict():
         assert_same_gradients(stages[world.rank], reference[world.rank])
 
 
+def test_all_copies_of_a_tied_weight_are_named_like_the_earliest():
+    @on_ranks(2)
+    def _(world):
+        model = nn.Sequential(*(linear() for _ in range(4)))
+        model[2].weight = model[1].weight  # Rank 1 has the earlier copy.
+        own = own_stages("interleaved", world, 4)
+        options = {"schedule": "interleaved", "tied": {"shared": model[1].weight}}
+
+        pipe = Pipeline([model[index : index + 1] for index in own], **options)
+        names, parameters = zip(*pipe.named_parameters(), strict=True)
+        whole = {parameter: name for name, parameter in model.named_parameters()}
+        assert list(names) == [whole[parameter] for parameter in pipe.parameters()]
+        assert list(map(id, parameters)) == list(map(id, pipe.parameters()))
+
+        pipe = Pipeline([model[index] for index in own], **options)  # Their names collide.
+        names = {parameter: name for name, parameter in pipe.named_parameters()}
+        assert names[model[1].weight] == "stage_1_of_4.weight"
+        assert names[model[own[1]].bias] == f"stage_{own[1]}_of_4.bias"
+
+
+def test_train_eval_and_zero_grad_act_on_the_stages():
+    @on_ranks(2)
+    def _(world):
+        stage = nn.Sequential(linear(), nn.Dropout(0.5))
+        pipe, (inputs, targets) = Pipeline(stage, 2, mse_loss), batch(6)
+        without_dropout = pipe.evaluate(inputs, targets)
+        assert_close(pipe.eval().step(inputs, targets), without_dropout)
+        assert not pipe.train().step(inputs, targets).isclose(without_dropout)
+        assert stage[0].weight.grad.any()
+        pipe.zero_grad(set_to_none=False)
+        assert not stage[0].weight.grad.any()
+        pipe.zero_grad()
+        assert stage[0].weight.grad is None
+
+
 def test_best_cuts_match_an_exhaustive_search():
     generator = torch.Generator().manual_seed(0)
     for layers, parts in itertools.combinations_with_replacement(range(8, 0, -1), 2):

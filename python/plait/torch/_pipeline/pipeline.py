@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from plait._errors import ArgumentError, CancelledError, Error, MismatchError
 from plait.pipeline import NodeError, Runner
@@ -178,6 +179,27 @@ class Pipeline:
     def parameters(self) -> Iterator[nn.Parameter]:
         """Those of this rank's stages, and of `loss_fn` if it is a module, each once."""
         return self._modules.parameters()
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """parameters(), under the names of state_dict().
+
+        All copies of a tied weight have the name of the earliest one. A rule that goes by names
+        thus treats them alike, and they stay equal.
+        """
+        return self._state.named_parameters()
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets the mode in which step() runs this rank's stages."""
+        self._modules.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """The same as train(False). evaluate() and predict() do not need it."""
+        return self.train(False)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Resets the gradients of this rank's parameters."""
+        self._modules.zero_grad(set_to_none)
 
     def step(self, inputs: Any = None, targets: Any = None) -> Tensor:
         """Adds the batch's gradients to `.grad`, as backward() does, and returns its mean loss.

@@ -29,20 +29,29 @@ class State:
     ) -> None:
         ties = {id(copy): name for name, copies in tied.items() for copy in copies}
         own = [
-            [_without_wrappers(name), ties.get(id(tensor)) or f"{group.rank} {id(tensor)}"]
-            for module in stages.values()
+            [index, _without_wrappers(name), ties.get(id(tensor)) or f"{group.rank} {id(tensor)}"]
+            for index, module in stages.items()
             for name, tensor in _saved_tensors(module)
         ]
-        distinct = {(name, which) for listed in gather(group, own) for name, which in listed}
+        entries = [entry for listed in gather(group, own) for entry in listed]
+        distinct = {(name, identity) for _, name, identity in entries}
         collide = any(count > 1 for count in Counter(name for name, _ in distinct).values())
         # With the total in it, a checkpoint of other stages is refused, and never loaded wrongly.
         total = len(stages) * group.size
-        self._parts = [
-            (f"stage_{index}_of_{total}." if collide else "", module)
-            for index, module in stages.items()
-        ]
+        prefixes = [f"stage_{index}_of_{total}." if collide else "" for index in range(total)]
+        self._parts = [(prefixes[index], module) for index, module in stages.items()]
         if loss is not None:
             self._parts.append(("loss_fn.", loss))
+        earliest: dict[str, str] = {}
+        self._tied_names: dict[str, str] = {}  # From each copy's name to the earliest copy's.
+        for index, name, identity in sorted(entries, key=lambda entry: entry[0]):
+            if identity in tied:
+                key = prefixes[index] + name
+                self._tied_names[key] = earliest.setdefault(identity, key)
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        for parameter, (name, *_) in self._names_by_parameter().items():
+            yield self._tied_names.get(name, name), parameter
 
     def of_modules(self) -> dict[str, Any]:
         return {
@@ -85,15 +94,19 @@ class State:
 
     def _named(self, parameters: list[nn.Parameter]) -> list[tuple[nn.Parameter, list[str]]]:
         """A tied weight has all its names, since other stages may hold it under any of them."""
-        names: dict[int, list[str]] = {}
-        for prefix, module in self._parts:
-            for name, parameter in module.named_parameters(remove_duplicate=False):
-                names.setdefault(id(parameter), []).append(prefix + _without_wrappers(name))
-        if any(id(parameter) not in names for parameter in parameters):
+        names = self._names_by_parameter()
+        if any(parameter not in names for parameter in parameters):
             raise ArgumentError(
                 "plait: the optimiser has a parameter that is in none of the stages"
             )
-        return [(parameter, names[id(parameter)]) for parameter in parameters]
+        return [(parameter, names[parameter]) for parameter in parameters]
+
+    def _names_by_parameter(self) -> dict[nn.Parameter, list[str]]:
+        names: dict[nn.Parameter, list[str]] = {}
+        for prefix, module in self._parts:
+            for name, parameter in module.named_parameters(remove_duplicate=False):
+                names.setdefault(parameter, []).append(prefix + _without_wrappers(name))
+        return names
 
 
 def _saved_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -99,33 +99,6 @@ class PretrainedPipeline(Pipeline):
         """The defaults of generate(). save_pretrained() writes them too."""
         return self._opened.model.generation_config
 
-    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """This rank's parameters, each once, named as the whole model's named_parameters() does.
-
-        All copies of a tied weight have one name. A rule that goes by names thus treats them
-        alike, and they stay equal.
-        """
-        usual = {name: names[0] for names in self._opened.ties for name in names}
-        names = {
-            parameter: usual.get(name, name)
-            for stage in self.stages.values()
-            for name, parameter in stage.named_parameters()
-        }
-        return ((name, parameter) for parameter, name in names.items())
-
-    def train(self, mode: bool = True) -> PretrainedPipeline:
-        """Sets the mode in which step() runs this rank's stages."""
-        self._modules.train(mode)
-        return self
-
-    def eval(self) -> PretrainedPipeline:
-        """Is train(False). evaluate(), predict() and generate() do not need it."""
-        return self.train(False)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Resets the gradients of this rank's parameters."""
-        self._modules.zero_grad(set_to_none)
-
     def gradient_checkpointing_enable(
         self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None
     ) -> None:
