@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from plait._errors import ArgumentError, MismatchError
 from plait.torch._pipeline import tables
 from plait.torch._pipeline.copies import Tie
-from plait.torch._pipeline.dtensors import local, place_gradient, shards
+from plait.torch._pipeline.dtensors import local, multiply, place_gradient, shards
 from plait.torch._pipeline.groups import PipelineGroups
-from plait.torch._pipeline.step import multiply
 from plait.torch._placeholder import dense
 
 

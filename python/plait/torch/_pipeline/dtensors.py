@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -67,3 +68,10 @@ def place_gradient(parameter: Any) -> None:
     gradient = parameter.grad
     if is_dtensor(gradient) and gradient.placements != parameter.placements:
         parameter.grad = gradient.redistribute(placements=parameter.placements)
+
+
+@torch.no_grad()
+def multiply(gradients: list[Any], factor: float) -> None:
+    """In place. Entries may be None, or DTensors."""
+    if factor != 1 and (found := [local(each) for each in gradients if each is not None]):
+        torch._foreach_mul_(found, factor)

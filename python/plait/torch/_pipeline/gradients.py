@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from plait._errors import ArgumentError
 from plait.torch._pipeline.copies import Tie, copy_from_first, sum_gradients
-from plait.torch._pipeline.dtensors import is_dtensor, place_gradient
+from plait.torch._pipeline.dtensors import is_dtensor, multiply, place_gradient
 from plait.torch._pipeline.groups import PipelineGroups
-from plait.torch._pipeline.step import multiply
 from plait.torch._pipeline.walks import parameters_in
 from plait.torch._placeholder import dense
 

@@ -223,7 +223,7 @@ class Pipeline:
             layers = layers_of(self._modules)
             self._gradients.begin_step(layers)
             try:
-                with tables.deferring_pushes(layers, step.held):
+                with tables.deferring_pushes(layers, step.table_gradients):
                     loss, factor = self._run(step, inputs, training=True)
                 self._gradients.commit(factor)
             finally:
@@ -232,9 +232,9 @@ class Pipeline:
                     self._fsdp.release()
             self._recorder.end_step()
         step.finish_deferred(factor)
-        if step.held:  # Tensor peers push the same gradients.
+        if step.table_gradients:  # Tensor peers push the same gradients.
             pushers = self._groups.copies // self._replicas
-            tables.push(step.held, step.held_factors(factor / pushers))
+            tables.push(step.table_gradients, step.table_factors(factor / pushers))
         return loss
 
     def evaluate(self, inputs: Any = None, targets: Any = None) -> Tensor:

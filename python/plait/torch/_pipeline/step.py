@@ -13,7 +13,7 @@ from plait._errors import ArgumentError
 from plait.pipeline import Firing
 from plait.torch._pipeline import autocast
 from plait.torch._pipeline.batches import map_tensors, split_targets, tensors_in
-from plait.torch._pipeline.dtensors import local, whole
+from plait.torch._pipeline.dtensors import local, multiply, whole
 
 # A loss of at most this size, for each counted element, is taken to have no loss scale in it.
 _ORDINARY_LOSS = 16
@@ -51,8 +51,8 @@ class Step:
     without_gradient: list[Any] | None = None  # Of the leaves; None before the first backward pass.
     # Tensors whose history lies outside the stages' parameters, each with a detached alias.
     deferred: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    held: list[Any] = field(default_factory=list)  # Gradients of tables.
-    held_shifts: list[int] = field(default_factory=list)  # The rest have `accumulated_shift`.
+    table_gradients: list[Any] = field(default_factory=list)  # Pushed at the step's end.
+    table_shifts: list[int] = field(default_factory=list)  # The rest have `accumulated_shift`.
 
     def defer(self, tensor: Tensor) -> Tensor:
         """Returns a detached alias. finish_deferred() scales its gradient and passes that on."""
@@ -107,31 +107,42 @@ class Step:
     def _add_sum(self, firing: Firing, total: float, count: float, output: Any) -> float:
         """Returns the gradient of `total`, after raising the divisor as far as float16 needs.
 
-        The counts so far are a lower bound on the final weight, so dividing by them loses no small
-        values. A large loss, such as a scaled one, is nearer to overflow than to underflow. It is
-        divided by what the weight may well become.
+        A divisor that is too small makes gradients overflow, and one that is too large makes them
+        underflow. It keeps up with two values:
+        - The weight so far. That is at most the final one, so it loses no small gradients.
+        - The divisor that would shrink the loss to an ordinary size, as a scaled loss needs.
         """
         if total == 0 and count == 0:
             return 0.0
         self.loss_sum += total
         self.weight += count
-        wanted = seen = abs(self.weight) * self.replicas
-        likely = seen * firing.microbatches / (firing.microbatch + 1)
-        if (safe := abs(self.loss_sum) / _ORDINARY_LOSS) > max(seen, self.divisor):
-            most = sum(each.numel() for each in tensors_in(self.targets)) * self.replicas
-            for_each = abs(total) / max(count, 1) / _ORDINARY_LOSS
-            wanted = max(seen, min(safe, max(likely, min(for_each, most or math.inf))))
-        # Each change costs a pass over the gradients, so it leaves some room.
-        roomy = max(wanted, min(likely, 2 * seen))
+        needed = seen = abs(self.weight) * self.replicas
+        extrapolated = seen * firing.microbatches / (firing.microbatch + 1)
+        to_shrink_loss = abs(self.loss_sum) / _ORDINARY_LOSS
+        if to_shrink_loss > max(seen, self.divisor):
+            plausible = self._plausible_weight(total, count, extrapolated)
+            needed = max(seen, min(to_shrink_loss, plausible))
+        # Each change costs a pass over the gradients, so leave room for the weight to double.
+        with_room = max(needed, min(extrapolated, 2 * seen))
         if not self.divisor:
-            # Wider types can afford the best guess, which is final if the counts are equal.
-            first = roomy if _has_float16(output) else max(wanted, likely)
+            # Wider types can afford the extrapolated weight, which is final if counts are equal.
+            first = with_room if _has_float16(output) else max(needed, extrapolated)
             self.divisor = first if 0 < first < math.inf else 1.0
-        elif self.divisor < wanted <= roomy < math.inf:
-            doublings = math.ceil(math.log2(roomy / self.divisor))
+        elif self.divisor < needed <= with_room < math.inf:
+            doublings = math.ceil(math.log2(with_room / self.divisor))
             self.doublings += doublings
             self.divisor = math.ldexp(self.divisor, doublings)
         return 1 / self.divisor
+
+    def _plausible_weight(self, total: float, count: float, extrapolated: float) -> float:
+        """How large a divisor a large loss may get: the final weight, as far as it can be guessed.
+
+        The counts so far may be unusually small. So the guess also rises to the divisor that makes
+        this micro-batch's mean ordinary, but not beyond the number of the targets' elements.
+        """
+        elements = sum(each.numel() for each in tensors_in(self.targets)) * self.replicas
+        to_shrink_mean = abs(total) / max(count, 1) / _ORDINARY_LOSS
+        return max(extrapolated, min(to_shrink_mean, elements or math.inf))
 
     def prepare_backward(self, microbatch: int) -> bool:
         """Scales the gradients so far to the micro-batch's shift, if that is larger.
@@ -143,7 +154,7 @@ class Step:
             leaves, sums = self._leaves_and_sums()
             ratio = math.ldexp(1, self.accumulated_shift - shift)
             multiply([*sums, *(leaf.grad for leaf in leaves)], ratio)
-            self._mark_held(self.accumulated_shift)
+            self._record_table_shifts(self.accumulated_shift)
             self.accumulated_shift = shift
         return shift == self.accumulated_shift and not self.under_autocast
 
@@ -152,12 +163,12 @@ class Step:
         """Turns autocast off, and scales down what the pass adds if another pass was ahead."""
         shift = self.shifts.get(microbatch, 0)
         ratio = math.ldexp(1, shift - self.accumulated_shift)
-        self._mark_held(self.accumulated_shift)
+        self._record_table_shifts(self.accumulated_shift)
         with autocast.turned_off(), ExitStack() as hooks:
             for leaf in self._leaves_and_sums()[0] if ratio != 1 else ():
                 hooks.enter_context(leaf.register_hook(lambda g: None if g is None else g * ratio))
             yield
-        self._mark_held(shift)
+        self._record_table_shifts(shift)
 
     def separate_new_gradients(self) -> None:
         """Gives each leaf's first gradient memory of its own, since it will change in place.
@@ -174,13 +185,13 @@ class Step:
             elif _shares_memory(local(gradient)):
                 leaf.grad = gradient.clone()
 
-    def held_factors(self, factor: float) -> list[float]:
+    def table_factors(self, factor: float) -> list[float]:
         """For each of the tables' gradients, what `factor` is for those of the parameters."""
-        self._mark_held(self.accumulated_shift)
-        return [math.ldexp(factor, shift - self.accumulated_shift) for shift in self.held_shifts]
+        self._record_table_shifts(self.accumulated_shift)
+        return [math.ldexp(factor, shift - self.accumulated_shift) for shift in self.table_shifts]
 
-    def _mark_held(self, shift: int) -> None:
-        self.held_shifts += [shift] * (len(self.held) - len(self.held_shifts))
+    def _record_table_shifts(self, shift: int) -> None:
+        self.table_shifts += [shift] * (len(self.table_gradients) - len(self.table_shifts))
 
     def _leaves_and_sums(self) -> tuple[list[Any], list[Tensor]]:
         parameters, sums = self.accumulators()
@@ -199,10 +210,3 @@ def _shares_memory(tensor: Tensor) -> bool:
         return False
     # The tensor and the storage's Python object are two users.
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
-
-
-@torch.no_grad()
-def multiply(gradients: list[Any], factor: float) -> None:
-    """In place. Entries may be None, or DTensors."""
-    if factor != 1 and (found := [local(each) for each in gradients if each is not None]):
-        torch._foreach_mul_(found, factor)

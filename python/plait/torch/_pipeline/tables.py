@@ -13,17 +13,17 @@ from plait.torch._table_layer import TableLayer, layers_in, tables_in
 
 
 def deferring_pushes(
-    layers: list[nn.Module], held: list[Gradients]
+    layers: list[nn.Module], pending: list[Gradients]
 ) -> AbstractContextManager[None]:
-    """Appends to `held` what the embeddings' backward passes would send."""
+    """Appends to `pending` what the embeddings' backward passes would send."""
     tables = [t for each in layers if isinstance(each, TableLayer) for t in each._trainable_tables]
-    return _deferring(tables, held) if tables else nullcontext()
+    return _deferring(tables, pending) if tables else nullcontext()
 
 
 @contextmanager
-def _deferring(tables: list[Table], held: list[Gradients]) -> Iterator[None]:
+def _deferring(tables: list[Table], pending: list[Gradients]) -> Iterator[None]:
     for table in tables:
-        table._deferred = held
+        table._deferred = pending
     try:
         yield
     finally:
@@ -31,12 +31,12 @@ def _deferring(tables: list[Table], held: list[Gradients]) -> Iterator[None]:
             table._deferred = None
 
 
-def push(held: list[Gradients], factors: list[float]) -> None:
+def push(pending: list[Gradients], factors: list[float]) -> None:
     """Sends each at its final scale, which makes it this worker's part of a mean over all workers.
 
     So it also multiplies by the number that the servers divide by.
     """
-    for gradients, factor in zip(held, factors, strict=True):
+    for gradients, factor in zip(pending, factors, strict=True):
         job = gradients.job
         gradients.send(factor * job.num_workers if job._mode == "sync" else factor)
 

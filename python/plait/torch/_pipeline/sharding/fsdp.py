@@ -15,8 +15,8 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 from plait import _core
 from plait.torch._pipeline import autocast
+from plait.torch._pipeline.dtensors import multiply
 from plait.torch._pipeline.sharding.peers import fsdp_modules, parameter_groups
-from plait.torch._pipeline.step import multiply
 
 # Where older versions of FSDP keep an unreduced gradient that is wider than its parameter.
 _SEPARATE_SUM = "unsharded_accumulated_grad"
