@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsIndex, TypeVar
 
 from plait import _core, _values
+from plait._checks import require_callable
 from plait._context import Context, init
 from plait._errors import ArgumentError, Error, TimeoutError  # noqa: A004
-from plait._pool import require_callable
 from plait._worker_processes import WorkerProcesses
 
 _Body = TypeVar("_Body", bound=Callable[..., object])

@@ -9,8 +9,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from plait import _core
+from plait._checks import require_callable
 from plait._errors import ArgumentError
-from plait._pool import Pool, require_callable
+from plait._pool import Pool
 
 
 @dataclass(frozen=True, eq=False, slots=True)

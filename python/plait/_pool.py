@@ -5,12 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from plait import _core
-from plait._errors import ArgumentError
-
-
-def require_callable(name: str, value: object) -> None:
-    if not callable(value):
-        raise ArgumentError(f"plait: {name} must be callable, not {type(value).__name__}")
+from plait._checks import require_callable
 
 
 class Pool:

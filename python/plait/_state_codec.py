@@ -171,7 +171,7 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "deque": deque,
     "device": lambda name: import_module("torch").device(name),
     "dict": dict,
-    "dtype": _values._torch_dtype,
+    "dtype": _values.torch_dtype,
     "frozenset": frozenset,
     "permuted": _permuted,
     "set": set,

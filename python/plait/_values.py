@@ -125,7 +125,7 @@ def _rebuild(described: Any, arrays: Iterator[Received]) -> Any:
     kind, *parts = described
     if kind == "tensor":
         memory, shape = next(arrays)
-        dtype = _torch_dtype(parts[0])
+        dtype = torch_dtype(parts[0])
         if memory.size and parts[0] in _NUMPY_TYPES:
             array = np.ndarray(shape, _NUMPY_TYPES[parts[0]], memory)
             tensor = sys.modules["torch"].from_numpy(array)
@@ -164,7 +164,7 @@ def _type_name(dtype: Any) -> str:
 
 
 @lru_cache(maxsize=64)
-def _torch_dtype(name: str) -> Any:
+def torch_dtype(name: str) -> Any:
     torch = import_module("torch")
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from plait import _core
+from plait._checks import as_integer, is_text
 from plait._errors import ArgumentError
 
 Function = Callable[..., Any]
@@ -55,16 +55,6 @@ class Edge(NamedTuple):
 
     def add_to(self, native: _core.PipelineGraph) -> None:
         native.connect(self.producer._index, self.consumer._index, self.buffer)
-
-
-def as_integer(name: str, value: Any, bits: int = 32) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise ArgumentError(f"plait: {name} must be an integer, not {value!r}") from None
-    if number.bit_length() >= bits:
-        raise ArgumentError(f"plait: {name} is {number}, which is out of range")
-    return number
 
 
 class Graph:
@@ -201,7 +191,7 @@ class Graph:
         thread: int,
         priority: int,
     ) -> Node:
-        if not isinstance(name, str) or name != name.encode(errors="replace").decode():
+        if not is_text(name):
             raise ArgumentError(f"plait: a node's name must be a string of Unicode, not {name!r}")
         if function is not None and not callable(function):
             raise ArgumentError(f"plait: node {name!r} needs a function, not {function!r}")

@@ -6,9 +6,10 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from plait import _core
+from plait._checks import as_integer
 from plait._context import init
 from plait._errors import ArgumentError, Error
-from plait.pipeline._graph import Firing, Function, Graph, Node, as_integer
+from plait.pipeline._graph import Firing, Function, Graph, Node
 
 
 class NodeError(Error):

@@ -1,6 +1,5 @@
 """Checks the types of arguments. The native code checks their values."""
 
-import operator
 import os
 import reprlib
 import sys
@@ -10,18 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from plait._checks import integer
 from plait._errors import ArgumentError
 
 PathLike: TypeAlias = str | os.PathLike[str]
-
-
-def integer(name: str, value: Any, bits: int = 64) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise ArgumentError(f"plait: {name} must be an integer, not {value!r}")
-    whole: int = operator.index(value)
-    if not -(2 ** (bits - 1)) <= whole < 2 ** (bits - 1):
-        raise ArgumentError(f"plait: {name} is {whole}, which does not fit int{bits}")
-    return whole
 
 
 def optional_integer(name: str, value: Any, bits: int = 64) -> int | None:
@@ -68,6 +59,13 @@ def array(what: str, value: Any, dtype: type[np.generic]) -> NDArray[Any]:
             raise ArgumentError(f"plait: {what} must be {wanted}, not {found.dtype}")
         found = _to_int64(what, found)
     return found if found.flags.c_contiguous and found.flags.aligned else found.copy(order="C")
+
+
+def all_keys(table: str, rows: int | None) -> NDArray[np.int64]:
+    """What a call without keys stands for. `rows` is None for a sparse table."""
+    if rows is None:
+        raise ArgumentError(f"plait: table {table!r} is sparse, so it needs keys")
+    return np.arange(rows, dtype=np.int64)
 
 
 def _to_int64(what: str, found: NDArray[Any]) -> NDArray[np.int64]:

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
 from plait import _context, _core
+from plait._checks import integer, is_text
 from plait._errors import ArgumentError, CancelledError, Error
-from plait.ps._arguments import PathLike, choice, integer, number, optional_integer, path_bytes
+from plait.ps._arguments import PathLike, choice, number, optional_integer, path_bytes
 from plait.ps._options import DTYPES, SGD, Initializer, Normal, Optimizer, dtype_name, flatten
 from plait.ps._progress import ProgressOption, reporter
 from plait.ps._state import SavedState, name_text, restoring, saving
@@ -98,7 +99,7 @@ class Job:
         Raises:
             MismatchError: The table exists with other options.
         """
-        if not isinstance(name, str) or name.encode(errors="replace").decode() != name:
+        if not is_text(name):
             raise ArgumentError(f"plait: a table's name must be text, not {name!r}")
         dim, rows = integer("dim", dim), optional_integer("rows", rows)
         dtype = dtype_name(dtype)

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _core
+from plait._checks import integer
 from plait._errors import ArgumentError
-from plait.ps._arguments import integer
 
 
 def hash_keys(texts: Any, seed: int = 0) -> NDArray[np.int64]:

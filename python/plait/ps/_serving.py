@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _core
+from plait._checks import integer
 from plait._errors import ArgumentError
-from plait.ps._arguments import PathLike, array, integer, is_tensor, number, path_bytes
+from plait.ps._arguments import PathLike, all_keys, array, is_tensor, number, path_bytes
 from plait.ps._options import DTYPES, Initializer, flatten
 from plait.ps._progress import ProgressOption, reporter
 from plait.ps._state import SavedState, name_bytes, name_text
-from plait.ps._table import _shaped
+from plait.ps._table import shaped_rows
 
 
 class ReadOnlyTable:
@@ -120,7 +121,7 @@ class ReadOnlyCheckpoint:
         checked = [self._keys(name, given) for name, given in keys.items()]
         pulled = self._native.pull([name_bytes(name) for name in keys], checked)
         return {
-            name: _shaped(rows, (*each.shape, dim), is_tensor(given))
+            name: shaped_rows(rows, (*each.shape, dim), is_tensor(given))
             for (name, given), each, (rows, dim) in zip(keys.items(), checked, pulled, strict=True)
         }
 
@@ -148,10 +149,7 @@ class ReadOnlyCheckpoint:
             raise ArgumentError(f"plait: a table's name must be text, not {name!r}")
         if keys is not None:
             return array(f"the keys of table {name!r}", keys, np.int64)
-        rows = ReadOnlyTable(self, name).rows
-        if rows is None:
-            raise ArgumentError(f"plait: table {name!r} is sparse, so it needs keys")
-        return np.arange(rows, dtype=np.int64)
+        return all_keys(name, ReadOnlyTable(self, name).rows)
 
 
 def open(  # noqa: A001

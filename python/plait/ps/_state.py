@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _core, _state_codec
+from plait._checks import is_text
 from plait._errors import ArgumentError, Error
 from plait.ps._wrappers import unwrapped_names, wrapped_names
 
@@ -114,7 +115,7 @@ def _checked(state: Any) -> dict[str, Any]:
             f"not a {type(state).__name__}"
         )
     for name in state:
-        if not isinstance(name, str) or name.encode(errors="replace").decode() != name:
+        if not is_text(name):
             raise ArgumentError(f"plait: the names in state must be text, not {name!r}")
     return dict(state)
 

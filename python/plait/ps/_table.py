@@ -8,13 +8,21 @@ from numpy.typing import NDArray
 
 from plait import _core
 from plait._errors import ArgumentError
-from plait.ps._arguments import PathLike, array, is_tensor, number, optional_integer, path_bytes
+from plait.ps._arguments import (
+    PathLike,
+    all_keys,
+    array,
+    is_tensor,
+    number,
+    optional_integer,
+    path_bytes,
+)
 from plait.ps._progress import ProgressOption, reporter
 
 _Batch = tuple[NDArray[np.int64], NDArray[np.float32]]
 
 
-def _shaped(rows: NDArray[np.float32], shape: tuple[int, ...], as_tensor: bool) -> Any:
+def shaped_rows(rows: NDArray[np.float32], shape: tuple[int, ...], as_tensor: bool) -> Any:
     rows = rows.reshape(shape)
     return sys.modules["torch"].from_numpy(rows) if as_tensor else rows
 
@@ -31,7 +39,7 @@ class Prefetch:
 
     def wait(self) -> Any:
         """Returns the rows, once. In sync mode they are those of the last step completed by now."""
-        return _shaped(self._native.wait(), self._shape, self._as_tensor)
+        return shaped_rows(self._native.wait(), self._shape, self._as_tensor)
 
 
 class Table:
@@ -73,7 +81,7 @@ class Table:
         """
         checked = self._keys(keys)
         rows = self._native.pull(checked, bool(create))
-        return _shaped(rows, (*checked.shape, self.dim), is_tensor(keys))
+        return shaped_rows(rows, (*checked.shape, self.dim), is_tensor(keys))
 
     def prefetch(self, keys: Any = None, *, create: bool = True) -> Prefetch:
         """Starts a pull and returns at once.
@@ -160,9 +168,7 @@ class Table:
     def _keys(self, keys: Any) -> NDArray[np.int64]:
         if keys is not None:
             return array(f"the keys of table {self.name!r}", keys, np.int64)
-        if self.rows is None:
-            raise ArgumentError(f"plait: table {self.name!r} is sparse, so it needs keys")
-        return np.arange(self.rows, dtype=np.int64)
+        return all_keys(self.name, self.rows)
 
     def _batch(self, keys: Any, gradients: Any) -> _Batch:
         what = f"the gradients of table {self.name!r}"

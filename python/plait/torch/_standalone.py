@@ -1,8 +1,6 @@
 """Process groups from a store or a plait.Group, which PyTorch's tables do not list."""
 
-import operator
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +8,7 @@ from torch._C._distributed_c10d import HashStore, Store, _DistributedBackendOpti
 from torch.distributed.constants import default_pg_timeout
 
 from plait import _core
+from plait._checks import as_integer
 from plait._errors import ArgumentError
 from plait.torch._names import NAME
 
@@ -29,7 +28,8 @@ def create(
     if not isinstance(store, Store):
         found = type(store).__name__
         raise _refusal(f"store must be a torch.distributed.Store or a plait.Group, not {found}")
-    rank, size = _integer("rank", rank), _integer("size", size)
+    rank = as_integer("process_group: rank", rank, 64)
+    size = as_integer("process_group: size", size, 64)
     if not 0 <= rank < size < 2**31:
         raise _refusal(f"there is no rank {rank} in a group of size {size}")
     if not isinstance(timeout, timedelta) or timeout < timedelta(milliseconds=1):
@@ -49,13 +49,6 @@ def create(
         group._register_backend(torch.device(device), _CUSTOM, backend)
     group._set_default_backend(_CUSTOM)
     return group
-
-
-def _integer(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise _refusal(f"{name} must be an integer, not {value!r}") from None
 
 
 def _refusal(cause: str) -> ArgumentError:

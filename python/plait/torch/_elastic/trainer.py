@@ -1,6 +1,6 @@
 """plait.torch.Elastic: the public face, and the order of things around a step."""
 
-import operator
+import math
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from plait import _context, _core
+from plait._checks import at_least, integer
 from plait._errors import ArgumentError
 from plait.torch._elastic.advice import Advice
 from plait.torch._elastic.checkpoints import Checkpoints
@@ -254,9 +255,7 @@ class Elastic:
 
 
 def _integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ArgumentError(f"plait: {name} must be an integer of at least {least}, not {value!r}")
-    return operator.index(value)
+    return at_least(name, integer(name, value, bits=math.inf), least)
 
 
 def _check_objects(

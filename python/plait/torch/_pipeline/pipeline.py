@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from plait._checks import positive
 from plait._errors import ArgumentError, CancelledError, Error, MismatchError
 from plait.pipeline import NodeError, Runner
 from plait.torch._pipeline import autocast, tables
@@ -29,7 +30,7 @@ from plait.torch._pipeline.outcome import (
     with_global_rank,
 )
 from plait.torch._pipeline.schedules import Schedule
-from plait.torch._pipeline.settings import Settings, agree, is_duration, positive, read_settings
+from plait.torch._pipeline.settings import Settings, agree, is_duration, read_settings
 from plait.torch._pipeline.sharding.peers import join_peers
 from plait.torch._pipeline.stage import Stage
 from plait.torch._pipeline.state import State

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from plait import _core
+from plait._checks import as_integer, positive
 from plait._errors import ArgumentError, MismatchError
-from plait.pipeline._graph import as_integer
 from plait.torch._pipeline.graphs import Layout
 from plait.torch._pipeline.groups import require_agreement
 from plait.torch._pipeline.schedules import Schedule, find_schedule
@@ -37,12 +37,6 @@ class Settings:
         """Of the parameters' shapes, on which the ranks that hold the same stages must agree."""
         shapes = [list(p.shape) for module in self.modules for p in module.parameters()]
         return zlib.crc32(str(shapes).encode())
-
-
-def positive(name: str, value: Any) -> int:
-    if (number := as_integer(name, value)) < 1:
-        raise ArgumentError(f"plait: {name} is {number}, but must be 1 or more")
-    return number
 
 
 def is_duration(timeout: Any) -> bool:

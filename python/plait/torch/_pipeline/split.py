@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from plait._checks import as_integer
 from plait._errors import ArgumentError
-from plait.pipeline._graph import as_integer
 from plait.torch._pipeline.batches import map_tensors, tensors_in
 from plait.torch._pipeline.groups import require_agreement
 from plait.torch._pipeline.joining import AnyGroup, join

@@ -3,8 +3,8 @@
 import itertools
 from typing import Any
 
+from plait._checks import as_integer
 from plait._errors import ArgumentError
-from plait.pipeline._graph import as_integer
 from plait.torch._pipeline.pretrained.structure import Structure, refusal
 from plait.torch._pipeline.split import best_cuts
 

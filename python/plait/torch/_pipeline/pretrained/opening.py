@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers.utils import CONFIG_NAME
 
+from plait._checks import positive
 from plait._errors import ArgumentError
 from plait.torch._pipeline.pretrained.cuts import choose_cuts
 from plait.torch._pipeline.pretrained.dry_run import find_structure
@@ -19,7 +20,6 @@ from plait.torch._pipeline.pretrained.model_stage import ModelStage, stage_parts
 from plait.torch._pipeline.pretrained.skeleton import build_skeleton
 from plait.torch._pipeline.pretrained.source import HUB_ARGUMENTS, find_file
 from plait.torch._pipeline.pretrained.vocabulary import resize_vocabulary
-from plait.torch._pipeline.settings import positive
 
 
 @dataclass

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from plait import _core
+from plait._checks import positive
 from plait._errors import ArgumentError, Error, MismatchError
 from plait.pipeline import NodeError, Runner
 from plait.torch._pipeline.joining import AnyGroup, join
@@ -25,7 +26,7 @@ from plait.torch._pipeline.pretrained.model_stage import prepare_batch
 from plait.torch._pipeline.pretrained.opening import Opened, open_stages
 from plait.torch._pipeline.pretrained.together import SharedError, together
 from plait.torch._pipeline.schedules import find_schedule
-from plait.torch._pipeline.settings import is_duration, positive, ranks_per_replica
+from plait.torch._pipeline.settings import is_duration, ranks_per_replica
 from plait.torch._pipeline.step import Step
 
 

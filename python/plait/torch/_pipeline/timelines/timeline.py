@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from plait._checks import positive
 from plait._errors import ArgumentError
 from plait.torch._pipeline.graphs import planned_order
 from plait.torch._pipeline.schedules import Schedule, find_schedule
-from plait.torch._pipeline.settings import positive, read_layout
+from plait.torch._pipeline.settings import read_layout
 from plait.torch._pipeline.timelines import text
 from plait.torch._pipeline.timelines.data import TimelineData
 from plait.torch._pipeline.timelines.track import lay_out, most_held
