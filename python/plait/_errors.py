@@ -73,6 +73,13 @@ class TaskError(Error):
     failures: Sequence[tuple[int, BaseException]] = ()
 
 
+def quote(error: BaseException) -> str:
+    """The error within another message: Plait's without its prefix, others with their type."""
+    if isinstance(error, Error):
+        return str(error).removeprefix("plait: ")
+    return f"{type(error).__name__}: {error}"
+
+
 def summarize(error: BaseException) -> str:
     """One line on what a task or an instruction raised, and where."""
     text = f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from rich.console import Console
 
+from plait._text import counted
 from plait.demo._chaos_plan import SHARDS, Round, count_rounds, plan_rounds
 from plait.demo._chaos_view import RunView
 from plait.demo._journal import Entry, Journal
@@ -100,10 +101,6 @@ def _run(
     return status, director
 
 
-def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
 def compare(calm: set[str], chaos: set[str], console: Console) -> int:
     """Prints the ranks' hashes of both runs, and returns the exit status."""
     console.print("\n[bold]SHA-256 of the weights[/]")
@@ -129,7 +126,7 @@ def run_chaos(command: Sequence[str], ranks: int, steps: int) -> int:
     console.print(
         f"Training a GPT twice with plait.torch.Elastic: {steps} steps of {SHARDS} shards"
     )
-    console.print(f"\n[bold]Calm:[/] {_plural(ranks - 1, 'rank')}, left in peace")
+    console.print(f"\n[bold]Calm:[/] {counted(ranks - 1, 'rank')}, left in peace")
     status, calm = _run(command, ranks - 1, steps, 0, console)
     if status != 0:
         return status
@@ -137,5 +134,5 @@ def run_chaos(command: Sequence[str], ranks: int, steps: int) -> int:
     status, chaos = _run(command, ranks, steps, count_rounds(steps), console)
     if status != 0:
         return status
-    console.print(f"{_plural(chaos.kills, 'kill')}, {_plural(chaos.returns, 'return')}")
+    console.print(f"{counted(chaos.kills, 'kill')}, {counted(chaos.returns, 'return')}")
     return compare(calm.hashes, chaos.hashes, console)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from rich.console import Console
 from torch import nn
 
+from plait._text import counted
 from plait.demo._corpus import Corpus
 from plait.demo._model import generate, make_gpt
 from plait.demo._progress import show_progress
@@ -51,7 +52,7 @@ def run_demo(text: str, steps: int) -> None:
     ranks = dist.get_world_size()
     console.print(
         f"Training a GPT of {sum(p.numel() for p in model.parameters()):,} parameters on "
-        f"{len(text):,} characters: {ranks} rank{'s' * (ranks > 1)}, backend plait"
+        f"{len(text):,} characters: {counted(ranks, 'rank')}, backend plait"
     )
     _train(model, corpus, steps, console)
     loss, characters = validate(model, corpus)

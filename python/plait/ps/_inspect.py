@@ -10,8 +10,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from plait import _core
-from plait._errors import Error
-from plait._text import printable
+from plait._errors import Error, quote
+from plait._text import counted, printable
 from plait.cli import UsageError
 from plait.ps._options import DTYPES
 from plait.ps._progress import reporter
@@ -28,7 +28,7 @@ def _examine(folder: str) -> dict[str, Any]:
         with reporter(None, "Verifying") as report:
             found = _core.PsCheckpoint.inspect(os.fsencode(folder), report)
     except Error as error:
-        return {"problems": [str(error).removeprefix("plait: ")]}
+        return {"problems": [quote(error)]}
     version, steps, deltas, size, tables, state, problems = found
     return {
         "version": version,
@@ -56,22 +56,18 @@ def _table(info: Any, options: str, lr: float | None, updates: int, size: int) -
     }
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _lines(found: dict[str, Any]) -> list[str]:
     lines = []
     if "version" in found:
         lines.append(
-            f"Step {found['steps']:,}: a full save and {_count(found['deltas'], 'delta')}, "
+            f"Step {found['steps']:,}: a full save and {counted(found['deltas'], 'delta')}, "
             f"{decimal(found['bytes'])}, format version {found['version']}"
         )
     for table in found.get("tables", ()):
         rate = "" if table["lr"] is None else f", lr now {table['lr']:g}"
         lines += [
-            f"Table {table['name']!r}: {_count(table['rows'], 'row')}, {decimal(table['bytes'])}, "
-            f"{_count(table['updates'], 'update')}{rate}",
+            f"Table {table['name']!r}: {counted(table['rows'], 'row')}, {decimal(table['bytes'])}, "
+            f"{counted(table['updates'], 'update')}{rate}",
             f"  {table['options']}",
         ]
     lines += [

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from plait import _core, _state_codec
 from plait._checks import is_text
-from plait._errors import ArgumentError, Error
+from plait._errors import ArgumentError, Error, quote
 from plait.ps._wrappers import unwrapped_names, wrapped_names
 
 # True while a save or a load calls state_dict() or load_state_dict().
@@ -59,7 +59,7 @@ def unpack(name: str, packed: NDArray[np.uint8]) -> Any:
     except MemoryError:
         raise
     except Exception as error:
-        raise Error(f"plait: cannot read state {name!r}: {_describe(error)}") from error
+        raise Error(f"plait: cannot read state {name!r}: {quote(error)}") from error
 
 
 def _aligned_copy(source: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -67,12 +67,6 @@ def _aligned_copy(source: NDArray[np.uint8]) -> NDArray[np.uint8]:
     copy = memory[-memory.ctypes.data % _ALIGNMENT :][: len(source)]
     copy[:] = source
     return copy
-
-
-def _describe(error: BaseException) -> str:
-    if isinstance(error, Error):
-        return str(error).removeprefix("plait: ")
-    return f"{type(error).__name__}: {error}"
 
 
 class SavedState(Mapping[str, Any]):
@@ -169,12 +163,12 @@ class _Saver:
     def __call__(self) -> dict[bytes, bytes] | bytes:
         """The packed values by name, or the text of an error."""
         if self.cause is not None:
-            return _failure(self._subject + _describe(self.cause))
+            return _failure(self._subject + quote(self.cause))
         try:
             return {name_bytes(name): pack(name, value) for name, value in self._values.items()}
         except Exception as error:
             self.cause = error
-            return _failure(_describe(error))
+            return _failure(quote(error))
 
 
 class _Restorer:
@@ -205,7 +199,7 @@ class _Restorer:
                     target.load_state_dict(_renamed(saved[name], wrapped_names(target)))
         except Exception as error:
             self.cause = error
-            return _failure(subject + _describe(error))
+            return _failure(subject + quote(error))
         return None
 
     def undo(self) -> None:

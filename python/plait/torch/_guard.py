@@ -21,6 +21,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from plait._errors import ArgumentError, Error
+from plait._text import say, warn
 from plait.torch import _guard_hooks
 from plait.torch._names import GUARD
 
@@ -70,7 +71,7 @@ def describe_group(group: dist.ProcessGroup) -> tuple[str, str, list[int]] | Non
         return "default", name, list(range(group.size()))
     places = c10d._world.pg_group_ranks.get(group)
     if places is None:
-        _warn(f"the guard does not watch the group {name!r}, since torch does not list its ranks")
+        warn(f"the guard does not watch the group {name!r}, since torch does not list its ranks")
         return None
     return group.group_name, name, sorted(places, key=places.__getitem__)
 
@@ -83,11 +84,6 @@ def longest_timeout() -> float:
             with suppress(AttributeError, RuntimeError):  # A backend need not have options.
                 longest = max(longest, backend.options._timeout.total_seconds())
     return longest
-
-
-def _warn(message: str) -> None:
-    sys.stderr.write(f"plait: warning: {message}\n")
-    sys.stderr.flush()
 
 
 def _follow_default_group() -> None:
@@ -126,7 +122,7 @@ def _start(group: Any, *, has_store: bool = True) -> None:
     backend, store = c10d._world.pg_map[group]
     if backend == "fake" or type(group) is not dist.ProcessGroup:
         why = "has no real peers" if backend == "fake" else "takes its calls past the dispatcher"
-        _warn(f'the guard is off, since the default group of the backend "{backend}" {why}')
+        warn(f'the guard is off, since the default group of the backend "{backend}" {why}')
         return
     try:
         if has_store and backend != "mpi":
@@ -137,7 +133,7 @@ def _start(group: Any, *, has_store: bool = True) -> None:
         cause = str(error).removeprefix("plait: ")
         if _setting != "warn":
             raise dist.DistBackendError(f"plait: the guard cannot start: {cause}") from error
-        _warn(f"the guard is off, since it cannot start: {cause}")
+        warn(f"the guard is off, since it cannot start: {cause}")
 
 
 def _open(group: Any, store: Store | None, broadcast: Callable[[str], str] | None) -> None:
@@ -146,7 +142,7 @@ def _open(group: Any, store: Store | None, broadcast: Callable[[str], str] | Non
         from plait.torch._adapter import adapter
 
         for name in adapter.install_guard_kernels():
-            _warn(f"the guard does not know {name} of PyTorch {torch.__version__}, and skips it")
+            warn(f"the guard does not know {name} of PyTorch {torch.__version__}, and skips it")
         _guard_hooks.follow_batches(adapter)
         _guard_hooks.abort_before_shutdown(adapter)
         _guard_hooks.hide_estimates(adapter)
@@ -178,9 +174,8 @@ def _stop() -> str | None:
 def _stop_at_exit() -> None:
     """A job whose last calls disagreed must not look like a success."""
     if report := _stop():
-        sys.stderr.write(f"plait: {report}\n")
+        say(report)
         sys.stdout.flush()
-        sys.stderr.flush()
         os._exit(1)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch.distributed import distributed_c10d as c10d
 
 from plait._errors import ArgumentError
+from plait._text import say
 from plait.torch._names import NAME, REPLACE_GLOO, served_names
 
 _announced = False
@@ -40,11 +41,10 @@ def _announce_real_gloo() -> None:
         construct(group, *arguments, **options)
         if group.rank() == 0 and not announced:
             caller = sys._getframe(1)
-            sys.stderr.write(
-                f"plait: {caller.f_code.co_filename}:{caller.f_lineno} constructs ProcessGroupGloo "
-                f"itself, so that group runs on Gloo despite {REPLACE_GLOO}=1\n"
+            say(
+                f"{caller.f_code.co_filename}:{caller.f_lineno} constructs ProcessGroupGloo "
+                f"itself, so that group runs on Gloo despite {REPLACE_GLOO}=1"
             )
-            sys.stderr.flush()
         announced = True
 
     c10d.ProcessGroupGloo.__init__ = construct_and_announce  # type: ignore[assignment,method-assign]
@@ -86,6 +86,5 @@ def _announce(setting: str, rank: int) -> None:
     if setting != "1":  # Not earlier: `import torch` must succeed.
         raise ArgumentError(f'plait: {REPLACE_GLOO} is "{setting}", but must be 0 or 1')
     if rank == 0 and not _announced:
-        sys.stderr.write(f"plait: running in place of Gloo ({REPLACE_GLOO}=1)\n")
-        sys.stderr.flush()
+        say(f"running in place of Gloo ({REPLACE_GLOO}=1)")
     _announced = True

@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from plait.torch._elastic.events import name_ranks, warn
+from plait._text import name_ranks, warn
 from plait.torch._elastic.state import TrainingState
 
 

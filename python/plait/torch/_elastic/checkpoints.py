@@ -10,8 +10,8 @@ from pathlib import Path
 from plait._errors import ArgumentError, summarize
 from plait._files import sync_to_disk
 from plait._state_codec import Snapshot
+from plait._text import warn
 from plait.torch._elastic import checkpoint_file
-from plait.torch._elastic.events import warn
 from plait.torch._elastic.state import TrainingState
 
 _DEFAULT_SECONDS = 300

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait._errors import MismatchError
 from plait._tensors import bytes_of, memory_order
-from plait.torch._elastic.events import name_ranks
+from plait._text import name_ranks
 
 _SLICE_ELEMENTS = 1 << 15
 

@@ -1,8 +1,5 @@
 """What Elastic tells the program about its job."""
 
-import contextlib
-import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,16 +28,3 @@ class ElasticEvent:
 
     def __str__(self) -> str:
         return self.message
-
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # The launcher that read this rank's output may be gone.
-        sys.stderr.write(f"plait: {text}\n")
-
-
-def warn(text: str) -> None:
-    say(f"warning: {text}")
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"

@@ -12,10 +12,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from plait import _context, _core, _errors
-from plait._errors import MismatchError, PeerError
+from plait._errors import MismatchError, PeerError, quote
+from plait._text import name_ranks
 from plait.torch._elastic import roll, transfer
 from plait.torch._elastic.checkpoints import Checkpoints
-from plait.torch._elastic.events import Kind, name_ranks
+from plait.torch._elastic.events import Kind
 from plait.torch._elastic.messages import gather_json, gather_records
 from plait.torch._elastic.pace import Pace, transfer_time
 from plait.torch._elastic.resume import find_checkpoint
@@ -178,7 +179,7 @@ class Membership:
                     raise
                 grows = False
             except PeerError as error:
-                self._be_left_out(str(error).removeprefix("plait: "))
+                self._be_left_out(quote(error))
                 return
         self._excluded, self._newcomers = (), range(size, self.group.size)
         self._call_roll(self.pace.generous() if self._newcomers else self.pace.allowance())

@@ -7,9 +7,9 @@ from pathlib import Path
 from plait import _core
 from plait._errors import Error, MismatchError
 from plait._state_codec import Snapshot
+from plait._text import warn
 from plait.torch._elastic import checkpoint_file
 from plait.torch._elastic.checkpoints import Checkpoints
-from plait.torch._elastic.events import warn
 from plait.torch._elastic.messages import gather_json
 from plait.torch._elastic.state import Description, first_difference
 

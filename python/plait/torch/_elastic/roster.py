@@ -5,7 +5,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from plait.torch._elastic.events import ElasticEvent, Kind, name_ranks, say
+from plait._text import counted, name_ranks, say
+from plait.torch._elastic.events import ElasticEvent, Kind
 
 _VERBS: dict[Kind, str] = {
     "left": "left",
@@ -35,7 +36,7 @@ class Roster:
         step, size = max(0, int(records["step"].max())), len(self._members)
         for rank, label in sorted(gone):
             kind = "left" if rank in self._leavers else unplanned
-            text = f"rank {rank} ({label}) {_VERBS[kind]}; going on with {_count(size)}"
+            text = f"rank {rank} ({label}) {_VERBS[kind]}; going on with {counted(size, 'rank')}"
             self.tell(kind, step, size, [rank], text, is_speaker)
 
     def note_arrivals(self, records: NDArray[Any], is_speaker: bool) -> None:
@@ -46,7 +47,8 @@ class Roster:
         new = records["is_new"].nonzero()[0].tolist()
         if 0 < len(new) < len(records):
             places = ", ".join(labels[rank] for rank in new)
-            text = f"{name_ranks(new)} ({places}) joined; going on with {_count(len(records))}"
+            size = counted(len(records), "rank")
+            text = f"{name_ranks(new)} ({places}) joined; going on with {size}"
             self.tell("joined", int(records["step"][0]), len(records), new, text, is_speaker)
 
     def tell(
@@ -57,7 +59,3 @@ class Roster:
             self._on_change(event)
         elif is_speaker:
             say(event.message)
-
-
-def _count(size: int) -> str:
-    return f"{size} rank{'' if size == 1 else 's'}"

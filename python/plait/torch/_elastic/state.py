@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from plait import _state_codec
 from plait._errors import ArgumentError
 from plait._tensors import memory_order
+from plait._text import warn
 from plait.torch._elastic.buffers import buffer_slots, overwrite
-from plait.torch._elastic.events import warn
 from plait.torch._placeholder import Placeholder
 
 # What is compared, such as "parameter 'head.bias'", and its value, such as "float32[10]".

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from plait import _core
 from plait._errors import ArgumentError, Error, MismatchError, summarize
+from plait._text import name_ranks, warn
 from plait.torch._elastic import drift, report, roll
 from plait.torch._elastic.advice import Advice
 from plait.torch._elastic.buffers import StepBuffers
 from plait.torch._elastic.checkpoints import Checkpoints
-from plait.torch._elastic.events import name_ranks, warn
 from plait.torch._elastic.gradients import GradientSum
 from plait.torch._elastic.membership import FAILURES, Membership
 from plait.torch._elastic.messages import gather_json, gather_records

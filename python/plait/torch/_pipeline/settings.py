@@ -10,7 +10,7 @@ from torch import nn
 
 from plait import _core
 from plait._checks import as_integer, positive
-from plait._errors import ArgumentError, MismatchError
+from plait._errors import ArgumentError, MismatchError, quote
 from plait.torch._pipeline.graphs import Layout
 from plait.torch._pipeline.groups import require_agreement
 from plait.torch._pipeline.schedules import Schedule, find_schedule
@@ -135,7 +135,7 @@ def agree(
     """
     if isinstance(own, ArgumentError):
         with suppress(MismatchError):  # The other ranks raise it; this one has the cause.
-            require_agreement(group, "a Pipeline", f"refused: {str(own).removeprefix('plait: ')}")
+            require_agreement(group, "a Pipeline", f"refused: {quote(own)}")
         raise own
     layout = own.layout
     attachment = [sorted(own.tied), own.checksum(), own.peers]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import _core
-from plait._errors import ArgumentError, Error
+from plait._errors import ArgumentError, Error, quote
 from plait.torch._pipeline.groups import require_agreement
 
 
@@ -26,10 +26,8 @@ def together(groups: Sequence[_core.Group], subject: str, work: Callable[[], Any
     try:
         result = work()
     except Exception as error:
-        cause, text = error, f"{type(error).__name__}: {error}"
-        if isinstance(error, Error):
-            text = str(error).removeprefix("plait: ")
-        failure = [groups[0].members[groups[0].rank], isinstance(error, ArgumentError), text]
+        cause, own_rank = error, groups[0].members[groups[0].rank]
+        failure = [own_rank, isinstance(error, ArgumentError), quote(error)]
     results = None
     for group in groups:
         answers = require_agreement(group, subject, "", [failure, result])

@@ -8,6 +8,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from plait._text import counted
 from plait.torch._pipeline.timelines import text
 from plait.torch._pipeline.timelines.data import TimelineData
 from plait.torch._pipeline.timelines.track import Span, Track
@@ -142,8 +143,7 @@ class _Picture:
             self._write(idle, middle, f"{track.idle[row]:.0%}", ha="right", weight="bold")
             for index, stage in enumerate(stages):
                 y = middle + 0.16 * (index - (len(stages) - 1) / 2)
-                held = self._timeline.held[stage]
-                peak = f"{held:,} micro-batch{'es' * (held != 1)}"
+                peak = counted(self._timeline.held[stage], "micro-batch", "es")
                 self._write(name, y, f"stage {stage}", color=_GREY, size=8.5)
                 self._write(
                     right, y, text.size(peaks[stage]) if peaks else peak, ha="right", size=8.5

@@ -1,5 +1,6 @@
 """A Timeline as a table for a terminal, and the words that its picture shares."""
 
+from plait._text import counted
 from plait.torch._pipeline.timelines.data import TimelineData
 from plait.torch._pipeline.timelines.track import Span
 
@@ -12,9 +13,9 @@ def title(timeline: TimelineData) -> str:
     # Control characters would spoil a terminal, and XML forbids them.
     name = "".join(each if each.isprintable() else " " for each in str(timeline.schedule))
     parts = [
-        _counted(len(timeline.ranks), "rank", "ranks"),
-        _counted(len(timeline.held), "stage", "stages"),
-        _counted(timeline.microbatches, "micro-batch", "micro-batches"),
+        counted(len(timeline.ranks), "rank"),
+        counted(len(timeline.held), "stage"),
+        counted(timeline.microbatches, "micro-batch", "es"),
     ]
     if timeline.replica is not None:
         parts.append(f"replica {timeline.replica}")
@@ -81,10 +82,6 @@ def _letters(passes: list[Span], whole: float, scale: float) -> str:
         if start < end:
             cells[start:end] = span.kind[0].upper().ljust(end - start, "-")
     return "".join(cells)
-
-
-def _counted(count: int, one: str, several: str) -> str:
-    return f"{count:,} {one if count == 1 else several}"
 
 
 def _rounded(value: float) -> str:
