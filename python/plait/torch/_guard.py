@@ -10,7 +10,6 @@ import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,10 +22,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from plait._errors import ArgumentError, Error
 from plait._text import say, warn
 from plait.torch import _guard_hooks
+from plait.torch._group_timeouts import timeouts_of
 from plait.torch._names import GUARD
 
 _MODES = {"1": "stop", "warn": "warn", "strict": "strict"}
-_TICKET_BYTES = 1024
+_BOOTSTRAP_INFO_BYTES = 1024
 
 _setting: str | None = None  # A value of PLAIT_GUARD, once the guard has been asked for.
 _adapter: Any = None  # Once the kernels are installed.
@@ -77,13 +77,9 @@ def describe_group(group: dist.ProcessGroup) -> tuple[str, str, list[int]] | Non
 
 
 def longest_timeout() -> float:
-    """For the adapter: the seconds that the most patient backend would wait."""
-    longest = 0.0
-    for group in list(c10d._world.pg_map):
-        for backend in map(group._get_backend, group._device_types):
-            with suppress(AttributeError, RuntimeError):  # A backend need not have options.
-                longest = max(longest, backend.options._timeout.total_seconds())
-    return longest
+    """For the adapter: the longest timeout of any backend, in seconds."""
+    groups = list(c10d._world.pg_map)
+    return max((timeout for group in groups for timeout in timeouts_of(group)), default=0.0)
 
 
 def _follow_default_group() -> None:
@@ -155,7 +151,7 @@ def _open(group: Any, store: Store | None, broadcast: Callable[[str], str] | Non
 
 
 def _broadcast_text(group: Any, text: str) -> str:
-    padded = bytearray(text.encode().ljust(_TICKET_BYTES, b"\0"))
+    padded = bytearray(text.encode().ljust(_BOOTSTRAP_INFO_BYTES, b"\0"))
     data = torch.frombuffer(padded, dtype=torch.uint8).to(c10d._get_object_coll_device(group))
     dist.broadcast(data, group=group, group_src=0)
     return bytes(data.tolist()).rstrip(b"\0").decode()

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from plait import _core
 from plait._arrays import waited
 from plait.torch._pipeline import autocast
+from plait.torch._pipeline.agreement import gather
 from plait.torch._pipeline.dtensors import describe_part, from_local, local, part_of, whole
-from plait.torch._pipeline.groups import gather
 
 
 def copy_from_first(group: _core.Group, tensors: Iterable[Tensor]) -> None:

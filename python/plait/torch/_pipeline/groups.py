@@ -1,26 +1,12 @@
 """The Plait groups of a Pipeline: one for each replica's stages, one for each stage's copies."""
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from plait import _core
-
-
-def require_agreement(
-    group: _core.Group, subject: str, opinion: str, attachment: Any = None
-) -> list[Any]:
-    """Raises MismatchError unless all members' opinions are equal. Returns their attachments."""
-    opinion = opinion.encode(errors="backslashreplace").decode()
-    texts = group._require_agreement(subject, opinion, json.dumps(attachment))
-    return [json.loads(text) for text in texts]
-
-
-def gather(group: _core.Group, value: Any) -> list[Any]:
-    """Each member's value, which must be one that JSON can hold."""
-    return require_agreement(group, "the order of a Pipeline's calls", "", value)
+from plait.torch._pipeline.agreement import gather
 
 
 class PipelineGroups:
@@ -53,11 +39,14 @@ class PipelineGroups:
         """How many ranks hold this rank's stages, or parts of them."""
         return math.prod(group.size for group in (self.replicas, self.tensor) if group is not None)
 
+    def dimensions(self) -> list[_core.Group]:
+        """`stages`, then the groups of its copies. A round on each in turn reaches every rank."""
+        return [group for group in (self.stages, self.tensor, self.replicas) if group is not None]
+
     def combine(self, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
         """Merges the values of all ranks of all copies, in rounds. Each gets the same result."""
-        for group in (self.stages, self.tensor, self.replicas):
-            if group is not None:
-                value = merge(gather(group, value))
+        for group in self.dimensions():
+            value = merge(gather(group, value))
         return value
 
     def adopt(self, group: _core.Group, release: Callable[[], None]) -> _core.Group:

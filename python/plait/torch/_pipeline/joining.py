@@ -14,6 +14,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from plait import _core, _sharing
 from plait._context import init
 from plait._errors import ArgumentError, Error
+from plait.torch._group_timeouts import timeouts_of
 
 AnyGroup = _core.Group | dist.ProcessGroup | None
 
@@ -40,7 +41,7 @@ def join(
         )
     usual = _core.default_timeout()
     if timeout is None:
-        timeout = min([usual, *_timeouts_of(group)])
+        timeout = min([usual, *timeouts_of(group)])
     if served := _sharing.backend_group(group):
         context = _core.Context.within(served, name, timeout)
     else:
@@ -56,7 +57,7 @@ def join_ranks(
     """Like join(), for ranks of torch's default group. Only they call it."""
     world = dist.distributed_c10d._get_default_group()
     if timeout is None:
-        timeout = min([_core.default_timeout(), *_timeouts_of(world)])
+        timeout = min([_core.default_timeout(), *timeouts_of(world)])
     store = PrefixStore(f"plait {name} {ranks}", world.get_group_store())
     context = _meet(store, ranks.index(world.rank()), len(ranks), f"{name} {ranks}", timeout)
     return context.world().split(0, name=name), context.close
@@ -66,14 +67,6 @@ def _meet(store: Store, rank: int, size: int, name: str, timeout: float) -> _cor
     with _NonBlockingStore(store, name) as polled:
         share = _sharing.open_world() or _sharing.backend_group()
         return _core.Context.open_with_store(rank, size, timeout, polled, f"join the {name}", share)
-
-
-def _timeouts_of(group: dist.ProcessGroup) -> list[float]:
-    timeouts = []
-    for device in group._device_types:
-        with suppress(AttributeError, RuntimeError):  # Not every backend has options.
-            timeouts.append(group._get_backend(device).options._timeout.total_seconds())
-    return timeouts
 
 
 class _NonBlockingStore:

@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 from plait import _core
 from plait._errors import Error, MismatchError
 from plait.pipeline import NodeError, Runner
-from plait.torch._pipeline.groups import PipelineGroups, gather
+from plait.torch._pipeline.agreement import first_failure
+from plait.torch._pipeline.groups import PipelineGroups
 from plait.torch._pipeline.step import Step
 
 
@@ -90,10 +92,11 @@ def _sum_over_stages(group: _core.Group, step: Step, training: bool) -> list[flo
     return sums
 
 
-def _first_error(group: _core.Group, error: Error | None) -> Error:
-    """One that breaks the pipeline goes before a NodeError."""
-    own = error and [str(error), error.ranks, getattr(error, "node", None)]
-    first = min(filter(None, gather(group, own)), key=lambda each: each[2] is not None)
-    if error and first == own:
-        return error
-    return Error(*first[:2]) if first[2] is None else NodeError(*first)
+def _first_error(group: _core.Group, error: Error | None) -> Error | None:
+    """The replica that it came from keeps its own object, which has the cause."""
+    first = first_failure(group, _arguments_of(error))
+    return error if _arguments_of(first) == _arguments_of(error) else first
+
+
+def _arguments_of(error: Error | None) -> list[Any] | None:
+    return None if error is None else [str(error), error.ranks, getattr(error, "node", None)]

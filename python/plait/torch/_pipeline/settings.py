@@ -11,8 +11,8 @@ from torch import nn
 from plait import _core
 from plait._checks import as_integer, positive
 from plait._errors import ArgumentError, MismatchError, quote
+from plait.torch._pipeline.agreement import require_agreement
 from plait.torch._pipeline.graphs import Layout
-from plait.torch._pipeline.groups import require_agreement
 from plait.torch._pipeline.schedules import Schedule, find_schedule
 from plait.torch._pipeline.sharding.peers import Peers, find_peers
 from plait.torch._pipeline.split import TIES

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from plait._checks import as_integer
 from plait._errors import ArgumentError
+from plait.torch._pipeline.agreement import require_agreement
 from plait.torch._pipeline.batches import map_tensors, tensors_in
-from plait.torch._pipeline.groups import require_agreement
 from plait.torch._pipeline.joining import AnyGroup, join
 from plait.torch._placeholder import dense
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from plait import _core
 from plait._errors import ArgumentError
-from plait.torch._pipeline.groups import gather
+from plait.torch._pipeline.agreement import gather
 
 _WRAPPERS = ("_checkpoint_wrapped_module.", "_orig_mod.")
 

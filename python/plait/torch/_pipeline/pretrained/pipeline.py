@@ -175,7 +175,7 @@ class PretrainedPipeline(Pipeline):
         Every rank calls it with the same folder, on a file system that they share. An older
         checkpoint there stays whole until the new one is.
         """
-        stages, *copies = self._every_group()
+        stages, *copies = self._groups.dimensions()
         position = None if any(group.rank for group in copies) else stages.rank
         with self._on_all_ranks(), self._groups.using_timeout(self._timeout):
             saving.save(
@@ -193,11 +193,7 @@ class PretrainedPipeline(Pipeline):
         return results[RESULT.format(self._groups.stages.rank)]
 
     def _together(self, subject: str, work: Callable[[], Any]) -> list[Any]:
-        return together(self._every_group(), subject, work)
-
-    def _every_group(self) -> list[_core.Group]:
-        groups = (self._groups.stages, self._groups.tensor, self._groups.replicas)
-        return [group for group in groups if group is not None]
+        return together(self._groups.dimensions(), subject, work)
 
     @contextmanager
     def _on_all_ranks(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from plait import _core
 from plait._errors import ArgumentError, Error, quote
-from plait.torch._pipeline.groups import require_agreement
+from plait.torch._pipeline.agreement import require_agreement
 
 
 class SharedError(Exception):

@@ -23,8 +23,9 @@ from torch import nn
 from plait._arrays import waited
 from plait._errors import Error, MismatchError
 from plait.pipeline import Firing, NodeError
+from plait.torch._pipeline.agreement import first_failure, gather, require_agreement
 from plait.torch._pipeline.batches import map_tensors
-from plait.torch._pipeline.groups import PipelineGroups, gather, require_agreement
+from plait.torch._pipeline.groups import PipelineGroups
 from plait.torch._pipeline.sharding.peers import mesh_dimensions
 from plait.torch._pipeline.stage import Stage
 from plait.torch._pipeline.step import Step
@@ -75,12 +76,8 @@ class Lockstep:
             require_agreement(self._peers, subject, "" if self._is_skipping else counted)
         except MismatchError as mismatch:
             self._failure = [str(mismatch), mismatch.ranks, "loss"]
-        failures = [each for each in gather(self._stages, self._failure) if each]
-        if not failures:
-            return None
-        text, ranks, node = min(failures, key=lambda failure: failure[2] is not None)
-        error = Error(text, ranks) if node is None else NodeError(text, ranks, node)
-        error.__cause__, self._cause = self._cause, None
+        if (error := first_failure(self._stages, self._failure)) is not None:
+            error.__cause__, self._cause = self._cause, None
         return error
 
     def as_fatal(self, error: NodeError) -> Error:

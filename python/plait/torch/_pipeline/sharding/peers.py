@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from plait import _core
 from plait._errors import ArgumentError, MismatchError
+from plait.torch._pipeline.agreement import gather, require_agreement
 from plait.torch._pipeline.dtensors import is_dtensor
-from plait.torch._pipeline.groups import PipelineGroups, gather, require_agreement
+from plait.torch._pipeline.groups import PipelineGroups
 from plait.torch._pipeline.joining import join_ranks
 
 # For "data" and "tensor", if the stages have such peers: their global ranks, with this rank's.

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from plait.torch._pipeline.agreement import gather
 from plait.torch._pipeline.graphs import Layout
-from plait.torch._pipeline.groups import PipelineGroups, gather
+from plait.torch._pipeline.groups import PipelineGroups
 from plait.torch._pipeline.sharding.boundary import Boundary, tensor_mesh
 from plait.torch._pipeline.sharding.fsdp import Fsdp
 from plait.torch._pipeline.sharding.lockstep import Lockstep

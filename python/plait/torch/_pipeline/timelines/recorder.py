@@ -9,9 +9,10 @@ from torch import Tensor
 
 from plait._errors import ArgumentError
 from plait.pipeline import Firing
+from plait.torch._pipeline.agreement import require_agreement
 from plait.torch._pipeline.batches import tensors_in
 from plait.torch._pipeline.graphs import Layout
-from plait.torch._pipeline.groups import PipelineGroups, require_agreement
+from plait.torch._pipeline.groups import PipelineGroups
 from plait.torch._pipeline.stage import SAVED, Saved, Stage, unpack_first
 from plait.torch._pipeline.timelines.activations import activation_bytes
 from plait.torch._pipeline.timelines.measured import PassRecord, StageRecord, measure
