@@ -25,7 +25,7 @@ from plait.launch._plan import Job, RestartPolicy
 _POLL_S = 0.02
 
 
-class _Director:
+class _FaultInjector:
     """Kills each round's victims once those of the round before are back."""
 
     def __init__(self, rounds: Sequence[Round], view: RunView) -> None:
@@ -79,7 +79,7 @@ class _Director:
 
 def _run(
     command: Sequence[str], ranks: int, steps: int, rounds: int, console: Console
-) -> tuple[int, _Director]:
+) -> tuple[int, _FaultInjector]:
     # The bits depend on the number of threads, so both runs have the same.
     env = {"OMP_NUM_THREADS": "1", **NO_JOINING} | join_variables({}, None, None, rounds > 0)
     restart = RestartPolicy(announce=False) if rounds else None
@@ -88,9 +88,9 @@ def _run(
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         journal = stack.enter_context(contextlib.closing(Journal(path)))
         view = stack.enter_context(RunView(console, ranks, steps))
-        director, ended = _Director(plan_rounds(rounds, ranks, steps), view), threading.Event()
+        injector, ended = _FaultInjector(plan_rounds(rounds, ranks, steps), view), threading.Event()
         following = stack.enter_context(ThreadPoolExecutor(1)).submit(
-            director.follow, journal, ended
+            injector.follow, journal, ended
         )
         try:
             words = [*command, path, str(rounds)]
@@ -98,7 +98,7 @@ def _run(
         finally:
             ended.set()
         following.result()
-    return status, director
+    return status, injector
 
 
 def compare(calm: set[str], chaos: set[str], console: Console) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-class Gradients:
+class LookupGradients:
     """One lookup's gradients, ready to send; or the `error` that says why they are not finite."""
 
     __slots__ = ("_error", "_native", "_tables", "job")

@@ -26,7 +26,7 @@ class Owner(Protocol):
 
 
 class Placeholder(nn.Parameter):
-    """Without an owner, whatever is done to its gradient has no effect on the tables."""
+    """Its owner is a TableOptimizer. Without one, changes to its gradient reach no table."""
 
     # The defaults serve copies too, which have no owner. A weak reference replaces `owner`.
     owner: Callable[[], Owner | None] = staticmethod(lambda: None)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait._errors import ArgumentError
 from plait.ps import Table
-from plait.ps._waiting import Gradients
+from plait.ps._waiting import LookupGradients
 from plait.torch._placeholder import Placeholder
 
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
@@ -19,7 +19,7 @@ class PassEnd:
     """Holds gradients until the running backward pass ends. A pass that fails drops them."""
 
     def __init__(self) -> None:
-        self.gradients: list[Gradients] = []
+        self.gradients: list[LookupGradients] = []
         self.has_ended = False
         # The second callback follows all that the pass has queued, such as DDP's, which may fail.
         _queue_callback(lambda: _queue_callback(self._end))
@@ -75,11 +75,13 @@ class Lookup:
             if outer is not None:
                 count()
             try:
-                gradients = Gradients(self._tables, prepare())
+                gradients = LookupGradients(self._tables, prepare())
             except ArgumentError as error:
                 if not isinstance(placeholder, Placeholder) or placeholder.owner() is None:
                     raise
-                gradients = Gradients(self._tables, error=str(error))  # GradScaler may expect it.
+                gradients = LookupGradients(
+                    self._tables, error=str(error)
+                )  # GradScaler may expect it.
             (PassEnd() if outer is None or outer.has_ended else outer).gradients.append(gradients)
             if not placeholder._backward_hooks:
                 return None  # Only a hook would see it.

@@ -1,4 +1,4 @@
-"""Data-parallel training that loses and gains ranks, and changes no bit."""
+"""Data-parallel training whose result stays the same, bit for bit, as ranks leave and join."""
 
 from plait.torch._elastic.events import ElasticEvent
 from plait.torch._elastic.trainer import Elastic

@@ -95,7 +95,7 @@ class Checkpoints:
             sync_to_disk(self.folder)
         except OSError as error:
             _remove(draft)
-            # A rank that was dropped may still be writing. Whoever is further removes its draft.
+            # A rank that was dropped may still be writing. Later saves remove its draft.
             others = [*self.saved(), *self._list(_DRAFT)]
             if not (isinstance(error, FileNotFoundError) and any(s >= step for s, _ in others)):
                 self._report(step, error.strerror or str(error))

@@ -13,14 +13,14 @@ from plait._text import name_ranks
 _SLICE_ELEMENTS = 1 << 15
 
 
-def checked_in(step: int, parameters: Sequence[Tensor]) -> int:
+def parameter_to_check(step: int, parameters: Sequence[Tensor]) -> int:
     """The index of the parameter whose turn it is."""
     return step % len(parameters)
 
 
 def slice_checksum(step: int, parameters: Sequence[Tensor]) -> int:
     """Each turn of a parameter covers its next slice."""
-    flat = _flat(parameters[checked_in(step, parameters)])
+    flat = _flat(parameters[parameter_to_check(step, parameters)])
     slices = max(1, -(-len(flat) // _SLICE_ELEMENTS))
     start = step // len(parameters) % slices * _SLICE_ELEMENTS
     return zlib.crc32(bytes_of(flat[start : start + _SLICE_ELEMENTS]).data)

@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 from plait import _context, _core, _errors
 from plait._errors import MismatchError, PeerError, quote
 from plait._text import name_ranks
-from plait.torch._elastic import roll, transfer
+from plait.torch._elastic import roll_call, transfer
+from plait.torch._elastic.changes import ChangeReporter
 from plait.torch._elastic.checkpoints import Checkpoints
 from plait.torch._elastic.events import Kind
 from plait.torch._elastic.messages import gather_json, gather_records
-from plait.torch._elastic.pace import Pace, transfer_time
 from plait.torch._elastic.resume import find_checkpoint
-from plait.torch._elastic.roster import Roster
 from plait.torch._elastic.state import TrainingState, first_difference
 from plait.torch._elastic.termination import Termination
+from plait.torch._elastic.timeouts import AdaptiveTimeouts, transfer_time
 
 FAILURES = (PeerError, _errors.TimeoutError)
 _PROTOCOL_VERSION = 1
@@ -49,18 +49,18 @@ class Membership:
         group: _core.Group,
         state: TrainingState,
         checkpoints: Checkpoints | None,
-        roster: Roster,
+        changes: ChangeReporter,
         termination: Termination,
     ) -> None:
         self.group = group
         self.team: _core.Group | None = None
         self.is_on_one_host = False
-        self.pace = Pace(group.timeout, group.takes_newcomers)
+        self.timeouts = AdaptiveTimeouts(group.timeout, group.takes_newcomers)
         self._state, self._checkpoints = state, checkpoints
-        self._roster, self._termination = roster, termination
+        self._changes, self._termination = changes, termination
         self._description = {"Elastic's protocol": str(_PROTOCOL_VERSION)}
         self._description |= state.description | state.layouts
-        self._record = roll.new_record(self._description)
+        self._record = roll_call.new_record(self._description)
         self._next = _Next.ROLL_CALL
         self._planned: _Next | None = None  # What the last step's report asks of the next boundary.
         self._has_state = False
@@ -68,10 +68,8 @@ class Membership:
         self._is_new = True
         self._knows_job = _context._open is not None and _context._open.joined
         self._timed_out = False
-        self._roll_call_timeout = self.pace.limit
-        self._newcomers: Sequence[
-            int
-        ] = ()  # Those of a grow, until they have answered a roll call.
+        self._roll_call_timeout = self.timeouts.limit
+        self._newcomers: Sequence[int] = ()  # Of a grow, until they have answered a roll call.
         self._excluded: Sequence[int] = ()
         self._left_out_because = ""
         self._pairs: list[_core.Group] = []
@@ -108,11 +106,11 @@ class Membership:
 
     def finish_step(self, leavers: Sequence[int], newcomers_wait: bool) -> None:
         if self.team is self.group:
-            self._roster.expect_leavers(leavers)
+            self._changes.expect_leavers(leavers)
             self._planned = _Next.GROW if newcomers_wait else _Next.SHRINK if leavers else None
         elif not self.is_left_out:
             self.team = None
-            self._call_roll(self.pace.allowance(self.pace.busy_time()))
+            self._plan_roll_call(self.timeouts.for_step(self.timeouts.busy_time()))
 
     def begin_step(self) -> None:
         """Lets ranks go and takes newcomers in. It may change the state, and its step."""
@@ -139,16 +137,16 @@ class Membership:
                     self.abandon()
                     raise
             if self._is_settled():
-                self.pace.start_work()
+                self.timeouts.start_work()
 
     def _is_settled(self) -> bool:
         return self._next in (_Next.TRAIN, _Next.REJOIN)
 
-    def _patience(self, seconds: float) -> float:
-        """A rank that needs the state never drops those who have it."""
-        return min(seconds, self.pace.limit) if self._is_current else self.pace.limit
+    def _timeout_to_drop(self, seconds: float) -> float:
+        """A rank that lacks the state waits to the limit, so as not to drop those that have it."""
+        return min(seconds, self.timeouts.limit) if self._is_current else self.timeouts.limit
 
-    def _call_roll(self, timeout: float) -> None:
+    def _plan_roll_call(self, timeout: float) -> None:
         self._next, self._roll_call_timeout = _Next.ROLL_CALL, timeout
 
     def _adopt(self, group: _core.Group) -> None:
@@ -159,9 +157,9 @@ class Membership:
 
     def _regroup(self) -> None:
         grows, self._next, self._planned = self._next is _Next.GROW, _Next.SHRINK, None
-        # A rank that was too late has had its allowance. The others need only hear of the failure.
-        timeout = self._patience(self.pace.allowance() / (4 if self._timed_out else 1))
-        deadline = time.monotonic() + self.pace.limit
+        # After a timeout the late rank has had its time. The others need only hear of the failure.
+        timeout = self._timeout_to_drop(self.timeouts.for_step() / (4 if self._timed_out else 1))
+        deadline = time.monotonic() + self.timeouts.limit
         size = self.group.size
         while True:
             try:
@@ -182,16 +180,18 @@ class Membership:
                 self._be_left_out(quote(error))
                 return
         self._excluded, self._newcomers = (), range(size, self.group.size)
-        self._call_roll(self.pace.generous() if self._newcomers else self.pace.allowance())
+        self._plan_roll_call(
+            self.timeouts.for_warm_up() if self._newcomers else self.timeouts.for_step()
+        )
 
     def _be_left_out(self, cause: str) -> None:
         self._next, self._left_out_because, self._excluded = _Next.REJOIN, cause, ()
         if self._is_current:
-            self.pace.record_being_dropped()
+            self.timeouts.record_being_dropped()
         self._is_current, self._is_new, self._timed_out = False, True, False
-        self._roster.forget()
+        self._changes.forget()
         text = f"the job has gone on without this rank: {cause}"
-        self._roster.tell("left_out", self._state.step, 1, [self.group.rank], text, True)
+        self._changes.report("left_out", self._state.step, 1, [self.group.rank], text, True)
 
     def _rejoin(self) -> None:
         with self._termination.immediate():
@@ -202,7 +202,7 @@ class Membership:
                 )
             self._adopt(self.group.rejoin())
         self._newcomers = ()
-        self._call_roll(self.pace.limit)
+        self._plan_roll_call(self.timeouts.limit)
 
     def _hold_roll_call(self, in_step: bool) -> None:
         records = self._gather_positions(in_step)
@@ -212,31 +212,33 @@ class Membership:
         self._is_current = self._has_state and (in_step or self._state.step == max(steps))
         self.is_on_one_host = len(set(records["host"].tolist())) == 1
         self._knows_job |= max(steps) > 0
-        self.pace.merge(*records["pace"].max(axis=0).tolist())
-        self._roster.note_departures(records, self.group.rank == 0)
+        self.timeouts.merge(*records["timeouts"].max(axis=0).tolist())
+        self._changes.note_departures(records, self.group.rank == 0)
         if not self._check_descriptions(records):
             return
-        match roll.decide(steps, records["in_step"].tolist(), records["host"].tolist()):
-            case roll.Resume():
+        match roll_call.decide(steps, records["in_step"].tolist(), records["host"].tolist()):
+            case roll_call.Resume():
                 self._resume(bool(records["knows_job"].any()))
-            case roll.FinishStep(team):
+            case roll_call.FinishStep(team):
                 self._form_team(team)
-            case roll.Copy(sources):
+            case roll_call.Copy(sources):
                 self._copy(sources)
-            case roll.Train():
+            case roll_call.Train():
                 if records["is_new"].any():
-                    self.pace.expect_warm_up(2)  # The first update runs after the first report.
+                    self.timeouts.expect_warm_up(2)  # The first update runs after the first report.
                 self._next, self.team, self._is_new = _Next.TRAIN, self.group, False
-                self._roster.note_arrivals(records, self.group.rank == 0)
+                self._changes.note_arrivals(records, self.group.rank == 0)
 
     def _gather_positions(self, in_step: bool) -> NDArray[Any] | None:
         record = self._record
-        record["step"] = self._state.step if self._has_state else roll.NO_STATE
-        record["pace"] = self.pace.summary()
+        record["step"] = self._state.step if self._has_state else roll_call.NO_STATE
+        record["timeouts"] = self.timeouts.summary()
         record["in_step"], record["is_new"] = in_step, self._is_new
         record["knows_job"], record["timed_out"] = self._knows_job, self._timed_out
         try:
-            records = gather_records(self.group, record, self._patience(self._roll_call_timeout))
+            records = gather_records(
+                self.group, record, self._timeout_to_drop(self._roll_call_timeout)
+            )
         except MismatchError:
             if not self._newcomers:
                 raise
@@ -251,9 +253,9 @@ class Membership:
         if (hashes == hashes[0]).all():
             return True
         descriptions = gather_json(
-            self.group, self._description, self._patience(self.pace.generous())
+            self.group, self._description, self._timeout_to_drop(self.timeouts.for_warm_up())
         )
-        holders = (records["step"] != roll.NO_STATE).nonzero()[0].tolist()
+        holders = (records["step"] != roll_call.NO_STATE).nonzero()[0].tolist()
         standard = holders[0] if holders else 0
         odd = (hashes != hashes[standard]).nonzero()[0].tolist()
         rank = self.group.rank if holders and self.group.rank in odd else odd[0]
@@ -276,7 +278,7 @@ class Membership:
     def _refuse(self, ranks: Sequence[int], cause: str) -> None:
         self._next, self._excluded = _Next.SHRINK, ranks
         size = self.group.size - len(ranks)
-        self._tell(
+        self._report(
             "refused", self._state.step, size, ranks, f"refused {name_ranks(ranks)}: {cause}"
         )
 
@@ -287,22 +289,22 @@ class Membership:
             if snapshot is not None:
                 self._state.load(snapshot)
             self._has_state = self._is_current = True
-        self._call_roll(self.pace.generous())
+        self._plan_roll_call(self.timeouts.for_warm_up())
         if path or state_was_lost:
             text = "no rank has the job's state any more; " if state_was_lost else ""
             text += f"resuming from {path}" if path else "starting again"
-            self._tell("resumed", step, self.group.size, [], text)
+            self._report("resumed", step, self.group.size, [], text)
 
     def _form_team(self, team: list[int]) -> None:
         if self.group.rank not in team:
-            self._call_roll(2 * self.pace.allowance(load=self.group.size / len(team)))
+            self._plan_roll_call(2 * self.timeouts.for_step(load=self.group.size / len(team)))
             return
         if len(team) > 1:
-            self.team = self.group.subgroup(team, timeout=self.pace.allowance())
+            self.team = self.group.subgroup(team, timeout=self.timeouts.for_step())
         self._next = _Next.TRAIN
 
     def _copy(self, sources: dict[int, int]) -> None:
-        rank, timeout = self.group.rank, self.pace.generous()
+        rank, timeout = self.group.rank, self.timeouts.for_warm_up()
         if rank in sources:
             snapshot = transfer.receive_state(self.group, sources[rank], timeout)
             self._has_state = False  # In case loading raises.
@@ -310,7 +312,7 @@ class Membership:
             self._has_state = self._is_current = True
         elif peers := [peer for peer, source in sources.items() if source == rank]:
             transfer.send_state(self.group, peers, self._state, timeout)
-        self._call_roll(timeout + transfer_time(self._state.size_estimate))
+        self._plan_roll_call(timeout + transfer_time(self._state.size_estimate))
 
-    def _tell(self, kind: Kind, step: int, size: int, ranks: Sequence[int], text: str) -> None:
-        self._roster.tell(kind, step, size, ranks, text, self.group.rank == 0)
+    def _report(self, kind: Kind, step: int, size: int, ranks: Sequence[int], text: str) -> None:
+        self._changes.report(kind, step, size, ranks, text, self.group.rank == 0)

@@ -12,8 +12,8 @@ from plait.torch._elastic.plan import Plan
 from plait.torch._elastic.shards import NO_COUNT, ShardResults
 
 
-class Stage(IntEnum):
-    """Where a rank is. All send the same record, so their calls pair up even if they differ."""
+class ReportKind(IntEnum):
+    """Where in the loop a rank is. All kinds have one layout, so the calls always pair up."""
 
     BACKWARD = 0
     SKIPPED = 1  # The loop's body has ended without backward().
@@ -29,7 +29,7 @@ def record_type(most_shards: int, parameters: int, buffers: int) -> np.dtype[Any
             ("losses", "<f8", (most_shards, 2)),
             ("checksum", "<u4"),
             ("in_eval_mode", "<u4"),  # How many modules are.
-            ("stage", "u1"),
+            ("kind", "u1"),
             ("failed", "?"),
             ("leaves", "?"),
             ("newcomers_wait", "?"),

@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 from plait import _core
 from plait._errors import ArgumentError, Error, MismatchError, summarize
 from plait._text import name_ranks, warn
-from plait.torch._elastic import drift, report, roll
-from plait.torch._elastic.advice import Advice
+from plait.torch._elastic import drift, report, roll_call
 from plait.torch._elastic.buffers import StepBuffers
 from plait.torch._elastic.checkpoints import Checkpoints
 from plait.torch._elastic.gradients import GradientSum
 from plait.torch._elastic.membership import FAILURES, Membership
 from plait.torch._elastic.messages import gather_json, gather_records
-from plait.torch._elastic.pace import transfer_time
 from plait.torch._elastic.plan import Plan, plan_for
-from plait.torch._elastic.report import Stage
+from plait.torch._elastic.report import ReportKind
 from plait.torch._elastic.shards import Loss, ShardResults, ShardRunner
 from plait.torch._elastic.state import TrainingState
 from plait.torch._elastic.termination import Termination
+from plait.torch._elastic.timeouts import transfer_time
+from plait.torch._elastic.usage_warnings import UsageWarnings
 
 T = TypeVar("T")
 
@@ -51,13 +51,13 @@ class StepProtocol:
         membership: Membership,
         checkpoints: Checkpoints | None,
         termination: Termination,
-        advice: Advice,
+        warnings: UsageWarnings,
     ) -> None:
         self.leavers: list[int] = []
-        self._state, self._membership, self._pace = state, membership, membership.pace
+        self._state, self._membership, self._timeouts = state, membership, membership.timeouts
         self._checkpoints, self._termination = checkpoints, termination
         self._sum = GradientSum(state.parameters)
-        self._advice = advice
+        self._warnings = warnings
 
     def backward(self, loss: Loss) -> float:
         state = self._state
@@ -69,7 +69,7 @@ class StepProtocol:
         """Takes the place of backward() in a step without it."""
 
         def attempt() -> None:
-            self._finish(self._exchange_reports(Stage.SKIPPED, self._slice_checksum()))
+            self._finish(self._exchange_reports(ReportKind.SKIPPED, self._slice_checksum()))
 
         self._repeat(attempt, in_step=True)
 
@@ -126,7 +126,7 @@ class StepProtocol:
             self._membership.group.close()
             self._termination.exit()
         try:
-            records = self._exchange_reports(Stage.BACKWARD, checksum, results)
+            records = self._exchange_reports(ReportKind.BACKWARD, checksum, results)
             if records["failed"].any():
                 self._raise_loss_error(records, results, plan.held[rank])
         except FAILURES as failure:
@@ -137,8 +137,11 @@ class StepProtocol:
             raise _RaisedByLossError(results.error)
         mean, divisor = report.mean_loss(records, plan)
 
-        started, timeout = time.monotonic(), self._pace.allowance(float(records["seconds"].max()))
-        if self._pace.is_warming_up:
+        started, timeout = (
+            time.monotonic(),
+            self._timeouts.for_step(float(records["seconds"].max())),
+        )
+        if self._timeouts.is_warming_up:
             timeout += transfer_time(self._state.size_estimate)
         changed = report.flagged(records, "changed")
         data = np.empty(runner.buffers.size_of(changed), np.uint8)
@@ -148,7 +151,7 @@ class StepProtocol:
             team.broadcast(data, 0, timeout=timeout)
         used = report.flagged(records, "used")
         if rank == 0:
-            self._advice.check_step(records[: self._state.shards], bool(used))
+            self._warnings.check_step(records[: self._state.shards], bool(used))
         pairs = self._pairs(plan, timeout)
         runner.forget_sums()
         try:
@@ -156,7 +159,7 @@ class StepProtocol:
         except BaseException:
             self._sum.release()
             raise
-        self._pace.sum_time = time.monotonic() - started
+        self._timeouts.sum_time = time.monotonic() - started
 
         runner.buffers.apply(changed, data)
         self._sum.assign(sums, divisor)
@@ -169,7 +172,7 @@ class StepProtocol:
         if results.error is not None:
             shard = held[min(len(results.losses), len(held) - 1)]
             own = shard, "".join(traceback.format_exception(results.error)).rstrip()
-        errors = gather_json(self._membership.team, own, self._pace.allowance())
+        errors = gather_json(self._membership.team, own, self._timeouts.for_step())
         if own is None:
             ranks = records["failed"].nonzero()[0].tolist()
             shard, text = errors[ranks[0]]
@@ -185,30 +188,30 @@ class StepProtocol:
             if membership.group.rank == 0:
                 self._checkpoints.save_and_wait()
             else:
-                saving_time = self._pace.generous() + transfer_time(state.size_estimate)
+                saving_time = self._timeouts.for_warm_up() + transfer_time(state.size_estimate)
         tensors = dict(zip(state.names, state.parameters, strict=True))
         tensors |= {slot.name: slot.tensor for slot in state.buffers if slot.is_persistent}
         checksums = drift.whole_checksums(list(tensors.values()))
-        checksum = roll.digest(checksums) % 2**32
-        records = self._exchange_reports(Stage.END, checksum, extra_time=saving_time)
-        self._pace.start_work()
-        if (records["stage"] == Stage.END).all() and (records["checksum"] != checksum).any():
-            by_rank = gather_json(membership.team, checksums, self._pace.allowance())
+        checksum = roll_call.digest(checksums) % 2**32
+        records = self._exchange_reports(ReportKind.END, checksum, extra_time=saving_time)
+        self._timeouts.start_work()
+        if (records["kind"] == ReportKind.END).all() and (records["checksum"] != checksum).any():
+            by_rank = gather_json(membership.team, checksums, self._timeouts.for_step())
             for name, values in zip(tensors, zip(*by_rank, strict=True), strict=True):
                 drift.require_equal(values, name, state.step)
 
     def _exchange_reports(
         self,
-        stage: Stage,
+        kind: ReportKind,
         checksum: int,
         results: ShardResults | None = None,
         extra_time: float = 0.0,
     ) -> NDArray[Any]:
-        state, pace, group = self._state, self._pace, self._membership.group
+        state, timeouts, group = self._state, self._timeouts, self._membership.group
         team, plan, rank = self._plan()
         dtype = report.record_type(len(plan.held[0]), len(state.parameters), len(state.buffers))
-        own, seconds = np.zeros(1, dtype), pace.busy_time() + pace.sum_time
-        own["step"], own["stage"] = state.step, stage
+        own, seconds = np.zeros(1, dtype), timeouts.busy_time() + timeouts.sum_time
+        own["step"], own["kind"] = state.step, kind
         own["seconds"], own["checksum"] = seconds, checksum
         own["leaves"] = self._termination.requested
         own["newcomers_wait"] = team is group and group.waiting > 0
@@ -216,14 +219,18 @@ class StepProtocol:
             report.enter_results(own, results)
             own["in_eval_mode"] = state.count_in_eval_mode()
         # A rank that has computed nothing cannot tell how long a first step takes.
-        can_judge = pace.has_history or (plan.held[rank] and not own["failed"][0])
-        timeout = min(pace.limit, pace.allowance(seconds) + extra_time) if can_judge else pace.limit
+        can_judge = timeouts.has_history or (plan.held[rank] and not own["failed"][0])
+        timeout = (
+            min(timeouts.limit, timeouts.for_step(seconds) + extra_time)
+            if can_judge
+            else timeouts.limit
+        )
         records = gather_records(team, own, timeout)
-        if stage is Stage.END:
+        if kind is ReportKind.END:
             return records
         # A newcomer may first have to leave an earlier steps(), which the others have left.
-        while (records["stage"] == Stage.END).any():
-            records = gather_records(team, own, pace.generous())
+        while (records["kind"] == ReportKind.END).any():
+            records = gather_records(team, own, timeouts.for_warm_up())
         self._check_agreement(records)
         return records
 
@@ -232,21 +239,21 @@ class StepProtocol:
         if (records["step"] != state.step).any():
             steps = records["step"].tolist()
             raise MismatchError(f"plait: the ranks are in different steps: {steps}")
-        skipped = (records["stage"] == Stage.SKIPPED).nonzero()[0].tolist()
+        skipped = (records["kind"] == ReportKind.SKIPPED).nonzero()[0].tolist()
         if 0 < len(skipped) < len(records):
             raise MismatchError(
                 f"plait: {name_ranks(skipped)} did not call backward() in step {state.step}, and "
                 "the others did",
                 skipped,
             )
-        name = state.names[drift.checked_in(state.step, state.parameters)]
+        name = state.names[drift.parameter_to_check(state.step, state.parameters)]
         drift.require_equal(records["checksum"].tolist(), name, state.step)
 
     def _finish(self, records: NDArray[Any]) -> None:
         membership = self._membership
-        # Wishes count only if all members have heard them.
+        # A request to leave counts only if all members have received it.
         is_whole = membership.team is membership.group
         self.leavers = records["leaves"].nonzero()[0].tolist() if is_whole else []
-        self._pace.record_step(float(records["seconds"].max()))
-        self._pace.start_work()
+        self._timeouts.record_step(float(records["seconds"].max()))
+        self._timeouts.start_work()
         membership.finish_step(self.leavers, bool(records["newcomers_wait"].any()))

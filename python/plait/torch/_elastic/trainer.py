@@ -1,4 +1,4 @@
-"""plait.torch.Elastic: the public face, and the order of things around a step."""
+"""plait.torch.Elastic: its arguments, and the order of things around a step."""
 
 import math
 import os
@@ -15,16 +15,16 @@ from torch.optim import Optimizer
 from plait import _context, _core
 from plait._checks import at_least, integer
 from plait._errors import ArgumentError
-from plait.torch._elastic.advice import Advice
+from plait.torch._elastic.changes import ChangeReporter
 from plait.torch._elastic.checkpoints import Checkpoints
 from plait.torch._elastic.events import ElasticEvent
 from plait.torch._elastic.membership import Membership
-from plait.torch._elastic.roster import Roster
 from plait.torch._elastic.seeds import AFTER_BACKWARD, BEFORE_BACKWARD, seed_generators
 from plait.torch._elastic.shards import Loss
 from plait.torch._elastic.state import Stateful, TrainingState
 from plait.torch._elastic.step import StepProtocol
 from plait.torch._elastic.termination import Termination
+from plait.torch._elastic.usage_warnings import UsageWarnings
 
 
 class _Phase(Enum):
@@ -109,15 +109,15 @@ class Elastic:
             with self._termination.immediate():
                 group = _context.init().world if group is None else group
             self._membership = Membership(
-                group, self._state, self._checkpoints, Roster(on_change), self._termination
+                group, self._state, self._checkpoints, ChangeReporter(on_change), self._termination
             )
             del group  # An old group keeps its connections open.
             self._membership.begin_step()
             if self._termination.requested:
                 self._termination.exit()
-        self._advice = Advice(self._state)
+        self._warnings = UsageWarnings(self._state)
         self._protocol = StepProtocol(
-            self._state, self._membership, self._checkpoints, self._termination, self._advice
+            self._state, self._membership, self._checkpoints, self._termination, self._warnings
         )
 
     @property
@@ -158,7 +158,7 @@ class Elastic:
         if (earlier := self._loop()) is not None:
             earlier.close()  # After a `break`, a progress bar may still hold it.
         if self.rank == 0:
-            self._advice.check_start(count)
+            self._warnings.check_start(count)
         loop = self._run(count)
         self._loop = weakref.ref(loop)
         return _Steps(loop, max(0, count - self.step))
@@ -200,7 +200,7 @@ class Elastic:
     def _run(self, count: int) -> Generator[int, None, None]:
         if self.step >= count:
             return
-        self._membership.pace.expect_warm_up(1)  # The ranks may have done anything meanwhile.
+        self._membership.timeouts.expect_warm_up(1)  # The ranks may have done anything meanwhile.
         with self._termination:
             try:
                 while self.step < count:
@@ -214,7 +214,7 @@ class Elastic:
                     self._protocol.end()
                 self._seed(BEFORE_BACKWARD)
                 if self.rank == 0:
-                    self._advice.note_end(count)
+                    self._warnings.note_end(count)
             finally:
                 if self._checkpoints is not None:
                     self._checkpoints.wait()

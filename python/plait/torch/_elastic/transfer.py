@@ -16,8 +16,8 @@ from plait import _core
 from plait._errors import Error, summarize
 from plait._state_codec import Entry, Snapshot
 from plait._tensors import Bytes, empty_bytes
-from plait.torch._elastic.pace import transfer_time
 from plait.torch._elastic.state import TrainingState
+from plait.torch._elastic.timeouts import transfer_time
 
 _TAG = 0x656C6173746963  # Keeps these sends apart from the program's own.
 _SMALL_BYTES = 64 << 10

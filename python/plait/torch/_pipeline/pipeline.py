@@ -36,7 +36,7 @@ from plait.torch._pipeline.stage import Stage
 from plait.torch._pipeline.state import State
 from plait.torch._pipeline.step import Step
 from plait.torch._pipeline.timelines import Recorder, Timeline
-from plait.torch._pipeline.walks import layers_of
+from plait.torch._pipeline.walks import modules_in
 
 
 class Pipeline:
@@ -221,7 +221,7 @@ class Pipeline:
             torch.enable_grad(),
         ):
             self._recorder.begin_step()
-            layers = layers_of(self._modules)
+            layers = modules_in(self._modules)
             self._gradients.begin_step(layers)
             try:
                 with tables.deferring_pushes(layers, step.table_gradients):

@@ -12,11 +12,11 @@ from plait.pipeline import Firing
 from plait.torch._pipeline.backward import WeightGradients, backward, backward_to_inputs
 from plait.torch._pipeline.batches import map_tensors, tensors_in
 from plait.torch._pipeline.step import Step
-from plait.torch._pipeline.walks import layers_of, parameters_in
+from plait.torch._pipeline.walks import modules_in, parameters_in
 
 # The indices in a forward firing's result. The values that skip stages come last.
 SAVED, NOTHING, OUTPUT, FIRST_SKIP = range(4)
-# In a backward firing's result it follows the gradients of the edges.
+# The index of the weights pass's work in a backward firing's result, after the edges' gradients.
 WEIGHT_GRADIENTS = -1
 
 _NEVER_MODIFY_INPUT = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.Embedding)
@@ -50,7 +50,7 @@ class Stage:
 
     def enter(self, step: Step) -> None:
         self._step = step
-        first = next(iter(parameters_in(layers_of(self.module)) or self.module.buffers()), None)
+        first = next(iter(parameters_in(modules_in(self.module)) or self.module.buffers()), None)
         self._device = None if first is None else first.device
         layer: Any = self.module
         while type(layer) is nn.Sequential and layer._modules:

@@ -7,13 +7,13 @@ from torch import nn
 
 from plait._errors import ArgumentError
 from plait.ps import Table, _job
-from plait.ps._waiting import Gradients
+from plait.ps._waiting import LookupGradients
 from plait.torch._pipeline.groups import PipelineGroups
 from plait.torch._table_layer import TableLayer, layers_in, tables_in
 
 
 def deferring_pushes(
-    layers: list[nn.Module], pending: list[Gradients]
+    layers: list[nn.Module], pending: list[LookupGradients]
 ) -> AbstractContextManager[None]:
     """Appends to `pending` what the embeddings' backward passes would send."""
     tables = [t for each in layers if isinstance(each, TableLayer) for t in each._trainable_tables]
@@ -21,7 +21,7 @@ def deferring_pushes(
 
 
 @contextmanager
-def _deferring(tables: list[Table], pending: list[Gradients]) -> Iterator[None]:
+def _deferring(tables: list[Table], pending: list[LookupGradients]) -> Iterator[None]:
     for table in tables:
         table._deferred = pending
     try:
@@ -31,7 +31,7 @@ def _deferring(tables: list[Table], pending: list[Gradients]) -> Iterator[None]:
             table._deferred = None
 
 
-def push(pending: list[Gradients], factors: list[float]) -> None:
+def push(pending: list[LookupGradients], factors: list[float]) -> None:
     """Sends each at its final scale, which makes it this worker's part of a mean over all workers.
 
     So it also multiplies by the number that the servers divide by.

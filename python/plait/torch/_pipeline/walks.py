@@ -1,4 +1,4 @@
-"""Lists a module's layers and parameters, as each step must, since the program may change them.
+"""Lists a module's submodules and parameters, as each step must, since the program may change them.
 
 PyTorch's own generators also build every name, which takes as long as a small stage's passes.
 """
@@ -8,7 +8,7 @@ from torch import nn
 from plait.torch._placeholder import Placeholder
 
 
-def layers_of(module: nn.Module) -> list[nn.Module]:
+def modules_in(module: nn.Module) -> list[nn.Module]:
     """In the order of module.modules()."""
     found: dict[int, nn.Module] = {}
     pending: list[nn.Module | None] = [module]
@@ -19,7 +19,7 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
     return list(found.values())
 
 
-def parameters_in(layers: list[nn.Module]) -> list[nn.Parameter]:
+def parameters_in(modules: list[nn.Module]) -> list[nn.Parameter]:
     """Each once, and without the placeholders of tables."""
-    found = {id(each): each for layer in layers for each in layer._parameters.values()}
+    found = {id(each): each for module in modules for each in module._parameters.values()}
     return [p for p in found.values() if p is not None and not isinstance(p, Placeholder)]

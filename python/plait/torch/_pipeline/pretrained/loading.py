@@ -106,7 +106,7 @@ def _find_sources(model: Any, weights: Weights, conversions: list[Any]) -> _Sour
 
 
 def _untie_differing(model: Any, weights: Weights, sources: _Sources) -> None:
-    """Like Transformers, believes a checkpoint that holds two values for one tied weight."""
+    """Like Transformers, unties a weight for which the checkpoint holds two different values."""
     state = model.state_dict(keep_vars=True)
     for names in aliases(state).values():
         stored = [name for name in names if name in sources]

@@ -40,7 +40,7 @@ class Schedule(ABC):
         """
 
     def max_held(self, stage: int, ranks: int, stages: int) -> int | None:
-        """Likewise, between its forward pass and its weights pass, which frees the activations."""
+        """How many may be between the forward and the weights pass, which frees activations."""
         return self.max_in_flight(stage, ranks, stages)
 
     def priority(self, kind: str, stage: int, ranks: int, stages: int) -> int:

@@ -31,12 +31,12 @@ class Fsdp:
         self._states = list(dict.fromkeys(module._get_fsdp_state() for module in self._modules))
         self._groups = list(dict.fromkeys(g for m in self._modules for g in parameter_groups(m)))
         self._parameters = [each for group in self._groups for each in group.fsdp_params]
-        self._settings = ExitStack()  # Restores the program's.
+        self._settings = ExitStack()  # Restores the program's own settings.
         self._syncs: dict[Any, bool] = {}  # By group: what the program has asked for.
         self._unreduced: dict[Any, Tensor | None] = {}  # By parameter, from steps without a sync.
 
     def parameters(self) -> list[nn.Parameter]:
-        """The sharded ones."""
+        """The sharded parameters."""
         return [each.sharded_param for each in self._parameters]
 
     def separate_sums(self) -> list[Tensor]:
@@ -125,13 +125,13 @@ def _setting(group: Any, **values: Any) -> Iterator[None]:
 
 
 def _gradient(parameter: Any) -> Any:
-    """The unreduced one."""
+    """The parameter's unreduced gradient."""
     separate = vars(parameter).get(_SEPARATE_SUM)
     return parameter.unsharded_param.grad if separate is None else separate
 
 
 def _replace_gradient(parameter: Any, gradient: Tensor | None) -> Any:
-    """Returns the old one."""
+    """Returns the gradient that it replaces."""
     old, leaf = _gradient(parameter), parameter.unsharded_param
     if _SEPARATE_SUM in vars(parameter):
         is_wider = gradient is not None and gradient.dtype != leaf.dtype

@@ -26,7 +26,7 @@ _WORDS = {"data": "FSDP", "tensor": "tensor parallelism"}
 
 
 def fsdp_modules(modules: nn.Module) -> list[Any]:
-    """Outer ones come first."""
+    """The modules under FSDP, outer ones first."""
     return [each for each in modules.modules() if hasattr(each, "_get_fsdp_state")]
 
 
@@ -124,13 +124,13 @@ def join_peers(
                     f"plait: ranks {shared} share a stage by {word}, so they cannot be in one "
                     'Pipeline\'s group; pass one such as group=mesh["pp"].get_group()'
                 )
-        name, guide, copies = f"pipeline's {kind} peers", min(known), None
-        if group.rank == guide:
-            peers = groups.adopt(*join_ranks(known[guide], name, timeout))
+        name, leader, copies = f"pipeline's {kind} peers", min(known), None
+        if group.rank == leader:
+            peers = groups.adopt(*join_ranks(known[leader], name, timeout))
             copies = gather(peers, members)
-        copies = gather(group, copies)[guide]
+        copies = gather(group, copies)[leader]
         _check_copies(copies, members, known, word)
-        if group.rank != guide:
+        if group.rank != leader:
             ranks = [copy[group.rank] for copy in copies]
             peers = groups.adopt(*join_ranks(ranks, name, timeout))
         try:

@@ -24,7 +24,7 @@ RECORD = np.dtype(
         ("label", "S64"),  # For messages.
         ("description", "<u8"),  # A hash.
         ("step", "<i8"),  # Or NO_STATE.
-        ("pace", "<f8", 3),
+        ("timeouts", "<f8", 3),
         ("in_step", "?"),  # The program is in the loop's body, so its state cannot be copied.
         ("is_new", "?"),  # It has not yet trained with the others, or not since it was left out.
         ("knows_job", "?"),  # It has seen a running job.

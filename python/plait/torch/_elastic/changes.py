@@ -15,8 +15,8 @@ _VERBS: dict[Kind, str] = {
 }
 
 
-class Roster:
-    """The processes that train, as of the last roll call that found all at one step."""
+class ChangeReporter:
+    """Compares each roll call with the last one that found all members at one step."""
 
     def __init__(self, on_change: Callable[[ElasticEvent], object] | None) -> None:
         self._on_change = on_change
@@ -29,7 +29,7 @@ class Roster:
     def forget(self) -> None:
         self._members = {}
 
-    def note_departures(self, records: NDArray[Any], is_speaker: bool) -> None:
+    def note_departures(self, records: NDArray[Any], prints: bool) -> None:
         present = set(records["process"].tolist())
         gone = [self._members.pop(process) for process in list(self._members.keys() - present)]
         unplanned: Kind = "dropped" if records["timed_out"].any() else "lost"
@@ -37,9 +37,9 @@ class Roster:
         for rank, label in sorted(gone):
             kind = "left" if rank in self._leavers else unplanned
             text = f"rank {rank} ({label}) {_VERBS[kind]}; going on with {counted(size, 'rank')}"
-            self.tell(kind, step, size, [rank], text, is_speaker)
+            self.report(kind, step, size, [rank], text, prints)
 
-    def note_arrivals(self, records: NDArray[Any], is_speaker: bool) -> None:
+    def note_arrivals(self, records: NDArray[Any], prints: bool) -> None:
         labels = [label.decode(errors="replace") for label in records["label"]]
         processes = records["process"].tolist()
         self._members = {process: (rank, labels[rank]) for rank, process in enumerate(processes)}
@@ -49,13 +49,13 @@ class Roster:
             places = ", ".join(labels[rank] for rank in new)
             size = counted(len(records), "rank")
             text = f"{name_ranks(new)} ({places}) joined; going on with {size}"
-            self.tell("joined", int(records["step"][0]), len(records), new, text, is_speaker)
+            self.report("joined", int(records["step"][0]), len(records), new, text, prints)
 
-    def tell(
-        self, kind: Kind, step: int, size: int, ranks: Sequence[int], text: str, is_speaker: bool
+    def report(
+        self, kind: Kind, step: int, size: int, ranks: Sequence[int], text: str, prints: bool
     ) -> None:
         event = ElasticEvent(kind, step, size, tuple(ranks), f"step {step}: {text}")
         if self._on_change is not None:
             self._on_change(event)
-        elif is_speaker:
+        elif prints:
             say(event.message)

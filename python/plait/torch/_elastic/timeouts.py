@@ -8,7 +8,7 @@ FLOOR_WITHOUT_RETURN = 30.0  # In a job that takes no newcomers, a rank is dropp
 WARM_UP_FLOOR = 20.0
 _MULTIPLE = 3
 _RECENT_STEPS = 200
-_LESSON_STEPS = 10_000  # What a returning rank has taught halves after so many steps without use.
+_HALF_LIFE_STEPS = 10_000  # A raised timeout halves after so many steps that did not need it.
 _SLOWEST_BYTES_PER_SECOND = 1e6
 
 
@@ -17,11 +17,13 @@ def transfer_time(size: int) -> float:
     return size / _SLOWEST_BYTES_PER_SECOND
 
 
-class Pace:
-    """A step's time is that of its slowest rank, without any waiting for peers.
+class AdaptiveTimeouts:
+    """Timeouts that follow the recent steps, and rise when a rank was dropped but has returned.
+
+    A step's time is that of its slowest rank, without any waiting for peers.
 
     Attributes:
-        limit: The group's own timeout. No allowance is longer.
+        limit: The group's own timeout. None of these is longer.
         sum_time: How long the last sum of gradients took.
     """
 
@@ -33,8 +35,8 @@ class Pace:
         self._last = 0.0
         self._longest_warm_up = 0.0
         self._warm_up_steps = 3
-        self._learned = 0.0
-        self._learned_age = 0
+        self._raised = 0.0
+        self._steps_since_needed = 0
         self._busy_since = time.monotonic()
 
     @property
@@ -51,19 +53,19 @@ class Pace:
     def busy_time(self) -> float:
         return time.monotonic() - self._busy_since
 
-    def allowance(self, own_time: float = 0.0, load: float = 1.0) -> float:
+    def for_step(self, own_time: float = 0.0, load: float = 1.0) -> float:
         """Seconds to wait for peers that have `load` times their usual work."""
         floor = FLOOR if self._ranks_can_return else FLOOR_WITHOUT_RETURN
         usual = _MULTIPLE * max(own_time, load * self._longest())
-        warm_up = self.generous() if self.is_warming_up else 0.0
-        return min(self.limit, max(floor, usual, warm_up, self._learned))
+        warm_up = self.for_warm_up() if self.is_warming_up else 0.0
+        return min(self.limit, max(floor, usual, warm_up, self._raised))
 
-    def generous(self) -> float:
+    def for_warm_up(self) -> float:
         """Seconds to wait for a rank that may still be loading or compiling."""
         if not self._ranks_can_return:
             return self.limit
         longest = max(self._longest_warm_up, self._longest())
-        return min(self.limit, max(WARM_UP_FLOOR, _MULTIPLE * longest, self._learned))
+        return min(self.limit, max(WARM_UP_FLOOR, _MULTIPLE * longest, self._raised))
 
     def expect_warm_up(self, steps: int) -> None:
         self._warm_up_steps = max(self._warm_up_steps, steps)
@@ -75,26 +77,28 @@ class Pace:
             self._longest_warm_up = max(self._longest_warm_up, seconds)
         else:
             self._recent.append(seconds)
-        self._learned_age = 0 if _MULTIPLE * seconds > self._learned else self._learned_age + 1
-        if self._learned_age == _LESSON_STEPS:
-            self._learned, self._learned_age = self._learned / 2, 0
+        self._steps_since_needed = (
+            0 if _MULTIPLE * seconds > self._raised else self._steps_since_needed + 1
+        )
+        if self._steps_since_needed == _HALF_LIFE_STEPS:
+            self._raised, self._steps_since_needed = self._raised / 2, 0
 
     def record_being_dropped(self) -> None:
-        """The job adopts the longer allowance when this rank returns.
+        """The job adopts the longer timeout when this rank returns.
 
         It at most doubles, so that one long freeze does not make the job wait as long for the next.
         """
-        self._learned = max(self._learned, min(2 * self.allowance(), 1.5 * self.busy_time()))
+        self._raised = max(self._raised, min(2 * self.for_step(), 1.5 * self.busy_time()))
 
     def summary(self) -> tuple[float, float, float]:
-        return self._last, self._longest_warm_up, self._learned
+        return self._last, self._longest_warm_up, self._raised
 
-    def merge(self, last: float, longest_warm_up: float, learned: float) -> None:
+    def merge(self, last: float, longest_warm_up: float, raised: float) -> None:
         """Takes in the largest of the members' summaries."""
         self._last = max(self._last, last)
         self._longest_warm_up = max(self._longest_warm_up, longest_warm_up)
-        if learned > self._learned:
-            self._learned, self._learned_age = learned, 0
+        if raised > self._raised:
+            self._raised, self._steps_since_needed = raised, 0
 
     def _longest(self) -> float:
         return max(self._last, max(self._recent, default=0.0))
