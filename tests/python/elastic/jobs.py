@@ -12,7 +12,7 @@ from torch import nn
 
 import plait
 from plait.torch import Elastic
-from plait.torch._elastic import pace
+from plait.torch._elastic import timeouts
 from ranks import HANG_TIMEOUT, Job, Latch, eventually
 
 STEPS = 12
@@ -110,8 +110,8 @@ def start(job, rank, main, floor=HANG_TIMEOUT, **variables):
 
 
 def set_floor(seconds):
-    pace.FLOOR = pace.FLOOR_WITHOUT_RETURN = seconds
-    pace.WARM_UP_FLOOR = HANG_TIMEOUT
+    timeouts.FLOOR = timeouts.FLOOR_WITHOUT_RETURN = seconds
+    timeouts.WARM_UP_FLOOR = HANG_TIMEOUT
 
 
 def open_job(size, **variables):

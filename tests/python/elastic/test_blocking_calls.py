@@ -57,7 +57,7 @@ def test_a_blocking_call_is_bounded_and_visible(prepare, ending):
     def shorten_deadlines():
         plait.init().world.timeout = 0.3  # Bounds the constructor.
         set_floor(0.3)
-        plait.torch._elastic.pace.Pace.generous = lambda _: 0.3
+        plait.torch._elastic.timeouts.AdaptiveTimeouts.for_warm_up = lambda _: 0.3
 
     prepared, frozen = Latch(2), Latch()
     with Job(2) as job:

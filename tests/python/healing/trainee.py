@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from plait.torch import Elastic
-from plait.torch._elastic import checkpoint_file, gradients, membership, pace, transfer
+from plait.torch._elastic import checkpoint_file, gradients, membership, timeouts, transfer
 
 SHARDS = 6
 PHASES = ("join", "copy", "save", "sum")
@@ -59,7 +59,7 @@ def _announce(log, owner, name, phase):
 
 def _shorten_waits():
     """Frozen ranks are dropped sooner, and the job soon forgets that they came back."""
-    pace.FLOOR, pace.WARM_UP_FLOOR, pace._LESSON_STEPS = 1.0, 3.0, 5
+    timeouts.FLOOR, timeouts.WARM_UP_FLOOR, timeouts._HALF_LIFE_STEPS = 1.0, 3.0, 5
 
 
 def _resources():
