@@ -15,9 +15,9 @@ Example:
 from plait.ps._job import Job, init
 from plait.ps._keys import hash_keys
 from plait.ps._options import SGD, Adagrad, Adam, Ftrl, Normal, RowwiseAdagrad, Uniform, Zeros
+from plait.ps._saved_state import SavedState
 from plait.ps._serving import ReadOnlyCheckpoint, ReadOnlyTable
 from plait.ps._serving import open as open  # noqa: A004
-from plait.ps._state import SavedState
 from plait.ps._table import Prefetch, Table
 
 # Without `open`, which would hide the built-in one after `from plait.ps import *`.

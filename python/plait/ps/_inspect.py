@@ -15,7 +15,7 @@ from plait._text import counted, printable
 from plait.cli import UsageError
 from plait.ps._options import DTYPES
 from plait.ps._progress import reporter
-from plait.ps._state import name_text
+from plait.ps._saved_state import name_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,8 +12,8 @@ from plait._errors import ArgumentError, CancelledError, Error
 from plait.ps._arguments import PathLike, choice, number, optional_integer, path_bytes
 from plait.ps._options import DTYPES, SGD, Initializer, Normal, Optimizer, dtype_name, flatten
 from plait.ps._progress import ProgressOption, reporter
-from plait.ps._state import SavedState, name_text, restoring, saving
-from plait.ps._state import in_checkpoint as in_checkpoint
+from plait.ps._saved_state import SavedState, name_text
+from plait.ps._state import restoring, saving
 from plait.ps._table import Table
 from plait.ps._waiting import Waiting
 

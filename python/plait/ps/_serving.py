@@ -12,7 +12,7 @@ from plait._errors import ArgumentError
 from plait.ps._arguments import PathLike, all_keys, array, is_tensor, number, path_bytes
 from plait.ps._options import DTYPES, Initializer, flatten
 from plait.ps._progress import ProgressOption, reporter
-from plait.ps._state import SavedState, name_bytes, name_text
+from plait.ps._saved_state import SavedState, name_bytes, name_text
 from plait.ps._table import shaped_rows
 
 

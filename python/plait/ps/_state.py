@@ -1,6 +1,5 @@
-"""The user's state in a checkpoint: each named value as bytes, and the restoring of objects."""
+"""Takes the state of the user's objects for a save, and gives it back to them in a load."""
 
-import json
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -8,98 +7,15 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from plait import _core, _state_codec
+from plait import _core
 from plait._checks import is_text
-from plait._errors import ArgumentError, Error, quote
+from plait._errors import ArgumentError, quote
+from plait.ps._saved_state import SavedState, name_bytes, pack, unpack
 from plait.ps._wrappers import unwrapped_names, wrapped_names
 
 # True while a save or a load calls state_dict() or load_state_dict().
 in_checkpoint: ContextVar[bool] = ContextVar("in_checkpoint", default=False)
-
-_MAGIC = b"PLAITPY\n"
-_ALIGNMENT = 64  # As of any tensor. Some kernels' bits depend on it.
-
-
-def name_bytes(name: str) -> bytes:
-    return name.encode(errors="surrogateescape")
-
-
-def name_text(name: bytes) -> str:
-    return name.decode(errors="surrogateescape")
-
-
-def pack(name: str, value: Any) -> bytes:
-    """Bytes stay as they are, so that C++ can read them. docs/formats.md describes the rest."""
-    if type(value) is bytes and not value.startswith(_MAGIC):
-        return value
-    snapshot = _state_codec.encode(value, name)
-    arrays = [[entry.name, entry.dtype, entry.shape, entry.size] for entry in snapshot.entries]
-    header = json.dumps({"note": snapshot.note, "arrays": arrays}, separators=(",", ":")).encode()
-    size = len(header).to_bytes(8, "little")
-    return b"".join([_MAGIC, size, header, *(array.data for array in snapshot.data)])
-
-
-def unpack(name: str, packed: NDArray[np.uint8]) -> Any:
-    """The result has memory of its own."""
-    if packed[:8].tobytes() != _MAGIC:
-        return packed.tobytes()
-    try:
-        start = 16 + int.from_bytes(packed[8:16].tobytes(), "little")
-        header = json.loads(packed[16:start].tobytes())
-        entries = [_state_codec.Entry(*fields) for fields in header["arrays"]]
-        data = []
-        for entry in entries:
-            data.append(_aligned_copy(packed[start : start + entry.size]))
-            start += len(data[-1])
-        return _state_codec.decode(_state_codec.Snapshot(header["note"], entries, data))
-    except ImportError as error:
-        raise Error(f"plait: state {name!r} holds tensors, so it needs PyTorch") from error
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise Error(f"plait: cannot read state {name!r}: {quote(error)}") from error
-
-
-def _aligned_copy(source: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    memory = np.empty(len(source) + _ALIGNMENT, np.uint8)
-    copy = memory[-memory.ctypes.data % _ALIGNMENT :][: len(source)]
-    copy[:] = source
-    return copy
-
-
-class SavedState(Mapping[str, Any]):
-    """A checkpoint's values by name. An object's value is its state dict.
-
-    A value is decoded at its first use, so only those with tensors need PyTorch.
-    """
-
-    __module__ = "plait.ps"
-
-    def __init__(self, native: _core.PsState) -> None:
-        self._native = native
-        self._names = dict.fromkeys(map(name_text, native.names()))
-        self._values: dict[str, Any] = {}
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._names:
-            raise KeyError(name)
-        if name not in self._values:
-            self._values[name] = unpack(name, self._native.view(name_bytes(name)))
-        return self._values[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __repr__(self) -> str:
-        return f"<plait.ps.SavedState of {list(self._names)}>"
 
 
 def _checked(state: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing_extensions import Self
 import plait.ps
 from plait._errors import ArgumentError
 from plait.ps import Table
-from plait.ps._job import in_checkpoint
+from plait.ps._state import in_checkpoint
 from plait.torch._placeholder import Placeholder, new_placeholder
 
 _MAX_PREFETCHES = 64

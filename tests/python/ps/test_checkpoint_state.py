@@ -14,7 +14,7 @@ import pytest
 import plait
 import ranks
 from plait import ps
-from plait.ps._job import in_checkpoint
+from plait.ps._state import in_checkpoint
 
 from .jobs import counter, on_workers, ones, run
 from .test_checkpoints import contents, declare, train, train_further

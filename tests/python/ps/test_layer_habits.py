@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import plait
-from plait.ps._job import in_checkpoint
+from plait.ps._state import in_checkpoint
 
 from .jobs import counter, on_workers, run
 
