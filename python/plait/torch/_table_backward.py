@@ -79,9 +79,8 @@ class Lookup:
             except ArgumentError as error:
                 if not isinstance(placeholder, Placeholder) or placeholder.owner() is None:
                     raise
-                gradients = LookupGradients(
-                    self._tables, error=str(error)
-                )  # GradScaler may expect it.
+                # GradScaler may expect gradients that are not finite.
+                gradients = LookupGradients(self._tables, error=str(error))
             (PassEnd() if outer is None or outer.has_ended else outer).gradients.append(gradients)
             if not placeholder._backward_hooks:
                 return None  # Only a hook would see it.

@@ -142,7 +142,7 @@ class Membership:
     def _is_settled(self) -> bool:
         return self._next in (_Next.TRAIN, _Next.REJOIN)
 
-    def _timeout_to_drop(self, seconds: float) -> float:
+    def _timeout(self, seconds: float) -> float:
         """A rank that lacks the state waits to the limit, so as not to drop those that have it."""
         return min(seconds, self.timeouts.limit) if self._is_current else self.timeouts.limit
 
@@ -158,7 +158,7 @@ class Membership:
     def _regroup(self) -> None:
         grows, self._next, self._planned = self._next is _Next.GROW, _Next.SHRINK, None
         # After a timeout the late rank has had its time. The others need only hear of the failure.
-        timeout = self._timeout_to_drop(self.timeouts.for_step() / (4 if self._timed_out else 1))
+        timeout = self._timeout(self.timeouts.for_step() / (4 if self._timed_out else 1))
         deadline = time.monotonic() + self.timeouts.limit
         size = self.group.size
         while True:
@@ -236,9 +236,7 @@ class Membership:
         record["in_step"], record["is_new"] = in_step, self._is_new
         record["knows_job"], record["timed_out"] = self._knows_job, self._timed_out
         try:
-            records = gather_records(
-                self.group, record, self._timeout_to_drop(self._roll_call_timeout)
-            )
+            records = gather_records(self.group, record, self._timeout(self._roll_call_timeout))
         except MismatchError:
             if not self._newcomers:
                 raise
@@ -253,7 +251,7 @@ class Membership:
         if (hashes == hashes[0]).all():
             return True
         descriptions = gather_json(
-            self.group, self._description, self._timeout_to_drop(self.timeouts.for_warm_up())
+            self.group, self._description, self._timeout(self.timeouts.for_warm_up())
         )
         holders = (records["step"] != roll_call.NO_STATE).nonzero()[0].tolist()
         standard = holders[0] if holders else 0

@@ -137,10 +137,8 @@ class StepProtocol:
             raise _RaisedByLossError(results.error)
         mean, divisor = report.mean_loss(records, plan)
 
-        started, timeout = (
-            time.monotonic(),
-            self._timeouts.for_step(float(records["seconds"].max())),
-        )
+        started = time.monotonic()
+        timeout = self._timeouts.for_step(float(records["seconds"].max()))
         if self._timeouts.is_warming_up:
             timeout += transfer_time(self._state.size_estimate)
         changed = report.flagged(records, "changed")
@@ -219,12 +217,9 @@ class StepProtocol:
             report.enter_results(own, results)
             own["in_eval_mode"] = state.count_in_eval_mode()
         # A rank that has computed nothing cannot tell how long a first step takes.
-        can_judge = timeouts.has_history or (plan.held[rank] and not own["failed"][0])
-        timeout = (
-            min(timeouts.limit, timeouts.for_step(seconds) + extra_time)
-            if can_judge
-            else timeouts.limit
-        )
+        timeout = timeouts.limit
+        if timeouts.has_history or (plan.held[rank] and not own["failed"][0]):
+            timeout = min(timeout, timeouts.for_step(seconds) + extra_time)
         records = gather_records(team, own, timeout)
         if kind is ReportKind.END:
             return records

@@ -23,7 +23,7 @@ class AdaptiveTimeouts:
     A step's time is that of its slowest rank, without any waiting for peers.
 
     Attributes:
-        limit: The group's own timeout. None of these is longer.
+        limit: The group's own timeout. No other timeout is longer.
         sum_time: How long the last sum of gradients took.
     """
 
@@ -77,9 +77,8 @@ class AdaptiveTimeouts:
             self._longest_warm_up = max(self._longest_warm_up, seconds)
         else:
             self._recent.append(seconds)
-        self._steps_since_needed = (
-            0 if _MULTIPLE * seconds > self._raised else self._steps_since_needed + 1
-        )
+        was_needed = _MULTIPLE * seconds > self._raised
+        self._steps_since_needed = 0 if was_needed else self._steps_since_needed + 1
         if self._steps_since_needed == _HALF_LIFE_STEPS:
             self._raised, self._steps_since_needed = self._raised / 2, 0
 

@@ -46,10 +46,10 @@ class Gradients:
             if name in tied and len(holders[name]) * len(tied[name]) > 1
         ]
 
-    def begin_step(self, layers: list[nn.Module]) -> None:
+    def begin_step(self, modules: list[nn.Module]) -> None:
         if self._fsdp is not None:
             self._fsdp.release()  # A forward call of the program's own may have left them gathered.
-        self._earlier = [(p, p.grad) for p in parameters_in(layers) if p.requires_grad]
+        self._earlier = [(p, p.grad) for p in parameters_in(modules) if p.requires_grad]
         for parameter, _ in self._earlier:
             parameter.grad = None
 

@@ -221,10 +221,10 @@ class Pipeline:
             torch.enable_grad(),
         ):
             self._recorder.begin_step()
-            layers = modules_in(self._modules)
-            self._gradients.begin_step(layers)
+            modules = modules_in(self._modules)
+            self._gradients.begin_step(modules)
             try:
-                with tables.deferring_pushes(layers, step.table_gradients):
+                with tables.deferring_pushes(modules, step.table_gradients):
                     loss, factor = self._run(step, inputs, training=True)
                 self._gradients.commit(factor)
             finally:

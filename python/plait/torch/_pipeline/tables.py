@@ -13,10 +13,10 @@ from plait.torch._table_layer import TableLayer, layers_in, tables_in
 
 
 def deferring_pushes(
-    layers: list[nn.Module], pending: list[LookupGradients]
+    modules: list[nn.Module], pending: list[LookupGradients]
 ) -> AbstractContextManager[None]:
     """Appends to `pending` what the embeddings' backward passes would send."""
-    tables = [t for each in layers if isinstance(each, TableLayer) for t in each._trainable_tables]
+    tables = [t for each in modules if isinstance(each, TableLayer) for t in each._trainable_tables]
     return _deferring(tables, pending) if tables else nullcontext()
 
 
