@@ -267,3 +267,10 @@ def test_elastic_trains_a_model_with_a_layer(job):
         trainer.backward(lambda *_: model(ID).sum())
         optimizer.step()
         assert applied(job, table) == step + 1
+
+    tables = plait.torch.TableOptimizer(model)
+    trainer = Elastic(model, [optimizer, tables], shards=2, group=job.worker_group)
+    for step in trainer.steps(2):
+        trainer.backward(lambda *_: model(ID).sum())
+        tables.step()
+        assert applied(job, table) == step + 3

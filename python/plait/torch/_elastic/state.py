@@ -11,7 +11,7 @@ from plait._errors import ArgumentError
 from plait._tensors import memory_order
 from plait._text import warn
 from plait.torch._elastic.buffers import buffer_slots, overwrite
-from plait.torch._placeholder import Placeholder
+from plait.torch._placeholder import Placeholder, dense
 
 # What is compared, such as "parameter 'head.bias'", and its value, such as "float32[10]".
 Description = dict[str, str]
@@ -51,8 +51,8 @@ class TrainingState:
         }
         self._loose: list[Tensor] = []
         for optimizer in optimizers:
-            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                if parameter not in named and not isinstance(parameter, Placeholder):
+            for parameter in dense(p for group in optimizer.param_groups for p in group["params"]):
+                if parameter not in named:
                     named[parameter] = f"(number {len(self._loose)} outside the model)"
                     self._loose.append(parameter)
         self.names, self.parameters = list(named.values()), list(named)
@@ -147,7 +147,7 @@ class TrainingState:
         for number, optimizer in enumerate(self._optimizers):
             description[f"optimiser {number}"] = type(optimizer).__name__
             for index, group in enumerate(optimizer.param_groups):
-                for position, parameter in enumerate(group["params"]):
+                for position, parameter in enumerate(dense(group["params"])):
                     subject = f"the place of {named[parameter]!r} in optimiser {number}"
                     description[subject] = f"number {position} of group {index}"
         description |= {f"state[{name!r}]": "present" for name in sorted(self._others)}
