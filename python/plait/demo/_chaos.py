@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from rich.console import Console
 
+from plait._text import counted
 from plait.demo._chaos_plan import SHARDS, Round, count_rounds, plan_rounds
 from plait.demo._chaos_view import RunView
 from plait.demo._journal import Entry, Journal
@@ -24,7 +25,7 @@ from plait.launch._plan import Job, RestartPolicy
 _POLL_S = 0.02
 
 
-class _Director:
+class _FaultInjector:
     """Kills each round's victims once those of the round before are back."""
 
     def __init__(self, rounds: Sequence[Round], view: RunView) -> None:
@@ -78,7 +79,7 @@ class _Director:
 
 def _run(
     command: Sequence[str], ranks: int, steps: int, rounds: int, console: Console
-) -> tuple[int, _Director]:
+) -> tuple[int, _FaultInjector]:
     # The bits depend on the number of threads, so both runs have the same.
     env = {"OMP_NUM_THREADS": "1", **NO_JOINING} | join_variables({}, None, None, rounds > 0)
     restart = RestartPolicy(announce=False) if rounds else None
@@ -87,9 +88,9 @@ def _run(
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         journal = stack.enter_context(contextlib.closing(Journal(path)))
         view = stack.enter_context(RunView(console, ranks, steps))
-        director, ended = _Director(plan_rounds(rounds, ranks, steps), view), threading.Event()
+        injector, ended = _FaultInjector(plan_rounds(rounds, ranks, steps), view), threading.Event()
         following = stack.enter_context(ThreadPoolExecutor(1)).submit(
-            director.follow, journal, ended
+            injector.follow, journal, ended
         )
         try:
             words = [*command, path, str(rounds)]
@@ -97,11 +98,7 @@ def _run(
         finally:
             ended.set()
         following.result()
-    return status, director
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return status, injector
 
 
 def compare(calm: set[str], chaos: set[str], console: Console) -> int:
@@ -129,7 +126,7 @@ def run_chaos(command: Sequence[str], ranks: int, steps: int) -> int:
     console.print(
         f"Training a GPT twice with plait.torch.Elastic: {steps} steps of {SHARDS} shards"
     )
-    console.print(f"\n[bold]Calm:[/] {_plural(ranks - 1, 'rank')}, left in peace")
+    console.print(f"\n[bold]Calm:[/] {counted(ranks - 1, 'rank')}, left in peace")
     status, calm = _run(command, ranks - 1, steps, 0, console)
     if status != 0:
         return status
@@ -137,5 +134,5 @@ def run_chaos(command: Sequence[str], ranks: int, steps: int) -> int:
     status, chaos = _run(command, ranks, steps, count_rounds(steps), console)
     if status != 0:
         return status
-    console.print(f"{_plural(chaos.kills, 'kill')}, {_plural(chaos.returns, 'return')}")
+    console.print(f"{counted(chaos.kills, 'kill')}, {counted(chaos.returns, 'return')}")
     return compare(calm.hashes, chaos.hashes, console)

@@ -10,7 +10,6 @@ import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -21,11 +20,13 @@ from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from plait._errors import ArgumentError, Error
+from plait._text import say, warn
 from plait.torch import _guard_hooks
+from plait.torch._group_timeouts import timeouts_of
 from plait.torch._names import GUARD
 
 _MODES = {"1": "stop", "warn": "warn", "strict": "strict"}
-_TICKET_BYTES = 1024
+_BOOTSTRAP_INFO_BYTES = 1024
 
 _setting: str | None = None  # A value of PLAIT_GUARD, once the guard has been asked for.
 _adapter: Any = None  # Once the kernels are installed.
@@ -70,24 +71,15 @@ def describe_group(group: dist.ProcessGroup) -> tuple[str, str, list[int]] | Non
         return "default", name, list(range(group.size()))
     places = c10d._world.pg_group_ranks.get(group)
     if places is None:
-        _warn(f"the guard does not watch the group {name!r}, since torch does not list its ranks")
+        warn(f"the guard does not watch the group {name!r}, since torch does not list its ranks")
         return None
     return group.group_name, name, sorted(places, key=places.__getitem__)
 
 
 def longest_timeout() -> float:
-    """For the adapter: the seconds that the most patient backend would wait."""
-    longest = 0.0
-    for group in list(c10d._world.pg_map):
-        for backend in map(group._get_backend, group._device_types):
-            with suppress(AttributeError, RuntimeError):  # A backend need not have options.
-                longest = max(longest, backend.options._timeout.total_seconds())
-    return longest
-
-
-def _warn(message: str) -> None:
-    sys.stderr.write(f"plait: warning: {message}\n")
-    sys.stderr.flush()
+    """For the adapter: the longest timeout of any backend, in seconds."""
+    groups = list(c10d._world.pg_map)
+    return max((timeout for group in groups for timeout in timeouts_of(group)), default=0.0)
 
 
 def _follow_default_group() -> None:
@@ -126,7 +118,7 @@ def _start(group: Any, *, has_store: bool = True) -> None:
     backend, store = c10d._world.pg_map[group]
     if backend == "fake" or type(group) is not dist.ProcessGroup:
         why = "has no real peers" if backend == "fake" else "takes its calls past the dispatcher"
-        _warn(f'the guard is off, since the default group of the backend "{backend}" {why}')
+        warn(f'the guard is off, since the default group of the backend "{backend}" {why}')
         return
     try:
         if has_store and backend != "mpi":
@@ -137,7 +129,7 @@ def _start(group: Any, *, has_store: bool = True) -> None:
         cause = str(error).removeprefix("plait: ")
         if _setting != "warn":
             raise dist.DistBackendError(f"plait: the guard cannot start: {cause}") from error
-        _warn(f"the guard is off, since it cannot start: {cause}")
+        warn(f"the guard is off, since it cannot start: {cause}")
 
 
 def _open(group: Any, store: Store | None, broadcast: Callable[[str], str] | None) -> None:
@@ -146,7 +138,7 @@ def _open(group: Any, store: Store | None, broadcast: Callable[[str], str] | Non
         from plait.torch._adapter import adapter
 
         for name in adapter.install_guard_kernels():
-            _warn(f"the guard does not know {name} of PyTorch {torch.__version__}, and skips it")
+            warn(f"the guard does not know {name} of PyTorch {torch.__version__}, and skips it")
         _guard_hooks.follow_batches(adapter)
         _guard_hooks.abort_before_shutdown(adapter)
         _guard_hooks.hide_estimates(adapter)
@@ -159,7 +151,7 @@ def _open(group: Any, store: Store | None, broadcast: Callable[[str], str] | Non
 
 
 def _broadcast_text(group: Any, text: str) -> str:
-    padded = bytearray(text.encode().ljust(_TICKET_BYTES, b"\0"))
+    padded = bytearray(text.encode().ljust(_BOOTSTRAP_INFO_BYTES, b"\0"))
     data = torch.frombuffer(padded, dtype=torch.uint8).to(c10d._get_object_coll_device(group))
     dist.broadcast(data, group=group, group_src=0)
     return bytes(data.tolist()).rstrip(b"\0").decode()
@@ -178,9 +170,8 @@ def _stop() -> str | None:
 def _stop_at_exit() -> None:
     """A job whose last calls disagreed must not look like a success."""
     if report := _stop():
-        sys.stderr.write(f"plait: {report}\n")
+        say(report)
         sys.stdout.flush()
-        sys.stderr.flush()
         os._exit(1)
 
 

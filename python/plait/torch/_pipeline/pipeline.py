@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
+from plait._checks import positive
 from plait._errors import ArgumentError, CancelledError, Error, MismatchError
 from plait.pipeline import NodeError, Runner
 from plait.torch._pipeline import autocast, tables
@@ -28,13 +30,13 @@ from plait.torch._pipeline.outcome import (
     with_global_rank,
 )
 from plait.torch._pipeline.schedules import Schedule
-from plait.torch._pipeline.settings import Settings, agree, is_duration, positive, read_settings
+from plait.torch._pipeline.settings import Settings, agree, is_duration, read_settings
 from plait.torch._pipeline.sharding.peers import join_peers
 from plait.torch._pipeline.stage import Stage
 from plait.torch._pipeline.state import State
 from plait.torch._pipeline.step import Step
 from plait.torch._pipeline.timelines import Recorder, Timeline
-from plait.torch._pipeline.walks import layers_of
+from plait.torch._pipeline.walks import modules_in
 
 
 class Pipeline:
@@ -179,6 +181,27 @@ class Pipeline:
         """Those of this rank's stages, and of `loss_fn` if it is a module, each once."""
         return self._modules.parameters()
 
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """parameters(), under the names of state_dict().
+
+        All copies of a tied weight have the name of the earliest one. A rule that goes by names
+        thus treats them alike, and they stay equal.
+        """
+        return self._state.named_parameters()
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets the mode in which step() runs this rank's stages."""
+        self._modules.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """The same as train(False). evaluate() and predict() do not need it."""
+        return self.train(False)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Resets the gradients of this rank's parameters."""
+        self._modules.zero_grad(set_to_none)
+
     def step(self, inputs: Any = None, targets: Any = None) -> Tensor:
         """Adds the batch's gradients to `.grad`, as backward() does, and returns its mean loss.
 
@@ -198,10 +221,10 @@ class Pipeline:
             torch.enable_grad(),
         ):
             self._recorder.begin_step()
-            layers = layers_of(self._modules)
-            self._gradients.begin_step(layers)
+            modules = modules_in(self._modules)
+            self._gradients.begin_step(modules)
             try:
-                with tables.deferring_pushes(layers, step.held):
+                with tables.deferring_pushes(modules, step.table_gradients):
                     loss, factor = self._run(step, inputs, training=True)
                 self._gradients.commit(factor)
             finally:
@@ -210,9 +233,9 @@ class Pipeline:
                     self._fsdp.release()
             self._recorder.end_step()
         step.finish_deferred(factor)
-        if step.held:  # Tensor peers push the same gradients.
+        if step.table_gradients:  # Tensor peers push the same gradients.
             pushers = self._groups.copies // self._replicas
-            tables.push(step.held, step.held_factors(factor / pushers))
+            tables.push(step.table_gradients, step.table_factors(factor / pushers))
         return loss
 
     def evaluate(self, inputs: Any = None, targets: Any = None) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from plait import _core
+from plait._checks import positive
 from plait._errors import ArgumentError, Error, MismatchError
 from plait.pipeline import NodeError, Runner
 from plait.torch._pipeline.joining import AnyGroup, join
@@ -25,7 +26,7 @@ from plait.torch._pipeline.pretrained.model_stage import prepare_batch
 from plait.torch._pipeline.pretrained.opening import Opened, open_stages
 from plait.torch._pipeline.pretrained.together import SharedError, together
 from plait.torch._pipeline.schedules import find_schedule
-from plait.torch._pipeline.settings import is_duration, positive, ranks_per_replica
+from plait.torch._pipeline.settings import is_duration, ranks_per_replica
 from plait.torch._pipeline.step import Step
 
 
@@ -98,33 +99,6 @@ class PretrainedPipeline(Pipeline):
     def generation_config(self) -> Any:
         """The defaults of generate(). save_pretrained() writes them too."""
         return self._opened.model.generation_config
-
-    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """This rank's parameters, each once, named as the whole model's named_parameters() does.
-
-        All copies of a tied weight have one name. A rule that goes by names thus treats them
-        alike, and they stay equal.
-        """
-        usual = {name: names[0] for names in self._opened.ties for name in names}
-        names = {
-            parameter: usual.get(name, name)
-            for stage in self.stages.values()
-            for name, parameter in stage.named_parameters()
-        }
-        return ((name, parameter) for parameter, name in names.items())
-
-    def train(self, mode: bool = True) -> PretrainedPipeline:
-        """Sets the mode in which step() runs this rank's stages."""
-        self._modules.train(mode)
-        return self
-
-    def eval(self) -> PretrainedPipeline:
-        """Is train(False). evaluate(), predict() and generate() do not need it."""
-        return self.train(False)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Resets the gradients of this rank's parameters."""
-        self._modules.zero_grad(set_to_none)
 
     def gradient_checkpointing_enable(
         self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None
@@ -201,7 +175,7 @@ class PretrainedPipeline(Pipeline):
         Every rank calls it with the same folder, on a file system that they share. An older
         checkpoint there stays whole until the new one is.
         """
-        stages, *copies = self._every_group()
+        stages, *copies = self._groups.dimensions()
         position = None if any(group.rank for group in copies) else stages.rank
         with self._on_all_ranks(), self._groups.using_timeout(self._timeout):
             saving.save(
@@ -219,11 +193,7 @@ class PretrainedPipeline(Pipeline):
         return results[RESULT.format(self._groups.stages.rank)]
 
     def _together(self, subject: str, work: Callable[[], Any]) -> list[Any]:
-        return together(self._every_group(), subject, work)
-
-    def _every_group(self) -> list[_core.Group]:
-        groups = (self._groups.stages, self._groups.tensor, self._groups.replicas)
-        return [group for group in groups if group is not None]
+        return together(self._groups.dimensions(), subject, work)
 
     @contextmanager
     def _on_all_ranks(self) -> Iterator[None]:
