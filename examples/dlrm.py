@@ -38,7 +38,7 @@ class Samples(NamedTuple):
 
 def read_samples(path: Path, limit: int | None) -> Samples:
     columns = dict.fromkeys(["label", *COUNTS], "FLOAT") | dict.fromkeys(CATEGORIES, "TEXT")
-    # Only among its rejects does DuckDB number every bad line, and it keeps none under a limit.
+    # DuckDB numbers every bad line only in its table of rejects, which a LIMIT leaves empty.
     query = "FROM read_csv(?, columns = ?, store_rejects = ?) LIMIT ?"
     rejects = "SELECT line, error_message FROM reject_errors ORDER BY line"
     parts = []

@@ -28,10 +28,7 @@ def await_status(process, condition, *options, host=None):
         jobs[:] = json.loads(status(process, "--json", *options, host=host))["jobs"]
         return jobs and condition(jobs[0])
 
-    try:
-        eventually(holds, "the status")
-    except AssertionError as error:
-        raise AssertionError(f"{error}; the last was {jobs}") from None
+    eventually(holds, "the status", details=lambda: f"; the last was {jobs}")
     return jobs[0]
 
 

@@ -22,6 +22,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import uuid
@@ -35,17 +36,19 @@ import plait
 init = plait.init  # Loads the native code once, before any fork.
 
 HANG_TIMEOUT = 60  # Seconds after which a test counts as hung.
+NO_LAUNCHER = dict.fromkeys(["RANK", "WORLD_SIZE", "PLAIT_JOB"])  # Unsets what a Job sets.
+
 _LAUNCHER_PREFIXES = ("PLAIT_", "MASTER_", "LOCAL_", "TORCHELASTIC_", "OMPI_", "PMI", "SLURM_")
 _COMMAND_TIMEOUT = 400  # Seconds. A command may have to compile the PyTorch adapter.
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def eventually(condition, what):
-    """Polls until `condition()` holds. `what` names the awaited change in the failure."""
-    deadline = time.monotonic() + HANG_TIMEOUT
+def eventually(condition, what, *, timeout=HANG_TIMEOUT, details=lambda: ""):
+    """Polls until `condition()` holds. A failure names `what`, and ends with `details()`."""
+    deadline = time.monotonic() + timeout
     while not condition():
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        assert time.monotonic() < deadline, f"gave up waiting for {what}{details()}"
         time.sleep(0.001)
 
 
@@ -56,6 +59,26 @@ def process_state(pid):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    """Stops this process until another sends it SIGCONT."""
+    signal.raise_signal(signal.SIGSTOP)
+
+
+def await_stopped(pid):
+    eventually(lambda: process_state(pid) == "T", f"process {pid} to stop")
+
+
+def stop(pid):
+    """Stops a process that is not a child of this one. For a child, use `Process.stop`."""
+    os.kill(pid, signal.SIGSTOP)
+    await_stopped(pid)
+
+
+def interrupt_soon():
+    """Sends this process Ctrl-C in 0.2 s. Call it inside `pytest.raises(KeyboardInterrupt)`."""
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
 def clean_environment():
@@ -184,10 +207,19 @@ class Job:
         self._capture = capture
         self._variables = {"WORLD_SIZE": size, "PLAIT_JOB": uuid.uuid4().hex, **variables}
 
-    def fork(self, rank, function, **variables):
-        """Runs `function()` with the variables of `rank`. A variable that is None stays unset."""
+    def fork(self, rank, function, *, host=None, **variables):
+        """Runs `function()` with the variables of `rank`. A variable that is None stays unset.
+
+        With `host`, one of hosts.cluster.virtual_hosts(), the process first enters that host.
+        """
+
+        def main():
+            if host is not None:
+                host.enter()
+            return function()
+
         environment = _environment({"RANK": rank, **self._variables, **variables})
-        process = Process(function, environment, f"rank {rank}", capture=self._capture)
+        process = Process(main, environment, f"rank {rank}", capture=self._capture)
         self.processes.append(process)
         return process
 
@@ -204,6 +236,11 @@ class Job:
 
         return self.fork_all(main)
 
+    def remove(self, process):
+        """Kills the process if it still runs. `wait` and `results` then leave it out."""
+        self.processes.remove(process)
+        process.close()
+
     def wait(self, timeout=HANG_TIMEOUT, killed=None):
         """Waits for all processes. If one fails or hangs, shows what each printed.
 
@@ -215,19 +252,20 @@ class Job:
             if any(process.failed() for process in self.processes):
                 deadline = min(deadline, time.monotonic() + 1)
             if time.monotonic() > deadline:
-                raise AssertionError(self._report())
+                raise AssertionError(self.report())
             time.sleep(0.002)
         if any(process.failed() for process in self.processes):
-            raise AssertionError(self._report())
+            raise AssertionError(self.report())
         dead = [index for index, process in enumerate(self.processes) if process.exit_code != 0]
-        assert killed is None or dead == sorted(killed), self._report()
+        assert killed is None or dead == sorted(killed), self.report()
 
     def results(self, timeout=HANG_TIMEOUT, killed=None):
         """Waits like `wait`, and returns each process's result; None for one that was killed."""
         self.wait(timeout, killed)
         return [process.result() for process in self.processes]
 
-    def _report(self):
+    def report(self):
+        """What each process has printed, with the stacks of those that still run."""
         running = [process for process in self.processes if not process.ended()]
         for process in running:
             process.send(signal.SIGUSR2)
@@ -314,13 +352,11 @@ def held_resources():
 
 def assert_released(before):
     """Polls until no count exceeds `before`, because a joined thread stays listed for a moment."""
-    try:
-        eventually(
-            lambda: all(count <= before[kind] for kind, count in held_resources().items()),
-            f"resources to return to {before}",
-        )
-    except AssertionError as error:
-        raise AssertionError(f"{error}, from {held_resources()}") from None
+    eventually(
+        lambda: all(count <= before[kind] for kind, count in held_resources().items()),
+        f"resources to return to {before}",
+        details=lambda: f", from {held_resources()}",
+    )
 
 
 def assert_usable(group):

@@ -165,13 +165,8 @@ def main(arguments=None):
     parser.add_argument("--seed", type=int, default=0, help="the first trial's seed (default 0)")
     options = parser.parse_args(arguments)
 
-    start, phases, latencies, failures, failed_starts = (
-        time.monotonic(),
-        collections.Counter(),
-        [],
-        0,
-        0,
-    )
+    start, phases, latencies = time.monotonic(), collections.Counter(), []
+    failures = failed_starts = 0
     for seed in range(options.seed, options.seed + options.trials):
         trial = Trial(seed)
         phases[trial.phase] += 1

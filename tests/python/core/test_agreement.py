@@ -1,12 +1,12 @@
 """Ranks that disagree, and calls that one rank gets wrong."""
 
-import inspect
 import pickle
 
 import numpy as np
 import pytest
 
 import plait
+from call_sites import line_marked
 from hosts.cluster import FORCED_TCP
 from ranks import assert_usable, on_ranks
 
@@ -72,17 +72,16 @@ def test_every_rank_raises_the_same_error_and_nothing_is_touched(case):
 def test_the_message_gives_each_call_and_its_line(variables):
     @on_ranks(2, **variables)
     def _(world):
-        line = inspect.currentframe().f_lineno
         with pytest.raises(plait.MismatchError) as caught:  # noqa: PT012
             if world.rank == 0:
-                world.all_reduce(ones(4))
+                world.all_reduce(ones(4))  # short
             else:
-                world.all_reduce(ones(8))
+                world.all_reduce(ones(8))  # long
         _, first, second = str(caught.value).splitlines()[:3]
         assert "rank 0: all_reduce(float32[4], sum)" in first
         assert "rank 1: all_reduce(float32[8], sum)" in second
-        assert f"test_agreement.py:{line + 3}" in first
-        assert f"test_agreement.py:{line + 5}" in second
+        assert line_marked("short") in first
+        assert line_marked("long") in second
 
 
 def test_uneven_parts_must_agree_in_every_count():

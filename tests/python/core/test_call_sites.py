@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import plait
+from blocking_calls import await_waiting
 from call_sites import line_marked, sites_in
 from hosts.cluster import FORCED_TCP
 from ranks import Job, Latch, assert_usable, eventually, on_ranks, run
@@ -101,15 +102,24 @@ def test_both_ends_of_a_message_get_both_lines(variables, async_op):
 
 
 def test_a_send_learns_of_a_refused_receive_whose_rank_has_left():
-    @on_ranks(2)
-    def _(world):
+    started, offered = Latch(2), Latch()
+
+    def body(world):
+        started.arrive(world.rank)
         if world.rank == 0:
             text = mismatch_of(here, world.send, np.ones(1), 1)
             assert sites_in(text) == [HERE, THERE]
             return
-        time.sleep(0.2)  # The offer has come by then.
+        offered.wait()
         with pytest.raises(plait.ArgumentError):
             there(world.recv, "no array", 0)
+
+    with Job(2) as job:
+        sender, _ = job.start(body)
+        started.wait()
+        await_waiting(sender, 1)
+        offered.arrive()
+        job.wait()
 
 
 WAITS = {

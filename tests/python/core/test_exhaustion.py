@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import resource
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plait
+from process_info import status_bytes
 from ranks import HANG_TIMEOUT, Job, Latch, assert_usable, init, on_ranks
 
 STACK_BYTES = 1 << 27
@@ -21,7 +21,7 @@ libc.free.argtypes = [ctypes.c_void_p]
 
 @contextlib.contextmanager
 def address_space(spare_bytes):
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    used = status_bytes("VmSize")
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (used + spare_bytes, before[1]))
     try:

@@ -176,9 +176,9 @@ def test_a_handler_that_calls_the_one_before_it_runs_once(tmp_path):
 
     @on_ranks(1, PLAIT_TRACE=tmp_path / "trace")
     def calls(world):
-        library = ctypes.CDLL(path)
+        library, plaits = ctypes.CDLL(path), handler_of()
         library.install()
-        time.sleep(0.5)  # Plait puts its handler in front again.
+        eventually(lambda: handler_of() == plaits, "Plait to put its handler in front again")
         world.barrier()
         signal.raise_signal(signal.SIGTERM)
         assert barriers_by_rank(tmp_path / "trace") == {0: 1}

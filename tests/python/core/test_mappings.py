@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import plait
+from hosts.mock_libraries import build_library
+from process_info import status_bytes
 from ranks import eventually, held_resources, on_ranks
 
 MIB = 1 << 20
@@ -74,8 +76,7 @@ def test_an_idle_rank_unmaps_the_arrays_that_its_peer_has_freed():
 def test_short_lived_shared_arrays_do_not_use_up_the_address_space():
     @on_ranks(2)
     def _(world):
-        pages = int(Path("/proc/self/statm").read_text().split()[0])
-        limit = pages * resource.getpagesize() + 1024 * MIB
+        limit = status_bytes("VmSize") + 1024 * MIB
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         for _ in range(100):
             x = plait.init().empty(16 * MIB, np.float32)[:DIRECT_COUNT]
@@ -121,12 +122,10 @@ FORKED_GATHER = """
 
 
 def test_a_wrong_peer_pid_from_the_system_does_not_give_wrong_data(tmp_path):
-    library = tmp_path / "own_pid.so"
-    compiler = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", "-xc++", "-", "-o", library]
-    subprocess.run(compiler, input=OWN_PID_AS_PEER, text=True, check=True)
+    library = build_library(tmp_path / "own_pid.so", OWN_PID_AS_PEER)
     subprocess.run(
         [sys.executable, "-c", textwrap.dedent(FORKED_GATHER)],
         cwd=Path(__file__).parent.parent,
-        env=os.environ | {"LD_PRELOAD": str(library)},
+        env=os.environ | {"LD_PRELOAD": library},
         check=True,
     )

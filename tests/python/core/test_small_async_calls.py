@@ -2,13 +2,13 @@
 
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plait
 from hosts.cluster import FORCED_TCP
+from process_info import threads_named
 from ranks import Job, Latch, assert_usable, die, eventually, on_ranks
 
 LAYOUTS = pytest.mark.parametrize("variables", [{}, FORCED_TCP], ids=["one host", "two hosts"])
@@ -39,10 +39,9 @@ def test_it_ends_while_its_caller_never_enters_plait(variables, count):
 
 
 def loop_wake_ups():
-    for task in Path("/proc/self/task").iterdir():
-        if (task / "comm").read_text() == "plait-loop\n":
-            lines = (task / "status").read_text().splitlines()
-            return next(int(line.split()[1]) for line in lines if line.startswith("voluntary"))
+    (task,) = threads_named("plait-loop")
+    lines = (task / "status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("voluntary"))
 
 
 def test_the_loops_thread_is_not_woken_for_each_call_and_sleeps_again():
@@ -50,7 +49,7 @@ def test_the_loops_thread_is_not_woken_for_each_call_and_sleeps_again():
     def _(world):
         before, start = loop_wake_ups(), time.monotonic()
         keep_calling(world, 5000)
-        # It looks every 2 ms, and may block on the lock or take over when it does.
+        # The thread wakes every 2 ms, and may then block on the lock or take over the calls.
         assert loop_wake_ups() - before < 50 + 4000 * (time.monotonic() - start)
 
         def sleeps():

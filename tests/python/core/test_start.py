@@ -8,9 +8,7 @@ import sys
 import pytest
 
 import plait
-from ranks import Job, Latch, assert_usable, die, eventually, on_ranks
-
-NO_LAUNCHER = {"RANK": None, "WORLD_SIZE": None, "PLAIT_JOB": None}
+from ranks import NO_LAUNCHER, Job, Latch, assert_usable, die, eventually, on_ranks
 
 
 def join(**arguments):

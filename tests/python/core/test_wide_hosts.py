@@ -1,13 +1,13 @@
 """Hosts with more ranks than poll each other's flags, and ranks with several threads."""
 
-import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plait
-from ranks import Job, assert_usable, die, eventually, on_ranks, run
+from process_info import threads_named
+from ranks import Job, assert_usable, die, eventually, freeze, on_ranks, run
 
 WIDE = 19  # Three leaves of the tree, the last of them not full.
 
@@ -38,7 +38,7 @@ def test_a_wide_host_names_a_lost_rank_and_goes_on(frozen):
     def body(world):
         world.barrier()
         if world.rank == WIDE - 1:
-            signal.raise_signal(signal.SIGSTOP) if frozen else die()
+            freeze() if frozen else die()
         with pytest.raises((plait.PeerError, plait.TimeoutError)) as caught:
             world.barrier(timeout=2)
         assert_usable(world.shrink([WIDE - 1]))
@@ -73,13 +73,9 @@ def test_rings_are_mapped_only_between_ranks_that_exchange_messages():
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_the_pool_shares_a_large_staged_reduction_and_changes_no_bit(ranks):
-    def pool_threads():
-        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-        return names.count("plait-pool\n")
-
     def body(world):
         world.all_reduce(np.ones(100_000, np.float32))
-        assert pool_threads() == 0
+        assert not threads_named("plait-pool")
         rows = np.random.default_rng(0).standard_normal((ranks, ranks * 400_001), np.float32)
         total, x = sum(rows), rows[world.rank]
         world.reduce_scatter(part := np.empty(400_001, np.float32), x)
@@ -88,6 +84,6 @@ def test_the_pool_shares_a_large_staged_reduction_and_changes_no_bit(ranks):
         assert (y == (total if world.rank == 1 else x)).all()
         world.all_reduce(x)
         assert (x == total).all()
-        eventually(pool_threads, "the pool's threads")
+        eventually(lambda: threads_named("plait-pool"), "the pool's threads")
 
     run(ranks, body, PLAIT_THREADS=3)

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import random
-import uuid
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +10,10 @@ import torch
 from torch import nn
 
 import plait
+from joining import jobs as joining_jobs
 from plait.torch import Elastic
 from plait.torch._elastic import pace
-from ranks import HANG_TIMEOUT, Job, Latch, eventually
+from ranks import HANG_TIMEOUT, NO_LAUNCHER, Job, Latch
 
 STEPS = 12
 
@@ -83,15 +83,9 @@ class Training:
         return Outcome(bits, self.losses, self.events, self.trainer.size)
 
     def await_newcomers(self, count=1):
-        """Lets them start, and holds this rank until they wait. All members call it."""
+        """Lets the newcomers start, and returns once they wait to join. All members call it."""
         Training.newcomers_wanted.arrive()
-
-        def have_come():
-            waiting = np.array([self.trainer.group.waiting])
-            self.trainer.group.all_reduce(waiting)
-            return waiting[0] >= count
-
-        eventually(have_come, "newcomers")
+        joining_jobs.await_newcomers(self.trainer.group, count)
 
 
 def start(job, rank, main, floor=HANG_TIMEOUT, **variables):
@@ -117,7 +111,7 @@ def set_floor(seconds):
 def open_job(size, **variables):
     """A job that takes newcomers."""
     Training.newcomers_wanted = Latch()
-    return Job(size, PLAIT_JOIN=f"test-{uuid.uuid4().hex}", **variables)
+    return joining_jobs.open_job(size, **variables)
 
 
 def run(size, main, killed=(), **variables):
@@ -130,7 +124,7 @@ def run(size, main, killed=(), **variables):
 
 def alone(main):
     """Returns `main()` from a process without a launcher's variables."""
-    return run(1, lambda _: main(), RANK=None, WORLD_SIZE=None, PLAIT_JOB=None)[0]
+    return run(1, lambda _: main(), **NO_LAUNCHER)[0]
 
 
 @functools.cache

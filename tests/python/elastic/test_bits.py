@@ -3,9 +3,7 @@
 import copy
 import ctypes
 import random
-import re
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from elastic.jobs import STEPS, Training, alone, assert_calm, bits_of, calm, run
 from plait.torch import Elastic
 from plait.torch._elastic import seeds
+from process_info import reset_peak, status_bytes
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 
@@ -238,8 +237,7 @@ def test_gradient_memory_grows_as_the_logarithm_of_the_shards():
     elements = 1 << 20
 
     def peak():
-        status = Path("/proc/self/status").read_text()
-        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / (4 * elements)
+        return status_bytes("VmHWM") / (4 * elements)
 
     def main():
         ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD: freed tensors leave the process.
@@ -247,7 +245,7 @@ def test_gradient_memory_grows_as_the_logarithm_of_the_shards():
         for shards in (2, 2, 64):
             trainer = Elastic(model, torch.optim.SGD(model.parameters()), shards)
             model.zero_grad()
-            Path("/proc/self/clear_refs").write_text("5")
+            reset_peak()
             before = peak()
             for _ in trainer.steps(1):
                 trainer.backward(lambda *_: model[0].sum())

@@ -1,35 +1,15 @@
 """Ranks die, freeze and leave, and those that remain end with the bits of a calm run."""
 
 import multiprocessing
-import os
 import signal
 
 import pytest
 
 import plait
+from elastic.faults import before_call, fail_after_sum
 from elastic.jobs import STEPS, Training, assert_calm, exit_status_of, run, set_floor, start
 from plait.torch._elastic import gradients, membership, step, transfer
-from ranks import Job, Latch, die, eventually, process_state
-
-
-def before_call(owner, name, action):
-    """Has this rank call `action()` before each call of `owner.name`."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *arguments: action() or original(*arguments))
-
-
-def fail_after_sum(training, failing_step, action=lambda: None):
-    """The sum of that step succeeds on the other ranks, and fails on this one, once."""
-    original, failures = gradients.GradientSum.reduce, [plait.PeerError("injected")]
-
-    def reduce(*arguments):
-        sums = original(*arguments)
-        if training.trainer.step == failing_step and failures:
-            action()
-            raise failures.pop()
-        return sums
-
-    gradients.GradientSum.reduce = reduce
+from ranks import Job, Latch, await_stopped, die, eventually, freeze
 
 
 def test_ranks_die_until_one_is_left():
@@ -146,10 +126,10 @@ def test_a_frozen_rank_is_dropped_and_finishes_its_step_alone():
 
         def before(step):
             if (rank, step) == (1, 5):
-                eventually(lambda: process_state(frozen.pid) == "T", "the freeze")
+                await_stopped(frozen.pid)
                 set_floor(0.3)
             if (rank, step) == (0, 5):
-                os.kill(os.getpid(), signal.SIGSTOP)
+                freeze()
 
         if rank == 1:
             return training.run(before=before)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import plait
+from elastic.faults import before_call, fail_after_sum
 from elastic.jobs import (
     STEPS,
     Training,
@@ -17,9 +18,8 @@ from elastic.jobs import (
     set_floor,
     start,
 )
-from elastic.test_faults import before_call, fail_after_sum
 from plait.torch._elastic import membership, transfer
-from ranks import Latch, die, eventually, held_resources, process_state
+from ranks import Latch, await_stopped, die, eventually, freeze, held_resources, process_state
 
 
 def member(at_step, newcomers=1, prepare=lambda rank, training: None, **options):
@@ -91,9 +91,9 @@ def test_a_dropped_rank_returns():
         def before(step):
             set_floor(0.3 if (rank, step) == (1, 4) else 60)
             if (rank, step) == (0, 4):
-                os.kill(os.getpid(), signal.SIGSTOP)
+                freeze()
             if (rank, step) == (1, 4):
-                eventually(lambda: process_state(frozen.pid) == "T", "the freeze")
+                await_stopped(frozen.pid)
             if (rank, step) == (1, 7):
                 dropped.arrive()
                 training.await_newcomers()
@@ -245,6 +245,7 @@ def test_a_member_keeps_nothing_of_those_that_came_and_went():
 
         def before(step):
             if step % 4 == 3:
+                # held_resources() would collect garbage.
                 descriptors = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
                 held.append(descriptors)
             if step % 4 == 0:
@@ -272,14 +273,14 @@ def test_a_member_keeps_nothing_of_those_that_came_and_went():
 def test_a_frozen_member_is_dropped_while_a_newcomer_waits_for_the_state():
     def prepare(rank, _training):
         if rank == 0:
-            before_call(transfer, "send_state", lambda: os.kill(os.getpid(), signal.SIGSTOP))
+            before_call(transfer, "send_state", freeze)
 
     def newcomer():
         original = transfer.receive_state
 
         def impatient(group, source, timeout):
             if group.size == 3:
-                eventually(lambda: process_state(frozen.pid) == "T", "the freeze")
+                await_stopped(frozen.pid)
             return original(group, source, 0.1 if group.size == 3 else timeout)
 
         transfer.receive_state = impatient

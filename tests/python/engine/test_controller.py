@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import plait
-from ranks import Job, Latch, die, eventually
+from ranks import NO_LAUNCHER, Job, Latch, die, eventually
 
 
 def serve(*bodies):
@@ -297,7 +297,7 @@ def test_launch_starts_and_ends_its_workers(tmp_path):
             plait.Controller.launch(["no-such-program"], workers=1)
 
     with Job(1) as job:
-        job.fork(None, main, WORLD_SIZE=None, PLAIT_JOB=None).result()
+        job.fork(0, main, **NO_LAUNCHER).result()
 
 
 STUCK_WORKER = """
@@ -334,7 +334,7 @@ def test_launched_workers_and_their_children_end_after_the_controller(tmp_path, 
 
     with Job(1) as job:
         try:
-            job.fork(None, main, WORLD_SIZE=None, PLAIT_JOB=None).result()
+            job.fork(0, main, **NO_LAUNCHER).result()
             folders = [Path("/proc", pid) for pid in listed.read_text().split()]
             eventually(
                 lambda: not any(map(Path.exists, folders)), "the worker and its child to end"

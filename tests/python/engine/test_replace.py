@@ -1,7 +1,6 @@
 """Controller.replace(): new processes take the ranks of dead workers."""
 
 import contextlib
-import ctypes
 import itertools
 import os
 import signal
@@ -18,7 +17,9 @@ import plait
 from hosts.cluster import virtual_hosts
 from joining.jobs import grow_to, open_job
 from plait.status._query import query_jobs
+from process_info import heap_bytes
 from ranks import (
+    NO_LAUNCHER,
     Job,
     Latch,
     assert_released,
@@ -52,14 +53,6 @@ worker.define(lambda: log, name="log")
 worker.define(os.getpid)
 worker.serve()
 """
-
-
-def heap_bytes():
-    """What malloc has handed out, from glibc's mallinfo()."""
-    mallinfo = ctypes.CDLL(None).mallinfo
-    mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": [("n", ctypes.c_int * 10)]})
-    fields = mallinfo().n
-    return fields[4] + fields[7]
 
 
 def work(*bodies, after=None, then=lambda context: (context.world.rank, context.joined)):
@@ -174,7 +167,7 @@ def test_a_launched_controller_starts_replacements(tmp_path):
             os.wait()
 
     with Job(1) as job:
-        job.fork(None, main, WORLD_SIZE=None, PLAIT_JOB=None).result()
+        job.fork(0, main, **NO_LAUNCHER).result()
 
 
 def test_restarted_workers_get_their_own_ranks_and_others_are_left_waiting():
@@ -462,14 +455,10 @@ def test_a_replacement_comes_from_another_host():
                 assert controller.replace() == [rank]
                 assert_whole(controller)
 
-    def on(host, main):
-        host.enter()
-        return main()
-
     variables = {"PLAIT_JOIN": "host0:29400", "PLAIT_SECRET": uuid.uuid4().hex}
     with virtual_hosts(3) as hosts, Job(3, LOCAL_WORLD_SIZE=3, **variables) as job:
         for rank, main in enumerate([control, work, work]):
-            job.fork(rank, partial(on, hosts[0], main))
+            job.fork(rank, main, host=hosts[0])
         for host, turn in zip(hosts[1:], turns, strict=True):
-            job.fork(0, partial(on, host, partial(work, after=turn)), PLAIT_JOIN_ONLY=1)
+            job.fork(0, partial(work, after=turn), host=host, PLAIT_JOIN_ONLY=1)
         assert job.results(killed=[1, 2])[3:] == [(1, True), (2, True)]

@@ -1,10 +1,8 @@
 """rank_sync() and cluster_sync(): what they wait for, and their timeouts and failures."""
 
 import mmap
-import os
 import random
 import re
-import signal
 import threading
 import time
 
@@ -12,7 +10,7 @@ import numpy as np
 import pytest
 
 import plait
-from ranks import Job, Latch, assert_usable, die, eventually, on_ranks
+from ranks import Job, Latch, assert_usable, die, eventually, interrupt_soon, on_ranks
 
 
 def fail():
@@ -136,7 +134,7 @@ def test_ctrl_c_abandons_a_sync():
         context = plait.init()
         if world.rank == 1:
             with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-                threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGINT]).start()
+                interrupt_soon()
                 context.cluster_sync()
         assert_usable(world)
         context.cluster_sync()

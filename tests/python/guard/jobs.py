@@ -1,7 +1,6 @@
 """Runs functions on guarded ranks of real Gloo, and collects how each ended."""
 
 import contextlib
-import inspect
 import tempfile
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,11 +10,12 @@ import torch
 import torch.distributed as dist
 
 import plait.torch
+from call_sites import line_marked
 from hosts.cluster import cluster
 from ranks import HANG_TIMEOUT, Job, eventually
 
 # Makes the guard act on a deadlock after this many seconds, and not after 5.
-IMPATIENT = {"PLAIT_WARN_AFTER": 0.5}
+WARN_EARLY = {"PLAIT_WARN_AFTER": 0.5}
 
 
 @dataclass
@@ -56,10 +56,9 @@ def started(size, body, *, where="one host", mode="1", backend="gloo", timeout=N
 
 
 def outcomes_of(job):
-    try:
-        eventually(lambda: all(process.ended() for process in job.processes), "the ranks to end")
-    except AssertionError:
-        job.wait(timeout=0)  # Fails with the ranks' stacks.
+    eventually(
+        lambda: all(p.ended() for p in job.processes), "the ranks to end", details=job.report
+    )
     return [
         Outcome(*(p.result() if p.exit_code == 0 else (None, None)), p.exit_code, p.output())
         for p in job.processes
@@ -90,9 +89,7 @@ def report_of(outcomes):
 
 def site(function, marker):
     """The "file:line" of the line of `function` that ends with the comment `marker`."""
-    lines, first = inspect.getsourcelines(function)
-    (offset,) = [i for i, line in enumerate(lines) if line.rstrip().endswith(f"# {marker}")]
-    return f"{inspect.getsourcefile(function)}:{first + offset}"
+    return line_marked(marker, within=function)
 
 
 class Weight:

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import plait.torch
 from guard.backends import Backend, hanging_group, mock_group, needs_backends_in_python
-from guard.jobs import IMPATIENT, Weight, report_of, run, run_cleanly
-from ranks import Latch, die
+from guard.jobs import WARN_EARLY, Weight, report_of, run, run_cleanly
+from ranks import Latch, die, eventually
 
 
 def mismatch(rank, group=None):
@@ -141,11 +141,8 @@ def test_strict_moves_no_data_into_a_receive_that_does_not_fit(later):
 
 def test_a_rank_that_polls_is_freed_too():
     def body(rank):
-        work = (
-            dist.barrier(async_op=True) if rank else dist.all_reduce(torch.ones(1), async_op=True)
-        )
-        while not work.is_completed():
-            time.sleep(0.001)
+        work = endless_call(rank)
+        eventually(work.is_completed, "the call to end")
         work.wait()
 
     assert "ranks disagree" in report_of(run(2, body))
@@ -153,9 +150,7 @@ def test_a_rank_that_polls_is_freed_too():
 
 def test_a_future_fails_with_the_report():
     def body(rank):
-        work = (
-            dist.barrier(async_op=True) if rank else dist.all_reduce(torch.ones(1), async_op=True)
-        )
+        work = endless_call(rank)
         with pytest.raises(RuntimeError, match="ranks disagree"):
             work.get_future().wait()
         return True
@@ -196,12 +191,15 @@ def test_a_backend_is_aborted_before_it_is_shut_down():
 @needs_backends_in_python
 @pytest.mark.parametrize("gone", [0, 2], ids=["coordinator", "other"])
 def test_a_backend_that_misses_a_death_is_aborted_and_other_groups_go_on(gone):
+    passed = Latch(3)
+
     def body(rank):
         survivors = dist.new_group([r for r in range(3) if r != gone])
         group = hanging_group(aborts=True)
         dist.barrier()
+        passed.arrive(rank)
         if rank == gone:
-            time.sleep(0.1)
+            passed.wait()  # Gloo may fail a barrier if a rank exits right after it.
             die()
         with pytest.raises(dist.DistBackendError, match=rf"rank {gone} \(.*\) died"):
             dist.all_reduce(torch.ones(1), group=group)
@@ -210,7 +208,7 @@ def test_a_backend_that_misses_a_death_is_aborted_and_other_groups_go_on(gone):
         mismatch(rank, survivors)
         Weight().step()
 
-    outcomes = run(3, body, **IMPATIENT)
+    outcomes = run(3, body, **WARN_EARLY)
     del outcomes[gone]
     assert "ranks disagree on collective #2" in report_of(outcomes)
     assert stepped(outcomes) == [1, 1]

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from guard.backends import mock_group, needs_backends_in_python
-from guard.jobs import IMPATIENT, Weight, started
+from guard.jobs import WARN_EARLY, Weight, started
 from ranks import Latch, eventually
 
 pytestmark = needs_backends_in_python
@@ -29,7 +29,7 @@ def test_a_step_that_waits_for_a_frozen_rank_ends(frozen, interrupted):
             return "interrupted"
 
     limits = {} if interrupted else {"timeout": 3, "PLAIT_TIMEOUT": 3}
-    with started(2, body, **IMPATIENT, **limits) as job:
+    with started(2, body, **WARN_EARLY, **limits) as job:
         ready.wait()
         job.processes[frozen].stop()
         go.arrive()

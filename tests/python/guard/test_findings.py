@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import plait.torch
 from guard.jobs import (
-    IMPATIENT,
+    WARN_EARLY,
     Weight,
     outcomes_of,
     report_of,
@@ -177,7 +177,7 @@ def test_a_send_that_no_receive_takes(where):
     def body(rank):
         dist.send(ONES, 1, tag=1) if rank == 0 else dist.recv(ONES, 0, tag=2)
 
-    report = report_of(run(2, body, where=where, **IMPATIENT))
+    report = report_of(run(2, body, where=where, **WARN_EARLY))
     assert "rank 0 waits for rank 1 in send(float32[12], to rank 1, tag 1)" in report
     assert "rank 1 waits for rank 0 in recv(float32[12], from rank 0, tag 2)" in report
     assert report.endswith("no receive fits the send of rank 0")
@@ -190,7 +190,7 @@ def test_a_cycle_across_groups_names_the_groups_and_frees_all_ranks(where):
         dist.all_reduce(ONES, group=mesh.get_group(first))  # call
 
     call = f"all_reduce(float32[12], sum) at {site(body, 'call')}, collective #1 of group"
-    assert report_of(run(4, body, where=where, **IMPATIENT)) == (
+    assert report_of(run(4, body, where=where, **WARN_EARLY)) == (
         "plait: ranks wait for one another\n"
         f'  rank 0 waits for rank 1 in {call} "mesh_tp" (ranks 0-1)\n'
         f'  rank 1 waits for rank 3 in {call} "mesh_dp" (ranks 1, 3)\n'
@@ -210,7 +210,7 @@ def test_a_cycle_through_the_wait_of_ddps_reducer():
                 raise dist.DistBackendError(str(error)) from error
         dist.barrier(other)
 
-    for outcome in run(2, body, **IMPATIENT):
+    for outcome in run(2, body, **WARN_EARLY):
         call = f"all_reduce(float32[20], sum) at {site(body, 'backward')}"
         assert f"rank 0 waits for rank 1 in {call}" in outcome.error
         assert 'collective #1 of group "metrics" (ranks 0-1)' in outcome.error
@@ -219,10 +219,13 @@ def test_a_cycle_through_the_wait_of_ddps_reducer():
 @pytest.mark.parametrize("gone", [0, 2], ids=["coordinator", "other"])
 @pytest.mark.parametrize(("end", "words"), [(die, "died"), (lambda: None, "left the job")])
 def test_a_rank_that_is_gone_is_named(where, gone, end, words):
+    passed = Latch(3)
+
     def body(rank):
         dist.barrier()
+        passed.arrive(rank)
         if rank == gone:
-            time.sleep(0.1)  # Gloo may fail a barrier if a rank exits right after it.
+            passed.wait()  # Gloo may fail a barrier if a rank exits right after it.
             return end()
         return dist.all_reduce(ONES)  # call
 
@@ -249,7 +252,7 @@ def test_an_absent_rank_is_named_and_may_still_come(where, late, frozen):
         dist.barrier()
         return x.item()
 
-    with started(3, body, where=where, **IMPATIENT) as job:
+    with started(3, body, where=where, **WARN_EARLY) as job:
         ready.wait()
         if frozen:
             job.processes[late].stop()

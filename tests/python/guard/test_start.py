@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import live_status
 import plait.torch
 from guard.jobs import Weight, outcomes_of, report_of, run, run_cleanly, site, started
 from ranks import Latch, eventually, run_command
@@ -149,8 +150,7 @@ def test_status_shows_the_call_and_its_line():
         waits, counts = [], []
 
         def shows_the_wait():
-            command = [sys.executable, "-m", "plait", "status", "--json", "--pid"]
-            found = json.loads(run_command(*command, job.processes[0].pid)[1])["jobs"]
+            found = json.loads(live_status.status(job.processes[0], "--json"))["jobs"]
             waits[:] = [
                 wait for each in found for wait in each["ranks"][0]["waits"] if wait["call"]
             ]

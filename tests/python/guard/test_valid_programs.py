@@ -4,7 +4,6 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +13,9 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 
 import plait.torch
-from guard.jobs import IMPATIENT, Weight, report_of, run, run_cleanly, site
+from guard.jobs import WARN_EARLY, Weight, report_of, run, run_cleanly, site
 from guard.random_calls import make_calls
+from process_info import status_bytes
 from pytorch import jobs
 from pytorch.test_training import CASES, network, sharded, train
 from ranks import Latch, eventually, held_resources
@@ -100,7 +100,7 @@ def test_the_calls_of_those_programs_are_seen(program, words):
 
 
 def test_a_backward_pass_on_a_thread_without_the_users_code_has_the_callers_line():
-    """So it runs on a GPU."""
+    """Autograd runs a GPU's backward pass on such a thread."""
 
     def body(rank):
         model = torch.nn.parallel.DistributedDataParallel(network())
@@ -177,7 +177,7 @@ def test_a_thread_that_can_still_end_a_cycle_is_waited_for():
             dist.send(torch.ones(1), 0)
         dist.barrier()
 
-    assert [outcome.error for outcome in run(2, body, **IMPATIENT)] == [None, None]
+    assert [outcome.error for outcome in run(2, body, **WARN_EARLY)] == [None, None]
 
 
 @pytest.mark.parametrize("gone", [0, 1])
@@ -193,14 +193,10 @@ def test_a_rank_may_end_without_a_goodbye_after_its_last_call(gone):
         time.sleep(1)
         Weight().step()
 
-    outcome = run(2, body, **IMPATIENT)[1 - gone]
+    outcome = run(2, body, **WARN_EARLY)[1 - gone]
     assert outcome.error is None
     assert outcome.output.endswith("stepped\n")
     assert "cannot finish" not in outcome.output
-
-
-def resident_mib():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def test_memory_is_bounded_however_far_a_rank_runs_ahead():
@@ -212,7 +208,7 @@ def test_memory_is_bounded_however_far_a_rank_runs_ahead():
             for _ in range(3 if rank == ahead else 0):
                 for _ in range(40_000):
                     group.allreduce([x])
-                sizes.append(resident_mib())
+                sizes.append(status_bytes("VmRSS") / 2**20)
             dist.barrier()
         plait.torch.verify_calls()
         return sizes[-1] - sizes[0]

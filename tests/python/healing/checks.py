@@ -5,9 +5,8 @@ import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
-STALE_STEPS = (
-    2  # A rank that was left out finishes its step alone, and may log the one before late.
-)
+# A rank that was left out finishes its step alone, and may log the step before that late.
+STALE_STEPS = 2
 MEMORY_SLACK = 4 << 20
 
 

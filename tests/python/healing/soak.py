@@ -20,17 +20,18 @@ from pathlib import Path
 import torch._dynamo  # noqa: F401 - an optimiser imports it, and each forked rank would.
 
 from healing import checks
-from healing.trainee import PHASES, Log, train
+from healing.log import Log
+from healing.training import PHASES, train
 from hosts.cluster import virtual_hosts
-from ranks import Job
+from ranks import Job, eventually
 
-PATIENCE = 120  # Seconds within which the job must be whole again.
+RECOVERY_TIMEOUT = 120  # Seconds within which all ranks must train together again.
 SHARD_SECONDS = 0.01
 HOST_TIMEOUT = 3
 
 
 class Soak:
-    """A launcher that replaces the ranks that end, and injects the faults."""
+    """Injects the faults, and keeps one process in each slot by replacing those that end."""
 
     def __init__(self, job, hosts, folder, log, seed):
         self.counts = collections.Counter()
@@ -41,22 +42,22 @@ class Soak:
         self._processes = {}
         self._planned = []  # Times and actions.
         self._stepping = set()  # The processes that have lately made a step with all others.
-        self._leaving = set()  # Those that have got SIGTERM.
-        self._phases = {}  # Who has lately begun each.
+        self._leaving = set()  # The processes that have got SIGTERM.
+        self._phases = {}  # For each phase, the pid that last began it.
         self._may_end = False  # The present faults may leave the job without a majority.
         self._has_resumed = False
-        self._story = []
+        self._recent_faults = []  # Since the last recovery. A failure lists them.
         for slot in self._slots:
             self._start(slot)
 
     def _start(self, slot):
-        def main():
-            if self._hosts:
-                self._hosts[slot // 2].enter()
-            return train(self._log, 10**9, self._folder, SHARD_SECONDS)
-
-        founds = slot < self._job.size
-        self._processes[slot] = self._job.fork(slot * founds, main, PLAIT_JOIN_ONLY=int(not founds))
+        joins_only = slot >= self._job.size
+        self._processes[slot] = self._job.fork(
+            0 if joins_only else slot,
+            partial(train, self._log, 10**9, self._folder, SHARD_SECONDS),
+            host=self._hosts[slot // 2] if self._hosts else None,
+            PLAIT_JOIN_ONLY=int(joins_only),
+        )
         self.counts["join"] += 1
 
     def _plan(self, seconds, action):
@@ -71,7 +72,7 @@ class Soak:
             elif kind == "phase":
                 self._phases[words[0]] = pid
             elif words[0] == "resumed":
-                assert self._may_end, self._report("the job lost its state")
+                assert self._may_end, f"the job lost its state{self._details()}"
                 self._has_resumed = True
             elif words[0] == "left_out":
                 self.counts["ranks left out"] += 1
@@ -80,38 +81,36 @@ class Soak:
                 # A rank that is still starting has no handler for SIGTERM.
                 is_expected = process.pid in self._leaving and process.exit_code == -signal.SIGTERM
                 has_failed = process.failed() and not is_expected
-                assert self._may_end or not has_failed, self._report("a rank failed")
+                assert self._may_end or not has_failed, f"a rank failed{self._details()}"
                 self._leaving.discard(process.pid)
                 del self._processes[slot]
-                self._job.processes.remove(process)
-                process.close()
+                self._job.remove(process)
                 self._plan(self._rng.choice([0, 0.05, 0.3]), partial(self._start, slot))
         for entry in [entry for entry in self._planned if entry[0] <= time.monotonic()]:
             self._planned.remove(entry)
             entry[1]()
 
     def _await(self, condition, what):
-        deadline = time.monotonic() + PATIENCE
-        while not condition():
-            assert time.monotonic() < deadline, self._report(f"gave up waiting for {what}")
-            time.sleep(0.001)
+        def holds():
             self._poll()
+            return condition()
 
-    def _report(self, problem):
-        return f"{problem}, after {', '.join(self._story)}{self._job._report()}"
+        eventually(holds, what, timeout=RECOVERY_TIMEOUT, details=self._details)
 
-    def await_whole(self):
-        def is_whole():
+    def _details(self):
+        return f", after {', '.join(self._recent_faults)}{self._job.report()}"
+
+    def await_recovery(self):
+        def has_recovered():
             if self._planned or self._leaving:
                 self._stepping.clear()
-            return len(self._stepping & {each.pid for each in self._processes.values()}) == len(
-                self._slots
-            )
+            pids = {each.pid for each in self._processes.values()}
+            return len(self._stepping & pids) == len(self._slots)
 
         self._stepping.clear()
-        self._await(is_whole, "all ranks to train together")
+        self._await(has_recovered, "all ranks to train together")
         self.counts["resumed from a checkpoint"] += self._has_resumed
-        self._may_end, self._has_resumed, self._story = False, False, []
+        self._may_end, self._has_resumed, self._recent_faults = False, False, []
 
     def _signal(self, slot, number):
         if slot in self._processes:
@@ -123,7 +122,9 @@ class Soak:
     def _inject(self, kind, slot):
         self.counts[kind] += 1
         seconds = self._rng.choice([0.05, 0.5, 2, 4.5])
-        self._story.append(f"{kind} of slot {slot} for {seconds} s at {time.monotonic():.2f}")
+        self._recent_faults.append(
+            f"{kind} of slot {slot} for {seconds} s at {time.monotonic():.2f}"
+        )
         if kind == "stop":
             self._signal(slot, signal.SIGSTOP)
             self._plan(seconds, partial(self._signal, slot, signal.SIGCONT))
@@ -140,7 +141,7 @@ class Soak:
         self._may_end |= HOST_TIMEOUT / 2 < time.monotonic() - cut_at < 1.5 * HOST_TIMEOUT
 
     def _await_phase(self, phase):
-        """Returns the slot that has just begun it, if that still runs."""
+        """Waits until a process begins the phase. Returns its slot, or None if it has ended."""
         if phase in ("join", "copy"):
             leaver = self._rng.choice(self._slots[:-1])
             pid = self._processes[leaver].pid
@@ -159,7 +160,7 @@ class Soak:
         kinds = ["kill"] * 4 + ["stop", "stop", "SIGTERM"] + ["partition"] * 2 * bool(self._hosts)
         faults = [rng.choice(kinds) for _ in range(rng.choice([1, 1, 2]))]
         phase = rng.choice([None, *PHASES])
-        self._story.append(f"phase {phase}")
+        self._recent_faults.append(f"phase {phase}")
         self._may_end = "partition" in faults and len(faults) > 1
         self.counts[f"during a {phase}" if phase else "at any moment"] += len(faults)
         self.counts["two at once"] += len(faults) > 1
@@ -172,7 +173,7 @@ class Soak:
             )
             time.sleep(rng.choice([0, 0.002, 0.02]))
         self._poll()  # Steps that were logged before the faults must not count.
-        self.await_whole()
+        self.await_recovery()
         return len(faults)
 
     def kill_all(self):
@@ -182,7 +183,7 @@ class Soak:
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for slot in self._slots:
                 self._signal(slot, number)
-        self.await_whole()
+        self.await_recovery()
 
 
 def run(faults, host_count, seed):
@@ -196,7 +197,7 @@ def run(faults, host_count, seed):
             variables["PLAIT_JOIN"] = ",".join(host.name for host in hosts) + ":29400"
         with Job(1 if hosts else 5, PLAIT_HOST_TIMEOUT=HOST_TIMEOUT, **variables) as job:
             soak = Soak(job, hosts, folder / "checkpoints", log, seed)
-            soak.await_whole()
+            soak.await_recovery()
             done = 0
             while done < faults:
                 done += soak.disturb()

@@ -12,7 +12,7 @@ from healing import soak
 @pytest.mark.parametrize(("hosts", "faults"), [(1, 12), (3, 6)])
 def test_a_short_soak(hosts, faults):
     problems, summary = soak.run(faults, hosts, seed=0)
-    assert not problems, summary
+    assert not problems, (problems, summary)
 
 
 def step(pid, number, rank=0, bits=0, descriptors=10):

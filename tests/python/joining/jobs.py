@@ -1,12 +1,11 @@
 """Jobs that take newcomers."""
 
-import time
 import uuid
 
 import numpy as np
 
 import plait
-from ranks import HANG_TIMEOUT, Job, assert_usable
+from ranks import Job, assert_usable, eventually
 
 
 def open_job(size, **variables):
@@ -16,14 +15,13 @@ def open_job(size, **variables):
 
 def await_newcomers(group, count=1):
     """A collective that returns once some member has `count` newcomers waiting."""
-    deadline = time.monotonic() + HANG_TIMEOUT
-    while True:
+
+    def have_come():
         waiting = np.array([group.waiting])
         group.all_reduce(waiting, op="max")
-        if waiting[0] >= count:
-            return
-        assert time.monotonic() < deadline, "no newcomer came"
-        time.sleep(0.005)
+        return waiting[0] >= count
+
+    eventually(have_come, "newcomers")
 
 
 def grow_to(group, size):

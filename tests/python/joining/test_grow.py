@@ -14,7 +14,18 @@ from blocking_calls import waits_of
 from hosts.cluster import FORCED_TCP, tcp_sockets
 from joining.jobs import await_newcomers, grow_to, member, open_job, shrunk_after_a_loss
 from plait.status._query import query_jobs
-from ranks import Job, Latch, assert_released, assert_usable, die, eventually, held_resources, run
+from ranks import (
+    NO_LAUNCHER,
+    Job,
+    Latch,
+    assert_released,
+    assert_usable,
+    die,
+    eventually,
+    freeze,
+    held_resources,
+    run,
+)
 
 
 def join(job, function, **variables):
@@ -98,7 +109,7 @@ def test_a_rank_that_was_left_out_comes_back():
     def body(world):
         world.barrier()
         if world.rank == 0:
-            signal.raise_signal(signal.SIGSTOP)
+            freeze()
             with pytest.raises(plait.PeerError):
                 world.shrink()
             return grow_to(world.rejoin(), 3).rank
@@ -117,7 +128,7 @@ def test_a_frozen_member_does_not_keep_newcomers_out():
     def body(world):
         world.barrier()
         if world.rank < 2:
-            signal.raise_signal(signal.SIGSTOP)
+            freeze()
         return grow_to(world.shrink(timeout=0.2, exclude_late=True), 2).rank
 
     with open_job(3) as job:
@@ -179,7 +190,7 @@ def test_of_processes_without_a_launcher_one_starts_the_job():
 
     with open_job(1) as job:
         for _ in range(4):
-            job.fork(0, main, RANK=None, WORLD_SIZE=None, PLAIT_JOB=None)
+            job.fork(0, main, **NO_LAUNCHER)
         go.arrive()
         assert sorted(job.results()) == [False, True, True, True]
 

@@ -26,11 +26,8 @@ def job_on_hosts(count, founders, where=None, **variables):
     ):
 
         def start(host, function, rank=None, **more):
-            def main():
-                hosts[host].enter()
-                return function()
-
-            return job.fork(rank or 0, main, PLAIT_JOIN_ONLY=int(rank is None), **more)
+            more["PLAIT_JOIN_ONLY"] = int(rank is None)
+            return job.fork(rank or 0, function, host=hosts[host], **more)
 
         yield job, hosts, start
 

@@ -28,13 +28,12 @@ _PRELOADED = [
 
 
 def _run(test, arguments):
-    with contextlib.redirect_stdout(sys.stdout):  # Keeps it open when a rank replaces it.
+    with contextlib.redirect_stdout(sys.stdout):  # Holds a reference, or a rank would close stdout.
         test(**arguments)
 
 
 def _serve(connection):
     os.environ["HF_HUB_OFFLINE"] = "1"
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or no forked process could use CUDA.
     for name in _PRELOADED:
         importlib.import_module(name)
     importlib.import_module("torch").set_num_threads(1)

@@ -4,27 +4,22 @@ PYTHONPATH=tests/python plait run -n 2 python -m pretrained.memory NAME FOLDER [
 """
 
 import ctypes
-import re
 import sys
 import tempfile
-from pathlib import Path
 
 from plait.torch import Pipeline
 from pretrained import models
-
-
-def _status_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+from process_info import reset_peak, status_bytes
 
 
 def _peaks(name, folder, dtype, **options):
     ctypes.CDLL(None).malloc_trim(0)  # Or memory that was freed earlier would hide growth.
-    before = _status_bytes("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
+    before = status_bytes("VmRSS")
+    reset_peak()
     with Pipeline.from_pretrained(name, dtype=dtype, **options) as pipe:
-        loading = _status_bytes("VmHWM") - before
+        loading = status_bytes("VmHWM") - before
         pipe.save_pretrained(folder)
-        return sum(p.nbytes for p in pipe.parameters()), loading, _status_bytes("VmHWM") - before
+        return sum(p.nbytes for p in pipe.parameters()), loading, status_bytes("VmHWM") - before
 
 
 def measure(name, folder, dtype, **options):

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from pathlib import Path
 
 import numpy as np
 
@@ -37,11 +36,6 @@ def on_workers(servers=1, workers=1, **options):
 def _without_first_parameter(function):
     signature = inspect.signature(function)
     return signature.replace(parameters=list(signature.parameters.values())[1:])
-
-
-def status_bytes(pid, field):
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
 
 
 def keys_of(*keys):

@@ -15,6 +15,7 @@ import statistics
 import tempfile
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +43,7 @@ class Progress:
         )
 
     step = _field(0)
-    last_whole_step = _field(1)  # After which every row had all its copies.
+    last_replicated_step = _field(1)  # The last step after which every row had two copies.
     last_step = _field(2)
 
 
@@ -77,7 +78,7 @@ def train(job, folder, progress):
         if job.is_first_worker:
             progress.step = step
             if job.copies() == 2:
-                progress.last_whole_step = step
+                progress.last_replicated_step = step
         is_last = np.array([step >= progress.last_step], np.int64)
         job.worker_group.all_reduce(is_last, op="max")
         if is_last[0]:
@@ -88,14 +89,9 @@ def train(job, folder, progress):
     return step, digest.hexdigest(), seconds
 
 
-def main_of(folder, progress, servers, host=None):
-    def main():
-        if host:
-            host.enter()
-        with plait.ps.init(servers=servers, replicas=min(servers, 2)) as job:
-            return train(job, folder, progress) if job.is_worker else job.serve()
-
-    return main
+def serve_or_train(folder, progress, servers):
+    with plait.ps.init(servers=servers, replicas=min(servers, 2)) as job:
+        return train(job, folder, progress) if job.is_worker else job.serve()
 
 
 def disturb(job, start, progress, kills, seed):
@@ -103,22 +99,20 @@ def disturb(job, start, progress, kills, seed):
     rng, counts = random.Random(seed), collections.Counter()
     servers = job.processes[:SERVERS]
 
-    def await_whole():
-        def is_whole():
-            assert not any(each.failed() for each in job.processes), job._report()
-            return progress.last_whole_step > since
+    def await_replicas():
+        def is_replicated():
+            assert not any(each.failed() for each in job.processes), job.report()
+            return progress.last_replicated_step > since
 
         since = progress.step + 1
-        eventually(is_whole, "every row to have two copies")
+        eventually(is_replicated, "every row to have two copies")
 
-    await_whole()
+    await_replicas()
     while counts.total() < kills:
         time.sleep(rng.uniform(0, 0.03))
         index, kind = rng.randrange(SERVERS), "a server"
         while True:
-            servers[index].kill()
-            job.processes.remove(servers[index])
-            servers[index].close()
+            job.remove(servers[index])
             counts[kind] += 1
             time.sleep(rng.choice([0, 0.02]))
             servers[index] = start(index, PLAIT_JOIN_ONLY=1)
@@ -126,7 +120,7 @@ def disturb(job, start, progress, kills, seed):
                 break
             kind = "a replacement that had just started"
             time.sleep(rng.uniform(0, 0.15))
-        await_whole()
+        await_replicas()
     return counts
 
 
@@ -144,7 +138,8 @@ def run(kills, host_count=1, seed=0):
 
             def start(rank, **more):
                 host = hosts[rank % host_count] if hosts else None
-                return job.fork(rank, main_of(folder / "a", progress, SERVERS, host), **more)
+                main = partial(serve_or_train, folder / "a", progress, SERVERS)
+                return job.fork(rank, main, host=host, **more)
 
             workers = [start(rank) for rank in range(job.size)][SERVERS:]
             counts = disturb(job, start, progress, kills, seed)
@@ -153,7 +148,7 @@ def run(kills, host_count=1, seed=0):
             disturbed = [worker.result() for worker in workers]
         with Job(1 + WORKERS) as job:
             progress = Progress(disturbed[0][0])
-            job.fork_all(lambda _: main_of(folder / "b", progress, servers=1)())
+            job.fork_all(lambda _: serve_or_train(folder / "b", progress, servers=1))
             calm = job.results(timeout=3600)[1:]
     seconds = disturbed[0][2]
     summary = (

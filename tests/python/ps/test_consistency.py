@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import threading
 import time
 
 import numpy as np
@@ -12,9 +11,9 @@ import pytest
 import plait
 import ranks
 from plait import ps
+from process_info import status_bytes
 
 from .jobs import batch, counter, on_workers, ones, run, spread
-from .test_tables import status_bytes
 
 
 def test_sync_runs_repeat_exactly_in_any_order_of_arrival_and_layout():
@@ -78,13 +77,13 @@ def test_back_pressure_never_blocks_what_the_open_step_needs(job):
     keys = np.arange(4096)
     server = job.pids[0]
     table.pull(keys)
-    start = status_bytes(server, "RssAnon")
+    start = status_bytes("RssAnon", server)
     upcoming = [table.prefetch(keys[:100]) for _ in range(600)]
     if job.is_first_worker:  # The other worker already waits in the step.
         for _ in range(50):  # 200 MiB
             table.push(keys, ones(table, keys, 2))
         assert len(table) == len(keys)
-        assert status_bytes(server, "RssAnon") - start < 40 << 20
+        assert status_bytes("RssAnon", server) - start < 40 << 20
     job.step()
     assert all((prefetch.wait() == -50).all() for prefetch in upcoming)
 
@@ -99,8 +98,7 @@ def test_many_workers_wait_for_a_stopped_server_instead_of_growing():
         job.barrier()
         job.worker_group.barrier()  # The server has answered all.
         if job.is_first_worker:
-            os.kill(job.pids[0], signal.SIGSTOP)
-            ranks.eventually(lambda: ranks.process_state(job.pids[0]) == "T", "the stop")
+            ranks.stop(job.pids[0])
         job.worker_group.barrier()
         for _ in range(30):
             table.push(keys, gradients)
@@ -149,7 +147,7 @@ def test_an_async_worker_waits_for_no_other_and_for_no_answer():
         if job.index == 1:
             finished.wait()
             return
-        os.kill(job.pids[0], signal.SIGSTOP)
+        ranks.stop(job.pids[0])
         for _ in range(10):
             table.push([5], [[1, 0]])
             job.step()
@@ -260,7 +258,7 @@ def test_an_exception_aborts_the_job_and_ctrl_c_ends_a_wait():
         job = ps.init()
         if job.is_server:
             with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-                threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+                ranks.interrupt_soon()
                 job.serve()
             interrupted.arrive()
         else:

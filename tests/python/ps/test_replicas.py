@@ -18,9 +18,9 @@ from .jobs import batch, counter, ones, run, spread
 KEYS = np.arange(3000)
 
 
-def kill(job, *servers, number=signal.SIGKILL):
+def kill(job, *servers):
     for server in servers:
-        os.kill(job.pids[job.server_ranks[server]], number)
+        os.kill(job.pids[job.server_ranks[server]], signal.SIGKILL)
 
 
 def count_to(job, table, steps):
@@ -114,11 +114,11 @@ def test_a_frozen_server_is_left_out_and_harms_nobody_when_it_wakes():
                 return job.serve()
             table = counter(job, dim=64)
             count_to(job, table, 1)
-            kill(job, 1, number=signal.SIGSTOP)
+            ranks.stop(job.pids[1])
             job.timeout = 2
             count_to(job, table, 2)
             job.timeout = ranks.HANG_TIMEOUT
-            kill(job, 1, number=signal.SIGCONT)
+            os.kill(job.pids[1], signal.SIGCONT)
             woken.wait()
             count_to(job, table, 1)
             return job.copies(), np.unique(table.pull(KEYS)).tolist()
@@ -168,8 +168,7 @@ def test_a_replacement_is_filled_and_then_stands_alone_and_a_spare_waits():
         wrong = job.fork(0, lambda: main(mode="async"), PLAIT_JOIN_ONLY=1)
         ranks.eventually(wrong.ended, "the refusal")
         assert "MismatchError: plait: ps.init: this replacement's options" in wrong.output()
-        job.processes.remove(wrong)
-        wrong.close()
+        job.remove(wrong)
         for _ in range(2):
             job.fork(0, main, PLAIT_JOIN_ONLY=1)
         ranks.eventually(job.processes[1].ended, "the second kill")

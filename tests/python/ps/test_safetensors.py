@@ -4,15 +4,15 @@ import contextlib
 import io
 import json
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plait
 from plait import ps
+from process_info import reset_peak, status_bytes
 
-from .jobs import counter, on_workers, ones, spread, status_bytes
+from .jobs import counter, on_workers, ones, spread
 
 safetensors = pytest.importorskip("safetensors.numpy")
 ml_dtypes = pytest.importorskip("ml_dtypes")
@@ -152,11 +152,11 @@ def test_a_huge_header_gets_a_short_refusal_in_bounded_memory(job, tmp_path):
         with path.open("wb") as file:
             file.write(struct.pack("<Q", 90_000_000) + start + filler * (5_000_000 // len(filler)))
             file.truncate(8 + 90_000_000)
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before = status_bytes("self", "VmRSS")
+        reset_peak()
+        before = status_bytes("VmRSS")
         with pytest.raises(plait.Error, match=message) as raised:
             table.import_safetensors(path)
-        assert status_bytes("self", "VmHWM") - before < 60 << 20
+        assert status_bytes("VmHWM") - before < 60 << 20
         assert len(str(raised.value)) < len(str(path)) + 200
 
 

@@ -13,6 +13,7 @@ import pytest
 import plait
 import ranks
 from plait import cli, ps
+from process_info import status_bytes
 
 from .jobs import counter, on_workers, ones, run
 from .test_checkpoints import KEYS, MANIFEST, contents, declare, train
@@ -160,10 +161,6 @@ def test_a_damaged_or_half_copied_checkpoint_leaves_the_old_version_in_service(t
     assert ("".join(errors) + capfd.readouterr().err).count("old version stays in service") == 1
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-
-
 def test_it_holds_only_the_weights_in_their_own_type(tmp_path):
     rows, dim = 2000, 2048
 
@@ -172,9 +169,9 @@ def test_it_holds_only_the_weights_in_their_own_type(tmp_path):
         job.save(tmp_path)
 
     def main(_):
-        before = resident_bytes()
+        before = status_bytes("VmRSS")
         served = ps.open(tmp_path)
-        return (resident_bytes() - before) / len(served["t"]) / dim
+        return (status_bytes("VmRSS") - before) / len(served["t"]) / dim
 
     run(work, layout="colocated")
     assert 2 <= ranks.run(1, main)[0] < 3.5  # Bytes a weight. With the optimiser's it is 6.

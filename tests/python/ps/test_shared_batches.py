@@ -14,11 +14,6 @@ from plait import ps
 from .jobs import counter, on_workers, ones, run, spread
 
 
-def stop_server(job):
-    os.kill(job.pids[0], signal.SIGSTOP)
-    ranks.eventually(lambda: ranks.process_state(job.pids[0]) == "T", "the stop")
-
-
 @pytest.mark.parametrize("variables", [{}, FORCED_TCP], ids=["shared memory", "tcp"])
 @pytest.mark.parametrize("admit_after", [1, 2])
 def test_a_pull_right_after_a_step_sees_all_its_updates(variables, admit_after):
@@ -79,7 +74,7 @@ def test_no_memory_is_reused_before_the_server_is_done_with_it(job):
     table = counter(job, dim=256)
     keys = np.arange(512)
     first = table.pull(keys)
-    stop_server(job)
+    ranks.stop(job.pids[0])
     table.prefetch(keys)  # Dropped, but the server will still write its rows.
     for power in range(20):
         table.push(keys, ones(table, keys, 2**power))
@@ -98,7 +93,7 @@ def test_a_worker_that_dies_with_a_shared_batch_pending_is_named(request_kind):
             return
         table = counter(job, dim=256)
         keys = np.arange(512)
-        stop_server(job)
+        ranks.stop(job.pids[0])
         table.push(keys, ones(table, keys)) if request_kind == "push" else table.prefetch(keys)
         ranks.die()
 

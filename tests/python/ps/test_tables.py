@@ -11,8 +11,9 @@ import pytest
 import plait
 import ranks
 from plait import ps
+from process_info import reset_peak, status_bytes
 
-from .jobs import batch, counter, keys_of, on_workers, ones, run, spread, status_bytes
+from .jobs import batch, counter, keys_of, on_workers, ones, run, spread
 
 EXTREMES = keys_of(0, 1, -1, 2**63 - 1, -(2**63), 2**32, 2**32 + 1, -(2**32))
 OPTIMIZERS = [
@@ -274,7 +275,7 @@ def test_dense_tables_share_the_interface(job):
 @on_workers(servers=3)
 def test_a_dense_table_beyond_the_memory_that_its_servers_share_is_refused_at_once(job):
     for pid in job.pids[:3]:  # So that a server that tried would fail, and spare the machine.
-        most = status_bytes(pid, "VmSize") + (512 << 20)
+        most = status_bytes("VmSize", pid) + (512 << 20)
         resource.prlimit(pid, resource.RLIMIT_AS, (most, most))
     sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
     host_bytes = 1024 * (int(sizes["MemTotal:"]) + int(sizes["SwapTotal:"]))
@@ -357,15 +358,15 @@ def test_a_key_takes_at_most_48_bytes_beyond_its_floats_also_during_growth(job):
     server = job.pids[0]
     table = job.table("items", dim=4, optimizer=ps.RowwiseAdagrad())
     table.pull([0])
-    Path(f"/proc/{server}/clear_refs").write_text("5")  # Resets the peak.
-    start = status_bytes(server, "VmRSS")
+    reset_peak(server)
+    start = status_bytes("VmRSS", server)
     for first in range(0, 2_400_000, 50_000):
         table.pull(np.arange(first, first + 50_000))
         keys = first + 50_000
         if keys >= 1_000_000:
-            assert (status_bytes(server, "VmHWM") - start) / keys - 5 * 4 <= 48
+            assert (status_bytes("VmHWM", server) - start) / keys - 5 * 4 <= 48
     table.evict(min_count=2)
-    assert status_bytes(server, "VmRSS") - start < 16 << 20
+    assert status_bytes("VmRSS", server) - start < 16 << 20
 
 
 @on_workers(servers=2, mode="async")

@@ -1,8 +1,6 @@
 """What the ranks of several PyTorch tests call: checks, faults, and signals through the store."""
 
 import os
-import signal
-import threading
 from datetime import timedelta
 from pathlib import Path
 
@@ -90,12 +88,6 @@ def issue_before_peer(call, then=lambda work: None):
         then(work)
         store_signal("issued")
     return work
-
-
-def interrupt_soon():
-    """Sends this process Ctrl-C in 0.2 s."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
 def kill_and_shrink(victims):

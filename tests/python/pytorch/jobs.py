@@ -8,33 +8,31 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ranks import HANG_TIMEOUT, Job
+from ranks import HANG_TIMEOUT, NO_LAUNCHER, Job
 
 TIMEOUT = timedelta(seconds=HANG_TIMEOUT)  # Of process groups.
 
-# The backend must start from a store alone, so by default ranks get no variables of a launcher.
-_NO_LAUNCHER = dict.fromkeys(["RANK", "WORLD_SIZE", "PLAIT_JOB"])
 
-
-def fork(size, body, killed=(), *, launcher=False, capture=True):
+def fork(size, body, killed=(), *, launcher=False, capture=True, **variables):
     """Returns each rank's `body(rank, folder)`. The ranks share `folder`, which starts empty.
 
     Exactly the ranks in `killed` must die, and give None. With `launcher` the ranks get RANK and
-    the other variables that `plait.init()` needs.
+    the other variables that `plait.init()` needs. By default they get none, because the backend
+    must start from a store alone.
     """
 
     def main(rank):
         torch.set_num_threads(1)
         return body(rank, Path(folder))
 
-    variables = {} if launcher else _NO_LAUNCHER
+    variables = variables if launcher else NO_LAUNCHER | variables
     with tempfile.TemporaryDirectory() as folder, Job(size, capture=capture, **variables) as job:
         job.fork_all(main)
         # Longer than TIMEOUT, so that a call's own error comes first.
         return job.results(3 * HANG_TIMEOUT, killed)
 
 
-def run(size, body, backend="plait", killed=()):
+def run(size, body, backend="plait", killed=(), **variables):
     """Returns each rank's `body()`, called within a default process group."""
 
     def main(rank, folder):
@@ -47,7 +45,7 @@ def run(size, body, backend="plait", killed=()):
             dist.destroy_process_group()
         return result
 
-    return fork(size, main, killed)
+    return fork(size, main, killed, **variables)
 
 
 def distributed_test(size, **options):

@@ -14,19 +14,14 @@ from .helpers import (
     SHORT,
     all_gather_single,
     reduce_scatter_single,
+    start_backend,
     store_barrier,
 )
-from .jobs import TIMEOUT, distributed_test
+from .jobs import distributed_test
 
 
 def x(count=2):
     return torch.ones(count)
-
-
-def start(folder, rank, timeout):
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / os.environ["PLAIT_JOB"]), -1)
-    dist.init_process_group("plait", store=store, rank=rank, world_size=2, timeout=timeout)
 
 
 def destroy_with_a_call_pending(_):
@@ -60,7 +55,8 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_blocking_call_is_bounded_and_visible(name, tmp_path):
     def prepare(rank, seconds):
-        start(tmp_path, rank, TIMEOUT)
+        torch.set_num_threads(1)
+        start_backend(tmp_path / os.environ["PLAIT_JOB"])
         dist.barrier()
         timeout = timedelta(seconds=seconds)
         dist.group.WORLD.set_timeout(timeout)

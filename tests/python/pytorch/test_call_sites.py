@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from call_sites import line_marked, sites_in
-from ranks import Job, Latch
+from ranks import Latch
 
-from .jobs import TIMEOUT, distributed_test
+from .jobs import distributed_test, run
 
 
 @distributed_test(2)
@@ -36,25 +36,13 @@ def test_a_mismatch_of_a_message_names_both_lines():
     assert sites_in(raised.value) == [line_marked("send"), line_marked("receive")]
 
 
-def run_checked(body, folder):
-    def main(rank):
-        store = dist.FileStore(str(folder / "store"), -1)
-        dist.init_process_group("plait", store=store, rank=rank, world_size=2, timeout=TIMEOUT)
-        body(rank)
-        dist.destroy_process_group()
-
-    with Job(2, PLAIT_CHECK_CALL_SITES=1) as job:
-        job.fork_all(main)
-        job.wait()
-
-
-def test_a_timeout_of_ddp_names_the_backward_pass(tmp_path):
+def test_a_timeout_of_ddp_names_the_backward_pass():
     timed_out = Latch()
 
-    def body(rank):
+    def body():
         group = dist.new_group()
         model = DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
-        if rank == 1:
+        if dist.get_rank() == 1:
             return timed_out.wait()
         group._get_backend(torch.device("cpu")).options._timeout = timedelta(seconds=0.3)
         with pytest.raises(RuntimeError) as raised:
@@ -62,21 +50,21 @@ def test_a_timeout_of_ddp_names_the_backward_pass(tmp_path):
         assert f" at {line_marked('backward')} for rank 1" in str(raised.value)
         return timed_out.arrive()
 
-    run_checked(body, tmp_path)
+    run(2, body, PLAIT_CHECK_CALL_SITES=1)
 
 
-def test_the_check_passes_training_and_catches_a_skipped_call(tmp_path):
+def test_the_check_passes_training_and_catches_a_skipped_call():
     def log(rank):
         if rank == 0:
             dist.all_reduce(torch.ones(1))  # loss
         dist.all_reduce(torch.ones(1))  # accuracy
 
-    def body(rank):
+    def body():
         model = DistributedDataParallel(torch.nn.Linear(2, 2))
         for _ in range(3):
             model(torch.ones(2)).sum().backward()
         with pytest.raises(dist.DistBackendError, match="only the lines differ") as raised:
-            log(rank)
+            log(dist.get_rank())
         assert sites_in(raised.value) == [line_marked("loss"), line_marked("accuracy")]
 
-    run_checked(body, tmp_path)
+    run(2, body, PLAIT_CHECK_CALL_SITES=1)

@@ -1,12 +1,11 @@
 """Each torch.distributed call gives the right values, for every layout and type."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+
+from process_info import status_bytes
 
 from .helpers import (
     all_gather_single,
@@ -307,16 +306,13 @@ def test_both_ranks_send_before_they_receive():
 
 @distributed_test(2)
 def test_contiguous_tensors_need_no_temporary():
-    def peak_mib():
-        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
     whole, other = torch.ones(2, 1 << 24), torch.ones(2, 1 << 24)  # 64 MiB a row.
     own = whole[dist.get_rank()]
-    before = peak_mib()
+    before = status_bytes("VmHWM")
     dist.all_reduce(whole)
     dist.all_reduce_coalesced(list(whole))
     dist.all_gather(list(whole), own)
     all_gather_single(whole, own)
     reduce_scatter_single(own, whole)
     dist.all_to_all_single(other, whole)
-    assert peak_mib() - before < 32
+    assert status_bytes("VmHWM") - before < 32 << 20

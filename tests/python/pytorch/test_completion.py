@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 import plait.torch
+from ranks import eventually, interrupt_soon
 
 from .helpers import (
     SHORT,
     assert_usable,
     cpu_backend,
-    interrupt_soon,
     issue_before_peer,
     needs_torch,
     store_barrier,
@@ -135,8 +135,8 @@ def test_an_asynchronous_barrier_ends_after_earlier_callbacks(ending):
     barrier = dist.barrier(async_op=True)
     if ending == "future":
         barrier.get_future().wait()
-    while ending == "poll" and not barrier.is_completed():
-        time.sleep(0.001)
+    else:
+        eventually(barrier.is_completed, "the barrier to end")
     assert chained.done()
 
 

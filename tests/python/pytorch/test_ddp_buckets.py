@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import plait
 import plait.torch
 from hosts.cluster import FORCED_TCP
-from ranks import die, eventually, process_state
+from ranks import await_stopped, die, freeze
 
 from .jobs import distributed_test, run
 
@@ -41,14 +41,7 @@ def hooked(model, group=None):
 
 def on_hosts(size, body, **options):
     """Like `run`, with each rank as a host of its own."""
-    original = dist.init_process_group
-
-    def init(*arguments, **keywords):
-        os.environ.update({name: str(value) for name, value in FORCED_TCP.items()})
-        original(*arguments, **keywords)
-
-    with mock.patch.object(dist, "init_process_group", init):
-        return run(size, body, **options)
+    return run(size, body, **FORCED_TCP, **options)
 
 
 def is_shared(tensor):
@@ -153,9 +146,9 @@ def test_the_hook_names_a_frozen_rank():
         pids = [None] * 2
         dist.all_gather_object(pids, os.getpid())
         if dist.get_rank() == 1:
-            os.kill(pids[1], signal.SIGSTOP)
+            freeze()
             return
-        eventually(lambda: process_state(pids[1]) == "T", "rank 1 to stop")
+        await_stopped(pids[1])
         group.set_timeout(timedelta(seconds=0.3))
         with pytest.raises(RuntimeError, match=r"waited .* for rank 1"):
             gradients_of(model)

@@ -8,13 +8,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import plait.torch
-from ranks import die
+from ranks import die, interrupt_soon
 
 from .helpers import (
     SHORT,
     assert_usable,
     cpu_backend,
-    interrupt_soon,
     kill_and_shrink,
     needs_torch,
     store_barrier,

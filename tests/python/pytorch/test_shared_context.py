@@ -1,13 +1,11 @@
 """The backend, plait.init(), pipelines and the parameter server in one process."""
 
-import contextlib
 import os
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +17,7 @@ from torch.nn.functional import mse_loss
 import plait
 import plait.ps
 from plait.torch import Pipeline, split_sequential
+from process_info import threads_named
 from ranks import Job, Latch, assert_released, die, eventually, held_resources
 from ranks import assert_usable as assert_group_usable
 
@@ -33,11 +32,7 @@ from .jobs import TIMEOUT, fork
 
 def runtimes():
     """How many runtimes this process has. Each has one loop thread, and contexts may share it."""
-    names = []
-    for path in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):
-            names.append(path.read_text())
-    return names.count("plait-loop\n")
+    return len(threads_named("plait-loop"))
 
 
 def launch(size, body, killed=(), launcher=True):

@@ -1,6 +1,5 @@
 """plait.torch.process_group(): groups from a store, a rank and a size."""
 
-import ctypes
 import sys
 from datetime import timedelta
 
@@ -11,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import plait
 import plait.torch
+from process_info import heap_bytes
 from ranks import Latch, assert_released, die, held_resources, run_command
 
 from .helpers import SHORT
@@ -113,18 +113,6 @@ def test_survivors_of_an_abort_and_of_a_death_form_new_groups():
     fork(3, main, killed=[0])
 
 
-class MallocInfo(ctypes.Structure):
-    _fields_ = [("counts", ctypes.c_size_t * 10)]
-
-
-def allocated_bytes():
-    """What malloc has handed out: in mappings of their own, and from its heaps."""
-    mallinfo2 = ctypes.CDLL(None).mallinfo2
-    mallinfo2.restype = MallocInfo
-    counts = mallinfo2().counts
-    return counts[4] + counts[7]
-
-
 def test_dropped_groups_leave_nothing_behind():
     rounds = 60
 
@@ -145,11 +133,11 @@ def test_dropped_groups_leave_nothing_behind():
     def main(rank, folder):
         for index in range(9):
             use_and_drop(rank, folder, index)
-        before, bytes_before = held_resources(), allocated_bytes()
+        before, bytes_before = held_resources(), heap_bytes()
         for index in range(9, 9 + rounds):
             use_and_drop(rank, folder, index)
         assert_released(before)
-        return allocated_bytes() - bytes_before
+        return heap_bytes() - bytes_before
 
     assert max(fork(2, main)) < 1024 * rounds
 

@@ -6,14 +6,13 @@ import torch
 import torch.distributed as dist
 
 from live_status import await_status, functions, main_stacks, spans
-from pytorch.jobs import TIMEOUT
+from pytorch.helpers import start_backend
 from ranks import Job, Latch, eventually
 
 
 def test_a_rank_that_is_stuck_in_gloo_gives_its_stack_and_its_trace(tmp_path):
     def main(rank):
-        store = dist.FileStore(str(tmp_path / "store"), -1)
-        dist.init_process_group("plait", store=store, rank=rank, world_size=2, timeout=TIMEOUT)
+        start_backend(tmp_path / "store")
         gloo = dist.new_group(backend="gloo")
         dist.all_reduce(torch.ones(3))
         dist.barrier(gloo) if rank == 0 else Latch().wait()

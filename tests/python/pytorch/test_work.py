@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
+from ranks import eventually
+
 from .helpers import (
     all_gather_single,
     assert_equal,
@@ -25,8 +27,7 @@ def test_work_completes_without_being_waited_on():
 
     x = torch.ones(4)
     work = issue_before_peer(lambda: dist.all_reduce(x, async_op=True), still_running)
-    while not work.is_completed():
-        pass
+    eventually(work.is_completed, "the call to end")
     assert x.tolist() == [2] * 4
     assert work.wait()
     assert work.get_future().value()[0].data_ptr() == x.data_ptr()

@@ -1,40 +1,19 @@
-"""The soak's training process, and the log in which all of them record what they do."""
+"""The soak's training process. It logs each step, and the start of each phase of PHASES."""
 
 import os
 import random
 import time
 import zlib
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from plait.torch import Elastic
 from plait.torch._elastic import checkpoint_file, gradients, membership, pace, transfer
+from process_info import status_bytes
 
 SHARDS = 6
 PHASES = ("join", "copy", "save", "sum")
-
-
-class Log:
-    """Lines of words in one file. Each is one append, so processes need no lock."""
-
-    def __init__(self, path):
-        self._writer = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        self._reader = Path(path).open("rb", buffering=0)  # noqa: SIM115
-        self._rest = b""
-
-    def write(self, *words):
-        os.write(self._writer, " ".join(map(str, (os.getpid(), *words))).encode() + b"\n")
-
-    def read(self):
-        """The new lines, as (pid, kind, words)."""
-        *lines, self._rest = (self._rest + self._reader.read()).split(b"\n")
-        return [(int(w[0]), w[1], w[2:]) for w in (line.decode().split() for line in lines)]
-
-    def close(self):
-        os.close(self._writer)
-        self._reader.close()
 
 
 class History(nn.Module):
@@ -58,14 +37,13 @@ def _announce(log, owner, name, phase):
 
 
 def _shorten_waits():
-    """Frozen ranks are dropped sooner, and the job soon forgets that they came back."""
+    """Drops frozen ranks sooner, and keeps it so after dropped ranks have returned."""
     pace.FLOOR, pace.WARM_UP_FLOOR, pace._LESSON_STEPS = 1.0, 3.0, 5
 
 
 def _resources():
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
     counts = (len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task"))  # noqa: PTH208
-    return pages * os.sysconf("SC_PAGE_SIZE"), *counts
+    return status_bytes("VmRSS"), *counts
 
 
 def train(log, steps, folder=None, pause=0.0):
