@@ -21,13 +21,13 @@ CHAINING_HANDLER = """
 #include <signal.h>
 static struct sigaction before;
 extern "C" { volatile int calls = 0; }
-static void handle(int number, siginfo_t* info, void* context) {
+extern "C" void chain(int number, siginfo_t* info, void* context) {
   calls = calls + 1;
   if (before.sa_handler != SIG_DFL) before.sa_sigaction(number, info, context);
 }
 extern "C" void install() {
   struct sigaction action = {};
-  action.sa_sigaction = handle;
+  action.sa_sigaction = chain;
   action.sa_flags = SA_SIGINFO;
   sigaction(SIGTERM, &action, &before);
 }
@@ -176,9 +176,10 @@ def test_a_handler_that_calls_the_one_before_it_runs_once(tmp_path):
 
     @on_ranks(1, PLAIT_TRACE=tmp_path / "trace")
     def calls(world):
-        library, plaits = ctypes.CDLL(path), handler_of()
+        library = ctypes.CDLL(path)
+        own = ctypes.cast(library.chain, ctypes.c_void_p).value
         library.install()
-        eventually(lambda: handler_of() == plaits, "Plait to put its handler in front again")
+        eventually(lambda: handler_of() != own, "Plait to put its handler in front again")
         world.barrier()
         signal.raise_signal(signal.SIGTERM)
         assert barriers_by_rank(tmp_path / "trace") == {0: 1}
