@@ -10,7 +10,7 @@ python := .venv/bin/python
 install := $(python) -m pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python
 
 .PHONY: demo test bench lint check-includes tsan asan build-tsan build-asan install \
-  install-with-tests clean
+  install-with-tests wheel check-wheel clean
 .PRECIOUS: .venv/has-%
 .NOTPARALLEL:
 
@@ -63,6 +63,18 @@ install: .venv/has-build .venv/has-run
 install-with-tests: .venv/has-build .venv/has-run
 	@echo "Building Plait and its C++ tests"
 	$(install) -Ccmake.define.PLAIT_BUILD_TESTS=ON -Ccmake.define.PLAIT_WERROR=$(WERROR) .
+
+# TORCH="2.15.0 2.16.0" chooses releases of PyTorch.
+wheel check-wheel: releases := $(if $(TORCH),--torch $(TORCH))
+wheel: .venv/has-wheel
+	@echo "Building Plait"
+	rm -rf build/plain-wheel dist/plait-*.whl
+	$(python) -m pip wheel --quiet --no-build-isolation --no-deps -Cbuild-dir=build/wheel \
+	  -Ccmake.define.PLAIT_WERROR=$(WERROR) --wheel-dir build/plain-wheel .
+	$(python) release/finish_wheel.py build/plain-wheel/*.whl dist $(releases)
+
+check-wheel: wheel
+	$(python) release/check_wheel.py dist/plait-*.whl $(releases)
 
 .venv/has-pip:
 	@$(PYTHON) -c 'import sys; sys.exit("Plait needs Python 3.10 or newer; set PYTHON" \

@@ -1,7 +1,12 @@
-"""Runs clang-format, ruff and clang-tidy on all code, and mypy on the Python source."""
+"""Runs clang-format, ruff and clang-tidy on all code, and mypy on the Python source.
+
+It also checks the release workflow and cibuildwheel's configuration.
+"""
 
 import itertools
+import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +14,7 @@ from pathlib import Path
 from common import all_pass, compile_commands, tracked
 
 from plait.torch import _build
+from plait.torch._installation import Installation
 
 BUILD = Path("build/lint")
 # Sources that this build may leave out, and that need only include paths: the example, and the
@@ -51,7 +57,8 @@ def tidy_commands() -> list[list[str]]:
         sources = ours & {unit, *((unit.parent / name).resolve() for name in included)}
         unchecked -= sources
         if unit == ADAPTER.resolve():
-            commands.append([*TIDY, str(unit), "--", *_build.compile_flags()])
+            flags = _build.compile_flags(Installation.imported())
+            commands.append([*TIDY, str(unit), "--", *flags])
         elif unit in PLAIN:
             commands.append([*TIDY, str(unit), "--", *plain_flags(units)])
         elif sources:
@@ -78,6 +85,21 @@ def checks_locks() -> bool:
     return False
 
 
+def release_commands() -> list[list[str]]:
+    # PyPI has no build of actionlint, so .ci/run installs conda-forge's.
+    path = f"build/actionlint/bin:{os.environ['PATH']}"
+    commands = []
+    for name, *arguments in (
+        ["actionlint", *tracked(".github/workflows")],
+        ["cibuildwheel", "--platform=linux", "--print-build-identifiers"],
+    ):
+        if program := shutil.which(name, path=path):
+            commands.append([program, *arguments])
+        else:
+            print(f"{name} is not installed, so its check is left out")
+    return commands
+
+
 def main() -> int:
     quick = [
         ["clang-format", "--dry-run", "--Werror", *tracked("*.cc", "*.h")],
@@ -85,7 +107,7 @@ def main() -> int:
         ["ruff", "check"],
         ["mypy"],
     ]
-    passed = all_pass(quick + tidy_commands())
+    passed = all_pass(quick + release_commands() + tidy_commands())
     return 0 if checks_locks() and passed else 1
 
 

@@ -9,7 +9,7 @@ __all__: list[str] = []
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "It also builds the PyTorch adapter, unless that is cached."
+    parser.epilog = "It also builds the PyTorch adapter, unless that is ready or cached."
 
 
 def run(_: argparse.Namespace) -> int:

@@ -11,13 +11,16 @@ from pathlib import Path
 
 from plait._errors import ArgumentError
 from plait.doctor._report import Report
+from plait.torch import _build
 from plait.torch._compiler import BuildError, find_compiler
+from plait.torch._installation import Installation
 
 _PIP = f"{shlex.quote(sys.executable)} -m pip"
 _OPTIONAL_LIBRARIES = {
-    "UCX": "For RDMA fabrics, install libucx-dev or ucx-devel and build Plait again.",
-    "PMIx": "For Open MPI on several hosts, build Plait with libpmix-dev or pmix-devel installed, "
-    "and put libpmix.so.2 on the library path. Or set PLAIT_LEADER and PLAIT_SECRET.",
+    "UCX": "For RDMA fabrics, put libucp.so.0 on the library path. A build from source also needs "
+    "libucx-dev or ucx-devel.",
+    "PMIx": "For Open MPI on several hosts, put libpmix.so.2 on the library path. A build from "
+    "source also needs libpmix-dev or pmix-devel. Or set PLAIT_LEADER and PLAIT_SECRET.",
 }
 
 
@@ -50,7 +53,6 @@ def check_native_library(report: Report) -> bool:
 def check_pytorch(report: Report) -> bool:
     """Says whether the backend is ready for use."""
     if find_spec("torch") is None:
-        _check_compiler(report)
         report.note("PyTorch", "not installed", f"For the backend, run `{_PIP} install torch`.")
         return False
     try:
@@ -64,13 +66,15 @@ def check_pytorch(report: Report) -> bool:
         report.fail("PyTorch", f"{torch.__version__} lacks torch.distributed", fix)
         return False
     report.ok("PyTorch", f"{torch.__version__}, GPUs: {torch.cuda.device_count()}")
-    _check_compiler(report)
     try:
+        ready = _build.ready_adapter(Installation.imported())
+        if ready is None:
+            _check_compiler(report)
         library = import_module("plait.torch._backend").adapter.__file__
     except BuildError as error:
         report.fail("Adapter", error.cause)
         return False
-    report.ok("Adapter", library)
+    report.ok("Adapter", f"{'ready, from the wheel' if ready else 'compiled here'}: {library}")
     return True
 
 

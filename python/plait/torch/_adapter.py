@@ -1,4 +1,4 @@
-"""The compiled adapter. Importing this builds and loads it."""
+"""The compiled adapter. Importing this loads it, and first builds it if need be."""
 
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -18,7 +18,10 @@ def _load_adapter() -> Any:
         module = module_from_spec(spec)
         spec.loader.exec_module(module)
     except ImportError as error:
-        raise BuildError(f"{error}; delete {library} to build it again") from error
+        fix = f"delete {library} to build it again"
+        if library.parent == _build.READY:
+            fix = f"install Plait again, or {fix}"
+        raise BuildError(f"{error}; {fix}") from error
     return module
 
 

@@ -1,4 +1,4 @@
-"""Compiles the C++ adapter against the installed PyTorch, once, into a cache."""
+"""Finds the C++ adapter for a PyTorch: a ready one from the wheel, or one compiled into a cache."""
 
 import contextlib
 import fcntl
@@ -15,21 +15,22 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-import torch
-
 from plait.torch._compiler import BuildError, find_compiler
+from plait.torch._installation import Installation
 
 SOURCE = Path(__file__).parent / "adapter" / "adapter.cc"
+# Only `make wheel` makes this folder.
+READY = Path(__file__).parent / "ready"
 
-_TORCH = Path(torch.__file__).parent
 _OPTIONS = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-pthread"]
 
 
 def build() -> Path:
-    """Returns the compiled adapter. If several processes lack it, only one compiles it."""
-    if torch.__version__ < "2.11.0.dev0":
-        raise BuildError(f"it needs PyTorch 2.11 or newer, and this is {torch.__version__}")
-    name = f"torch-{torch.__version__}-{_fingerprint()}.so"
+    """Returns the installed PyTorch's adapter. If several processes lack it, one compiles it."""
+    torch = Installation.imported()
+    if ready := ready_adapter(torch):
+        return ready
+    name = _cached_name(torch)
     problems = []
     for folder in _cache_folders():
         library = folder / name
@@ -37,7 +38,7 @@ def build() -> Path:
             if library.exists():
                 return library
             folder.mkdir(parents=True, exist_ok=True)
-            _build_once(library)
+            build_once(torch, library)
         except OSError as error:
             problems.append(f"{folder} ({error.strerror})")
         else:
@@ -47,11 +48,43 @@ def build() -> Path:
     )
 
 
-def compile_flags() -> list[str]:
+def ready_adapter(torch: Installation) -> Path | None:
+    """The wheel's adapter for `torch`, if one fits."""
+    name = ready_name(torch) if READY.exists() else None
+    return READY / name if name and (READY / name).exists() else None
+
+
+def ready_name(torch: Installation) -> str | None:
+    """The name of the ready adapter that fits `torch`, or None if it must have one of its own."""
+    abi = torch.release_abi()
+    return None if abi is None else f"torch-{torch.release}-{_fingerprint(*abi)}.so"
+
+
+def build_once(torch: Installation, library: Path) -> None:
+    """Compiles the adapter for `torch` into the file `library`, unless that exists."""
+    # The lock file lists the causes of failed builds, so that ranks that waited for one share its
+    # error instead of repeating it in turn.
+    with library.with_suffix(".lock").open("a+", encoding="utf-8") as lock:
+        earlier_failures = lock.tell()
+        with contextlib.suppress(OSError):  # Without locks each rank builds, which is still safe.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if library.exists():
+            return
+        lock.seek(earlier_failures)
+        if failure := lock.read().strip():
+            raise BuildError(failure)
+        try:
+            _compile(torch, library)
+        except BuildError as error:
+            print(error.cause, file=lock)
+            raise
+
+
+def compile_flags(torch: Installation) -> list[str]:
     """The compiler's flags for SOURCE, without the linker's. They also suit clang-tidy."""
-    abi = int(torch.compiled_with_cxx11_abi())
+    abi = int(torch.cxx11_abi)
     flags = [*_OPTIONS, f"-D_GLIBCXX_USE_CXX11_ABI={abi}", f"-I{_plait_folder() / 'include'}"]
-    for folder in (*_torch_include_folders(), _python_include_folder()):
+    for folder in (*torch.include_folders(), _python_include_folder()):
         # Naming a folder that is searched anyway would break libstdc++'s #include_next.
         if folder != Path("/usr/include"):
             flags += ["-isystem", str(folder)]
@@ -65,22 +98,6 @@ def _plait_folder() -> Path:
     return Path(spec.origin).parent
 
 
-def _torch_include_folders() -> list[Path]:
-    # PyPI's package holds its headers. conda-forge's has them in the prefix, beside the real lib/.
-    prefix = (_TORCH / "lib" / "libtorch_cpu.so").resolve().parents[1]
-    candidates = [_TORCH / "include", prefix / "include", Path(sys.prefix) / "include"]
-    folders = []
-    for header, fix in (
-        ("torch/csrc/distributed/c10d/Backend.hpp", "reinstall PyTorch"),
-        ("pybind11/pybind11.h", "install the pybind11 that PyTorch was built with"),
-    ):
-        found = next((folder for folder in candidates if (folder / header).exists()), None)
-        if found is None:
-            raise BuildError(f"{header} is in neither {candidates[0]} nor {candidates[2]}; {fix}")
-        folders.append(found)
-    return list(dict.fromkeys(folders))
-
-
 def _python_include_folder() -> Path:
     folder = Path(sysconfig.get_path("include"))
     if not (folder / "Python.h").exists():
@@ -88,15 +105,14 @@ def _python_include_folder() -> Path:
     return folder
 
 
-def _fingerprint() -> str:
+def _cached_name(torch: Installation) -> str:
+    size = (torch.lib / "libtorch_cpu.so").stat().st_size  # Tells builds of one version apart.
+    return f"torch-{torch.version}-{_fingerprint(torch.commit, torch.cxx11_abi, size)}.so"
+
+
+def _fingerprint(*about_torch: object) -> str:
     """Covers all that the binary depends on, and no path, so that a cache can be moved."""
-    facts = (
-        torch.version.git_version,
-        torch.compiled_with_cxx11_abi(),
-        (_TORCH / "lib" / "libtorch_cpu.so").stat().st_size,  # Tells builds of one version apart.
-        sysconfig.get_config_var("SOABI"),
-        _OPTIONS,
-    )
+    facts = (*about_torch, sysconfig.get_config_var("SOABI"), _OPTIONS)
     digest = hashlib.sha256(repr(facts).encode())
     for text in _sources():
         digest.update(text)
@@ -138,29 +154,10 @@ def _private_temp_folder() -> Path:
     return folder
 
 
-def _build_once(library: Path) -> None:
-    # The lock file lists the causes of failed builds, so that ranks that waited for one share its
-    # error instead of repeating it in turn.
-    with library.with_suffix(".lock").open("a+", encoding="utf-8") as lock:
-        earlier_failures = lock.tell()
-        with contextlib.suppress(OSError):  # Without locks each rank builds, which is still safe.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        if library.exists():
-            return
-        lock.seek(earlier_failures)
-        if failure := lock.read().strip():
-            raise BuildError(failure)
-        try:
-            _compile(library)
-        except BuildError as error:
-            print(error.cause, file=lock)
-            raise
-
-
-def _compile(library: Path) -> None:
-    command = [*find_compiler(), *compile_flags(), "-shared", str(SOURCE)]
+def _compile(torch: Installation, library: Path) -> None:
+    command = [*find_compiler(), *compile_flags(torch), "-shared", str(SOURCE)]
     # No run path: these libraries are loaded before the adapter, wherever they then lie.
-    command += [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+    command += [f"-L{torch.lib}", "-ltorch_cpu", "-lc10"]
     command += [f"-L{_plait_folder() / 'lib'}", "-lplait"]
     log = library.with_suffix(".log")
     with (
@@ -168,7 +165,7 @@ def _compile(library: Path) -> None:
         log.open("w", encoding="utf-8") as output,
     ):
         sys.stderr.write(
-            f"plait: compiling the adapter for PyTorch {torch.__version__} into {library.parent}"
+            f"plait: compiling the adapter for PyTorch {torch.version} into {library.parent}"
             " (once, about a minute)\n"
         )
         sys.stderr.flush()

@@ -2,13 +2,16 @@
 
 import os
 import re
+import shutil
 import sys
 
 import pytest
 
 from plait.cli import main
-from plait.doctor import _host, _self_test
+from plait.doctor import _host, _self_test, _software
 from plait.doctor._report import Report
+from plait.torch import _build
+from plait.torch._installation import Installation
 from ranks import Process
 
 
@@ -46,6 +49,20 @@ def doctor_in_a_fork(**variables):
     """Forks, because the doctor loads UCX, which the ranks of later tests would inherit."""
     process = Process(lambda: main(["doctor"]), os.environ | variables, "the doctor")
     return process.result(), process.output()
+
+
+def test_a_ready_adapter_needs_no_compiler(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    name = _build.ready_name(Installation.imported())
+    if name is None:
+        pytest.skip("needs PyTorch's own build of a release")
+    shutil.copy(_build.build(), tmp_path / name)
+    monkeypatch.setattr(_build, "READY", tmp_path)
+    env = os.environ | {"CXX": "no-such-compiler", "PLAIT_CACHE_DIR": "/dev/null/cache"}
+    process = Process(lambda: _software.check_pytorch(Report()), env, "the doctor")
+    assert process.result()
+    assert statuses(process.output()) == {"PyTorch": "ok", "Adapter": "ok"}
+    assert "ready, from the wheel" in process.output()
 
 
 def test_pytorch_is_optional(monkeypatch):

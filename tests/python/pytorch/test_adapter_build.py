@@ -1,6 +1,8 @@
-"""The adapter's build on first use, and its cache. A mock compiler keeps the tests fast."""
+"""The choice of an adapter, its build and its cache. A mock compiler keeps the tests fast."""
 
+import dataclasses
 import os
+import runpy
 import shutil
 import sysconfig
 import tempfile
@@ -10,17 +12,22 @@ import pytest
 
 import plait
 from plait.torch import _build, build_adapter
+from plait.torch._installation import Installation
 from ranks import Latch
 
 from .jobs import fork
 
 WORKS = 'for last; do :; done; echo built > "$last"'
+OPTIONS = "include/torch/headeronly/macros/cmake_macros.h"
+BINDINGS = "lib/libtorch_python.so"
+INTERNALS = "__pybind11_internals_v11_system_libstdcpp_gxx_abi_1xxx_use_cxx11_abi_1__\0"
 
 
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
     """Installs a compiler that runs the given shell code, and returns its log of builds."""
     monkeypatch.setenv("PLAIT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(_build, "READY", tmp_path / "ready")
 
     def install(build=WORKS, probe="exit 0"):
         script, builds = tmp_path / "cxx", tmp_path / "builds"
@@ -32,6 +39,87 @@ def compiler(tmp_path, monkeypatch):
         return builds
 
     return install
+
+
+@pytest.fixture
+def pytorch(tmp_path, monkeypatch):
+    """Installs a mock PyTorch: a CUDA build of a release, with the given differences."""
+
+    def install(files=None, **facts):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        contents = {
+            OPTIONS: "/* #undef C10_USE_GLOG */",
+            BINDINGS: f"{folder}{INTERNALS}{folder}",  # The rest differs between builds.
+            "lib/libtorch_cpu.so": str(facts),
+            "include/torch/csrc/distributed/c10d/Backend.hpp": "",
+            "include/pybind11/pybind11.h": "",
+        }
+        for name, text in (contents | (files or {})).items():
+            if text is not None:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_text(text)
+        release = Installation(folder, "2.14.0+cu130", "abc", debug=False, cxx11_abi=True)
+        torch = dataclasses.replace(release, **facts)
+        monkeypatch.setattr(Installation, "imported", lambda: torch)
+        return torch
+
+    return install
+
+
+@pytest.fixture
+def ready(compiler, pytorch):
+    """The wheel's adapter for the mock PyTorch. It is no library."""
+    compiler()
+    library = _build.READY / _build.ready_name(pytorch())
+    library.parent.mkdir()
+    library.write_text("ready")
+    return library
+
+
+@pytest.mark.parametrize("version", ["2.14.0+cu130", "2.14.0+cu126", "2.14.0+cpu"])
+def test_a_ready_adapter_serves_cpu_and_cuda_builds(version, ready, pytorch, monkeypatch):
+    pytorch(version=version)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("PLAIT_CACHE_DIR", "/dev/null/cache")
+    assert build_adapter() == ready
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        {"version": "2.14.2+cu130"},
+        {"version": "2.14.0.dev20260701+cu130"},
+        {"version": "2.14.0a0+gitabc"},
+        {"version": "2.14.0"},
+        {"version": "2.14.0+rocm7.2"},
+        {"commit": "def"},
+        {"debug": True},
+        {"cxx11_abi": False},
+        {"files": {OPTIONS: "#define C10_USE_GLOG"}},
+        {"files": {OPTIONS: None}},
+        {"files": {BINDINGS: INTERNALS.replace("v11", "v12")}},
+        {"files": {BINDINGS: INTERNALS.replace("libstdcpp", "libcpp")}},
+    ],
+    ids=str,
+)
+def test_any_other_pytorch_compiles_its_own(difference, ready, pytorch):
+    pytorch(**difference)
+    assert build_adapter().read_text() == "built\n"
+
+
+def test_edited_sources_are_compiled(ready, tmp_path, monkeypatch):
+    sources = shutil.copytree(_build.SOURCE.parent, tmp_path / "adapter")
+    monkeypatch.setattr(_build, "SOURCE", sources / "adapter.cc")
+    assert build_adapter() == ready
+    (sources / "version.h").write_text("// Changed.")
+    assert build_adapter().read_text() == "built\n"
+
+
+def test_a_damaged_ready_adapter_is_named_with_a_cure_that_works(ready):
+    with pytest.raises(plait.Error, match=f"install Plait again, or delete {ready} to build"):
+        runpy.run_path(str(Path(_build.__file__).with_name("_adapter.py")))
+    ready.unlink()
+    assert build_adapter().read_text() == "built\n"
 
 
 def test_eight_ranks_build_once_and_print_one_line(compiler, capfd):
