@@ -8,7 +8,7 @@ import runpy
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytorch_releases
@@ -33,8 +33,11 @@ def add_adapter(release: str) -> None:
     torch = installation(release)
     name = _build.ready_name(torch)
     if name is None:
-        raise BuildError(f"{torch.version} is not PyTorch's own CPU or CUDA build of a release")
-    _build.build_once(torch, CACHE / name)
+        sys.exit(f"{torch.version} is not PyTorch's own CPU or CUDA build of a release")
+    try:
+        _build.build_once(torch, CACHE / name)
+    except BuildError as error:
+        sys.exit(str(error))
     shutil.copy(CACHE / name, _build.READY)
     # auditwheel must see that libplait is in the wheel.
     subprocess.run(
@@ -46,11 +49,9 @@ def main(releases: list[str]) -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     _build.READY.mkdir()
     jobs = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or len(os.sched_getaffinity(0)))
-    with ThreadPoolExecutor(jobs) as pool:
-        try:
-            list(pool.map(add_adapter, dict.fromkeys(releases)))
-        except BuildError as error:
-            sys.exit(str(error))
+    # Not threads: sysconfig, which decides part of an adapter's name, is not safe in them.
+    with ProcessPoolExecutor(jobs) as pool:
+        list(pool.map(add_adapter, dict.fromkeys(releases)))
 
 
 if __name__ == "__main__":

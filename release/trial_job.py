@@ -31,8 +31,7 @@ def data_parallel(rank: int) -> None:
     model, inputs = torch.nn.Linear(8, 1), torch.randn(2, 4, 8)
     reference = copy.deepcopy(model)
     parallel = DistributedDataParallel(model)
-    with torch.profiler.profile():
-        parallel(inputs[rank]).mean().backward()
+    parallel(inputs[rank]).mean().backward()
     reference(inputs).mean().backward()
     torch.testing.assert_close(model.weight.grad, reference.weight.grad)
     plait.torch.verify_calls()
@@ -40,6 +39,8 @@ def data_parallel(rank: int) -> None:
 
 def guard_finds_a_mismatch(rank: int) -> None:
     """Gloo itself accepts reductions that differ."""
+    if rank == 0:
+        print("The guard should now report a mismatch:", flush=True)
     gloo = dist.new_group(backend="gloo")
     try:
         dist.all_reduce(torch.ones(4), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank], gloo)
