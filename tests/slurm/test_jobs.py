@@ -1,0 +1,230 @@
+"""The manual's scripts for jobs of a fixed size, on two nodes of a real Slurm."""
+
+import json
+import re
+
+import pytest
+
+import plait
+from hosts.mock_libraries import skip_without_pmix
+from hosts.test_launchers import find_mpi
+from manual import code_block
+from private_slurm import PATH, private_slurm, wait_until
+
+SRUN = code_block("slurm.md", "openssl rand")
+MPIRUN = code_block("slurm.md", "mpirun plait run")
+ARRAY = code_block("slurm.md", "--seed")
+STATUS = code_block("slurm.md", "plait status")
+SMALL = ("--nodes=2", "--ntasks-per-node=2", "--cpus-per-task=2")
+IN_BLOCKS = ["host1", "host1", "host2", "host2"]
+
+# Each rank appends to a file of its own, since launchers mix their ranks' output.
+PRELUDE = """
+import json, os, signal, socket, sys, time
+import numpy as np, plait
+
+def report(rank, **facts):
+    with open(f"{rank}.json", "a") as file:
+        print(json.dumps({"host": socket.gethostname(), **os.environ, **facts}), file=file)
+"""
+
+PLAIN = """
+with plait.init() as context:
+    total = np.array([context.world.rank + 1])
+    context.world.all_reduce(total)
+    report(context.world.rank, total=int(total[0]))
+"""
+
+TORCH = """
+import torch, torch.distributed as dist
+dist.init_process_group("plait")
+total = torch.tensor([dist.get_rank() + 1])
+dist.all_reduce(total)
+report(dist.get_rank(), total=int(total), threads=torch.get_num_threads())
+dist.destroy_process_group()
+"""
+
+# Rank 3 never makes the call that the others wait in.
+STUCK = """
+world = plait.init().world
+world.barrier()
+report(world.rank)
+signal.pause() if world.rank == 3 else world.all_reduce(np.zeros(1))
+"""
+
+
+@pytest.fixture
+def slurm():
+    with private_slurm(nodes=2) as cluster:
+        yield cluster
+        wait_until(lambda: not cluster.leftovers(), "the nodes to have no process of a job")
+
+
+def submit(slurm, script, program, *options, **variables):
+    (slurm.home / "train.py").write_text(PRELUDE + program)
+    return slurm.submit(script, *options, **variables)
+
+
+def with_steps(*lines):
+    """A script of these lines, for launches that the manual gives only in words."""
+    return "\n".join(["#!/bin/bash", "set -e", *lines, ""])
+
+
+def check_reports(slurm, hosts, step=0):
+    """Returns what each rank has reported, once it is known to be from the right host and job."""
+    texts = [(slurm.home / f"{rank}.json").read_text() for rank in range(len(hosts))]
+    reports = [json.loads(text.splitlines()[step]) for text in texts]
+    assert [report["host"] for report in reports] == hosts
+    assert {report["total"] for report in reports} == {sum(range(len(hosts) + 1))}
+    return reports
+
+
+def start_stuck_job(slurm):
+    job = submit(slurm, SRUN, STUCK, *SMALL)
+    wait_until(lambda: len(list(slurm.home.glob("?.json"))) == 4, "the ranks to start")
+    return job
+
+
+def test_pytorch_under_srun(slurm):
+    plait.torch.build_adapter()
+    job = submit(slurm, SRUN, TORCH, *SMALL)
+    assert slurm.wait(job) == ["COMPLETED"]
+    reports = check_reports(slurm, IN_BLOCKS)
+    assert [report["LOCAL_RANK"] for report in reports] == ["0", "1", "0", "1"]
+    assert {report["OMP_NUM_THREADS"] for report in reports} == {"2"}
+    assert slurm.output(job) == ""
+
+
+@pytest.mark.parametrize(
+    ("line", "hosts"),
+    [
+        ("PLAIT_SECRET=secret srun python train.py", IN_BLOCKS),
+        ("srun --mpi=pmi2 python train.py", IN_BLOCKS),
+        ("srun --mpi=pmi2 plait run train.py", IN_BLOCKS),
+        ("srun --mpi=pmix python train.py", IN_BLOCKS),
+        ("srun --mpi=pmix plait run train.py", IN_BLOCKS),
+        ("srun --nodes=1 --ntasks=2 --nodelist=host2 python train.py", ["host2"] * 2),
+        ("python train.py", ["host1"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_launches(slurm, line, hosts):
+    if "pmix" in line:
+        skip_without_pmix()
+    job = submit(slurm, with_steps(line), PLAIN, *SMALL)
+    assert slurm.wait(job) == ["COMPLETED"]
+    check_reports(slurm, hosts)
+    assert slurm.output(job) == ""
+
+
+def test_without_a_secret_or_pmi_the_error_asks_for_a_secret(slurm):
+    job = submit(slurm, with_steps("srun plait run train.py"), PLAIN, *SMALL)
+    assert slurm.wait(job) == ["FAILED"]
+    assert slurm.output(job).count("under srun, PLAIT_SECRET alone will do") == 4
+
+
+def test_a_cyclic_distribution(slurm):
+    job = submit(slurm, SRUN, PLAIN, *SMALL, "--distribution=cyclic")
+    assert slurm.wait(job) == ["COMPLETED"]
+    reports = check_reports(slurm, ["host1", "host2"] * 2)
+    assert [report["LOCAL_RANK"] for report in reports] == ["0", "0", "1", "1"]
+
+
+def test_task_0_on_another_node_than_the_first(slurm):
+    hosts = ["host2", "host1", "host1", "host2"]
+    line = f"srun --distribution=arbitrary --nodelist={','.join(hosts)} --ntasks=4 python train.py"
+    job = submit(slurm, with_steps(line), PLAIN, *SMALL, PLAIT_SECRET="secret", PLAIT_TIMEOUT="15")
+    assert slurm.wait(job) == ["COMPLETED"]
+    check_reports(slurm, hosts)
+
+
+def test_steps_one_after_another_and_side_by_side(slurm):
+    # Each side waits until the other has formed its job.
+    program = """
+with plait.init() as context:
+    open(f"started-{sys.argv[1]}", "w").close()
+    while not os.path.exists(f"started-{sys.argv[2]}"):
+        time.sleep(0.01)
+    total = np.array([int(sys.argv[1])])
+    context.world.all_reduce(total)
+    print(total)
+"""
+    step = "srun --overlap plait run train.py"
+    script = with_steps(f"{step} 1 1", f"{step} 10 100 &", f"{step} 100 10", "wait $!")
+    job = submit(slurm, script, program, *SMALL, PLAIT_SECRET="secret")
+    assert slurm.wait(job) == ["COMPLETED"]
+    assert sorted(slurm.output(job).split()) == sorted(["[4]", "[40]", "[400]"] * 4)
+
+
+@pytest.mark.parametrize("name", ["openmpi", "mpich"])
+def test_mpirun_in_a_batch_script(slurm, name):
+    if name == "openmpi":
+        skip_without_pmix()
+    variables = {"PATH": f"{PATH.split(':')[0]}:{find_mpi(name).parent}:{PATH}"}
+    variables |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    job = submit(slurm, MPIRUN, PLAIN, "--nodes=2", "--ntasks-per-node=2", **variables)
+    assert slurm.wait(job) == ["COMPLETED"]
+    reports = check_reports(slurm, IN_BLOCKS)
+    assert [report["LOCAL_RANK"] for report in reports] == ["0", "1", "0", "1"]
+    assert slurm.output(job) == ""
+
+
+def test_the_tasks_of_an_array_stay_apart_on_one_node(slurm):
+    # No job starts before all ranks of all jobs run.
+    program = """
+open(f"started-{os.getpid()}", "w").close()
+while sum(name.startswith("started") for name in os.listdir()) < 6:
+    time.sleep(0.01)
+with plait.init() as context:
+    total = np.array([int(sys.argv[2])])
+    context.world.all_reduce(total)
+    print(total)
+"""
+    job = submit(slurm, ARRAY, program, "--array=1,10,100", "--ntasks=2", "--nodelist=host1")
+    assert slurm.wait(job) == ["COMPLETED"] * 3
+    for seed in (1, 10, 100):
+        assert slurm.output(f"{job}_{seed}").split() == [f"[{2 * seed}]"] * 2
+
+
+def test_scancel_ends_all_ranks(slurm):
+    job = start_stuck_job(slurm)
+    assert sum("train.py" in line and "srun" not in line for line in slurm.leftovers()) == 4
+    slurm.run("scancel", job)
+    assert slurm.wait(job) == ["CANCELLED"]
+    assert f"JOB {job} ON host1 CANCELLED" in slurm.output(job)
+    assert "Traceback" not in slurm.output(job)
+
+
+def test_a_task_that_crashes_is_named(slurm):
+    program = STUCK.replace("signal.pause()", "signal.raise_signal(signal.SIGKILL)")
+    job = submit(slurm, SRUN, program, *SMALL)
+    assert slurm.wait(job) == ["FAILED"]
+    assert "host2: task 3: Killed" in slurm.output(job)
+
+
+def test_without_kill_on_bad_exit_the_others_name_it_and_end(slurm):
+    program = STUCK.replace("signal.pause()", "signal.raise_signal(signal.SIGKILL)")
+    script = with_steps("srun plait run train.py")
+    job = submit(slurm, script, program, *SMALL, PLAIT_SECRET="secret")
+    assert slurm.wait(job) == ["FAILED"]
+    assert len(re.findall(r"PeerError.*rank 3 \(host host2, pid \d+\)", slurm.output(job))) == 3
+
+
+def test_a_mismatch_fails_the_job(slurm):
+    program = STUCK.replace("signal.pause()", "world.all_reduce(np.zeros(2))")
+    job = submit(slurm, SRUN, program, *SMALL)
+    assert slurm.wait(job) == ["FAILED"]
+    assert "MismatchError" in slurm.output(job)
+
+
+def test_plait_status_shows_the_ranks_of_both_nodes(slurm):
+    job = start_stuck_job(slurm)
+    print(slurm.run("sh", "-c", STATUS, JOB=job))
+
+    def ranks_that_wait_for_rank_3():
+        [status] = json.loads(slurm.run("sh", "-c", f"{STATUS.strip()} --json", JOB=job))["jobs"]
+        assert [rank["host"] for rank in status["ranks"]] == IN_BLOCKS
+        return [rank["rank"] for rank in status["ranks"] if rank["waits"]]
+
+    wait_until(lambda: ranks_that_wait_for_rank_3() == [0, 1, 2], "three ranks to wait")
+    slurm.run("scancel", job)
