@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import plait
+from manual import BLOCK, ROOT
 from plait import _context, cli
 from plait.launch._plan import _job_variables
 from ps.snippet_templates import TEMPLATES as TABLE_TEMPLATES
@@ -24,9 +25,7 @@ from snippet_templates import CPP_PRELUDE, Template
 from snippet_templates import TEMPLATES as OTHER_TEMPLATES
 
 TEMPLATES = TABLE_TEMPLATES | OTHER_TEMPLATES
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^ *```(\S*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 NOT_RUN = {"", "cmake", "mermaid", "yaml"}
 
 
@@ -197,7 +196,7 @@ def plait_commands():
         texts.append(ast.get_docstring(ast.parse(example.read_text())))
     for line in itertools.chain.from_iterable(map(str.splitlines, texts)):
         if command := re.search(r"(?:^|(?<!install) )plait (.*)", line):
-            yield shlex.split(command[1], comments=True)
+            yield shlex.split(command[1].replace("-n $ranks", "-n 8"), comments=True)
 
 
 @pytest.mark.parametrize("words", list(plait_commands()), ids=" ".join)

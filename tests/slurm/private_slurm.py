@@ -32,7 +32,7 @@ StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/host0.pid
 SlurmdPidFile={folder}/%n.pid
-TmpFS={folder}
+TmpFS={folder}/spool-%n
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -73,6 +73,8 @@ class Slurm:
             "PATH": PATH,
             "SLURM_CONF": str(folder / "slurm.conf"),
             "TMPDIR": str(folder),
+            # Jobs have another HOME, but share this process's PyTorch adapter.
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         }
 
     def start(self):
@@ -91,6 +93,7 @@ class Slurm:
         self._spawn("slurmctld", self.hosts[0], "slurmctld", "-D")
         wait_until(lambda: "is UP" in self.run("scontrol", "ping", check=False), "the controller")
         for name, node in self.nodes.items():
+            (folder / f"spool-{name}").mkdir()
             self._spawn(name, node, "slurmd", "-D")
         wait_until(lambda: self.run("sinfo", "-h", "--format=%T") == "idle\n", "idle nodes")
 
@@ -142,9 +145,10 @@ class Slurm:
         return self.run("squeue", *options, f"--Format={field}").split()
 
     def wait(self, job):
-        """Returns the final state of a job, or those of an array's tasks."""
+        """Returns the final state of a job, or of each task of an array, once no process is left."""
         active = {"PENDING", "RUNNING", "COMPLETING", "REQUEUED"}
         wait_until(lambda: not active & set(self.query(job, "State")), f"job {job} to end")
+        wait_until(lambda: not self.job_processes(), "the nodes to have no process of a job")
         return self.query(job, "State")
 
     def output(self, job):
@@ -152,8 +156,8 @@ class Slurm:
         path = self.home / f"slurm-{job}.out"
         return path.read_text() if path.exists() else ""
 
-    def leftovers(self):
-        """The command lines of the nodes' processes, other than slurmd and its namespaces' own."""
+    def job_processes(self):
+        """The command lines of the nodes' processes, except slurmd and what holds namespaces."""
         networks = {Path(f"/proc/{node.pid}/ns/net").readlink() for node in self.nodes.values()}
         found = []
         for process in Path("/proc").glob("[0-9]*"):

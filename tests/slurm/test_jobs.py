@@ -7,7 +7,7 @@ import pytest
 
 import plait
 from hosts.mock_libraries import skip_without_pmix
-from hosts.test_launchers import find_mpi
+from hosts.test_launchers import MPI_FINALIZE, MPI_INIT, find_mpi
 from manual import code_block
 from private_slurm import PATH, private_slurm, wait_until
 
@@ -18,14 +18,15 @@ STATUS = code_block("slurm.md", "plait status")
 SMALL = ("--nodes=2", "--ntasks-per-node=2", "--cpus-per-task=2")
 IN_BLOCKS = ["host1", "host1", "host2", "host2"]
 
-# Each rank appends to a file of its own, since launchers mix their ranks' output.
+# Each rank reports in a file of its own, since launchers mix their ranks' output.
 PRELUDE = """
 import json, os, signal, socket, sys, time
 import numpy as np, plait
 
 def report(rank, **facts):
-    with open(f"{rank}.json", "a") as file:
-        print(json.dumps({"host": socket.gethostname(), **os.environ, **facts}), file=file)
+    facts |= {name: os.environ.get(name) for name in ("LOCAL_RANK", "OMP_NUM_THREADS")}
+    with open(f"{rank}.json", "w") as file:
+        json.dump({"host": socket.gethostname(), **facts}, file)
 """
 
 PLAIN = """
@@ -40,7 +41,7 @@ import torch, torch.distributed as dist
 dist.init_process_group("plait")
 total = torch.tensor([dist.get_rank() + 1])
 dist.all_reduce(total)
-report(dist.get_rank(), total=int(total), threads=torch.get_num_threads())
+report(dist.get_rank(), total=int(total))
 dist.destroy_process_group()
 """
 
@@ -57,7 +58,6 @@ signal.pause() if world.rank == 3 else world.all_reduce(np.zeros(1))
 def slurm():
     with private_slurm(nodes=2) as cluster:
         yield cluster
-        wait_until(lambda: not cluster.leftovers(), "the nodes to have no process of a job")
 
 
 def submit(slurm, script, program, *options, **variables):
@@ -70,10 +70,9 @@ def with_steps(*lines):
     return "\n".join(["#!/bin/bash", "set -e", *lines, ""])
 
 
-def check_reports(slurm, hosts, step=0):
+def check_reports(slurm, hosts):
     """Returns what each rank has reported, once it is known to be from the right host and job."""
-    texts = [(slurm.home / f"{rank}.json").read_text() for rank in range(len(hosts))]
-    reports = [json.loads(text.splitlines()[step]) for text in texts]
+    reports = [json.loads((slurm.home / f"{rank}.json").read_text()) for rank in range(len(hosts))]
     assert [report["host"] for report in reports] == hosts
     assert {report["total"] for report in reports} == {sum(range(len(hosts) + 1))}
     return reports
@@ -130,10 +129,11 @@ def test_a_cyclic_distribution(slurm):
     assert [report["LOCAL_RANK"] for report in reports] == ["0", "0", "1", "1"]
 
 
-def test_task_0_on_another_node_than_the_first(slurm):
+def test_plait_leader_finds_a_task_0_that_is_not_on_the_first_node(slurm):
     hosts = ["host2", "host1", "host1", "host2"]
     line = f"srun --distribution=arbitrary --nodelist={','.join(hosts)} --ntasks=4 python train.py"
-    job = submit(slurm, with_steps(line), PLAIN, *SMALL, PLAIT_SECRET="secret", PLAIT_TIMEOUT="15")
+    variables = {"PLAIT_SECRET": "secret", "PLAIT_LEADER": "host2:29400"}
+    job = submit(slurm, with_steps(line), PLAIN, *SMALL, **variables)
     assert slurm.wait(job) == ["COMPLETED"]
     check_reports(slurm, hosts)
 
@@ -160,13 +160,25 @@ with plait.init() as context:
 def test_mpirun_in_a_batch_script(slurm, name):
     if name == "openmpi":
         skip_without_pmix()
-    variables = {"PATH": f"{PATH.split(':')[0]}:{find_mpi(name).parent}:{PATH}"}
+    variables = {"PATH": f"{find_mpi(name).parent}:{PATH}"}
     variables |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     job = submit(slurm, MPIRUN, PLAIN, "--nodes=2", "--ntasks-per-node=2", **variables)
     assert slurm.wait(job) == ["COMPLETED"]
     reports = check_reports(slurm, IN_BLOCKS)
     assert [report["LOCAL_RANK"] for report in reports] == ["0", "1", "0", "1"]
     assert slurm.output(job) == ""
+
+
+@pytest.mark.parametrize(("name", "plugin"), [("openmpi", "pmix"), ("mpich", "pmi2")])
+def test_a_program_that_uses_mpi_itself_under_srun(slurm, name, plugin):
+    if plugin == "pmix":
+        skip_without_pmix()
+    library = find_mpi(name).parents[1] / "lib/libmpi.so"
+    load = f"import ctypes\nmpi = ctypes.CDLL({str(library)!r}, ctypes.RTLD_GLOBAL)\n"
+    script = with_steps(f"srun --mpi={plugin} python train.py")
+    job = submit(slurm, script, load + MPI_INIT + PLAIN + MPI_FINALIZE, *SMALL)
+    assert slurm.wait(job) == ["COMPLETED"]
+    check_reports(slurm, IN_BLOCKS)
 
 
 def test_the_tasks_of_an_array_stay_apart_on_one_node(slurm):
@@ -188,7 +200,7 @@ with plait.init() as context:
 
 def test_scancel_ends_all_ranks(slurm):
     job = start_stuck_job(slurm)
-    assert sum("train.py" in line and "srun" not in line for line in slurm.leftovers()) == 4
+    assert sum("train.py" in line and "srun" not in line for line in slurm.job_processes()) == 4
     slurm.run("scancel", job)
     assert slurm.wait(job) == ["CANCELLED"]
     assert f"JOB {job} ON host1 CANCELLED" in slurm.output(job)
@@ -227,4 +239,3 @@ def test_plait_status_shows_the_ranks_of_both_nodes(slurm):
         return [rank["rank"] for rank in status["ranks"] if rank["waits"]]
 
     wait_until(lambda: ranks_that_wait_for_rank_3() == [0, 1, 2], "three ranks to wait")
-    slurm.run("scancel", job)

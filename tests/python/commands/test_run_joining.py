@@ -11,10 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from manual import code_block
 from plait.launch import run_ranks
 from ranks import clean_environment, eventually
-
-CLUSTERS = Path(__file__).parents[3] / "docs/clusters.md"
 
 GROWING = """
     import numpy as np, plait
@@ -164,11 +163,10 @@ def test_the_library_writes_only_to_the_launchers_file(tmp_path):
 
 def recipe(scheduler, port):
     """The manual's shell lines, for one rank on this host."""
-    blocks = re.findall(r"```\w+\n(.*?)```", CLUSTERS.read_text(), re.DOTALL)
     if scheduler == "slurm":
-        [text] = [block for block in blocks if "SLURM_ARRAY_TASK_ID" in block]
+        text = "SLURM_CPUS_PER_TASK=8\n" + code_block("slurm.md", "--listen")
     else:
-        [block] = [block for block in blocks if "--listen" in block and "kind: Job" in block]
+        block = code_block("clusters.md", "--listen")
         text = textwrap.dedent(re.search(r"- \|\n(.*?)\n +env:", block, re.DOTALL)[1])
     return (
         text.replace("-n 8", "-n 1").replace("29400", str(port)).replace("elastic:", "127.0.0.1:")

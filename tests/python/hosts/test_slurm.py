@@ -1,4 +1,7 @@
-"""Jobs under an imitation of Slurm: the variables of srun, and its PMI server."""
+"""Jobs under an imitation of Slurm: the variables of srun, and its PMI server.
+
+tests/slurm uses a real Slurm, but `make test` does not run it.
+"""
 
 import ctypes
 import os
