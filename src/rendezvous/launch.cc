@@ -1,10 +1,6 @@
 // Interprets the environment variables of torchrun, Open MPI, MPICH (PMI), PMIx and Slurm: this
 // process's rank, the job's size and name, and where rank 0 may be found. Launchers nest, so a
 // process may have several sets of variables. No state.
-//
-// A Launch is this process's rank and its job's size, and a Launcher is what the launcher offers
-// for finding rank 0. A job is "managed" if its ranks are the very processes that a process manager
-// (mpirun or srun) started, with no torchrun in between.
 
 #include "rendezvous/launch.h"
 

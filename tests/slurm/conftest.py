@@ -10,23 +10,23 @@ import pytest
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 pytest.register_assert_rewrite("private_slurm")
 
+# The Debian package of each program that the tests run.
 PACKAGES = {
-    "slurmctld": "slurm-wlm",
-    "slurmd": "slurm-wlm",
-    "sbatch": "slurm-wlm",
-    "munged": "munge",
     "ip": "iproute2",
+    "munged": "munge",
     "nft": "nftables",
     "openssl": "openssl",
+    "sbatch": "slurm-wlm",
+    "slurmctld": "slurm-wlm",
+    "slurmd": "slurm-wlm",
 }
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _requirements():
+def pytest_configure():
     from private_slurm import PATH
 
     missing = {package for name, package in PACKAGES.items() if not shutil.which(name, path=PATH)}
     if missing:
-        pytest.exit(f"first run: apt-get install {' '.join(sorted(missing))}", returncode=1)
+        raise pytest.UsageError(f"first run `apt-get install {' '.join(sorted(missing))}`")
     if os.geteuid() != 0:
-        pytest.exit("the tests of Slurm need root, as slurmd does", returncode=1)
+        raise pytest.UsageError("run the tests of Slurm as root, which slurmd needs")

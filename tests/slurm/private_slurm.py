@@ -83,7 +83,7 @@ class Slurm:
         folder.chmod(0o711)  # munged wants a socket that every user can reach.
         text = CONFIGURATION.format(folder=folder, nodes=len(self.nodes))
         (folder / "slurm.conf").write_text(text)
-        # slurmd loads a cgroup plugin even if nothing uses it, and that for version 2 needs systemd.
+        # slurmd loads a cgroup plugin even if nothing uses it, and cgroup/v2 needs systemd.
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         self.run("mungekey", f"--keyfile={folder}/munge.key")
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
@@ -94,6 +94,7 @@ class Slurm:
         wait_until(lambda: "is UP" in self.run("scontrol", "ping", check=False), "the controller")
         for name, node in self.nodes.items():
             (folder / f"spool-{name}").mkdir()
+            node.configure("mount", "-t", "tmpfs", "none", "/dev/shm")
             self._spawn(name, node, "slurmd", "-D")
         wait_until(lambda: self.run("sinfo", "-h", "--format=%T") == "idle\n", "idle nodes")
 
@@ -145,7 +146,7 @@ class Slurm:
         return self.run("squeue", *options, f"--Format={field}").split()
 
     def wait(self, job):
-        """Returns the final state of a job, or of each task of an array, once no process is left."""
+        """Returns the final state of a job or of an array's tasks, once no process is left."""
         active = {"PENDING", "RUNNING", "COMPLETING", "REQUEUED"}
         wait_until(lambda: not active & set(self.query(job, "State")), f"job {job} to end")
         wait_until(lambda: not self.job_processes(), "the nodes to have no process of a job")
@@ -175,7 +176,7 @@ class Slurm:
 @contextmanager
 def private_slurm(nodes):
     """Prints all logs at the end, which pytest shows if the test has failed."""
-    # Not pytest's folder, which only its user may enter, and whose path may be too long for sockets.
+    # Not in pytest's folder: munged refuses a private one, and a socket's path must be short.
     with TemporaryDirectory(prefix="plait-slurm-") as folder, Hosts(nodes + 1) as hosts:
         slurm = Slurm(hosts, Path(folder))
         try:

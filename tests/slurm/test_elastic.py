@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from private_slurm import HANG_TIMEOUT, private_slurm, wait_until
 
 from manual import code_block
-from private_slurm import HANG_TIMEOUT, private_slurm, wait_until
 from ranks import clean_environment
 
 PROGRAM = Path(__file__).with_name("elastic_train.py")

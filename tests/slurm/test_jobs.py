@@ -4,12 +4,12 @@ import json
 import re
 
 import pytest
+from private_slurm import PATH, private_slurm, wait_until
 
 import plait
 from hosts.mock_libraries import skip_without_pmix
 from hosts.test_launchers import MPI_FINALIZE, MPI_INIT, find_mpi
 from manual import code_block
-from private_slurm import PATH, private_slurm, wait_until
 
 SRUN = code_block("slurm.md", "openssl rand")
 MPIRUN = code_block("slurm.md", "mpirun plait run")
@@ -157,10 +157,14 @@ with plait.init() as context:
 
 
 @pytest.mark.parametrize("name", ["openmpi", "mpich"])
-def test_mpirun_in_a_batch_script(slurm, name):
+def test_mpirun_in_a_batch_script(slurm, name, tmp_path):
     if name == "openmpi":
         skip_without_pmix()
-    variables = {"PATH": f"{find_mpi(name).parent}:{PATH}"}
+    # As an environment module would. The launcher may have another name, such as mpirun.mpich.
+    wrapper = tmp_path / "mpirun"
+    wrapper.write_text(f'#!/bin/sh\nexec {find_mpi(name)} "$@"\n')
+    wrapper.chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{PATH}"}
     variables |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     job = submit(slurm, MPIRUN, PLAIN, "--nodes=2", "--ntasks-per-node=2", **variables)
     assert slurm.wait(job) == ["COMPLETED"]
@@ -174,9 +178,13 @@ def test_a_program_that_uses_mpi_itself_under_srun(slurm, name, plugin):
     if plugin == "pmix":
         skip_without_pmix()
     library = find_mpi(name).parents[1] / "lib/libmpi.so"
+    if not library.exists():
+        pytest.skip(f"{library} is missing")
     load = f"import ctypes\nmpi = ctypes.CDLL({str(library)!r}, ctypes.RTLD_GLOBAL)\n"
-    script = with_steps(f"srun --mpi={plugin} python train.py")
-    job = submit(slurm, script, load + MPI_INIT + PLAIN + MPI_FINALIZE, *SMALL)
+    script = with_steps(f"srun --mpi={plugin} --kill-on-bad-exit python train.py")
+    # Both MPIs prefer UCX, which does not always connect between these hosts.
+    over_tcp = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "OMPI_MCA_pml": "ob1"}
+    job = submit(slurm, script, load + MPI_INIT + PLAIN + MPI_FINALIZE, *SMALL, **over_tcp)
     assert slurm.wait(job) == ["COMPLETED"]
     check_reports(slurm, IN_BLOCKS)
 
@@ -192,7 +200,8 @@ with plait.init() as context:
     context.world.all_reduce(total)
     print(total)
 """
-    job = submit(slurm, ARRAY, program, "--array=1,10,100", "--ntasks=2", "--nodelist=host1")
+    options = ["--array=1,10,100", "--ntasks=2", "--nodelist=host1"]
+    job = submit(slurm, ARRAY, program, *options, MASTER_ADDR="localhost", MASTER_PORT="29500")
     assert slurm.wait(job) == ["COMPLETED"] * 3
     for seed in (1, 10, 100):
         assert slurm.output(f"{job}_{seed}").split() == [f"[{2 * seed}]"] * 2
@@ -231,7 +240,7 @@ def test_a_mismatch_fails_the_job(slurm):
 
 def test_plait_status_shows_the_ranks_of_both_nodes(slurm):
     job = start_stuck_job(slurm)
-    print(slurm.run("sh", "-c", STATUS, JOB=job))
+    assert "2 of 4 ranks are on this host" in slurm.run("sh", "-c", STATUS, JOB=job)
 
     def ranks_that_wait_for_rank_3():
         [status] = json.loads(slurm.run("sh", "-c", f"{STATUS.strip()} --json", JOB=job))["jobs"]

@@ -12,7 +12,7 @@ _HOST = r"(?:[\w.-]+|\[[\w:.%-]+\])"
 _HOSTS_AND_PORT = re.compile(rf"{_HOST}(?:,{_HOST})*:(\d{{1,5}})", re.ASCII)
 
 
-def _check_place(where: str, source: str, env: Mapping[str, str]) -> None:
+def _check_join_address(where: str, source: str, env: Mapping[str, str]) -> None:
     """Refuses here what would otherwise fail on every rank, and again after each restart."""
     if _NAME.fullmatch(where):
         return
@@ -39,15 +39,15 @@ def join_variables(
             "already runs"
         )
     if listen is not None:
-        _check_place(listen, f"{dashes}listen", env)
+        _check_join_address(listen, f"{dashes}listen", env)
         return {"PLAIT_JOIN": listen, "PLAIT_JOIN_ONLY": "0"}
     if join is not None:
-        _check_place(join, f"{dashes}join", env)
+        _check_join_address(join, f"{dashes}join", env)
         return {"PLAIT_JOIN": join, "PLAIT_JOIN_ONLY": "1"}
     if not restart:
         return {}
     if env.get("PLAIT_JOIN"):
-        _check_place(env["PLAIT_JOIN"], "PLAIT_JOIN", env)
+        _check_join_address(env["PLAIT_JOIN"], "PLAIT_JOIN", env)
         return {}
     if env.get("PLAIT_JOIN_ONLY") == "1":
         raise ValueError("PLAIT_JOIN_ONLY is set, but no PLAIT_JOIN says which job to join")

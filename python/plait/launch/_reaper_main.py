@@ -146,14 +146,14 @@ class _Reaper:
                     os.read(fd, 4096)
                 else:
                     try:
-                        self._obey(*self._launcher.recv())
+                        self._run_command(*self._launcher.recv())
                     except (EOFError, ConnectionError):
                         if not outlive_launcher:
                             return
                         self._epoll.unregister(fd)
             self._reap_unwatched()
 
-    def _obey(self, command: str, *arguments: Any) -> None:
+    def _run_command(self, command: str, *arguments: Any) -> None:
         if command == "signal":
             self._signal_ranks(*arguments)
         elif command == "restart":

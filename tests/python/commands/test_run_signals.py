@@ -3,26 +3,22 @@
 import os
 import select
 import signal
-import time
-from pathlib import Path
 
 import pytest
 
 from plait.launch import run_ranks
+from ranks import eventually, process_state
 
 
 def state(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        return process_state(pid)
     except OSError:
         return None
 
 
 def wait_for_states(pids, *wanted):
-    deadline = time.monotonic() + 30
-    while others := {pid: now for pid in pids if (now := state(pid)) not in wanted}:
-        assert time.monotonic() < deadline, others
-        time.sleep(0.005)
+    eventually(lambda: set(map(state, pids)) <= set(wanted), f"{pids} to be in a state of {wanted}")
 
 
 def read_lines(launcher, count):
@@ -87,8 +83,7 @@ def test_a_signal_gets_through_while_nobody_reads_the_output(start_plait):
     reader, writer = os.pipe()
     launcher = start_plait("run", "-n", 1, "sh", "-c", "echo $$; exec yes", stdout=writer)
     pid = int(os.read(reader, 100).split()[1])
-    while select.select([], [writer], [], 0)[1]:
-        time.sleep(0.005)
+    eventually(lambda: not select.select([], [writer], [], 0)[1], "the pipe to fill")
     launcher.terminate()
     wait_for_states([pid], None)
     os.close(reader)

@@ -76,10 +76,10 @@ def tcp_sockets():
     return sorted(found)
 
 
-def bytes_sent():
-    """What this process's host has sent on its eth0 so far."""
+def bytes_sent(interface="eth0"):
+    """What this process's host has sent on `interface` so far."""
     lines = Path("/proc/self/net/dev").read_text().splitlines()
-    return next(int(line.split()[9]) for line in lines if line.split()[0] == "eth0:")
+    return next(int(line.split()[9]) for line in lines if line.split()[0] == f"{interface}:")
 
 
 def listening_ports():

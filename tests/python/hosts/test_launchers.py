@@ -136,7 +136,8 @@ def find_mpi(name):
     found = [shutil.which(f"{prefix}/bin/mpirun") for prefix in prefixes if prefix]
     for path in filter(None, [*found, shutil.which(f"mpirun.{name}")]):
         return Path(path)
-    pytest.skip(f"{name} is not installed; set PLAIT_TEST_{name.upper()} to its prefix")
+    install = f"micromamba create --prefix {prefixes[1]} --channel conda-forge {name}"
+    pytest.skip(f"needs {name}; run `{install}`, or set PLAIT_TEST_{name.upper()} to its prefix")
 
 
 def mpirun(name, hosts, sizes, folder, command, *, program="mpirun", flags=(), remote=""):

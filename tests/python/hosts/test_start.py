@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import plait
-from hosts.cluster import ClusterJob, cluster, connections, tcp_sockets, virtual_hosts
+from hosts.cluster import ClusterJob, bytes_sent, cluster, connections, tcp_sockets, virtual_hosts
 from ranks import Job, Latch, assert_usable, eventually, process_state
 
 NO_LEADER = {"PLAIT_LEADER": None, "PLAIT_SECRET": None}
@@ -44,11 +44,6 @@ def join_all(job, function=join):
     for rank in reversed(range(job.size)):
         job.fork(rank, function)
     return job.results()[::-1]
-
-
-def bytes_sent(interface):
-    lines = Path("/proc/self/net/dev").read_text().splitlines()
-    return next(int(line.split()[9]) for line in lines if line.split()[0] == f"{interface}:")
 
 
 @pytest.mark.parametrize("placement", [[0, 0, 1, 1], [0, 1, 1, 1, 2, 2], [1, 0, 2, 1, 0]], ids=str)
