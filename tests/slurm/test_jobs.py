@@ -213,7 +213,8 @@ def test_scancel_ends_all_ranks(slurm):
     slurm.run("scancel", job)
     assert slurm.wait(job) == ["CANCELLED"]
     assert f"JOB {job} ON host1 CANCELLED" in slurm.output(job)
-    assert "Traceback" not in slurm.output(job)
+    # A rank may see another end before its own signal arrives.
+    assert set(re.findall(r"(?m)^[\w.]+Error", slurm.output(job))) <= {"plait.PeerError"}
 
 
 def test_a_task_that_crashes_is_named(slurm):
