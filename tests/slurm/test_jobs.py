@@ -52,6 +52,7 @@ world.barrier()
 report(world.rank)
 signal.pause() if world.rank == 3 else world.all_reduce(np.zeros(1))
 """
+CRASH = "signal.raise_signal(signal.SIGKILL)"
 
 
 @pytest.fixture
@@ -217,26 +218,23 @@ def test_scancel_ends_all_ranks(slurm):
     assert set(re.findall(r"(?m)^[\w.]+Error", slurm.output(job))) <= {"plait.PeerError"}
 
 
-def test_a_task_that_crashes_is_named(slurm):
-    program = STUCK.replace("signal.pause()", "signal.raise_signal(signal.SIGKILL)")
-    job = submit(slurm, SRUN, program, *SMALL)
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(CRASH, "host2: task 3: Killed"), ("world.all_reduce(np.zeros(2))", "MismatchError")],
+    ids=["crash", "mismatch"],
+)
+def test_a_fault_fails_the_job_and_is_named(slurm, fault, message):
+    job = submit(slurm, SRUN, STUCK.replace("signal.pause()", fault), *SMALL)
     assert slurm.wait(job) == ["FAILED"]
-    assert "host2: task 3: Killed" in slurm.output(job)
+    assert message in slurm.output(job)
 
 
-def test_without_kill_on_bad_exit_the_others_name_it_and_end(slurm):
-    program = STUCK.replace("signal.pause()", "signal.raise_signal(signal.SIGKILL)")
+def test_without_kill_on_bad_exit_the_others_name_a_crashed_task_and_end(slurm):
+    program = STUCK.replace("signal.pause()", CRASH)
     script = with_steps("srun plait run train.py")
     job = submit(slurm, script, program, *SMALL, PLAIT_SECRET="secret")
     assert slurm.wait(job) == ["FAILED"]
     assert len(re.findall(r"PeerError.*rank 3 \(host host2, pid \d+\)", slurm.output(job))) == 3
-
-
-def test_a_mismatch_fails_the_job(slurm):
-    program = STUCK.replace("signal.pause()", "world.all_reduce(np.zeros(2))")
-    job = submit(slurm, SRUN, program, *SMALL)
-    assert slurm.wait(job) == ["FAILED"]
-    assert "MismatchError" in slurm.output(job)
 
 
 def test_plait_status_shows_the_ranks_of_both_nodes(slurm):
