@@ -124,6 +124,17 @@ def test_calls_keep_stream_order():
 
 
 @distributed_test(2)
+def test_a_transposed_output_is_whole_when_the_call_returns():
+    x = torch.zeros(8192, 8192, device="cuda").t()
+    last = x[-1, -1]
+    for value in range(1, 6):
+        if dist.get_rank() == 0:
+            x.fill_(value)
+        dist.broadcast(x, 0)
+        assert last.item() == value
+
+
+@distributed_test(2)
 def test_a_barrier_finishes_earlier_calls():
     for _ in range(10):
         x = torch.ones(1 << 20, device="cuda")

@@ -44,6 +44,8 @@ std::function<void()> deferred_upload(const at::Tensor& tensor, const at::Tensor
     const c10::StreamGuard stream(side_stream(tensor.device()));
     unused->block(stream.current_stream());
     tensor.copy_(pinned);
+    // Into a tensor that is not contiguous, copy_() ends with a kernel that it does not wait for.
+    stream.current_stream().synchronize();
   };
 }
 
