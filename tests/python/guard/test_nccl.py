@@ -1,7 +1,5 @@
 """The guard around NCCL. Ranks share GPUs if there are too few."""
 
-import time
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,14 +10,19 @@ from guard.jobs import Weight, report_of, run, run_cleanly, site
 from guard.random_calls import make_calls
 from pytorch.helpers import prepare_nccl
 from pytorch.test_training import compiled_functional_collectives, network, sharded, train
-from ranks import die
+from ranks import Latch, die
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.device_count() or not dist.is_nccl_available(), reason="needs a GPU and NCCL"
 )
-# NCCL's sockets notice a departure, or too long a message. By default PyTorch's watchdog then
-# stalls the group for a minute, and ends the process.
-SURVIVABLE = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 0, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 10}
+# NCCL's sockets notice a departure, a peer's abort, or too long a message. By default PyTorch's
+# watchdog then stalls the group for a minute, and ends the process. Its monitor, after dumping the
+# flight recorder, holds up the destruction of the default group on every rank for eight minutes.
+SURVIVABLE = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": 0,
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 10,
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": 0,
+}
 
 
 def connect(rank, *groups):
@@ -116,7 +119,7 @@ def test_a_stuck_gpu_is_freed_wherever_its_host_waits(then):
         then(x)
         Weight().step()
 
-    outcomes = run(2, body, backend="nccl")
+    outcomes = run(2, body, backend="nccl", **SURVIVABLE)
     assert "ranks disagree" in report_of(outcomes)
     assert not any("stepped" in outcome.output for outcome in outcomes)
 
@@ -143,7 +146,7 @@ def test_a_batched_send_that_does_not_fit_is_reported_and_no_rank_steps():
             work.wait()
         Weight().step()
 
-    outcomes = run(2, body, backend="nccl")
+    outcomes = run(2, body, backend="nccl", **SURVIVABLE)
     assert "a send does not fit its receive" in report_of(outcomes)
     assert not any("stepped" in outcome.output for outcome in outcomes)
 
@@ -183,7 +186,7 @@ def test_groups_called_in_different_orders_are_a_cycle():
             dist.all_reduce(ones(8), group=group)
         Weight().step()
 
-    outcomes = run(2, body, backend="nccl")
+    outcomes = run(2, body, backend="nccl", **SURVIVABLE)
     assert report_of(outcomes).startswith("plait: ranks wait for one another")
     assert not any("stepped" in outcome.output for outcome in outcomes)
 
@@ -192,12 +195,36 @@ def test_a_dead_rank_is_named_and_the_survivor_is_freed():
     def body(rank):
         connect(rank)
         if rank == 1:
-            time.sleep(0.5)
+            launched.wait()
             die()
         dist.all_reduce(ones(8))
+        launched.arrive()
         torch.cuda.synchronize()
         Weight().step()
 
+    launched = Latch()
     survivor, _ = run(2, body, backend="nccl", **SURVIVABLE)
     assert "cannot finish all_reduce(float32[8], sum)" in survivor.error
     assert "stepped" not in survivor.output
+
+
+def test_survivors_go_on_in_a_group_without_the_dead_rank():
+    def body(rank):
+        pair = dist.new_group([0, 1])
+        connect(rank, *([pair] if rank < 2 else []))
+        connected.arrive(rank)
+        if rank == 2:
+            connected.wait()
+            die()
+        with pytest.raises(dist.DistBackendError, match=r"rank 2 .* died"):  # noqa: PT012
+            dist.all_reduce(ones(8))
+            Weight().step()
+        x = ones(8)
+        dist.all_reduce(x, group=pair)
+        Weight().step()
+        return x.tolist()
+
+    connected = Latch(3)
+    for survivor in run(3, body, backend="nccl", **SURVIVABLE)[:2]:
+        assert (survivor.result, survivor.error) == ([2] * 8, None), survivor
+        assert survivor.output.count("stepped") == 1
