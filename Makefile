@@ -10,7 +10,7 @@ python := .venv/bin/python
 install := $(python) -m pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python
 
 .PHONY: demo test bench lint check-includes tsan asan build-tsan build-asan install \
-  install-with-tests wheel check-wheel clean
+  install-with-tests test-slurm wheel check-wheel clean
 .PRECIOUS: .venv/has-%
 .NOTPARALLEL:
 
@@ -21,6 +21,10 @@ demo: install
 test: install-with-tests .venv/has-test
 	ctest --test-dir build/python --parallel $(JOBS) --output-on-failure
 	$(python) -m pytest --numprocesses $$(($(JOBS) + 1)) --dist loadfile $(ARGS)
+
+# Needs root, and the packages that docs/slurm.md names.
+test-slurm: install .venv/has-test
+	$(python) -m pytest tests/slurm --numprocesses 2 --dist loadfile $(ARGS)
 
 bench: install
 	$(python) bench/run.py $(ARGS)

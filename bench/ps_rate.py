@@ -98,7 +98,8 @@ def in_process_turn(program: str, key_count: int, stack: ExitStack) -> Turn:
     process: Any = stack.enter_context(
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     )
-    assert process.stdout.readline() == "ready\n"
+    first_line = process.stdout.readline()
+    assert first_line == "ready\n"
 
     def turn() -> float:
         print(100, file=process.stdin, flush=True)

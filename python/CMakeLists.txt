@@ -10,7 +10,8 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN plait
   src/controller.cc src/engine.cc src/errors.cc src/frame_cache.cc src/frames.cc src/gil.cc
   src/group.cc src/module.cc src/pipeline.cc src/pipeline_messages.cc src/pool.cc
   src/ps.cc src/ps_checkpoint.cc
-  src/ps_collection.cc src/ps_keys.cc src/python_ref.cc src/stacks.cc src/user_code.cc src/work.cc)
+  src/ps_collection.cc src/ps_keys.cc src/python_ref.cc src/stacks.cc src/texts.cc
+  src/user_code.cc src/work.cc)
 # It includes CPython's internal headers.
 set_source_files_properties(src/frames.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 get_directory_property(targets BUILDSYSTEM_TARGETS)

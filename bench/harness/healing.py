@@ -5,15 +5,13 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness import SkipSectionError, replicas
-from harness.links import GIGABIT
-from harness.namespaces import Hosts, Link, UnavailableError
-from harness.programs import python_with
+from harness import replicas
+from harness.environments import python_with
+from harness.links import GIGABIT, virtual_hosts
 from harness.pytorch import require_torch
 from harness.replicas import Event, Replicas, Torchft
 from harness.rows import Row
@@ -40,15 +38,6 @@ NEWCOMER_CONTENDERS = {
 def _python(session: Session) -> Path:
     require_torch()
     return Path(sys.executable) if find_spec("torchft") else python_with(_PACKAGES, session)
-
-
-@contextmanager
-def _hosts(count: int, link: Link | None = None) -> Iterator[Hosts]:
-    try:
-        with Hosts(count, link=link) as hosts:
-            yield hosts
-    except UnavailableError as error:
-        raise SkipSectionError(f"it needs network namespaces: {error}") from None
 
 
 def recovery_seconds(events: Sequence[Event], killed: float, size: int) -> tuple[float, float]:
@@ -82,7 +71,7 @@ def kill_rows(name: str, python: Path, size: int, kills: int, seconds: float) ->
     secret = os.urandom(12).hex()
     variables = {"WORLD_SIZE": str(size), "PLAIT_JOB": secret, "PLAIT_JOIN": secret}
     with (
-        _hosts(1) as hosts,
+        virtual_hosts(1) as hosts,
         replicas.job(hosts, python, torchft, optimizer="SGD", shards=size) as job,
     ):
         for rank in range(size):
@@ -135,7 +124,7 @@ def newcomer_row(name: str, python: Path, rounds: int) -> Row:
     }
     seconds = []
     with (
-        _hosts(2, GIGABIT) as hosts,
+        virtual_hosts(2, GIGABIT) as hosts,
         replicas.job(hosts, python, torchft, optimizer="AdamW", shards=2) as job,
     ):
         job.start(0, hosts[0], variables)

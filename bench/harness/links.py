@@ -48,13 +48,13 @@ _SENDER = 'import socket; socket.create_connection(("host0", 5001)).sendall(byte
 
 
 @contextmanager
-def _hosts(count: int, link: Link) -> Iterator[Hosts]:
+def virtual_hosts(count: int, link: Link | None = None) -> Iterator[Hosts]:
     pytorch.require_torch()
     try:
         with Hosts(count, link=link) as hosts:
             yield hosts
     except UnavailableError as error:
-        raise SkipSectionError(f"there is no shaped link: {error}") from None
+        raise SkipSectionError(f"it needs network namespaces: {error}") from None
 
 
 def _goodput(hosts: Hosts) -> float:
@@ -92,7 +92,7 @@ def _time_calls(
 ) -> list[dict[str, list[float]]]:
     count, per_host = LAYOUTS[layout]
     plan = {"cases": cases, "size_bytes": size_bytes, "calls": calls, "round_trip": link.round_trip}
-    with _hosts(count, link) as hosts:
+    with virtual_hosts(count, link) as hosts:
         script = str(REPOSITORY / "bench/link_calls.py")
         return list(_collect(hosts, per_host, [script, json.dumps(plan)]))
 
@@ -100,7 +100,7 @@ def _time_calls(
 def shaped_link(session: Session) -> Iterator[Row]:
     """Each host must send the array once, so the link's goodput bounds the call from below."""
     plan = Plan(4, ["all_reduce"], ["float32"], [_LARGE], session.rounds, use_torch=True)
-    with _hosts(2, GIGABIT) as hosts:
+    with virtual_hosts(2, GIGABIT) as hosts:
         times: dict[str, Sequence[float]] = {"link": [_LARGE / _goodput(hosts)] * session.rounds}
         found = _collect(hosts, 2, ["-m", "plait.bench._rank", json.dumps(asdict(plan))])
     times |= {result.library: result.round_seconds for result in (Result(**each) for each in found)}

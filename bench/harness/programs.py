@@ -4,18 +4,14 @@ import json
 import os
 import re
 import shlex
-import site
-import subprocess
 import sys
-import sysconfig
-import venv
-from collections.abc import Iterator, Mapping, Sequence
-from importlib.metadata import version
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from unittest import mock
 
 from harness import BenchError, SkipSectionError
 from harness.build import REPOSITORY
+from harness.environments import Command, model_folder, python_with, run
 from harness.job import OVER_TCP
 from harness.pytorch import require_torch, step_row
 from harness.rows import Row, speed_ups
@@ -24,82 +20,17 @@ from plait.bench._measure import collect
 
 _DEMO_STEPS = 2000  # As in nanoGPT's recipe for CPUs.
 _TRAINER_STEPS = 8
-_DOWNLOAD = """
-import sys, huggingface_hub
-_, model, cache = sys.argv
-patterns = ["*.json", "*.model", "*.safetensors", "*.txt"]
-try:
-    print(huggingface_hub.snapshot_download(model, cache_dir=cache, allow_patterns=patterns))
-except Exception as error:
-    sys.exit(f"{type(error).__name__}: {error}".splitlines()[0])
-"""
-
-Command = Sequence[str | Path]
-
-
-def _run(command: Command) -> subprocess.CompletedProcess[str]:
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PLAIT_REPLACE_GLOO": "0"}
-    return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
 def _find(pattern: str, command: Command) -> re.Match[str]:
     """Runs the command and searches its output. Prints the match, for its extra digits."""
-    done = _run(command)
+    done = run(command)
     found = re.search(pattern, done.stdout)
     if done.returncode or not found:
         output = (done.stdout + done.stderr)[-4000:]
         raise BenchError(f"this failed: {shlex.join(map(str, command))}\n{output}")
     print(found[0], file=sys.stderr)
     return found
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
-
-
-def _pip_install(command: Command) -> None:
-    done = _run(command)
-    if done.returncode:
-        raise SkipSectionError(
-            f"pip failed ({_last_line(done.stderr)}); run `{shlex.join(map(str, command))}`"
-        )
-
-
-def python_with(packages: Sequence[str], session: Session) -> Path:
-    """A Python that sees this one's packages, and has `packages` in a folder of its own."""
-    require_torch()
-    folder = session.build_dir / f"python{sysconfig.get_python_version()}"
-    python = folder / "bin/python"
-    if not python.exists():
-        venv.create(folder, symlinks=True)
-    own = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]
-    (own / "inherited.pth").write_text("".join(lines))
-    print(f"Providing {' and '.join(packages)} in {folder}...", file=sys.stderr)
-    _pip_install([python, "-m", "pip", "install", *packages, f"torch=={version('torch')}"])
-    return python
-
-
-def separate_python(name: str, packages: Sequence[str], session: Session) -> Path:
-    """A Python that sees only `packages`, for a peer that needs another PyTorch than this one's."""
-    folder = session.build_dir / name
-    python = folder / "bin/python"
-    if not python.exists():
-        venv.create(folder, symlinks=True)
-    print(f"Providing {' and '.join(packages)} in {folder}...", file=sys.stderr)
-    _pip_install([sys.executable, "-m", "pip", "--python", python, "install", *packages])
-    return python
-
-
-def _model_folder(model: str, python: Path, session: Session) -> str:
-    if Path(model).is_dir():
-        return model
-    done = _run([python, "-c", _DOWNLOAD, model, session.build_dir / "models"])
-    if done.returncode:
-        raise SkipSectionError(
-            f"cannot download {model} ({_last_line(done.stderr)}); give a copy with --model FOLDER"
-        )
-    return _last_line(done.stdout)
 
 
 def _against_gloo(commands: Mapping[str, Command], ranks: int, rounds: int) -> Iterator[Row]:
@@ -165,7 +96,7 @@ def compressed_demo(session: Session, *, text: Path | None, steps: int | None) -
 def trainer(session: Session, *, model: str, steps: int | None) -> Iterator[Row]:
     python = python_with(["transformers", "accelerate"], session)
     script = REPOSITORY / "examples/hugging_face_trainer.py"
-    options = ["--model", _model_folder(model, python, session)]
+    options = ["--model", model_folder(model, python, session)]
     options += ["--steps", str(max(2, steps or _TRAINER_STEPS))]
     for ranks in session.ranks or [2]:
         launcher: Command = [python, "-m", "plait", "run", "-n", str(ranks)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness import SkipSectionError
 from harness.build import REPOSITORY
-from harness.programs import separate_python
+from harness.environments import separate_python
 from harness.pytorch import require_torch
 from harness.rows import Row, speed_ups
 from harness.session import Session

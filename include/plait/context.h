@@ -58,8 +58,8 @@ struct ContextOptions {
   // - with a `store`, if each rank passes any group of that context;
   // - without one, if each rank passes this group, and its members are the job's ranks in their
   //   order. A shrunk world counts as the launcher's job.
-  // The open context's `check_interrupt` and `call_site` then apply. With a `broadcast` nothing is
-  // shared.
+  // PLAIT_TLS must be as it was for the open context. That context's `check_interrupt` and
+  // `call_site` then apply. With a `broadcast` nothing is shared.
   std::optional<Group> share = std::nullopt;
 
   // Where the job takes newcomers: a name for a job on one host, or "host,host:port" with

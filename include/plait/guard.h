@@ -13,7 +13,7 @@
 #include "plait/types.h"
 
 // The guard checks calls that another library carries out, such as NCCL; see docs/guard.md. This
-// header is installed for the PyTorch adapter, which ships as source, and is not part of the API.
+// header is installed for the PyTorch adapter, and is not part of the API.
 
 namespace plait::guard {
 
@@ -98,9 +98,9 @@ class PLAIT_API Guard {
                                       std::vector<Rank> members);
   static uint64_t id_of(const WatchedGroup& group);
 
-  // Call it before the launch. It checks. If it returns, launch the call whatever has been found
-  // since, for other ranks may have queued a step behind it. `in_backward` says that the calling
-  // thread works for the one that made the guard.
+  // Call it before the launch. It throws as check() does. If it returns, launch the call whatever
+  // has been found since, for other ranks may have queued a step behind it. `in_backward` says that
+  // the calling thread works for the one that made the guard.
   RecordPtr record(const std::shared_ptr<WatchedGroup>& group, Call call, bool in_backward);
   // The calling thread is inside the backend for `call` until end_wait() gets the result.
   // `has_timeout` says that it may give up soon, and go on. Call check() after this, not
@@ -117,10 +117,10 @@ class PLAIT_API Guard {
   // is one. `call` is null if the process is about to abort.
   std::optional<std::string> explain(const RecordPtr& call, Stage stage);
 
-  // Checks, without waiting.
+  // Throws what has been found, without waiting.
   void check(const RecordPtr& call);
-  // Waits until this rank's calls so far, and all calls that fed them, are known to agree. It
-  // checks. It does nothing in Mode::warn.
+  // Waits until this rank's calls so far, and all calls that fed them, are known to agree, and
+  // throws as check() does. It does nothing in Mode::warn.
   void verify();
   // Call it before shutting down a backend that cannot be aborted meanwhile. Gives the last calls
   // up to two seconds to be compared, and waits for the aborts that findings have started.

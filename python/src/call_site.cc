@@ -12,7 +12,7 @@
 
 #include "frame_cache.h"
 #include "gil.h"
-#include "user_code.h"
+#include "texts.h"
 
 namespace plait::python {
 namespace {

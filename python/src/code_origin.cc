@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "user_code.h"
+#include "texts.h"
 
 namespace plait::python {
 namespace {

@@ -8,6 +8,7 @@
 #include "arguments.h"
 #include "arrays.h"
 #include "bindings.h"
+#include "texts.h"
 #include "user_code.h"
 
 namespace plait::python {

@@ -5,6 +5,7 @@
 
 #include "plait/engine.h"
 #include "plait/error.h"
+#include "texts.h"
 #include "user_code.h"
 
 namespace plait::python {

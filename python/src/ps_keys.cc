@@ -11,7 +11,7 @@
 
 #include "bindings.h"
 #include "plait/ps.h"
-#include "user_code.h"
+#include "texts.h"
 
 namespace plait::python {
 namespace {

@@ -21,7 +21,7 @@
 #include <thread>
 
 #include "gil.h"
-#include "user_code.h"
+#include "texts.h"
 
 namespace plait::python {
 namespace {

@@ -12,6 +12,7 @@
 #include "base/scope_exit.h"
 #include "base/text.h"
 #include "runtime/controller_world.h"
+#include "runtime/growth.h"
 #include "runtime/members_file.h"
 #include "runtime/newcomer.h"
 

@@ -11,6 +11,7 @@
 #include "engine/scheduler.h"
 #include "plait/controller.h"
 #include "runtime/controller_world.h"
+#include "runtime/growth.h"
 #include "runtime/members_file.h"
 #include "runtime/newcomer.h"
 

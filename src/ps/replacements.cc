@@ -10,6 +10,7 @@
 #include "base/scope_exit.h"
 #include "base/text.h"
 #include "base/thread.h"
+#include "runtime/growth.h"
 #include "runtime/newcomer.h"
 
 namespace plait::ps {

@@ -191,6 +191,13 @@ std::unique_ptr<Rendezvous> Bootstrap::launcher_rendezvous() {
         str_format("/plait/ticket/{}/{}", launcher_.run_id, generation));
   }
   if (launcher_.slurm_leader && !settings_.secret.empty()) {
+    if (launch.rank == 0 && !launcher_.is_on_slurm_leader) {
+      throw ArgumentError(
+          str_format("rank 0 is not on the Slurm step's first node, {}, where the other ranks look "
+                     "for it: set "
+                     "PLAIT_LEADER to its node and a port",
+                     launcher_.slurm_leader->host));
+    }
     return std::make_unique<LeaderPortRendezvous>(waiter_, *launcher_.slurm_leader,
                                                   settings_.secret,
                                                   select_series(series_, launcher_.global_job));

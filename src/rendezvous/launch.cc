@@ -243,6 +243,7 @@ Launcher Launcher::from_environment(const std::optional<Launch>& launched) {
   if (fills_step && is_srun(manager) && is_set("SLURM_STEP_NODELIST")) {
     launcher.slurm_leader = {first_slurm_host(variable("SLURM_STEP_NODELIST")),
                              port_for(slurm_step())};
+    launcher.is_on_slurm_leader = !is_set("SLURM_NODEID") || variable("SLURM_NODEID") == "0";
   }
   return launcher;
 }

@@ -87,6 +87,7 @@ struct Launcher {
   bool has_pmix = false;  // The launcher has a PMIx server.
   // The Slurm step's first host, with a port that is derived from the job's and the step's ids.
   std::optional<HostPort> slurm_leader;
+  bool is_on_slurm_leader = true;  // As far as Slurm tells.
 
   // `launched` is what the launcher says, or nothing if it has not started this job.
   static Launcher from_environment(const std::optional<Launch>& launched);

@@ -1,18 +1,10 @@
-// Finds the cores and the CPU quota of this process, and divides them among the ranks of its
-// machine. No state.
+// Divides the cores and the CPU quota of a machine among its ranks. No state.
 
 #include "runtime/cpu_share.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <climits>
-#include <fstream>
-
-#include "base/cores.h"
-#include "base/hash.h"
+#include <vector>
 
 namespace plait {
 namespace {
@@ -36,26 +28,7 @@ bool share_cores(const Process& a, const Process& b) {
   return a.machine == b.machine && (a.machine != 0 || a.host_name == b.host_name);
 }
 
-// Containers on one machine have different host names, but the same boot id. 0 if that is unknown.
-uint64_t this_machine() {
-  std::string boot_id;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
-  return boot_id.empty() ? 0 : hash_text(boot_id);
-}
-
 }  // namespace
-
-void describe_this_process(Process& process) {
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  ::gethostname(host.data(), HOST_NAME_MAX);
-  process.host_name = host.data();
-  process.machine = this_machine();
-  process.pid = ::getpid();
-  const std::vector<int> cores = allowed_cores();
-  process.core_mask.assign(cores.back() / 8 + 1, 0);
-  for (const int core : cores) process.core_mask[core / 8] |= 1 << (core % 8);
-  process.cpu_quota = cpu_quota().value_or(0);
-}
 
 CpuShare::CpuShare(const Process& self, std::span<const Process> neighbours) {
   CoreMask shared = self.core_mask;

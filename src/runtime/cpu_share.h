@@ -7,9 +7,6 @@
 
 namespace plait {
 
-// Fills in what the system knows of the calling process: its pid, host, cores and quota.
-void describe_this_process(Process& process);
-
 // This rank's share of its machine's cores, given the other ranks that run there. It decides the
 // size of the thread pool and how waiting threads spin. Immutable once constructed.
 struct CpuShare {

@@ -17,6 +17,7 @@
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "runtime/growth.h"
 #include "runtime/members_file.h"
 #include "runtime/newcomer.h"
 

@@ -12,7 +12,9 @@
 #include "base/text.h"
 #include "rendezvous/join_dialler.h"
 #include "runtime/controller_world.h"
+#include "runtime/descriptor_limit.h"
 #include "runtime/members_file.h"
+#include "runtime/standalone_loop.h"
 #include "transport/shm/unix_socket.h"
 
 namespace plait {
@@ -27,8 +29,7 @@ constexpr Duration kEndedAfter = std::chrono::seconds(5);
 constexpr int kFormingTimesToConfirm = 4;
 constexpr int kMaxStartRetries = 6;
 
-// One call of enter_job(). It has an event loop of its own, so that its wait has a deadline, gives
-// warnings and shows in `plait status` before there is a Runtime.
+// One call of enter_job().
 class Newcomer {
  public:
   explicit Newcomer(const JoinRequest& request)
@@ -36,16 +37,9 @@ class Newcomer {
     loop_.pending().set_interrupt_check(settings_.hooks.check_interrupt);
     loop_.pending().set_call_site_hook(settings_.hooks.call_site);
     loop_.pending().set_warnings({.after = settings_.settings.warn_after});
-    poller_.start(loop_);
-    waiter_.emplace(loop_, poller_, request.timeout, settings_.settings);
+    standalone_.start();
+    waiter_.emplace(loop_, standalone_.poller(), request.timeout, settings_.settings);
     waiter_->set_awaited(BootstrapWaiter::Awaited::running_job);
-  }
-  Newcomer(const Newcomer&) = delete;
-  Newcomer& operator=(const Newcomer&) = delete;
-  ~Newcomer() {
-    waiter_.reset();
-    poller_.stop();
-    responder_.stop();
   }
 
   Group enter() {
@@ -58,9 +52,8 @@ class Newcomer {
  private:
   // Nothing if no job runs, and this process may start one.
   std::optional<JoinDialler::Admitted> await_offer() {
-    std::optional<StatusServer> status;
-    const ScopeExit close_status([&] { loop_.locked_noexcept([&] { status.reset(); }); });
-    loop_.locked([&] { status.emplace(poller_, responder_, /*rank=*/0, /*size=*/1); });
+    const ScopeExit stop_status([&] { standalone_.stop_status(); });
+    standalone_.serve_status(/*rank=*/0, /*size=*/1);
     for (; loop_.now() < apply_at_; waiter_->pause(last_failure_)) require_open();
 
     JoinDialler dialler(settings_.address, kProtocolVersion, /*applies=*/true,
@@ -186,11 +179,8 @@ class Newcomer {
 
   const JoinRequest& request_;
   const JoinSettings& settings_;
-  SystemClock clock_;
-  Doorbell doorbell_;
-  Poller poller_;
-  Loop loop_{clock_, doorbell_, [this] { poller_.wake(); }};
-  StatusResponder responder_{loop_};
+  StandaloneLoop standalone_;
+  Loop& loop_ = standalone_.loop();
   std::optional<BootstrapWaiter> waiter_;
 
   Fd start_lock_;

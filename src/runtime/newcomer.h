@@ -40,10 +40,4 @@ Group form_grown_world(const std::shared_ptr<const JoinSettings>& settings,
                        const std::string& name, StartOptions start,
                        std::function<std::string(const std::string&)> broadcast);
 
-// Group::grow(), whose newcomers are told their `purpose`.
-Group grow(const Group& group, const GroupOptions& options, JoinPurpose purpose);
-
-// The addresses that this member prefers in a grown job. Newcomers have `reached` the job at those.
-std::vector<Ip> preferred_ips(const Roster& roster, const std::vector<Ip>& reached);
-
 }  // namespace plait

@@ -5,8 +5,6 @@
 
 #include "runtime/runtime.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <cstdio>
 #include <functional>
@@ -14,8 +12,9 @@
 #include "base/scope_exit.h"
 #include "base/thread.h"
 #include "rendezvous/bootstrap.h"
-#include "runtime/cpu_share.h"
+#include "runtime/descriptor_limit.h"
 #include "runtime/live_trace.h"
+#include "runtime/this_process.h"
 
 namespace plait {
 namespace {
@@ -30,20 +29,6 @@ constexpr Seconds kLongestFlush{30};
 constexpr Duration kListenDelay = std::chrono::seconds(1);
 
 }  // namespace
-
-// RLIMIT_NOFILE also caps a user's SCM_RIGHTS descriptors in flight. At the start
-// there are up to 5 of those for each pair of ranks on a host, so the usual soft limit of 1,024
-// would stop a job at about 20 ranks a host.
-void allow_descriptors_for(int ranks) {
-  constexpr rlim_t kPerRank = 8;
-  constexpr rlim_t kForTheUser = 896;
-  const rlim_t neighbours = std::min(ranks, 256);
-  const rlim_t wanted = kForTheUser + kPerRank * ranks + 5 * neighbours * (neighbours - 1) / 2;
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= wanted) return;
-  limit.rlim_cur = std::min(wanted, limit.rlim_max);
-  ::setrlimit(RLIMIT_NOFILE, &limit);
-}
 
 Runtime::Runtime(CallerHooks hooks, const Inheritance& inherited)
     : engine_owner_(inherited.owner),

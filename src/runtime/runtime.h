@@ -23,9 +23,6 @@ struct CallerHooks {
   std::function<std::string()> call_site;  // The file and line of the thread's current call.
 };
 
-// Raises the soft limit on descriptors to what connections with that many ranks need.
-void allow_descriptors_for(int ranks);
-
 // What a runtime that a job has grown into takes over from the process's first context, so that the
 // program's engine and its shared buffers work with the grown group too.
 struct Inheritance {

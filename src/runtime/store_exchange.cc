@@ -16,7 +16,7 @@
 #include "base/text.h"
 #include "cluster/protocol.h"
 #include "rendezvous/launch.h"
-#include "runtime/status_server.h"
+#include "runtime/standalone_loop.h"
 
 namespace plait {
 namespace {
@@ -27,33 +27,25 @@ std::string key_in(const std::string& round, const std::string& name) {
   return "plait/" + round + '/' + name;
 }
 
-// An event loop for the exchange alone, which gives the exchange's wait its warnings, timeout and
-// `plait status`. The process has no runtime yet, or only one of another job.
+// The loop of the exchange's wait. The process has no runtime yet, or only one of another job.
 class WaitLoop final : private PendingOperations::Peers {
  public:
   WaitLoop(const Launch& launch, const WarningPolicy& warnings,
            const std::function<void()>& check_interrupt)
-      : launch_(launch), loop_(clock_, doorbell_, [this] { poller_.wake(); }) {
-    loop_.pending().set_rank(launch.rank);
-    loop_.pending().set_warnings(warnings);
-    loop_.pending().set_interrupt_check(check_interrupt);
-    loop_.pending().set_peers(this);
-  }
-  ~WaitLoop() override {
-    poller_.stop();
-    status_responder_.stop();
-    const Loop::Lock access(loop_);
-    status_server_.reset();
+      : launch_(launch) {
+    loop().pending().set_rank(launch.rank);
+    loop().pending().set_warnings(warnings);
+    loop().pending().set_interrupt_check(check_interrupt);
+    loop().pending().set_peers(this);
   }
 
-  Loop& loop() { return loop_; }
+  Loop& loop() { return standalone_.loop(); }
 
   // Answers `plait status` from now on. This starts a thread.
   void serve_status() {
-    if (status_server_) return;
-    poller_.start(loop_);
-    const Loop::Lock access(loop_);
-    status_server_.emplace(poller_, status_responder_, launch_.rank, launch_.size);
+    if (standalone_.serves_status()) return;
+    standalone_.start();
+    standalone_.serve_status(launch_.rank, launch_.size);
   }
 
  private:
@@ -71,12 +63,7 @@ class WaitLoop final : private PendingOperations::Peers {
   }
 
   const Launch launch_;
-  SystemClock clock_;
-  Doorbell doorbell_;
-  Poller poller_;
-  Loop loop_;
-  StatusResponder status_responder_{loop_};
-  std::optional<StatusServer> status_server_;
+  StandaloneLoop standalone_;
 };
 
 }  // namespace

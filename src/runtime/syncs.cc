@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/blocking_wait.h"
+#include "base/scope_exit.h"
 #include "base/text.h"
 #include "engine/scheduler.h"
 #include "runtime/controller_world.h"
@@ -147,8 +148,7 @@ void Context::cluster_sync(std::optional<Seconds> timeout) const {
   }
   std::atomic<bool>& busy = latest->runtime()->stack().in_cluster_sync();
   if (busy.exchange(true)) throw ArgumentError("another thread of this rank is in cluster_sync");
-  const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> clear_on_return(
-      &busy, [](std::atomic<bool>* flag) { flag->store(false, std::memory_order_release); });
+  const ScopeExit clear_on_return([&] { busy.store(false, std::memory_order_release); });
   sync.sync_all_ranks();
 }
 

@@ -12,6 +12,7 @@
 #include <memory>
 #include <system_error>
 
+#include "base/scope_exit.h"
 #include "base/text.h"
 
 namespace plait {
@@ -74,8 +75,7 @@ void TraceFile::add(const Trace::Layout& layout, Rank rank, std::string_view pro
 
 bool TraceFile::append(const std::function<std::string(uint64_t)>& events) {
   ::flock(file_.get(), LOCK_EX);
-  const std::unique_ptr<Fd, void (*)(Fd*)> locked(&file_,
-                                                  [](Fd* file) { ::flock(file->get(), LOCK_UN); });
+  const ScopeExit unlock([this] { ::flock(file_.get(), LOCK_UN); });
   struct stat status{};
   ::fstat(file_.get(), &status);
   const bool continues =

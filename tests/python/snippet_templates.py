@@ -156,6 +156,26 @@ TEMPLATES["README.md", "python"] = {
         SNIPPET
         assert model.weight.abs().max() < 1e-3
     """),
+    "from_pretrained": Template(
+        """
+        from pretrained import models
+        name, batches = models.save_tiny("tiny"), [models.make_batch()] * 2
+        SNIPPET
+        assert pipe.step(batch, labels) < loss
+        """,
+        ranks=1,
+        needs=("transformers",),
+    ),
+    "replicas=2": Template(
+        """
+        import torch
+        features = {"clicked": torch.tensor([7, 9]), "seen": torch.tensor([[1, 2], [3, 1 << 40]])}
+        loss_fn = torch.sum
+        SNIPPET
+        assert job.is_server or job.steps == 1
+        """,
+        ranks=3,
+    ),
 }
 
 TEMPLATES["elastic.md", "python"] = {
@@ -228,6 +248,9 @@ TEMPLATES["engine.md", "python"] = {
         SNIPPET
         assert [layer.weight.tolist() for layer in layers] == [[-3] * 4, [-1.5] * 4]
     """),
+}
+
+TEMPLATES["controller.md", "python"] = {
     "controller.replace": Template(
         """
         import os, signal, numpy, plait
@@ -331,6 +354,9 @@ TEMPLATES["pipeline.md", "python"] = {
         """,
         ranks=3,
     ),
+}
+
+TEMPLATES["actors.md", "python"] = {
     "graph.source": Template("""
         import numpy as np, plait
         load, model, save = lambda index: np.full(2, index), np.negative, np.sum
@@ -362,7 +388,7 @@ TEMPLATES["pipeline-sharding.md", "python"] = {
     """),
 }
 
-TEMPLATES["pipeline.md", "cpp"] = {
+TEMPLATES["actors.md", "cpp"] = {
     "graph.source": Template("""
         plait::Context context;
         std::vector<int> values(100);

@@ -130,6 +130,14 @@ def test_a_cyclic_distribution(slurm):
     assert [report["LOCAL_RANK"] for report in reports] == ["0", "0", "1", "1"]
 
 
+def test_a_task_0_that_is_not_on_the_first_node_says_so(slurm):
+    placement = "--distribution=arbitrary --nodelist=host2,host1,host1,host2 --ntasks=4"
+    line = f"srun {placement} --kill-on-bad-exit python train.py"
+    job = submit(slurm, with_steps(line), PLAIN, *SMALL, PLAIT_SECRET="secret")
+    assert slurm.wait(job) == ["FAILED"]
+    assert "rank 0 is not on the Slurm step's first node, host1" in slurm.output(job)
+
+
 def test_plait_leader_finds_a_task_0_that_is_not_on_the_first_node(slurm):
     hosts = ["host2", "host1", "host1", "host2"]
     line = f"srun --distribution=arbitrary --nodelist={','.join(hosts)} --ntasks=4 python train.py"

@@ -17,7 +17,7 @@ _TIMEOUT_S = 120
 _COUNTS = (1, 1 << 20)  # Small and large calls take different paths.
 _SUBJECTS = {"numpy": "Self-test", "torch": "Backend test"}
 # The user's own jobs may set these, but this one stays on this host and writes no trace.
-_UNSET = ("PLAIT_FILE", "PLAIT_LEADER", "PLAIT_SECRET", "PLAIT_SHM", "PLAIT_TRACE")
+_UNSET = ("PLAIT_FILE", "PLAIT_LEADER", "PLAIT_SECRET", "PLAIT_SHM", "PLAIT_TLS", "PLAIT_TRACE")
 
 
 def check(report: Report, api: str) -> None:

@@ -8,6 +8,7 @@ import time
 from functools import partial
 from multiprocessing.connection import wait
 
+from plait._text import name_ranks
 from plait.launch._exits import Exit, first_failure
 from plait.launch._members import MembersFile
 from plait.launch._output import OutputForwarder
@@ -169,9 +170,7 @@ def _describe(failure: Exit, job: Job, supervisor: _Supervisor) -> str:
     failed = [ended.rank for ended in supervisor.exits if ended.returncode and ended != failure]
     outcomes = {"also failed": failed, "finished": finished, "stopped": supervisor.stopped}
     others = "; ".join(
-        f"{outcome}: {'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, sorted(ranks)))}"
-        for outcome, ranks in outcomes.items()
-        if ranks
+        f"{outcome}: {name_ranks(sorted(ranks))}" for outcome, ranks in outcomes.items() if ranks
     )
     return f"first failure: {failure}; {others}"
 

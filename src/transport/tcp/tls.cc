@@ -93,8 +93,6 @@ struct TlsCallbacks {
                 SSL_CTX_set_max_proto_version(context, TLS1_3_VERSION) == 1 &&
                 ::SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") == 1 &&
                 ::SSL_CTX_set_num_tickets(context, 0) == 1);
-    // No authority is trusted, so a server that offers a certificate in place of the key fails.
-    ::SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
     ::SSL_CTX_clear_options(context, SSL_OP_ALLOW_NO_DHE_KEX | SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
     SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
     SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS);
@@ -116,7 +114,13 @@ TlsSession::TlsSession(Role role, const Digest& shared_key, uint64_t records_per
   ::BIO_set_data(bio, this);
   ::BIO_set_init(bio, 1);
   ::SSL_set_bio(ssl.get(), bio, bio);
-  role == Role::client ? ::SSL_set_connect_state(ssl.get()) : ::SSL_set_accept_state(ssl.get());
+  if (role == Role::client) {
+    // No authority is trusted, so a server that offers a certificate in place of the key fails.
+    ::SSL_set_verify(ssl.get(), SSL_VERIFY_PEER, nullptr);
+    ::SSL_set_connect_state(ssl.get());
+  } else {
+    ::SSL_set_accept_state(ssl.get());
+  }
   ssl_ = ssl.release();
 }
 

@@ -42,11 +42,7 @@ class ClusterJob(Job):
         self.placement = placement
 
     def fork(self, rank, function, **variables):
-        def main():
-            self.hosts[self.placement[rank]].enter()
-            return function()
-
-        return super().fork(rank, main, **variables)
+        return super().fork(rank, function, host=self.hosts[self.placement[rank]], **variables)
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """`compress`, between hosts that are ranks on TCP or network namespaces."""
 
 import hashlib
-import signal
 
 import numpy as np
 import pytest
 
 import plait
-from ranks import Job, assert_usable, die, on_ranks, run
+from ranks import Job, assert_usable, die, freeze, on_ranks, run
 
 from .cluster import FORCED_TCP, bytes_sent, cluster
 
@@ -167,7 +166,7 @@ def test_survivors_go_on_after_a_peer_is_lost_among_compressed_calls(frozen):
         ]
         works[0].wait()
         if world.rank == 2:
-            signal.raise_signal(signal.SIGSTOP) if frozen else die()
+            freeze() if frozen else die()
         with pytest.raises((plait.PeerError, plait.TimeoutError), match="rank 2"):
             works[-1].wait()
         survivors = world.shrink([2])

@@ -9,7 +9,7 @@ import pytest
 
 import plait
 from hosts.cluster import cluster
-from ranks import Latch, assert_usable, die, eventually
+from ranks import Latch, assert_usable, die, eventually, freeze
 
 HOST_TIMEOUT = 4
 
@@ -190,7 +190,7 @@ def test_a_stopped_rank_does_not_count_as_unreachable():
             work = world.recv(got, 0, async_op=True)
             posted.arrive(3)
             eventually(lambda: got[0] == 1, "the first bytes")
-            os.kill(os.getpid(), signal.SIGSTOP)
+            freeze()
             work.wait()
             world.recv(np.empty(1), 1)
             assert got.all()

@@ -76,6 +76,16 @@ def test_tcp_settings_have_the_names_that_the_version_knows(ucx, minor, prefix):
     assert names == {"KEEPALIVE_INTERVAL", *lane}
 
 
+def test_with_tls_an_rdma_device_is_left_alone(ucx, tmp_path):
+    (tmp_path / "infiniband/mlx5_0").mkdir(parents=True)
+    with cluster([1, 1], MOCK_UCX_MINOR=17, PLAIT_TLS=1) as job:
+        for rank, host in enumerate(job.hosts):
+            host.configure("mount", "--bind", str(tmp_path), "/sys/class")
+            job.fork(rank, lambda: join(ucx))
+        assert job.results() == [None, None]
+        assert [process.output() for process in job.processes] == ["", ""]
+
+
 @pytest.mark.parametrize("failing", ["ucp_init", "ucp_worker_create"])
 def test_an_rdma_device_that_cannot_be_used_means_tcp_and_one_warning(ucx, failing, tmp_path):
     (tmp_path / "infiniband/mlx5_0").mkdir(parents=True)
