@@ -12,7 +12,9 @@ namespace plait {
 
 Features features() {
   Features found;
-  found.instruction_set = name(Settings::from_environment().isa);
+  const Settings settings = Settings::from_environment();
+  settings.check_tls();
+  found.instruction_set = name(settings.isa);
   if (const auto ucx = ucx_version()) found.libraries.push_back("UCX " + *ucx);
   if (auto pmix = pmix_version()) found.libraries.push_back(std::move(*pmix));
   return found;

@@ -135,8 +135,8 @@ Group join_through_store(ContextOptions options, const Settings& settings) {
   StoreExchange exchange(options, settings);
   const Rank rank = options.rank.value_or(0);
   ContextPointer context = share_with(options.share);
-  const bool fits = context && has_tls_as_wanted(context->runtime(), settings);
-  const std::string offer = fits ? offer_of(context->runtime()) : "";
+  if (context && !has_tls_as_wanted(context->runtime(), settings)) context.reset();
+  const std::string offer = context ? offer_of(context->runtime()) : "";
   if (rank == 0) {
     if (const std::string members = members_of(exchange.gather(offer)); !members.empty()) {
       exchange.answer(kMembersFollow + members);
@@ -202,6 +202,7 @@ Group join_job(const ContextOptions& options) {
   Settings settings = Settings::from_environment();
   settings.timeout = options.timeout.value_or(settings.timeout);
   require_timeout(settings.timeout);
+  settings.check_tls();
   if (std::optional<Group> world = join_or_start(options, settings)) return std::move(*world);
   if (options.broadcast) return start_runtime(options, settings);
   if (options.store.set || options.store.find) return join_through_store(options, settings);

@@ -220,6 +220,7 @@ Group form_grown_world(const std::shared_ptr<const JoinSettings>& settings,
   forming.timeout = Seconds(offer.forming_seconds);
   forming.leader.reset();
   require_timeout(forming.timeout);
+  forming.check_tls();
   start.spread = offer.spans_hosts != 0 ? Launch::Spread::many_hosts : Launch::Spread::one_host;
   start.world_name = name;
   if (origin) start.inherited = ContextCore::inheritance(origin);

@@ -54,19 +54,20 @@ std::optional<HostPort> host_and_port(const char* name) {
   return parsed;
 }
 
-void check_tls(const Settings& settings) {
-  if (settings.secret.size() < kMinTlsSecretBytes) {
+}  // namespace
+
+void Settings::check_tls() const {
+  if (!tls) return;
+  if (secret.size() < kMinTlsSecretBytes) {
     throw ArgumentError(str_format(
         "PLAIT_TLS is 1, but PLAIT_SECRET {}; give all ranks one from `openssl rand -hex 32`",
-        settings.secret.empty() ? "is not set"
-                                : str_format("has fewer than {} characters", kMinTlsSecretBytes)));
+        secret.empty() ? "is not set"
+                       : str_format("has fewer than {} characters", kMinTlsSecretBytes)));
   }
-  if (settings.transport == TransportKind::ucx) {
+  if (transport == TransportKind::ucx) {
     refuse("PLAIT_TRANSPORT", "auto or tcp with PLAIT_TLS=1, since UCX does not encrypt");
   }
 }
-
-}  // namespace
 
 Settings Settings::from_environment() {
   Settings settings;
@@ -83,7 +84,6 @@ Settings Settings::from_environment() {
   settings.leader = host_and_port("PLAIT_LEADER");
   settings.secret = variable("PLAIT_SECRET");
   settings.tls = integer("PLAIT_TLS", 0, 1) == 1;
-  if (settings.tls) check_tls(settings);
   settings.file = variable("PLAIT_FILE");
   settings.join = variable("PLAIT_JOIN");
   settings.join_only = integer("PLAIT_JOIN_ONLY", 0, 1) == 1;

@@ -23,6 +23,9 @@ struct Settings : NetworkSettings {
 
   // Throws ArgumentError, naming the variable.
   static Settings from_environment();
+  // Throws ArgumentError if PLAIT_TLS is set and cannot keep its promise. Call it before making a
+  // context. Other readers need not, so a program may remove the secret from its environment.
+  void check_tls() const;
 };
 
 }  // namespace plait

@@ -17,16 +17,25 @@ _TIMEOUT_S = 120
 _COUNTS = (1, 1 << 20)  # Small and large calls take different paths.
 _SUBJECTS = {"numpy": "Self-test", "torch": "Backend test"}
 # The user's own jobs may set these, but this one stays on this host and writes no trace.
-_UNSET = ("PLAIT_FILE", "PLAIT_LEADER", "PLAIT_SECRET", "PLAIT_SHM", "PLAIT_TLS", "PLAIT_TRACE")
+_UNSET = ("PLAIT_FILE", "PLAIT_LEADER", "PLAIT_SECRET", "PLAIT_SHM", "PLAIT_TRACE")
+
+
+def _tls_variables() -> dict[str, str]:
+    """With PLAIT_TLS=1 the ranks talk over loopback, so that the test uses TLS too."""
+    if os.environ.get("PLAIT_TLS") != "1":
+        return {}
+    return {"PLAIT_SECRET": os.urandom(16).hex(), "PLAIT_SHM": "0", "PLAIT_IFNAME": "lo"}
 
 
 def check(report: Report, api: str) -> None:
+    tls = _tls_variables()
     with tempfile.TemporaryDirectory(prefix="plait-doctor-") as folder:
-        env = dict.fromkeys(_UNSET, "") | NO_JOINING
+        env = dict.fromkeys(_UNSET, "") | NO_JOINING | tls
         status = run_ranks([__file__, api, folder], _RANKS, env=env)
         errors = [path.read_text("utf-8") for path in sorted(Path(folder).glob("error*"))]
     if status == 0:
-        report.ok(_SUBJECTS[api], f"{_RANKS} ranks got the right sums through {api}")
+        path = f"{api} and TLS" if tls else api
+        report.ok(_SUBJECTS[api], f"{_RANKS} ranks got the right sums through {path}")
     elif status == 128 + signal.SIGINT:
         raise KeyboardInterrupt
     else:

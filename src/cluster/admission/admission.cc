@@ -114,6 +114,8 @@ void Admission::on_roster_part(Reader& body) {
     roster_parts_.push_back(Process::read(body));
     Reader::require(roster_parts_.back().rank + 1 == std::ssize(roster_parts_) &&
                     std::ssize(roster_parts_) <= self_.world_size);
+    // The leader has checked this, but perhaps through a gateway whose connection is in the clear.
+    Reader::require(roster_parts_.back().uses_tls == self_.uses_tls);
   }
   // A duplicate (a second process with the same rank) may get the roster from its gateway. It
   // ignores that roster, and is refused later.

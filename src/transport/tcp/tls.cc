@@ -92,7 +92,8 @@ struct TlsCallbacks {
     require_tls(context != nullptr && SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) == 1 &&
                 SSL_CTX_set_max_proto_version(context, TLS1_3_VERSION) == 1 &&
                 ::SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") == 1 &&
-                ::SSL_CTX_set_num_tickets(context, 0) == 1);
+                ::SSL_CTX_set_num_tickets(context, 0) == 1 &&
+                ::SSL_CTX_set_block_padding(context, 0) == 1);
     ::SSL_CTX_clear_options(context, SSL_OP_ALLOW_NO_DHE_KEX | SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
     SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
     SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS);
@@ -143,8 +144,7 @@ bool TlsSession::advance_handshake(Bytes input, std::vector<std::byte>& output) 
 }
 
 void TlsSession::encrypt(Bytes plaintext, std::vector<std::byte>& output) {
-  if (plaintext.empty()) return;
-  require_openssl();
+  if (plaintext.empty() || !start_openssl()) return;
   output_ = &output;
   const ScopeExit forget_output([this] { output_ = nullptr; });
   if (records_ >= records_per_key_) {
@@ -157,7 +157,10 @@ void TlsSession::encrypt(Bytes plaintext, std::vector<std::byte>& output) {
 }
 
 size_t TlsSession::decrypt(Bytes& input, std::span<std::byte> space) {
-  require_openssl();
+  if (!start_openssl()) {
+    input = {};
+    return 0;
+  }
   input_ = input;
   ::ERR_clear_error();
   size_t filled = 0;

@@ -15,6 +15,9 @@ namespace plait {
 // One end of a TLS 1.3 connection with a pre-shared key and no certificates. It turns bytes into
 // bytes, without a socket or a lock; its owner serialises the calls. Methods throw Error if what
 // they are given fails TLS's checks, or if OpenSSL fails. The session is useless after that.
+//
+// Once OpenSSL has shut down at the exit of the process, data is dropped both ways. An error would
+// reset the connection, and the peer would take this process for unreachable instead of dead.
 class TlsSession {
  public:
   enum class Role : uint8_t { client, server };

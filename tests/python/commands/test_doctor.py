@@ -36,6 +36,12 @@ def test_a_built_adapter_passes_without_a_compiler_whatever_the_launchers_variab
     assert "never shown" not in result.stdout
 
 
+def test_the_self_test_uses_tls_if_that_is_set(monkeypatch, capsys):
+    monkeypatch.setenv("PLAIT_TLS", "1")
+    _self_test.check(Report(), "numpy")
+    assert re.search(r"ok +Self-test .* through numpy and TLS", capsys.readouterr().out)
+
+
 def test_an_adapter_that_cannot_be_built_fails_with_advice(plait_command, tmp_path):
     pytest.importorskip("torch")
     env = os.environ | {"CXX": "no-such-compiler", "PLAIT_CACHE_DIR": str(tmp_path)}

@@ -1,11 +1,15 @@
 """PLAIT_TLS: what an observer of the link sees, what altered data does, and ranks that differ."""
 
+import ctypes
 import os
+import re
 import signal
 import socket
+import sys
 import uuid
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +17,18 @@ import pytest
 import plait
 from hosts.cluster import FORCED_TCP, cluster
 from joining.jobs import grow_to, member, open_job
-from ranks import Job, Latch, Process, assert_usable, clean_environment, die, eventually
+from ranks import (
+    HANG_TIMEOUT,
+    Job,
+    Latch,
+    Process,
+    assert_usable,
+    clean_environment,
+    die,
+    eventually,
+    on_ranks,
+    run_commands,
+)
 
 SECRET = uuid.uuid4().hex
 TLS = {"PLAIT_TLS": 1, "PLAIT_SECRET": SECRET}
@@ -189,6 +204,52 @@ def test_a_death_is_known_as_such_and_a_stopped_rank_is_waited_for():
         eventually(lambda: any("rank 2" in rank.output() for rank in ranks), "a warning")
         ranks[2].send(signal.SIGCONT)
         job.results(killed=[3])
+
+
+def test_a_rank_whose_openssl_has_shut_down_at_its_exit_counts_as_dead():
+    formed, shut_down, sent = Latch(2), Latch(), Latch()
+
+    def body(world):
+        world.barrier()
+        formed.arrive(world.rank)
+        formed.wait()
+        if world.rank == 1:
+            [openssl] = set(re.findall(r"/\S*libcrypto\S*", Path("/proc/self/maps").read_text()))
+            ctypes.CDLL(openssl).OPENSSL_cleanup()
+            shut_down.arrive()
+            sent.wait()
+            with pytest.raises(plait.TimeoutError):  # Meanwhile it reads what has come.
+                world.recv(np.empty(1), 0, timeout=0.1)
+            die()
+        shut_down.wait()
+        work = world.send(np.ones(1), 1, async_op=True)
+        sent.arrive()
+        with pytest.raises(plait.PeerError, match=r"rank 1 .* died"):
+            work.wait()
+
+    with Job(2, **FORCED_TCP, **TLS) as job:
+        job.start(body)
+        job.results(killed=[1])
+
+
+def test_record_padding_in_openssls_configuration_does_not_break_joining(tmp_path):
+    configuration = tmp_path / "openssl.cnf"
+    configuration.write_text(
+        "openssl_conf=a\n[a]\nssl_conf=b\n[b]\nsystem_default=c\n[c]\nRecordPadding=512\n"
+    )
+    program = "from joining.jobs import member; member(2)"
+    launch = [sys.executable, "-c", program]
+    variables = {"PLAIT_JOIN": uuid.uuid4().hex, "PLAIT_TIMEOUT": HANG_TIMEOUT}
+    variables |= {"OPENSSL_CONF": configuration, "PYTHONPATH": Path(__file__).parents[1]}
+    run_commands(launch, launch, **TLS, **variables)
+
+
+def test_a_program_may_remove_the_secret_once_it_has_started():
+    @on_ranks(2, **FORCED_TCP, **TLS)
+    def _(world):
+        del os.environ["PLAIT_SECRET"]
+        with plait.ps.init(layout="colocated", group=world) as job:
+            assert job.table("items", dim=2).pull([1, 2]).shape == (2, 2)
 
 
 def test_a_group_that_wants_tls_shares_no_connection_in_the_clear(tmp_path):

@@ -11,6 +11,7 @@
 #include "errors.cc"
 #include "future_completer.cc"
 #include "guard_call.cc"
+#include "guard_gloo.cc"
 #include "guard_kernels.cc"
 #include "guard_session.cc"
 #include "guard_work.cc"
@@ -23,5 +24,6 @@
 #include "staging.cc"
 #include "tensors.cc"
 #include "torch_call.cc"
+#include "torch_call_arguments.cc"
 #include "torch_work.cc"
 // NOLINTEND(bugprone-suspicious-include)

@@ -5,6 +5,7 @@
 #include "backend.h"
 
 #include <algorithm>
+#include <random>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
@@ -13,6 +14,12 @@
 
 namespace plait::adapter {
 namespace {
+
+// A random string, different for each process and call.
+std::string unique_id() {
+  std::random_device random;
+  return c10::str(random(), "-", random(), "-", random());
+}
 
 // Turns ranks of Plait's world into ranks of `group`, and drops those outside it.
 std::vector<Rank> ranks_in(const Group& group, const std::vector<Rank>& world_ranks) {

@@ -11,11 +11,12 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <tuple>
 
+#include "guard_gloo.h"
 #include "holder.h"
 #include "interpreter.h"
+#include "staging.h"
 
 namespace plait::adapter {
 namespace {
@@ -26,38 +27,6 @@ struct CurrentSession {
 };
 // Never destroyed. A forked child gets a new one, since the session's threads are the parent's.
 CurrentSession* current_session = new CurrentSession;
-
-std::terminate_handler next_terminate_handler = nullptr;
-
-// Gloo ends the process, from its own thread, when it receives more than it expects. This keeps the
-// rank alive until the others have its side of the mismatch.
-[[noreturn]] void explain_and_terminate() {
-  static std::atomic<bool> entered{false};
-  const std::shared_ptr<GuardSession> session = GuardSession::current();
-  if (session && !entered.exchange(true)) {
-    try {
-      if (const auto report = session->guard().explain(nullptr, guard::Stage::wait)) {
-        std::fprintf(stderr, "plait: %s\n", report->c_str());
-      }
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the process ends anyway.
-    }
-  }
-  if (next_terminate_handler != nullptr) next_terminate_handler();
-  std::abort();
-}
-
-// Gloo's abort() does nothing. But a wait that times out closes all connections of its context,
-// which fails the calls on them. There is a context for each network interface, chosen by the tag.
-void close_gloo_connections(c10d::Backend& backend) {
-  constexpr int kMostContexts = 16;
-  for (int context = 0; context < kMostContexts; ++context) {
-    try {
-      std::vector tensors = {at::empty({1}, at::kByte)};
-      backend.recvAnysource(tensors, INT32_MAX - context)->wait(Milliseconds(1));
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): that is the purpose.
-    }
-  }
-}
 
 Seconds longest_timeout() {
   const pybind11::gil_scoped_acquire gil;
@@ -99,7 +68,7 @@ std::shared_ptr<GuardSession> GuardSession::current() {
 
 void GuardSession::make_current(std::shared_ptr<GuardSession> session) {
   [[maybe_unused]] static const int installed = [] {
-    next_terminate_handler = std::set_terminate(explain_and_terminate);
+    explain_before_terminating();
     return pthread_atfork(nullptr, nullptr, [] { current_session = new CurrentSession; });
   }();
   const ScopedLock lock(current_session->mutex);
@@ -157,7 +126,7 @@ void GuardSession::abort(uint64_t id) {
 }
 
 void GuardSession::note_stream(c10::Device device) {
-  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  const c10::Stream stream = current_stream(device);
   const ScopedLock lock(mutex_);
   if (std::ranges::find(streams_, stream) == streams_.end()) streams_.push_back(stream);
 }

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include <list>
+#include <mutex>
 
 namespace plait::adapter {
 namespace {
@@ -85,8 +86,9 @@ bool GuardedWork::wait(Milliseconds timeout) {
   bool finished = false;
   try {
     std::list<BackendWait> also_blocked;
-    for (const Call& other : other_calls_)
+    for (const Call& other : other_calls_) {
       also_blocked.emplace_back(session, other.record, has_timeout);
+    }
     finished = work_->wait(timeout);
   } catch (...) {
     blocked.reset();

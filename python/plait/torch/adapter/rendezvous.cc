@@ -5,7 +5,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <random>
 #include <string_view>
 
 #include "errors.h"
@@ -42,11 +41,6 @@ bool has_key(c10d::Store& store, const std::string& key) {
 }
 
 }  // namespace
-
-std::string unique_id() {
-  std::random_device random;
-  return c10::str(random(), "-", random(), "-", random());
-}
 
 KeyValueStore key_value_store(c10d::Store& store) {
   return {

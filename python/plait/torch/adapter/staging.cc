@@ -37,12 +37,12 @@ at::Tensor download(const at::Tensor& tensor) {
 }
 
 std::function<void()> deferred_upload(const at::Tensor& tensor, const at::Tensor& pinned) {
-  auto unused = std::make_shared<c10::Event>(tensor.device().type());
-  unused->record(current_stream(tensor.device()));
-  return [tensor, pinned, unused] {
+  auto last_use = std::make_shared<c10::Event>(tensor.device().type());
+  last_use->record(current_stream(tensor.device()));
+  return [tensor, pinned, last_use] {
     const WithoutGil unlocked;
     const c10::StreamGuard stream(side_stream(tensor.device()));
-    unused->block(stream.current_stream());
+    last_use->block(stream.current_stream());
     tensor.copy_(pinned);
     // Into a tensor that is not contiguous, copy_() ends with a kernel that it does not wait for.
     stream.current_stream().synchronize();

@@ -75,12 +75,12 @@ c10::IValue TorchWork::future_value() const {
 
 FuturePtr TorchWork::getFuture() {
   const c10::IValue value = future_value();
-  const auto fresh = std::make_shared<FutureCompleter>(value.type(), cuda_devices(results_),
-                                                       [value](const TorchCall& settled) {
-                                                         if (settled.error())
-                                                           std::rethrow_exception(settled.error());
-                                                         return c10::IValue(value);
-                                                       });
+  const auto outcome = [value](const TorchCall& settled) {
+    if (settled.error()) std::rethrow_exception(settled.error());
+    return c10::IValue(value);
+  };
+  const auto fresh =
+      std::make_shared<FutureCompleter>(value.type(), cuda_devices(results_), outcome);
   // PyTorch's own wait for a future cannot finish the call, as wait() does.
   if (!c10d::isP2POp(retrieveOpType()) && is_small(results_)) {
     translating(call_->timeout(), [&] { call_->wait_briefly(); });
